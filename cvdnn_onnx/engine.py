@@ -1,0 +1,74 @@
+"""A graph and its settings, ready to run. Net is the face on it, and makes a new one when either changes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from cvdnn_layers.base import Array
+from cvdnn_layers.lowering import Backend
+from cvdnn_onnx.graph import Graph, Node
+from cvdnn_onnx.optimize import optimize
+from cvdnn_onnx.runtime.decide import Decider
+from cvdnn_onnx.runtime.plan import PackedWeights
+from cvdnn_onnx.runtime.program import PLANNING, Program, Trace
+
+MOST_PROGRAMS = 8
+
+
+@dataclass(frozen=True)
+class Settings:
+    fusion: bool = True
+    winograd: bool = True
+    cuda: bool = False
+
+
+class Engine:
+    def __init__(self, graph: Graph, settings: Settings) -> None:
+        self.graph, self.settings = graph, settings
+        self._folded: dict[str, Array] = {}
+        self._packed: PackedWeights = {}
+        self._programs: dict[tuple[str, ...], Program] = {}
+
+    @cached_property
+    def backend(self) -> Backend:
+        from cvdnn_layers.cpu import CpuBackend  # Numba is slow to import, and only a run needs it
+
+        return CpuBackend(self.settings.winograd)
+
+    def program(self, outputs: tuple[str, ...]) -> Program:
+        """The program that computes these tensors, inner ones too. It needs the inputs of its own `graph` only."""
+        if (program := self._programs.get(outputs)) is None:
+            with PLANNING:
+                if len(self._programs) >= MOST_PROGRAMS:
+                    del self._programs[next(iter(self._programs))]
+                compiler = _Compiler(self.settings.fusion, Decider(self.backend), self._packed)
+                program = self._programs[outputs] = compiler.compile(self.graph, outputs, self._folded)
+        return program
+
+
+class _Compiler(NamedTuple):
+    """Apart from the engine, so that no program refers back to it and a dropped Net is freed at once."""
+
+    fusion: bool
+    decider: Decider
+    packed: PackedWeights
+
+    def compile(self, graph: Graph, outputs: tuple[str, ...], folded: dict[str, Array]) -> Program:
+        optimized = optimize(graph, outputs, self.fusion, folded)
+        return Program(optimized, self.decider, self.packed, lambda branch: self.compile(branch, branch.outputs, {}))
+
+
+class Timing(NamedTuple):
+    node: Node  # `members()` names the imported nodes that it stands for
+    algorithm: str
+    seconds: float
+
+
+def timings(trace: Trace) -> Iterator[Timing]:
+    """What a run did, call by call. A node may take several calls, or none if it is folded or only a view."""
+    for schedule, seconds in trace:
+        for call, elapsed in zip(schedule.calls, seconds()):
+            yield Timing(call.node, call.algorithm, float(elapsed))

@@ -1,0 +1,94 @@
+"""A model as plain data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from cvdnn_layers.base import FAULTS, Array, Layer, Params, TensorSpec, blame, error
+from cvdnn_onnx.limits import LIMITS
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """One layer, wired by tensor names. An omitted operand or output has the empty name."""
+
+    name: str  # unique in its graph
+    type: str
+    params: Params
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    layer: Any = None  # the Layer built from `type` and `params`; None if there is a problem
+    problem: str = ""  # why it cannot run: only a lenient import keeps such nodes
+    branches: tuple[
+        Graph, ...
+    ] = ()  # If: then and else. What they read from outside follows the condition in `inputs`.
+    parts: tuple[Node, ...] = ()  # a fused node: what it stands for, in order
+
+    @classmethod
+    def of(cls, name: str, layer: Layer, inputs: Sequence[str], outputs: Sequence[str], **more: Any) -> Node:
+        return cls(name, layer.type, layer.params, tuple(inputs), tuple(outputs), layer, **more)
+
+    @property
+    def label(self) -> str:
+        first = self.members()[0]
+        return f"node {first.name!r} ({first.type})"
+
+    def members(self) -> list[Node]:
+        return [member for part in self.parts for member in part.members()] or [self]
+
+    def infer(self, inputs: Sequence[TensorSpec | None]) -> Sequence[TensorSpec]:
+        """One spec per output, within the limits."""
+        try:
+            outputs = self.layer.infer(*inputs)
+            if any(self.outputs[len(outputs) :]):
+                raise error(f"it lists {len(self.outputs)} outputs, but makes {len(outputs)}")
+            for spec in outputs:
+                check_size(spec)
+        except FAULTS as fault:
+            raise blame(self.label, fault) from fault
+        return outputs[: len(self.outputs)]
+
+    def evaluate(self, inputs: Sequence[Array | None]) -> list[Array]:
+        """Validate, and run the reference."""
+        if not self.layer.data_dependent:
+            specs = self.infer([None if x is None else TensorSpec.of(x) for x in inputs])
+            if self.layer.shape_only:
+                return [spec.value for spec in specs]
+        try:
+            return self.layer.evaluate(*inputs)[: len(self.outputs)]
+        except FAULTS as fault:
+            raise blame(self.label, fault) from fault
+
+
+def check_size(spec: TensorSpec) -> None:
+    if spec.shape and min(spec.shape) < 0:
+        raise error(f"its output would have the shape {spec.shape}, but sizes cannot be negative")
+    if spec.nbytes > LIMITS.tensor_bytes:
+        raise error(
+            f"a tensor of shape {spec.shape} needs {spec.nbytes:,} bytes, "
+            f"but the limit is {LIMITS.tensor_bytes:,} (see setLimits)"
+        )
+
+
+@dataclass(frozen=True)
+class Declared:
+    """What the file says of an input. A size is a number, a symbol or None; the shape is None if it is undeclared."""
+
+    dtype: np.dtype
+    shape: tuple[int | str | None, ...] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    nodes: tuple[Node, ...]  # in an order in which they can run
+    inputs: dict[str, Declared]
+    outputs: tuple[str, ...]
+    constants: dict[str, Array] = field(default_factory=dict)  # C-contiguous, and never modified
+
+    def blobs(self, node: Node) -> list[Array]:
+        """A node's stored operands, in order."""
+        return [self.constants[name] for name in node.inputs if name in self.constants]

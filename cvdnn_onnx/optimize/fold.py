@@ -1,0 +1,63 @@
+"""Computing what needs no input, and dropping what no output needs."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from cvdnn_layers.base import Array, error
+from cvdnn_onnx.graph import Graph
+from cvdnn_onnx.limits import LIMITS
+
+
+def prune(graph: Graph, outputs: Sequence[str]) -> Graph:
+    """The part of the graph that these outputs need."""
+    needed, nodes = set(outputs), []
+    for node in reversed(graph.nodes):
+        if not needed.isdisjoint(filter(None, node.outputs)):
+            needed.update(node.inputs)
+            nodes.append(node)
+    inputs = {name: declared for name, declared in graph.inputs.items() if name in needed}
+    constants = {name: array for name, array in graph.constants.items() if name in needed}
+    return Graph(tuple(reversed(nodes)), inputs, tuple(outputs), constants)
+
+
+def fold_constants(graph: Graph, folded: dict[str, Array]) -> Graph:
+    """Run the nodes whose operands are all stored. `folded` keeps their results for the next call on this model."""
+    constants, nodes, total = dict(graph.constants), [], 0
+    for node in graph.nodes:
+        if node.branches or not node.layer.deterministic or any(n and n not in constants for n in node.inputs):
+            nodes.append(node)
+            continue
+        names = [name for name in node.outputs if name]
+        if any(name not in folded for name in names):
+            results = node.evaluate([constants.get(name) for name in node.inputs])
+            folded.update((name, np.asarray(y, order="C")) for name, y in zip(node.outputs, results) if name)
+        constants.update((name, folded[name]) for name in names)
+        if (total := total + sum(folded[name].nbytes for name in names)) > LIMITS.plan_bytes:
+            raise error(
+                f"{node.label}: constants reach {total:,} bytes, but the limit is {LIMITS.plan_bytes:,} (see setLimits)"
+            )
+    return prune(replace(graph, nodes=tuple(nodes), constants=constants), graph.outputs)
+
+
+def merge_duplicates(graph: Graph) -> Graph:
+    """Drop identities, and compute equal things once. Exporters repeat their shape arithmetic a great deal."""
+    first: dict[Hashable, Sequence[str]] = {}
+    same = {
+        name: first.setdefault((array.dtype, array.shape, array.tobytes()), [name])[0]
+        for name, array in graph.constants.items()
+        if array.size <= 8
+    }
+    nodes, outputs = [], set(graph.outputs)
+    for node in graph.nodes:
+        inputs = tuple(same.get(name, name) for name in node.inputs)
+        key = node if node.branches else (node.layer.signature, inputs, tuple(map(bool, node.outputs)))
+        earlier = inputs[:1] if node.type == "Identity" else first.setdefault(key, node.outputs)
+        if earlier is node.outputs or not outputs.isdisjoint(node.outputs):
+            nodes.append(node if inputs == node.inputs else replace(node, inputs=inputs))
+        else:
+            same.update(zip(node.outputs, earlier))
+    return replace(graph, nodes=tuple(nodes))

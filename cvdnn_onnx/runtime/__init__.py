@@ -1,0 +1,1 @@
+"""Planning a graph for given shapes, and running the plans."""

@@ -1,0 +1,118 @@
+"""Running an optimized graph: its segments, each planned per input shape, and the nodes between them."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from cvdnn_layers.base import Array, TensorSpec, error
+from cvdnn_layers.lowering import Call, Runner, Schedule
+from cvdnn_onnx.graph import Graph, Node
+from cvdnn_onnx.runtime.decide import Decider
+from cvdnn_onnx.runtime.plan import PackedWeights, Planner
+from cvdnn_onnx.runtime.segments import Segment, cut
+
+MOST_PLANS = 16  # per segment
+
+# What ran: schedules, each with a way to get its calls' seconds.
+Trace = list[tuple[Schedule, Callable[[], Sequence[float]]]]
+
+# Planning holds the GIL anyway. A fork waits for it, so that no child inherits half a plan or half a compile.
+PLANNING = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=PLANNING.acquire, after_in_parent=PLANNING.release, after_in_child=PLANNING.release)
+
+
+class Program:
+    """Safe from many threads. `compile_branch` makes the program for one arm of an If."""
+
+    def __init__(
+        self, graph: Graph, decider: Decider, packed: PackedWeights, compile_branch: Callable[[Graph], Program]
+    ) -> None:
+        self.graph, self._to_host = graph, decider.backend.to_host
+        self._compile_branch = lru_cache(None)(compile_branch)
+        self._stages = [
+            (
+                work,
+                _Plans(Planner(work, graph.constants, decider, packed)) if isinstance(work, Segment) else None,
+                spent,
+            )
+            for work, spent in cut(graph)
+        ]
+
+    def run(self, feeds: Mapping[str, Any], trace: Trace) -> list[Any]:
+        """The graph's outputs, fresh, from C-contiguous feeds of the declared types."""
+        tensors = dict(feeds)
+        for work, plans, spent in self._stages:
+            if plans is None:
+                assert isinstance(work, Node)
+                results = self._run_alone(work, tensors, trace)
+            else:
+                inputs = [tensors[name] for name in work.inputs]
+                schedule, runner = plans.get(inputs)
+                results, seconds = runner(inputs)
+                trace.append((schedule, seconds))
+            tensors.update(zip(work.outputs, results))
+            for name in spent:
+                tensors.pop(name, None)
+        return [tensors[name] for name in self.graph.outputs]
+
+    def _run_alone(self, node: Node, tensors: Mapping[str, Any], trace: Trace) -> list[Any]:
+        inputs = [self.graph.constants.get(name, tensors.get(name)) if name else None for name in node.inputs]
+        if node.branches:
+            condition = self._to_host(inputs[0])
+            if condition.size != 1:
+                raise error(f"{node.label}: the condition has shape {condition.shape}, but must be a single value")
+            branch = node.branches[0 if condition.item() else 1]
+            with PLANNING:
+                program = self._compile_branch(branch)
+            results = program.run(dict(zip(branch.inputs, inputs[1:])), trace)
+            return [
+                y.copy() if name in branch.outputs[:i] else y
+                for i, (name, y) in enumerate(zip(branch.outputs, results))
+            ]
+        start = time.perf_counter()
+        results = [
+            np.array(y, order="C") for y in node.evaluate([x if x is None else self._to_host(x) for x in inputs])
+        ]
+        seconds = [time.perf_counter() - start]
+        trace.append((Schedule([Call(node, "numpy", None, (), ())], 0, ()), lambda: seconds))
+        return results
+
+
+class _Plans:
+    """One segment's most recent plans."""
+
+    def __init__(self, planner: Planner) -> None:
+        backend, segment = planner.decider.backend, planner.segment
+        self._to_host = backend.to_host
+        self._by_value = [name in segment.by_value for name in segment.inputs]
+
+        @lru_cache(MOST_PLANS)
+        def plan(*keys: Any) -> tuple[Schedule, Runner]:
+            specs = [
+                TensorSpec(shape, dtype, data if data is None else _value(shape, dtype, data))
+                for shape, dtype, data in keys
+            ]
+            with PLANNING:
+                schedule = planner.schedule(specs)
+                return schedule, backend.link(schedule)
+
+        self._plan = plan
+
+    def get(self, inputs: Sequence[Any]) -> tuple[Schedule, Runner]:
+        keys: list[Hashable] = [
+            (x.shape, x.dtype, self._to_host(x).tobytes() if by_value else None)
+            for x, by_value in zip(inputs, self._by_value)
+        ]
+        return self._plan(*keys)
+
+
+def _value(shape: tuple[int, ...], dtype: np.dtype, data: bytes) -> Array:
+    return np.frombuffer(data, dtype).reshape(shape)

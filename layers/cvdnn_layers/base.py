@@ -1,0 +1,158 @@
+"""What every layer shares: the error, tensor specs, the contract and the registry."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cache, cached_property
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+import numpy as np
+
+Array = np.ndarray
+Shape = tuple[int, ...]
+Params = dict[str, Any]
+FLOAT32 = np.dtype(np.float32)
+
+
+class error(Exception):
+    """Every refusal. Once cv2 has been imported, it is a `cv2.error` as well."""
+
+    __module__ = "cvdnn_onnx"
+
+    def __new__(cls, *args: object) -> error:
+        theirs = getattr(sys.modules.get("cv2"), "error", None)
+        return super().__new__(_also(theirs) if cls is error and isinstance(theirs, type) else cls, *args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return error, self.args
+
+
+@cache
+def _also(theirs: type) -> type[error]:
+    return type("error", (error, theirs), {"__module__": "cvdnn_onnx"})
+
+
+# What NumPy raises when a model asks for the impossible.
+FAULTS = (error, ValueError, LookupError, TypeError, ArithmeticError, MemoryError)
+
+
+def blame(label: str, fault: BaseException) -> error:
+    """The refusal for `fault`, naming the node that met it."""
+    return error(f"{label}: {str(fault) or type(fault).__name__}")
+
+
+class TensorSpec(NamedTuple):
+    """A tensor as the planner sees it. It has a `value` if that is known before the run."""
+
+    shape: Shape
+    dtype: np.dtype
+    value: Any = None
+
+    @classmethod
+    def of(cls, array: Array) -> TensorSpec:
+        return cls(array.shape, array.dtype, array)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Layer:
+    """An immutable operation, built from its parameter dict alone.
+
+    A subclass declares its parameters as annotated class attributes, with their defaults. Its
+    operands, blobs among them, arrive in ONNX's order, and an omitted one is None.
+    """
+
+    type: ClassVar[str]
+    value_inputs: Sequence[int] = ()  # operands whose values decide an output shape: `infer` is given those
+    deterministic = True
+    data_dependent = False  # only running it tells the output shapes, so it needs no `infer`
+    shape_only = False  # it reads no data: `infer` returns specs with their values
+    strided = False  # `reference` returns NumPy views of its first operand, and reads no element of it
+    takes_epilogue = False  # elementwise layers that follow it may be fused into it
+
+    def __init__(self, params: Mapping[str, Any]) -> None:
+        self.params = dict(params)
+        declared = _declared(self.__class__.__mro__)
+        for key, value in params.items():
+            if key in declared:
+                setattr(self, key, value)
+            elif not self.reads(key):
+                raise error(f"{self.type} has no parameter {key!r}")
+        if missing := sorted(key for key in declared if not hasattr(self, key)):
+            raise error(f"{self.type} needs the parameter {missing[0]!r}")
+
+    def reads(self, key: str) -> bool:
+        """Whether the layer takes `key` straight from `params`, without declaring it."""
+        return False
+
+    def infer(self, *inputs: Any, **_: Any) -> Sequence[TensorSpec]:
+        """The outputs' specs. All validation happens here, since kernels check no bounds."""
+        raise NotImplementedError
+
+    def reference(self, *inputs: Any, **_: Any) -> Any:
+        """The definition in plain NumPy: an array, or a sequence of them. It never modifies an input."""
+        raise NotImplementedError
+
+    def is_view(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> bool:
+        """Whether, for these specs, the only output holds the first input's bytes unchanged."""
+        return False
+
+    def flops(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> int:
+        return sum(output.size for output in outputs)
+
+    def evaluate(self, *inputs: Any) -> list[Array]:
+        """`reference`, as a list of arrays, and as silent as IEEE arithmetic is about NaN and Inf."""
+        with np.errstate(all="ignore"):
+            results = self.reference(*inputs)
+        return [np.asarray(result) for result in (results if isinstance(results, tuple | list) else [results])]
+
+    @cached_property
+    def signature(self) -> Hashable:
+        """Equal for layers that can stand in for each other."""
+        if not self.deterministic:
+            return self
+        return self.__class__, *((key, _frozen(value)) for key, value in sorted(self.params.items()))
+
+
+def _frozen(value: Any) -> Hashable:
+    return (value.dtype, value.shape, value.tobytes()) if isinstance(value, Array) else repr(value)
+
+
+@cache
+def _declared(lineage: tuple[type, ...]) -> frozenset[str]:
+    own = [base for base in lineage if base is not Layer]
+    annotations = {key: hint for base in own for key, hint in getattr(base, "__annotations__", {}).items()}
+    return frozenset(
+        k for k, hint in annotations.items() if k not in Layer.__annotations__ and "ClassVar" not in str(hint)
+    )
+
+
+LAYERS: dict[str, type[Layer]] = {}
+LayerClass = TypeVar("LayerClass", bound=type[Layer])
+
+
+def register(name: str) -> Callable[[LayerClass], LayerClass]:
+    def add(cls: LayerClass) -> LayerClass:
+        cls.type = name
+        LAYERS[name] = cls
+        return cls
+
+    return add
+
+
+def create(layer_type: str, params: Mapping[str, Any]) -> Layer:
+    if layer_type not in LAYERS:
+        raise error(f"there is no layer type {layer_type!r}; the types are {', '.join(sorted(LAYERS))}")
+    return LAYERS[layer_type](params)

@@ -1,0 +1,5 @@
+"""The CPU back end."""
+
+from cvdnn_layers.cpu.backend import CpuBackend
+
+__all__ = ["CpuBackend"]

@@ -1,0 +1,121 @@
+"""Convolution and Deconvolution."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from cvdnn_layers.base import Array, Layer, Shape, TensorSpec, error, register
+from cvdnn_layers.geometry import SLIDING_KEYS, TRANSPOSED_KEYS, Axis, Geometry
+
+
+class Windowed(Layer):
+    """A layer with a kernel, strides, dilations and pads, under OpenCV's names."""
+
+    keys: ClassVar[frozenset[str]] = SLIDING_KEYS
+
+    def __init__(self, params: Mapping[str, Any]) -> None:
+        super().__init__(params)
+        self._geometries: dict[int, Geometry] = {}
+
+    def reads(self, key: str) -> bool:
+        return key in self.keys
+
+    def geometry(self, rank: int) -> Geometry:
+        """The dict as tuples, for an input with `rank` spatial axes."""
+        if rank not in self._geometries:
+            self._geometries[rank] = Geometry.from_params(self.params, rank)
+        return self._geometries[rank]
+
+
+@register("Convolution")
+class Convolution(Windowed):
+    """Operands: the input (N, C, ...), the weights (M, C/group, ...) and optionally the bias (M)."""
+
+    group: int = 1
+    num_output: int | None = None
+    bias_term: bool | None = None
+    transposed: ClassVar[bool] = False
+    takes_epilogue = True
+
+    def axes(self, x: Shape, weights: Shape) -> tuple[Axis, ...]:
+        geometry = self.geometry(len(x) - 2)
+        return (geometry.transposed if self.transposed else geometry.sliding)(x[2:], weights[2:])
+
+    def channels(self, weights: Shape) -> tuple[int, int]:
+        """The input and output channels that these weights stand for."""
+        return (weights[0], weights[1] * self.group) if self.transposed else (weights[1] * self.group, weights[0])
+
+    def infer(self, x: TensorSpec, weights: TensorSpec, bias: TensorSpec | None = None) -> list[TensorSpec]:
+        if x.rank != weights.rank or x.rank < 3:
+            raise error(
+                f"the input has shape {x.shape} and the weights {weights.shape}, but both need one rank, 3 to 5"
+            )
+        if x.dtype.kind in "biu" or any(spec.dtype != x.dtype for spec in (weights, bias) if spec):
+            found = ", ".join(str(spec.dtype) for spec in (x, weights, bias) if spec)
+            raise error(f"the operands are {found}, but must share one floating-point type")
+        if not isinstance(self.group, int | np.integer) or self.group < 1 or weights.shape[0] % self.group:
+            side = "input" if self.transposed else "output"
+            raise error(
+                f"group is {self.group}, but must be positive and divide the {weights.shape[0]} {side} channels"
+            )
+        inputs, outputs = self.channels(weights.shape)
+        if x.shape[1] != inputs:
+            raise error(
+                f"the input {x.shape} has {x.shape[1]} channels, but weights of shape {weights.shape} "
+                f"with group {self.group} need {inputs} channels"
+            )
+        if self.num_output not in (None, outputs):
+            raise error(f"num_output is {self.num_output}, but the weights {weights.shape} give {outputs} channels")
+        if self.bias_term is not None and bool(self.bias_term) != (bias is not None):
+            raise error(f"bias_term is {self.bias_term}, but a bias is {'given' if bias else 'missing'}")
+        if bias and (bias.size != outputs or max(bias.shape, default=1) != outputs):  # OpenCV keeps it as (M, 1)
+            raise error(
+                f"the bias has shape {bias.shape}, but needs one value per output channel, and there are {outputs}"
+            )
+        return [TensorSpec((x.shape[0], outputs, *[axis.out for axis in self.axes(x.shape, weights.shape)]), x.dtype)]
+
+    def reference(self, x: Array, weights: Array, bias: Array | None = None) -> Array:
+        axes, (_, outputs) = self.axes(x.shape, weights.shape), self.channels(weights.shape)
+        wide, batch = np.promote_types(x.dtype, np.float32), len(x)
+        source = x.astype(wide, copy=False).reshape(batch, self.group, x.shape[1] // self.group, *x.shape[2:])
+        grouped = weights.astype(wide, copy=False).reshape(self.group, len(weights) // self.group, *weights.shape[1:])
+        y = np.zeros((batch, self.group, outputs // self.group, *[axis.out for axis in axes]), wide)
+        for tap, dense, strided in _taps(axes, self.transposed):
+            reads, writes = (dense, strided) if self.transposed else (strided, dense)
+            matrix, pixels = grouped[tap], source[reads]
+            flat = pixels.reshape(*pixels.shape[:3], np.prod(pixels.shape[3:]))
+            product = (matrix.mT if self.transposed else matrix) @ flat
+            y[writes] += product.reshape(y.shape[:3] + pixels.shape[3:])
+        y = y.reshape(batch, outputs, *y.shape[3:])
+        return (y if bias is None else y + bias.reshape(-1, *[1] * len(axes))).astype(x.dtype, copy=False)
+
+    def flops(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> int:
+        weights, dense = inputs[1], inputs[0] if self.transposed else outputs[0]
+        return 2 * dense.size * weights.size // max(weights.shape[0], 1)
+
+
+@register("Deconvolution")
+class Deconvolution(Convolution):
+    """ONNX's ConvTranspose. The weights are (C, M/group, ...), not flipped."""
+
+    keys = TRANSPOSED_KEYS
+    transposed = True
+
+
+def _taps(axes: Sequence[Axis], transposed: bool) -> Iterator[tuple[Any, Any, Any]]:
+    """For each tap, the positions i and `i*stride + tap*dilation - begin` at which both lie inside their maps."""
+    for tap in np.ndindex(*[axis.kernel for axis in axes]):
+        dense, strided = [], []
+        for j, axis in zip(tap, axes):
+            count, limit = (axis.size, axis.out) if transposed else (axis.out, axis.size)
+            shift = j * axis.dilation - axis.begin
+            first, stop = max(0, -(shift // axis.stride)), min(count, (limit - 1 - shift) // axis.stride + 1)
+            if first >= stop:
+                break
+            dense.append(slice(first, stop))
+            strided.append(slice(first * axis.stride + shift, (stop - 1) * axis.stride + shift + 1, axis.stride))
+        else:
+            yield (..., *tap), (..., *dense), (..., *strided)
