@@ -1,6 +1,11 @@
 """Ceilings on what a model may ask for, checked before anything is allocated."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from numbers import Real
+
+from cvdnn_layers.base import error
+
+DEEPEST_NESTING = 100  # the importer recurses once per level, and must stay within Python's own limit
 
 
 @dataclass
@@ -11,3 +16,20 @@ class Limits:
 
 
 LIMITS = Limits()
+
+
+def getLimits() -> dict[str, int]:
+    """The current limits, in the form that `setLimits(**limits)` takes."""
+    return asdict(LIMITS)
+
+
+def setLimits(**limits: float) -> None:
+    """Change some of `tensor_bytes`, `plan_bytes` and `nesting`, for this process's later loads and plans."""
+    for name, value in limits.items():
+        if name not in getLimits():
+            raise error(f"there is no limit {name!r}; the limits are {', '.join(getLimits())}")
+        most = DEEPEST_NESTING if name == "nesting" else 2**62
+        if isinstance(value, bool) or not isinstance(value, Real) or not 1 <= value <= most or value % 1:
+            raise error(f"the limit {name} must be a whole number from 1 to {most:,}, but is {value!r}")
+    for name, value in limits.items():
+        setattr(LIMITS, name, int(value))

@@ -1,30 +1,210 @@
-"""Reading a model and its weights."""
+"""Reading a model and its weights, from wherever they are, and saying what is wrong if they cannot be read."""
 
 from __future__ import annotations
 
 import os
-from typing import NamedTuple
+import re
+from collections.abc import Iterator
+from pathlib import Path, PureWindowsPath
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
+from google.protobuf.message import DecodeError, Message
+from onnx import TensorProto, helper, numpy_helper
 
-from cvdnn_layers.base import Array
+from cvdnn_layers.base import FAULTS, Array, TensorSpec, blame, error
+from cvdnn_onnx.graph import check_size
 
-Source = str | os.PathLike[str] | bytes | bytearray | memoryview | Array | onnx.ModelProto
+Source = str | os.PathLike[str] | bytes | bytearray | memoryview | Array | BinaryIO | onnx.ModelProto
+
+MOST_PROTOBUF_BYTES = 2**31 - 1
+_LFS_POINTER = rb"version https://git-lfs"
+# What gets mistaken for a model, by its first bytes. They only explain a failure, and never cause one.
+_LOOKALIKES = {
+    rb"\Z": "is empty",
+    _LFS_POINTER: "is a Git LFS pointer, not the model itself: fetch that with `git lfs pull`",
+    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body)": "is an HTML page, not a model: download the raw file",
+    rb"PK\x03\x04.*data\.pkl": "is a PyTorch checkpoint, not an ONNX model: convert it with torch.onnx.export",
+    rb"\x80[\x02-\x05]": "is a pickle, such as a PyTorch checkpoint, not an ONNX model: export it to ONNX",
+    rb"PK\x03\x04": "is a zip archive, such as a PyTorch or Keras checkpoint, not an ONNX model",
+    rb"\x1f\x8b": "is a gzip archive, not an ONNX model: unpack it",
+    rb"\x89HDF": "is an HDF5 file, such as a Keras model, not an ONNX model",
+    rb"....TFL3": "is a TensorFlow Lite model, not an ONNX model",
+    rb"....ORTM": "is in onnxruntime's own format: use the .onnx file that it was made from",
+    rb'....\0\0\0\0\{"': "is a safetensors file, which holds weights but no graph",
+    rb"[\s -~]+\Z": "is text, but an ONNX model is binary protobuf",
+    rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a]|\x08.?\Z": "starts like an ONNX model, but is truncated or corrupt",
+    rb"": "is not an ONNX model",
+}
 
 
 class Model(NamedTuple):
     proto: onnx.ModelProto  # external data is still outside it
     folder: str | None  # where external data lies; None for a model that came from memory
+    store: str | None = None  # where the model's file really is: another folder if it is a link, as in a hub's cache
 
-    def array(self, tensor: onnx.TensorProto) -> Array:
-        return np.asarray(numpy_helper.to_array(tensor, self.folder or ""), order="C")
+    def array(self, tensor: TensorProto) -> Array:
+        """The tensor's value: aligned, C-contiguous, read-only, and tied to no file or buffer."""
+        try:
+            spec = _spec(tensor)
+            if tensor.data_location == TensorProto.EXTERNAL:
+                array = _from_bytes(tensor, spec, self._external(tensor, spec))
+            elif tensor.HasField("raw_data") and (data := tensor.raw_data):
+                array = _from_bytes(tensor, spec, data)
+            else:
+                array = _from_field(tensor, spec)
+        except (*FAULTS, OSError) as fault:
+            raise blame(f"tensor {tensor.name!r}", fault) from fault
+        array = np.require(array, requirements="CA")
+        array.flags.writeable = False
+        return array
+
+    def inlined(self) -> onnx.ModelProto:
+        """A copy of the model that needs no other file."""
+        proto = onnx.ModelProto()
+        proto.CopyFrom(self.proto)
+        for tensor in _tensors(proto):
+            if tensor.data_location == TensorProto.EXTERNAL:
+                tensor.CopyFrom(numpy_helper.from_array(self.array(tensor), tensor.name))
+        return proto
+
+    def _external(self, tensor: TensorProto, spec: TensorSpec) -> bytes:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        path = self._locate(entries.get("location", ""))
+        for key in "offset", "length":
+            if not entries.setdefault(key, "0").isdecimal():
+                raise error(f"its external data has the {key} {entries[key]!r}, which is not a count of bytes")
+        offset, length = int(entries["offset"]), int(entries["length"]) or _stored_bytes(tensor, spec)
+        _check_count(length, _stored_bytes(tensor, spec), "bytes", spec)
+        with path.open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise error(f"its external data file {str(path)!r} is a Git LFS pointer: fetch it with `git lfs pull`")
+            if (size := file.seek(0, os.SEEK_END)) < offset + length:
+                raise error(
+                    f"its external data file {str(path)!r} is too short, perhaps truncated: "
+                    f"it has {size:,} bytes, but the tensor ends at byte {offset + length:,}"
+                )
+            file.seek(offset)
+            return file.read(length)
+
+    def _locate(self, location: str) -> Path:
+        """A model may read files in its own folder only, lest it pass off a private file as its weights."""
+        if self.folder is None:
+            raise error(
+                f"it is external data, in the file {location!r}, but the model was given as bytes or an object "
+                "and so has no folder: pass the model's path instead"
+            )
+        folders = [Path(folder).resolve() for folder in (self.folder, self.store) if folder]
+        relative = PureWindowsPath(location)  # it knows both kinds of slash, and both kinds of absolute path
+        paths = [folder.joinpath(*relative.parts) for folder in folders]
+        path = next(filter(os.path.lexists, paths), paths[0])
+        if (
+            relative.anchor
+            or Path(os.path.normpath("/".join(relative.parts))).parts[:1] == ("..",)
+            or not any(Path(os.path.realpath(path)).is_relative_to(folder) for folder in folders)
+        ):
+            raise error(f"its external data file {location!r} leads outside the model's folder {self.folder!r}")
+        if not path.is_file():
+            raise error(f"its external data file {location!r} is missing from the model's folder {self.folder!r}")
+        return path
 
 
 def load_model(source: Source) -> Model:
+    """From a path, a buffer, an open binary file or a ModelProto. A file's extension means nothing."""
     if isinstance(source, onnx.ModelProto):
+        if not source.HasField("graph"):
+            raise error("the ModelProto is empty: it has no graph")
         return Model(source, None)
     if isinstance(source, str | os.PathLike):
-        return Model(onnx.load(source, load_external_data=False), os.path.dirname(os.path.abspath(source)))
-    return Model(onnx.load_from_string(bytes(source)), None)
+        path = os.path.expanduser(os.fsdecode(source))
+        proto = _parse(_read(path), f"the file {path!r}")
+        return Model(proto, os.path.realpath(os.path.dirname(path)), os.path.dirname(os.path.realpath(path)))
+    data: Any = source.read() if hasattr(source, "read") else source
+    if isinstance(data, bytes | bytearray | memoryview) or (isinstance(data, Array) and data.dtype.itemsize == 1):
+        view = memoryview(data)  # type: ignore[arg-type]
+        flat = view.cast("B") if view.c_contiguous and view.nbytes else view.tobytes()
+        return Model(_parse(flat, "the buffer"), None)
+    kind = f"an array of {data.dtype}" if isinstance(data, Array) else "None" if data is None else type(data).__name__
+    raise error(f"a model is a path, bytes, a uint8 array, a binary file or a ModelProto, but this is {kind}")
+
+
+def _read(path: str) -> bytes:
+    if os.path.isdir(path):
+        raise error(f"{path!r} is a folder (a directory), not a model's file")
+    try:
+        if os.path.getsize(path) > MOST_PROTOBUF_BYTES:
+            raise error(f"the file {path!r} is over 2 GB, which no ONNX file can be: save the weights as external data")
+        return Path(path).read_bytes()
+    except FileNotFoundError:
+        raise error(f"the file {path!r} does not exist: no such file as {os.path.abspath(path)!r}") from None
+    except (OSError, ValueError) as fault:
+        raise error(f"the file {path[:300]!r} cannot be read: {getattr(fault, 'strerror', fault)}") from None
+
+
+def _parse(data: Any, what: str) -> onnx.ModelProto:
+    proto = onnx.ModelProto()
+    try:
+        proto.ParseFromString(data)
+        # The opsets follow the graph, so a file that is cut between two fields parses, but lacks them.
+        if proto.HasField("graph") and (proto.opset_import or proto.ir_version in (1, 2)):
+            return proto
+        detail = "it imports no opset" if proto.HasField("graph") else "it has no graph"
+    except DecodeError as fault:
+        detail = str(fault)
+        if "depth" in detail.lower():
+            raise error(f"{what} nests its subgraphs deeper than protobuf's limit, which is about 30") from None
+    head = bytes(data[:512])
+    cause = next(cause for pattern, cause in _LOOKALIKES.items() if re.match(pattern, head, re.DOTALL))
+    raise error(f"{what} {cause}" + (f" ({len(data):,} bytes; {detail})" if head[:1] == b"\x08" else ""))
+
+
+def _spec(tensor: TensorProto) -> TensorSpec:
+    if tensor.data_type not in helper.get_all_tensor_dtypes():
+        raise error(f"its data type is {tensor.data_type}, which ONNX does not define")
+    spec = TensorSpec(tuple(tensor.dims), helper.tensor_dtype_to_np_dtype(tensor.data_type))
+    if min(spec.shape, default=0) < 0:
+        raise error(f"its dims are {spec.shape}, but cannot be negative")
+    check_size(spec)
+    return spec
+
+
+def _stored_bytes(tensor: TensorProto, spec: TensorSpec) -> int:
+    packed = re.fullmatch(r"U?INT([24])|FLOAT([46])E\w+", TensorProto.DataType.Name(tensor.data_type))
+    return -(-spec.size * int(packed[1] or packed[2]) // 8) if packed else spec.nbytes
+
+
+def _check_count(found: int, needed: int, unit: str, spec: TensorSpec) -> None:
+    if found != needed:
+        raise error(
+            f"its data is too {'short' if found < needed else 'long'}: it has {found:,} {unit}, "
+            f"but its dims {spec.shape} of {spec.dtype} need {needed:,}"
+        )
+
+
+def _from_bytes(tensor: TensorProto, spec: TensorSpec, data: bytes) -> Array:
+    _check_count(len(data), _stored_bytes(tensor, spec), "bytes", spec)
+    if spec.dtype.kind == "b":
+        return np.frombuffer(data, np.uint8).reshape(spec.shape).astype(bool)
+    if spec.dtype.isbuiltin == 1:  # no copy: the array keeps the bytes
+        return np.frombuffer(data, spec.dtype).reshape(spec.shape)
+    return numpy_helper.to_array(TensorProto(data_type=tensor.data_type, dims=spec.shape, raw_data=data))
+
+
+def _from_field(tensor: TensorProto, spec: TensorSpec) -> Array:
+    found = len(getattr(tensor, helper.tensor_dtype_to_field(tensor.data_type)))
+    stored = _stored_bytes(tensor, spec)
+    needed = stored if stored < spec.nbytes else spec.size * (2 if spec.dtype.kind == "c" else 1)
+    _check_count(found, needed, "values", spec)
+    return numpy_helper.to_array(tensor)
+
+
+def _tensors(message: Message) -> Iterator[TensorProto]:
+    """Initializers and attributes, in subgraphs and functions too."""
+    if isinstance(message, TensorProto):
+        yield message
+        return
+    for field, value in message.ListFields():
+        if field.message_type:
+            for child in [value] if isinstance(value, Message) else value:
+                yield from _tensors(child)
