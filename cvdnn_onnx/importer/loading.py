@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import DecodeError, Message  # type: ignore[import-untyped, unused-ignore]
 from onnx import TensorProto, helper, numpy_helper
 
 from cvdnn_layers.base import FAULTS, Array, TensorSpec, blame, error
@@ -42,7 +42,7 @@ _LOOKALIKES = {
 class Model(NamedTuple):
     proto: onnx.ModelProto  # external data is still outside it
     folder: str | None  # where external data lies; None for a model that came from memory
-    store: str | None = None  # where the model's file really is: another folder if it is a link, as in a hub's cache
+    linked: tuple[str, ...] = ()  # the folders that the model's file leads to, if it is a link, as in a hub's cache
 
     def array(self, tensor: TensorProto) -> Array:
         """The tensor's value: aligned, C-contiguous, read-only, and tied to no file or buffer."""
@@ -56,7 +56,7 @@ class Model(NamedTuple):
                 array = _from_field(tensor, spec)
         except (*FAULTS, OSError) as fault:
             raise blame(f"tensor {tensor.name!r}", fault) from fault
-        array = np.require(array, requirements="CA")
+        array = np.require(array, requirements=("C", "A"))
         array.flags.writeable = False
         return array
 
@@ -95,10 +95,12 @@ class Model(NamedTuple):
                 f"it is external data, in the file {location!r}, but the model was given as bytes or an object "
                 "and so has no folder: pass the model's path instead"
             )
-        folders = [Path(folder).resolve() for folder in (self.folder, self.store) if folder]
+        folders = [Path(folder).resolve() for folder in (self.folder, *self.linked)]
         relative = PureWindowsPath(location)  # it knows both kinds of slash, and both kinds of absolute path
         paths = [folder.joinpath(*relative.parts) for folder in folders]
         path = next(filter(os.path.lexists, paths), paths[0])
+        # Hugging Face's cache links a repository's blobs on to a store that all its repositories share.
+        folders += [folder.parent.parent / "blobs" for folder in folders[1:] if folder.name == "blobs"]
         if (
             relative.anchor
             or Path(os.path.normpath("/".join(relative.parts))).parts[:1] == ("..",)
@@ -119,7 +121,8 @@ def load_model(source: Source) -> Model:
     if isinstance(source, str | os.PathLike):
         path = os.path.expanduser(os.fsdecode(source))
         proto = _parse(_read(path), f"the file {path!r}")
-        return Model(proto, os.path.realpath(os.path.dirname(path)), os.path.dirname(os.path.realpath(path)))
+        folder, *linked = _folders(Path(path))
+        return Model(proto, folder, tuple(linked))
     data: Any = source.read() if hasattr(source, "read") else source
     if isinstance(data, bytes | bytearray | memoryview) or (isinstance(data, Array) and data.dtype.itemsize == 1):
         view = memoryview(data)  # type: ignore[arg-type]
@@ -127,6 +130,13 @@ def load_model(source: Source) -> Model:
         return Model(_parse(flat, "the buffer"), None)
     kind = f"an array of {data.dtype}" if isinstance(data, Array) else "None" if data is None else type(data).__name__
     raise error(f"a model is a path, bytes, a uint8 array, a binary file or a ModelProto, but this is {kind}")
+
+
+def _folders(path: Path) -> Iterator[str]:
+    """The file's folder, and the folder of each link's target in turn."""
+    yield str(folder := path.parent.resolve())
+    if path.is_symlink():
+        yield from _folders(folder / path.readlink())
 
 
 def _read(path: str) -> bytes:
