@@ -2,60 +2,224 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-import onnx
+import numpy as np
+from onnx import FunctionProto, GraphProto, NodeProto, TypeProto, helper
 
 import cvdnn_layers.ops  # noqa: F401  (registers the layers)
-from cvdnn_layers.base import FAULTS, Layer, create, error
+from cvdnn_layers.base import FAULTS, FLOAT32, Array, Layer, create, error
+from cvdnn_layers.ops.casting import Retyping
 from cvdnn_onnx.graph import Declared, Graph, Node
+from cvdnn_onnx.importer import functions, values, wiring
 from cvdnn_onnx.importer.loading import Model
 from cvdnn_onnx.importer.registry import OnnxNode, find
+from cvdnn_onnx.importer.schema import Schema, Types, find_schema
+
+Custom = Mapping[str, Callable[[OnnxNode], Layer]]
+MOST_NAMES = 20  # of the nodes that share one problem, in a refusal
 
 
-def import_graph(
-    model: Model, lenient: bool = False, custom: Mapping[str, Callable[[OnnxNode], Layer]] | None = None
-) -> Graph:
-    """With `lenient`, a node that cannot run is kept, with its `problem`.
+def import_graph(model: Model, lenient: bool = False, custom: Custom | None = None) -> Graph:
+    """With `lenient`, a node that cannot run is kept, with its `problem`. Faults in the wiring are always refused.
 
-    `custom` builds the layers for the ops that it names.
+    `custom` builds the layers for the ops that it names, in any domain.
     """
-    graph = model.proto.graph
-    opset = next(entry.version for entry in model.proto.opset_import if entry.domain in ("", "ai.onnx"))
-    constants = {tensor.name: model.array(tensor) for tensor in graph.initializer}
-    inputs = {value.name: _declared(value) for value in graph.input if value.name not in constants}
-    nodes = []
-    for index, proto in enumerate(graph.node):
-        attributes = {a.name: _attribute(a) for a in proto.attribute}
-        name = proto.name or f"{proto.op_type}_{index}"
-        node = OnnxNode(
-            name, proto.op_type, opset, attributes, list(proto.input), list(proto.output), constants, inputs
-        )
-        params, layer, problem = dict(attributes), None, ""
+    proto = model.proto
+    if not proto.graph.output:
+        raise error("the model's graph has no outputs")
+    opsets = ({"": 1} if proto.ir_version < 3 else {}) | functions.versions(proto.opset_import)
+    try:
+        builder = _Builder(model, custom or {}, functions.LocalFunctions(proto))
+        graph = builder.build(proto.graph, _Place(opsets))
+    except RecursionError:
+        raise error("subgraphs and functions are nested deeper than Python's recursion limit allows") from None
+    if not lenient and (refusal := _problems(graph.nodes)):
+        raise error(refusal)
+    return graph
+
+
+def _problems(nodes: Iterable[Node]) -> str:
+    alike: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for node in nodes:
+        if node.problem:
+            alike[node.type, node.problem].append(repr(node.name))
+    lines = []
+    for (op, problem), names in alike.items():
+        more = f" and {len(names) - MOST_NAMES} more" if len(names) > MOST_NAMES else ""
+        lines.append(f"node{'s' * (len(names) > 1)} {', '.join(names[:MOST_NAMES])}{more} ({op}): {problem}")
+    return "\n".join(lines)
+
+
+class _Place(NamedTuple):
+    """Where a node stands: in the model's graph, or within subgraphs and functions."""
+
+    opsets: Mapping[str, int]
+    depth: int = 0
+    prefix: str = ""
+
+
+class _Builder:
+    """Builds one Graph: the model's, or a branch of an If."""
+
+    def __init__(self, model: Model, custom: Custom, local: functions.LocalFunctions) -> None:
+        self.model, self.custom, self.local = model, custom, local
+        self.nodes: list[Node] = []
+        self.inputs: dict[str, Declared] = {}
+        self.constants: dict[str, Array] = {}
+        self.dtypes: dict[str, np.dtype | None] = {}
+        self.tensors, self.node_names = wiring.Names(), wiring.Names()
+
+    def build(self, graph: GraphProto, place: _Place) -> Graph:
+        stored = [(tensor.name, self.model.array(tensor)) for tensor in graph.initializer]
+        stored += [(sparse.values.name, values.dense(self.model, sparse)) for sparse in graph.sparse_initializer]
+        for kind, names in ("initializer", [name for name, _ in stored]), ("input", [x.name for x in graph.input]):
+            for name, count in Counter(names).items():
+                if count > 1 or not name:
+                    raise error(f"the {kind} {name!r} is listed twice" if name else f"an {kind} has no name")
+        self.constants.update(stored)
+        self.inputs.update((x.name, values.declared(x)) for x in graph.input if x.name not in self.constants)
+        for name, tensor in (self.inputs | self.constants).items():
+            self.dtypes.setdefault(name, tensor.dtype)
+        outputs, nodes = tuple(value.name for value in graph.output), list(graph.node)
+        self.tensors.taken.update(self.dtypes, *(node.output for node in nodes))
+        self.add_all(nodes, set(self.dtypes), outputs, place)
+        return Graph(tuple(self.nodes), self.inputs, outputs, self.constants)
+
+    def add_all(self, nodes: Sequence[NodeProto], start: set[str], outputs: Iterable[str], place: _Place) -> None:
+        functions.check_depth(place.depth)
+        # Names from the file are settled first, so that no made-up name takes one.
+        wishes = [node.name and f"{place.prefix}{node.name}" for node in nodes]
+        first = {wish: index for index, wish in reversed(list(enumerate(wishes))) if wish}
+        kept = {index: self.node_names.fresh(wish) for wish, index in first.items()}
+        names = [
+            kept.get(index) or self.node_names.fresh(wish or f"{place.prefix}{nodes[index].op_type}_{index}")
+            for index, wish in enumerate(wishes)
+        ]
+        labels = [f"node {name!r} ({node.op_type})" for name, node in zip(names, nodes)]
+        for index in wiring.in_order(nodes, labels, start, outputs):
+            self.add(nodes[index], names[index], place)
+
+    def add(self, proto: NodeProto, name: str, place: _Place) -> None:
+        domain, inputs, outputs = functions.standard(proto.domain), _trimmed(proto.input), _trimmed(proto.output)
+        opset, attributes = place.opsets.get(domain, 0), dict[str, Any]()
+        known = self.constants, self.inputs, self.dtypes, self.tensors
+        node = OnnxNode(name, proto.op_type, opset, {}, list(inputs), list(outputs), *known, domain)
         try:
-            if custom and proto.op_type in custom:
-                layer = custom[proto.op_type](node)
-                params = layer.params
-            elif convert := find(proto.op_type, opset):
-                params = convert(node)
-                layer = create(node.type, params)
-            else:
-                raise error("unsupported op")
+            for attribute in proto.attribute:
+                attributes[attribute.name] = values.attribute_value(self.model, attribute)
+            node.attributes.update(attributes)
+            self.convert(proto, node, place)
         except FAULTS as fault:
-            problem = str(fault)
-        nodes.append(Node(name, node.type, params, tuple(node.inputs), tuple(node.outputs), layer, problem))
-    if not lenient and (problems := [f"{node.label}: {node.problem}" for node in nodes if node.problem]):
-        raise error("\n".join(problems))
-    return Graph(tuple(nodes), inputs, tuple(value.name for value in graph.output), constants)
+            params = {key: values.printable(value) for key, value in attributes.items()}
+            problem = str(fault) or type(fault).__name__
+            self.nodes.append(Node(name, str(node.type), params, inputs, outputs, None, problem))
+
+    def convert(self, proto: NodeProto, node: OnnxNode, place: _Place) -> None:
+        op = node.type
+        if op in self.custom:
+            return self.keep(node, self.custom[op](node))
+        if (function := self.local.called_by(proto)) is not None:
+            return self.inline(function, proto, node, place)
+        if not node.domain and node.opset < 1:
+            raise error("the model imports no opset of the standard domain, so the op's version is unknown")
+        if node.domain or not (schema := find_schema(op, node.opset)):
+            raise _unsupported(node, f", which is not the standard {op}" if find_schema(op, 1) else "")
+        node.opset = max(node.opset, schema.since)
+        if not (convert := find(op, node.opset)) and op != "Constant":
+            return self.expand(schema, proto, node, place)
+        types = self.check(schema, proto, node)
+        if convert is None:
+            array = self.constants[node.outputs[0]] = values.constant_value(node.attributes)
+            self.dtypes[node.outputs[0]] = array.dtype
+            return None
+        if op == "If":
+            return self.add_if(proto, node, place)
+        node.take("consumed_inputs")  # a hint about memory, in the first opsets
+        params = convert(node)
+        if node.attributes:
+            raise error(f"the attribute {next(iter(node.attributes))!r} is not supported")
+        layer = create(node.type, params)
+        if isinstance(layer, Retyping):
+            types = (layer.result_type(*map(self.dtypes.get, node.inputs)),)
+        return self.keep(node, layer, types)
+
+    def check(self, schema: Schema, proto: NodeProto, node: OnnxNode) -> Types:
+        schema.check(proto.attribute, node.inputs, node.outputs)
+        return schema.output_types(tuple(map(self.dtypes.get, node.inputs)), len(node.outputs))
+
+    def keep(self, node: OnnxNode, layer: Layer, types: Types = (), branches: tuple[Graph, ...] = ()) -> None:
+        self.dtypes.update((name, dtype) for name, dtype in zip(node.outputs, types) if name)
+        inputs, outputs = _trimmed(node.inputs), tuple(node.outputs)
+        self.nodes.append(Node(node.name, node.type, layer.params, inputs, outputs, layer, branches=branches))
+
+    def add_if(self, proto: NodeProto, node: OnnxNode, place: _Place) -> None:
+        arms = {attribute.name: attribute.g for attribute in proto.attribute}
+        outer = {name: None for arm in arms.values() for name in wiring.captured(arm)}
+        passed = {
+            name: Declared(self.dtypes.get(name) or FLOAT32, None) for name in outer if name not in self.constants
+        }
+        branches, types = [], []
+        for key in "then_branch", "else_branch":
+            arm, inner = arms[key], _Builder(self.model, self.custom, self.local)
+            if len(arm.output) < len(node.outputs):
+                raise error(f"it has {len(node.outputs)} outputs, but its {key} has {len(arm.output)}")
+            # The other arm may use one of these names for a tensor of its own.
+            own = wiring.captured(arm)
+            inner.tensors.taken.update(name for child in arm.node for name in child.output)
+            inner.inputs.update((name if name in own else inner.tensors.fresh(name), x) for name, x in passed.items())
+            inner.constants.update((name, self.constants[name]) for name in own if name in self.constants)
+            inner.dtypes.update((name, self.dtypes.get(name)) for name in own)
+            branches.append(branch := inner.build(arm, place._replace(depth=place.depth + 1)))
+            if len(branch.inputs) != len(passed):
+                raise error(f"its {key} declares inputs, but a branch takes none")
+            types.append([inner.dtypes.get(name) for name in branch.outputs])
+        if refusal := _problems(child for branch in branches for child in branch.nodes):
+            raise error(f"in its branches, {refusal}")
+        for name, first, second in zip(node.outputs, *types):
+            if first is not None and second is not None and first != second:
+                raise error(f"its output {name!r} is {first} in one branch and {second} in the other")
+        node.inputs += passed
+        self.keep(node, create("If", {}), tuple(types[0]), tuple(branches))
+
+    def inline(self, function: FunctionProto, proto: NodeProto, node: OnnxNode, place: _Place) -> None:
+        body = functions.inline(function, proto, node.name, self.tensors)
+        self.local.spend(body)
+        opsets = {**place.opsets, **functions.versions(function.opset_import)}
+        start = set(filter(None, wiring.reads(proto)))
+        self.add_all(body, start, filter(None, node.outputs), _Place(opsets, place.depth + 1, f"{node.name}/"))
+
+    def expand(self, schema: Schema, proto: NodeProto, node: OnnxNode, place: _Place) -> None:
+        """Put ONNX's definition in place of an op that has no layer. If that cannot run, the op takes the blame."""
+        definition = schema.definition
+        if not (definition.has_function or definition.has_context_dependent_function):  # type: ignore[attr-defined]
+            raise _unsupported(node)
+        self.check(schema, proto, node)
+        types = [self.type_of(node, index) for index in range(len(proto.input))]
+        first = len(self.nodes)
+        self.inline(functions.definition(definition, node.opset, proto, types), proto, node, place)
+        if failed := next((part for part in self.nodes[first:] if part.problem), None):
+            del self.nodes[first:]
+            raise _unsupported(node, f": its definition needs {failed.type}: {failed.problem}")
+
+    def type_of(self, node: OnnxNode, index: int) -> TypeProto:
+        if not node.operand(index):
+            return TypeProto()
+        shape = node.shape(index)
+        if shape is not None and node.constant(index) is None:
+            shape = (None,) * len(shape)  # declared sizes are only hints
+        return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(node.dtype(index) or FLOAT32), shape)
 
 
-def _attribute(attribute: onnx.AttributeProto) -> Any:
-    value = onnx.helper.get_attribute_value(attribute)
-    return value.decode() if isinstance(value, bytes) else tuple(value) if isinstance(value, list) else value
+def _unsupported(node: OnnxNode, detail: str = "") -> error:
+    opset = f"opset {node.opset}" if node.opset else "no opset imported"
+    return error(f"unsupported op (domain {node.domain or 'ai.onnx'}, {opset}){detail}")
 
 
-def _declared(value: onnx.ValueInfoProto) -> Declared:
-    kind = value.type.tensor_type
-    shape = tuple(d.dim_value if d.dim_value > 0 else d.dim_param or None for d in kind.shape.dim)
-    return Declared(onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type), shape if kind.HasField("shape") else None)
+def _trimmed(names: Iterable[str]) -> tuple[str, ...]:
+    kept = list(names)
+    while kept and not kept[-1]:
+        kept.pop()
+    return tuple(kept)

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from cvdnn_layers.base import Array, Params
+import numpy as np
+
+from cvdnn_layers.base import LAYERS, Array, Params
 from cvdnn_onnx.graph import Declared
+from cvdnn_onnx.importer.wiring import Names
 
 
 @dataclass
@@ -23,13 +26,33 @@ class OnnxNode:
     outputs: list[str]
     constants: dict[str, Array]
     declared: Mapping[str, Declared]
+    dtypes: Mapping[str, np.dtype | None] = field(default_factory=dict)
+    tensors: Names = field(default_factory=Names)
+    domain: str = ""
 
     def take(self, attribute: str, default: Any = None) -> Any:
         return self.attributes.pop(attribute, default)
 
+    def operand(self, index: int) -> str:
+        return self.inputs[index] if index < len(self.inputs) else ""
+
+    def constant(self, index: int) -> Array | None:
+        """An operand's value, if it is stored."""
+        return self.constants.get(self.operand(index))
+
+    def dtype(self, index: int) -> np.dtype | None:
+        """An operand's type, if it is known at import."""
+        return self.dtypes.get(self.operand(index))
+
+    def add_input(self, index: int, array: Any) -> None:
+        """Store `array` as this operand: an old opset's attribute that has since become an input."""
+        self.inputs += [""] * (index + 1 - len(self.inputs))
+        self.inputs[index] = self.tensors.fresh(f"{self.name}:{index}")
+        self.constants[self.inputs[index]] = np.asarray(array, order="C")
+
     def shape(self, index: int) -> tuple[int | None, ...] | None:
         """An operand's shape, if it is stored or is a graph input that declares one."""
-        name = self.inputs[index] if index < len(self.inputs) else ""
+        name = self.operand(index)
         if name in self.constants:
             return self.constants[name].shape
         shape = self.declared[name].shape if name in self.declared else None
@@ -52,11 +75,12 @@ def converter(*ops: str, since: int = 1) -> Callable[[Converter], Converter]:
 
 
 def find(op: str, opset: int) -> Converter | None:
-    versions = [since for since in CONVERTERS.get(op, ()) if since <= opset]
-    return CONVERTERS[op][max(versions)] if versions else None
+    """The op's converter. An op that has none, but a layer of its own name, is taken as written."""
+    if versions := [since for since in CONVERTERS.get(op, ()) if since <= opset]:
+        return CONVERTERS[op][max(versions)]
+    return as_written if op in LAYERS else None
 
 
-@converter("Add", "Mul", "Relu")
 def as_written(node: OnnxNode) -> Params:
     """The attributes are the parameters. The layer refuses any that it does not know."""
     return {name: node.take(name) for name in list(node.attributes)}

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
+import operator
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any, ClassVar
 
 import numpy as np
 
-from cvdnn_layers.base import Array, Layer, Shape, TensorSpec, error, register
+from cvdnn_layers.base import FLOAT32, Array, Layer, Shape, TensorSpec, error, register
 from cvdnn_layers.expression import NUMPY
 
 
@@ -23,25 +26,62 @@ def broadcast(shapes: Sequence[Shape]) -> Shape:
     return result
 
 
-class Elementwise(Layer):
+def shared_type(specs: Sequence[TensorSpec]) -> np.dtype:
+    dtype = specs[0].dtype
+    for spec in specs:
+        if spec.dtype != dtype:
+            raise error(f"the operands are {', '.join(str(spec.dtype) for spec in specs)}, but must share one type")
+    return dtype
+
+
+def widened(x: Array) -> Array:
+    """Half-precision floats as float32, so that a formula of several steps rounds to them only once."""
+    return x.astype(FLOAT32) if x.itemsize == 2 and x.dtype.kind not in "iu" else x
+
+
+class Broadcasting(Layer):
+    """A layer whose result has its operands' common shape."""
+
+    def aligned(self, shapes: Sequence[Shape]) -> Sequence[Shape]:
+        """The shapes to view the given operands in, so that NumPy's broadcasting applies."""
+        if (axis := self.params.get("axis")) is None or math.prod(shapes[1]) == 1:
+            return shapes
+        # Before opset 7, `axis` said where in the first operand's shape the second one's starts.
+        a, b = shapes
+        if not -len(a) <= axis <= len(a) - len(b) or -len(b) < axis < 0:
+            raise error(f"axis is {axis}, but the shape {b} does not fit into {a} there")
+        return [a, b + (1,) * (len(a) - len(b) - axis % len(a))]
+
+    def output_type(self, inputs: Sequence[TensorSpec]) -> np.dtype:
+        return shared_type(inputs)
+
+    def infer(self, *inputs: Any) -> list[TensorSpec]:
+        given = [spec for spec in inputs if spec]
+        return [TensorSpec(broadcast(self.aligned([spec.shape for spec in given])), self.output_type(given))]
+
+    def operands(self, inputs: Sequence[Any]) -> list[Any]:
+        shapes = iter(self.aligned([x.shape for x in inputs if x is not None]))
+        return [x if x is None else widened(x.reshape(next(shapes))) for x in inputs]
+
+
+class TakesAxis(Broadcasting):
+    axis: int | None = None
+
+
+class Elementwise(Broadcasting):
     """A layer whose float32 result is `formula`, in the primitives of expression.py. These fuse, and run natively."""
 
     formula: ClassVar[Callable[..., Any]]  # (layer, m, *operands)
 
-    def aligned(self, shapes: Sequence[Shape]) -> Sequence[Shape]:
-        """The shapes to view the given operands in, so that NumPy's broadcasting applies."""
-        return shapes
-
-    def infer(self, *inputs: Any) -> list[TensorSpec]:
-        given = [spec for spec in inputs if spec]
-        if any(spec.dtype != given[0].dtype for spec in given):
-            raise error(f"the operands are {', '.join(str(spec.dtype) for spec in given)}, but must share one type")
-        return [TensorSpec(broadcast(self.aligned([spec.shape for spec in given])), given[0].dtype)]
-
     def reference(self, *inputs: Any) -> Array:
-        shapes = iter(self.aligned([x.shape for x in inputs if x is not None]))
-        operands = [x if x is None else x.reshape(next(shapes)) for x in inputs]
-        return np.asarray(self.formula(NUMPY, *operands), inputs[0].dtype)
+        return np.asarray(self.formula(NUMPY, *self.operands(inputs)), inputs[0].dtype)
+
+
+def define(name: str, bases: tuple[type, ...], parameters: dict[str, Any], **members: Any) -> None:
+    """Register one row of a table as a layer class, which pickle finds in this module."""
+    annotations = {key: type(default) for key, default in parameters.items()}
+    namespace = {"__module__": __name__, "__annotations__": annotations, **parameters, **members}
+    globals()[name] = register(name)(type(name, bases, namespace))
 
 
 @register("Scale")
@@ -59,10 +99,86 @@ class Scale(Elementwise):
         return x * scale + shift
 
 
-_FORMULAS: dict[str, Callable[..., Any]] = {
+@register("Div")
+class Div(TakesAxis, Elementwise):
+    def formula(self, m: Any, a: Any, b: Any) -> Any:
+        return a / b
+
+    def reference(self, a: Array, b: Array) -> Array:
+        if a.dtype.kind not in "iu":
+            return super().reference(a, b)
+        a, b = self.operands((a, b))
+        check_divisor(b)
+        return (a - np.fmod(a, b)) // b  # towards zero, as in C
+
+
+def check_divisor(divisor: Array) -> None:
+    if divisor.dtype.kind in "iu" and not divisor.all():
+        raise error("the divisor holds a 0, but integers cannot be divided by zero")
+
+
+@register("Clip")
+class Clip(Elementwise):
+    """Each bound is an optional operand or, as before opset 11, a parameter."""
+
+    min: float | None = None
+    max: float | None = None
+
+    def aligned(self, shapes: Sequence[Shape]) -> Sequence[Shape]:
+        for shape in shapes[1:]:
+            if math.prod(shape) != 1:
+                raise error(f"a bound has shape {shape}, but must be a single value")
+        return [shapes[0], *[()] * (len(shapes) - 1)]
+
+    def formula(self, m: Any, x: Any, low: Any = None, high: Any = None) -> Any:
+        low, high = self.min if low is None else low, self.max if high is None else high
+        x = x if low is None else m.maximum(x, low)
+        return x if high is None else m.minimum(x, high)
+
+
+for _name, _formula in {
     "Add": lambda p, m, a, b: a + b,
+    "Sub": lambda p, m, a, b: a - b,
     "Mul": lambda p, m, a, b: a * b,
-    "Relu": lambda p, m, x: m.maximum(x, 0),
+}.items():
+    define(_name, (TakesAxis, Elementwise), {}, formula=_formula)
+
+_FORMULAS: dict[str, Callable[..., Any]] = {
+    "Abs": lambda p, m, x: m.abs(x),
+    "Ceil": lambda p, m, x: m.ceil(x),
+    "Erf": lambda p, m, x: m.erf(x),
+    "Exp": lambda p, m, x: m.exp(x),
+    "Floor": lambda p, m, x: m.floor(x),
+    "Max": lambda p, m, *xs: reduce(m.maximum, xs),
+    "Mean": lambda p, m, *xs: reduce(operator.add, xs) / len(xs),
+    "Min": lambda p, m, *xs: reduce(m.minimum, xs),
+    "Neg": lambda p, m, x: -x,
+    "Reciprocal": lambda p, m, x: 1 / x,
+    "Sqrt": lambda p, m, x: m.sqrt(x),
+    "Sum": lambda p, m, *xs: reduce(operator.add, xs),
 }
 for _name, _formula in _FORMULAS.items():
-    register(_name)(type(_name, (Elementwise,), {"formula": _formula}))
+    define(_name, (Elementwise,), {}, formula=_formula)
+
+
+@register("Sign")
+class Sign(Elementwise):
+    def formula(self, m: Any, x: Any) -> Any:
+        return m.where(x > 0, 1, m.where(x < 0, -1, x))
+
+    def reference(self, x: Array) -> Array:
+        return np.sign(x)
+
+
+@register("Round")
+class Round(Elementwise):
+    """To the nearest integer, and halves to the even one."""
+
+    def formula(self, m: Any, x: Any) -> Any:
+        below = m.floor(x)
+        even = below + (below - 2 * m.floor(below * 0.5))
+        nearest = m.where(x < below + 0.5, below, m.where(x > below + 0.5, below + 1, even))
+        return m.where(m.abs(x) < 2**23, nearest, x)  # beyond that, every float32 is whole
+
+    def reference(self, x: Array) -> Array:
+        return np.rint(x)

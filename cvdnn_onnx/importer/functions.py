@@ -1,0 +1,126 @@
+"""Inlining: a model's own functions, and the ops that ONNX defines in terms of others."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
+from typing import Any
+
+from onnx import FunctionProto, ModelProto, NodeProto, OperatorSetIdProto, TypeProto, helper
+
+from cvdnn_layers.base import error
+from cvdnn_onnx.importer.wiring import Names, subgraphs
+from cvdnn_onnx.limits import LIMITS
+
+MOST_INLINED_NODES = 1_000_000
+
+
+def standard(domain: str) -> str:
+    """The standard domain has two spellings."""
+    return "" if domain == "ai.onnx" else domain
+
+
+def versions(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
+    return {standard(entry.domain): entry.version for entry in imports}
+
+
+def check_depth(depth: int) -> None:
+    if depth > LIMITS.nesting:
+        raise error(f"subgraphs and functions are nested over {LIMITS.nesting} deep, the nesting limit (see setLimits)")
+
+
+def every_node(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node):
+            yield from every_node(graph.node)
+
+
+class LocalFunctions:
+    """A model's functions. Recursion, and calls that multiply beyond reason, are refused before any is inlined."""
+
+    def __init__(self, model: ModelProto) -> None:
+        self._functions = {(standard(f.domain), f.name, f.overload): f for f in model.functions}
+        self._sizes: dict[int, int] = {}
+        self._inlined = 0
+        if self._functions:
+            self._check(self._size(model.graph.node, ()) - len(model.graph.node))
+
+    def called_by(self, node: NodeProto) -> FunctionProto | None:
+        return self._functions.get((standard(node.domain), node.op_type, node.overload)) if self._functions else None
+
+    def spend(self, nodes: Sequence[NodeProto]) -> None:
+        """Count what was really inlined: a subgraph that is passed as an attribute escapes the estimate."""
+        self._inlined += sum(1 for _ in every_node(nodes))
+        self._check(self._inlined)
+
+    def _check(self, count: int) -> None:
+        if count > MOST_INLINED_NODES:
+            raise error(f"the model's functions expand to {count:,} nodes, but the limit is {MOST_INLINED_NODES:,}")
+
+    def _size(self, nodes: Iterable[NodeProto], callers: tuple[int, ...]) -> int:
+        check_depth(len(callers))
+        total = 0
+        for node in every_node(nodes):
+            if (function := self.called_by(node)) is not None:
+                if id(function) in callers:
+                    raise error(f"the function {function.name!r} is recursive: it calls itself, which ONNX forbids")
+                if id(function) not in self._sizes:
+                    self._sizes[id(function)] = self._size(function.node, (*callers, id(function)))
+                total += self._sizes[id(function)]
+            total += 1
+        return total
+
+
+def definition(schema: Any, opset: int, call: NodeProto, types: Sequence[TypeProto]) -> FunctionProto:
+    """The function that ONNX gives for this node. `schema` is an OpSchema, whose type stubs lack these methods."""
+    fixed, dependent = schema.function_opset_versions, schema.context_dependent_function_opset_versions
+    available = sorted([*fixed, *dependent])
+    version = max((v for v in available if v <= opset), default=available[0])
+    try:
+        if version in fixed:
+            body = schema.get_function_with_opset_version(version)
+        else:
+            serialized = call.SerializeToString(), [kind.SerializeToString() for kind in types]
+            body = schema.get_context_dependent_function_with_opset_version(version, *serialized)
+    except Exception as fault:  # each of ONNX's builders has its own way to fail
+        raise error(f"ONNX cannot expand it: {fault}") from fault
+    function = FunctionProto.FromString(body)
+    if not function.node:
+        raise error("ONNX cannot expand it for these attributes and operands")
+    function.attribute_proto.extend(a.default_value for a in schema.attributes.values() if a.default_value.name)
+    return function
+
+
+def inline(function: FunctionProto, call: NodeProto, prefix: str, tensors: Names) -> list[NodeProto]:
+    """Copies of the function's nodes, wired to the call's tensors and holding its attributes."""
+    if len(call.input) > len(function.input) or len(call.output) > len(function.output):
+        raise error(
+            f"it has {len(call.input)} inputs and {len(call.output)} outputs, "
+            f"but its function has {len(function.input)} and {len(function.output)}"
+        )
+    attributes = {attribute.name: attribute for attribute in (*function.attribute_proto, *call.attribute)}
+    bound = dict.fromkeys(["", *function.input], "") | dict(zip(function.input, call.input))
+    body = FunctionProto(node=function.node).node
+    passed_on = []
+    for formal, actual in zip(function.output, call.output):
+        if actual and bound.setdefault(formal, actual) != actual:
+            passed_on.append(helper.make_node("Identity", [bound[formal]], [actual]))
+    rename = cache(lambda name: bound[name] if name in bound else tensors.fresh(f"{prefix}/{name}"))
+    for node in list(every_node(body)):
+        _rename(node, rename)
+        for index, attribute in reversed(list(enumerate(node.attribute))):
+            if attribute.ref_attr_name in attributes:
+                name = attribute.name
+                attribute.CopyFrom(attributes[attribute.ref_attr_name])
+                attribute.name = name
+            elif attribute.ref_attr_name:
+                del node.attribute[index]
+    return [*body, *passed_on]
+
+
+def _rename(node: NodeProto, rename: Callable[[str], str]) -> None:
+    node.input[:], node.output[:] = [rename(name) for name in node.input], [rename(name) for name in node.output]
+    for graph in subgraphs(node):
+        for entry in (*graph.input, *graph.output, *graph.initializer, *(s.values for s in graph.sparse_initializer)):
+            entry.name = rename(entry.name)

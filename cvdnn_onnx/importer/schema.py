@@ -1,0 +1,109 @@
+"""What ONNX says of each op: its attributes, operands and types."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, defs
+
+from cvdnn_layers.base import error
+from cvdnn_onnx.importer.values import numpy_type
+
+Types = tuple[np.dtype | None, ...]  # None where the type is not known at import
+_DTYPES = {
+    f"tensor({onnx.TensorProto.DataType.Name(code).lower()})": numpy_type(code)
+    for code in onnx.helper.get_all_tensor_dtypes()
+}
+
+
+class Operand(NamedTuple):
+    name: str
+    optional: bool
+    variable: str  # operands with the same one share a type; empty if it binds nothing
+    dtypes: tuple[np.dtype, ...]
+
+
+class Schema:
+    """One version of an op. It is read out once, since every access to an OpSchema crosses into C++."""
+
+    def __init__(self, definition: defs.OpSchema) -> None:
+        self.definition, self.op, self.since = definition, definition.name, definition.since_version
+        self.kinds = {name: int(attribute.type) for name, attribute in definition.attributes.items()}
+        self.required = [name for name, attribute in definition.attributes.items() if attribute.required]
+        self.inputs, self.outputs = _operands(definition.inputs), _operands(definition.outputs)
+        self.counts = (definition.min_input, definition.max_input), (1, definition.max_output)
+        self.output_types = lru_cache(256)(self._output_types)
+
+    def check(self, attributes: Sequence[AttributeProto], inputs: Sequence[str], outputs: Sequence[str]) -> None:
+        names = [attribute.name for attribute in attributes]
+        for name, attribute in zip(names, attributes):
+            if name not in self.kinds:
+                known = ", ".join(sorted(self.kinds)) or "none"
+                raise error(f"unknown attribute {name!r}: version {self.since} of {self.op} takes {known}")
+            if names.count(name) > 1:
+                raise error(f"the attribute {name!r} is given twice")
+            if attribute.type != self.kinds[name]:
+                found, needed = map(AttributeProto.AttributeType.Name, (attribute.type, self.kinds[name]))
+                raise error(f"the attribute {name!r} has the type {found}, but must be {needed}")
+        for name in self.required:
+            if name not in names:
+                raise error(f"the required attribute {name!r} is missing")
+        for side, found_names, (least, most) in zip(("inputs", "outputs"), (inputs, outputs), self.counts):
+            if not least <= len(found_names) <= most:
+                span = least if least == most else f"at least {least}" if most > 1000 else f"{least} to {most}"
+                raise error(f"it has {len(found_names)} {side}, but version {self.since} of {self.op} takes {span}")
+        for index, name in enumerate(inputs):
+            if not name and not (operand := _at(self.inputs, index)).optional:
+                raise error(f"its input {index} ({operand.name}) is omitted, but is required")
+
+    def _output_types(self, inputs: Types, count: int) -> Types:
+        """Check the operands' types, and give those of the outputs as far as they follow from them."""
+        bound: dict[str, np.dtype] = {}
+        for index, dtype in enumerate(inputs):
+            operand = _at(self.inputs, index)
+            if dtype is None:
+                continue
+            if dtype not in operand.dtypes:
+                raise error(
+                    f"its input {index} ({operand.name}) is {dtype}, but version {self.since} of {self.op} "
+                    f"takes {', '.join(map(str, operand.dtypes))}"
+                )
+            if operand.variable and (first := bound.setdefault(operand.variable, dtype)) != dtype:
+                raise error(f"its input {index} ({operand.name}) is {dtype}, but must be {first} like an earlier one")
+        outputs = [_at(self.outputs, index) for index in range(count)]
+        return tuple(bound.get(y.variable, y.dtypes[0] if len(y.dtypes) == 1 else None) for y in outputs)
+
+
+def _at(operands: Sequence[Operand], index: int) -> Operand:
+    return operands[min(index, len(operands) - 1)]  # the last may be variadic
+
+
+def _operands(formals: Sequence[defs.OpSchema.FormalParameter]) -> list[Operand]:
+    return [
+        Operand(
+            formal.name,
+            formal.option == defs.OpSchema.FormalParameterOption.Optional,
+            formal.type_str if formal.is_homogeneous else "",
+            tuple(dtype for name, dtype in _DTYPES.items() if name in formal.types),
+        )
+        for formal in formals
+    ]
+
+
+@cache
+def _schema(op: str, since: int) -> Schema:
+    return Schema(defs.get_schema(op, since))
+
+
+@lru_cache(4096)
+def find_schema(op: str, opset: int) -> Schema | None:
+    """A standard op's schema. Exporters use some ops before their first opset, and mean their first version."""
+    newest = defs.onnx_opset_version()
+    if isinstance(op, str) and defs.has(op):  # protobuf gives a name that is not UTF-8 as bytes
+        first = next(version for version in range(min(opset, newest), newest + 1) if defs.has(op, version))
+        return _schema(op, defs.get_schema(op, first).since_version)
+    return None

@@ -1,0 +1,79 @@
+"""Attributes, sparse tensors and declared types, as plain Python and NumPy."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import AttributeProto
+
+from cvdnn_layers.base import FLOAT32, Array, Params, TensorSpec, error
+from cvdnn_onnx.graph import Declared, check_size
+from cvdnn_onnx.importer.loading import Model
+
+_CONSTANT_TYPES = {"float": np.float32, "floats": np.float32, "int": np.int64, "ints": np.int64}
+
+
+def numpy_type(code: int) -> np.dtype:
+    if code not in onnx.helper.get_all_tensor_dtypes():
+        raise error(f"{code} is no tensor type of ONNX")
+    return onnx.helper.tensor_dtype_to_np_dtype(code)
+
+
+def declared(value: onnx.ValueInfoProto) -> Declared:
+    if (form := value.type.WhichOneof("value")) not in (None, "tensor_type"):
+        raise error(f"the input {value.name!r} is declared as a {form}, but only tensors are supported")
+    kind = value.type.tensor_type
+    shape = tuple(d.dim_value if d.dim_value > 0 else d.dim_param or None for d in kind.shape.dim)
+    return Declared(
+        numpy_type(kind.elem_type) if kind.elem_type else FLOAT32, shape if kind.HasField("shape") else None
+    )
+
+
+def attribute_value(model: Model, value: Any) -> Any:
+    """Lists become tuples, tensors arrays, and subgraphs and types a short description."""
+    match value:
+        case AttributeProto(ref_attr_name=""):
+            return attribute_value(model, onnx.helper.get_attribute_value(value))
+        case AttributeProto():
+            raise error(f"{value.name} refers to a function's attribute {value.ref_attr_name!r}, outside any function")
+        case int() | float() | None:
+            return value
+        case bytes():
+            return value.decode(errors="backslashreplace")
+        case list():
+            return tuple([attribute_value(model, item) for item in value])
+        case onnx.TensorProto():
+            return model.array(value)
+        case onnx.SparseTensorProto():
+            return dense(model, value)
+        case onnx.GraphProto():
+            return f"<graph of {len(value.node)} nodes>"
+    return "<type>"
+
+
+def printable(value: Any) -> Any:
+    if isinstance(value, Array):
+        return f"<{value.dtype} tensor of shape {value.shape}>"
+    return tuple(map(printable, value)) if isinstance(value, tuple) else value
+
+
+def dense(model: Model, sparse: onnx.SparseTensorProto) -> Array:
+    values, indices, shape = model.array(sparse.values), model.array(sparse.indices), tuple(sparse.dims)
+    check_size(TensorSpec(shape, values.dtype))
+    array = np.zeros(shape, values.dtype)
+    bounds = array.size if indices.ndim == 1 else shape
+    fits = values.ndim == 1 and indices.shape in (values.shape, (*values.shape, len(shape)))
+    if not fits or indices.dtype.kind != "i" or np.any((indices < 0) | (indices >= bounds)):
+        raise error(f"the indices of the sparse tensor {sparse.values.name!r} do not place its values in {shape}")
+    array.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), shape)] = values
+    return array
+
+
+def constant_value(attributes: Params) -> Array:
+    """What a Constant node holds."""
+    if len(attributes) != 1:
+        raise error(f"it has the attributes {sorted(attributes)}, but needs exactly one value")
+    [(form, value)] = attributes.items()
+    return np.asarray(value, _CONSTANT_TYPES.get(form.removeprefix("value_"), object if "string" in form else None))

@@ -1,0 +1,78 @@
+"""How a graph's nodes hang together: what each reads, the order they can run in, and names for what has none."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from onnx import GraphProto, NodeProto
+
+from cvdnn_layers.base import error
+
+
+class Names:
+    """Hands out names that nothing else has."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self.taken, self._clashes = {"", *taken}, Counter[str]()
+
+    def fresh(self, wish: str) -> str:
+        name = wish
+        while name in self.taken:
+            self._clashes[wish] += 1
+            name = f"{wish}_{self._clashes[wish]}"
+        self.taken.add(name)
+        return name
+
+
+def subgraphs(node: NodeProto) -> list[GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def given(graph: GraphProto) -> list[str]:
+    """The tensors that exist before the first node runs."""
+    named = [*graph.input, *graph.initializer, *(sparse.values for sparse in graph.sparse_initializer)]
+    return [entry.name for entry in named]
+
+
+def reads(node: NodeProto) -> list[str]:
+    """A node's operands, and what its subgraphs take from around them."""
+    return [*node.input, *(name for graph in subgraphs(node) for name in captured(graph))]
+
+
+def captured(graph: GraphProto) -> list[str]:
+    own = {"", *given(graph), *(name for node in graph.node for name in node.output)}
+    read = [*(name for node in graph.node for name in reads(node)), *(value.name for value in graph.output)]
+    return [name for name in dict.fromkeys(read) if name not in own]
+
+
+def in_order(nodes: Sequence[NodeProto], labels: Sequence[str], start: set[str], outputs: Iterable[str]) -> list[int]:
+    """The nodes' indices, each after those that it reads from. An order that already works is kept."""
+    makers: dict[str, int] = {}
+    for index, node in enumerate(nodes):
+        for name in filter(None, node.output):
+            if name in makers or name in start:
+                other = labels[makers[name]] if name in makers else "an input or initializer"
+                raise error(f"{labels[index]}: the tensor {name!r} is made twice, here and by {other}")
+            makers[name] = index
+    for name in outputs:
+        if name not in makers and name not in start:
+            raise error(f"nothing makes the output {name!r}: it is no node's result, input or initializer")
+
+    placed: dict[int, None] = {}
+    for root in range(len(nodes)):
+        path = {} if root in placed else {root: iter(reads(nodes[root]))}
+        while path:
+            index, unread = next(reversed(path.items()))
+            for name in unread:
+                if not name or name in start or (maker := makers.get(name)) in placed:
+                    continue
+                if maker is None:
+                    raise error(f"{labels[index]}: nothing makes its input {name!r}")
+                if maker in path:
+                    raise error(f"{labels[index]}: the graph has a cycle: its input {name!r} depends on its own result")
+                path[maker] = iter(reads(nodes[maker]))
+                break
+            else:
+                placed[path.popitem()[0]] = None
+    return list(placed)

@@ -1,0 +1,125 @@
+"""Changing a tensor's type: casts, and linear quantisation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from cvdnn_layers.base import FLOAT32, Array, Layer, Shape, TensorSpec, error, register
+
+# The integers that are quantised to, with their ranges. The narrow ones come from ml_dtypes, which onnx brings.
+_RANGES = {f"uint{bits}": (0, 2**bits - 1) for bits in (2, 4, 8, 16)}
+_RANGES |= {f"int{bits}": (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) for bits in (2, 4, 8, 16)}
+
+
+class Retyping(Layer):
+    """A layer whose result need not have an operand's type. Its parameters give types by their NumPy names."""
+
+    def result_type(self, *dtypes: Any) -> Any:
+        """The result's type, from those of the operands. A type that is not known is None, on either side."""
+        raise NotImplementedError
+
+    def output(self, shape: Shape, *inputs: Any) -> list[TensorSpec]:
+        return [TensorSpec(shape, self.result_type(*[x if x is None else x.dtype for x in inputs]))]
+
+
+def check_castable(dtype: np.dtype) -> np.dtype:
+    if not (dtype.isbuiltin == 1 and dtype.kind in "biuf") and dtype.name != "bfloat16":
+        name = "string" if dtype.kind == "O" else dtype.name
+        raise error(f"the type {name} is not supported: only bool, integers of 8 to 64 bits and floats of 16 to 64")
+    return dtype
+
+
+@register("CastLike")
+class CastLike(Retyping):
+    def result_type(self, *dtypes: Any) -> Any:
+        return None if dtypes[1] is None else check_castable(dtypes[1])
+
+    def infer(self, x: TensorSpec, *like: TensorSpec) -> list[TensorSpec]:
+        if x.dtype.kind == "O":
+            check_castable(x.dtype)
+        return self.output(x.shape, x, *like)
+
+    def reference(self, x: Array, like: Array) -> Array:
+        return x.astype(like.dtype, copy=False)
+
+    def is_view(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> bool:
+        return inputs[0].dtype == outputs[0].dtype
+
+
+@register("Cast")
+class Cast(CastLike):
+    to: str
+
+    def result_type(self, *dtypes: Any) -> Any:
+        return check_castable(np.dtype(self.to))
+
+    def reference(self, x: Array) -> Array:  # type: ignore[override]
+        return x.astype(self.to, copy=False)
+
+
+class Quantising(Retyping):
+    """Operands: the input, the scale and optionally the zero point: one of each, one per slice, or one per block."""
+
+    axis: int = 1
+    block_size: int = 0
+    output_dtype: str | None = None
+
+    def infer(self, x: TensorSpec, scale: TensorSpec, zero: TensorSpec | None = None) -> list[TensorSpec]:
+        if zero and zero.shape != scale.shape and not zero.size == scale.size == 1:
+            raise error(f"the zero point has shape {zero.shape}, but needs the scale's, {scale.shape}")
+        if self.block_size < 0:
+            raise error(f"block_size is {self.block_size}, but cannot be negative")
+        if scale.size != 1:
+            if not -x.rank <= self.axis < x.rank:
+                raise error(f"axis is {self.axis}, but the input has shape {x.shape}")
+            needed = [x.shape[self.axis]]
+            if self.block_size:
+                needed = list(x.shape)
+                needed[self.axis] = math.ceil(needed[self.axis] / self.block_size)
+            if scale.shape != tuple(needed):
+                raise error(f"the scale has shape {scale.shape}, but {x.shape} on axis {self.axis} needs {(*needed,)}")
+        return self.output(x.shape, x, scale, zero)
+
+    def spread(self, values: Array, x: Array) -> Array:
+        """A scale or zero point, in a shape that broadcasts to x."""
+        if values.size == 1:
+            return values.reshape(())
+        if self.block_size:
+            return values.take(np.arange(x.shape[self.axis]) // self.block_size, self.axis)
+        return values.reshape(values.size, *[1] * (x.ndim - 1 - self.axis % x.ndim))
+
+
+@register("QuantizeLinear")
+class QuantizeLinear(Quantising):
+    precision: str | None = None  # of the division; the scale's by default
+
+    def result_type(self, *dtypes: Any) -> Any:
+        zero = dtypes[2] if len(dtypes) > 2 else None
+        dtype = np.dtype(self.output_dtype or "uint8") if zero is None else zero
+        if self.output_dtype not in (None, dtype.name):
+            raise error(f"output_dtype is {self.output_dtype}, but the zero point is {dtype}")
+        if dtype.name not in _RANGES:
+            raise error(f"quantising to {dtype} is not supported, only to {', '.join(_RANGES)}")
+        return dtype
+
+    def reference(self, x: Array, scale: Array, zero: Array | None = None) -> Array:
+        dtype = self.result_type(None, None, None if zero is None else zero.dtype)
+        precision = np.dtype(self.precision or (np.float64 if scale.dtype.kind == "i" else scale.dtype))
+        steps = np.rint(x.astype(precision, copy=False) / self.spread(scale, x).astype(precision)).astype(FLOAT32)
+        if zero is not None:
+            steps = steps + self.spread(zero, x).astype(FLOAT32)
+        return np.asarray(np.clip(steps, *_RANGES[dtype.name])).astype(dtype)
+
+
+@register("DequantizeLinear")
+class DequantizeLinear(Quantising):
+    def result_type(self, *dtypes: Any) -> Any:
+        return np.dtype(self.output_dtype) if self.output_dtype else dtypes[1]
+
+    def reference(self, x: Array, scale: Array, zero: Array | None = None) -> Array:
+        steps = x.astype(FLOAT32) if zero is None else x.astype(FLOAT32) - self.spread(zero, x).astype(FLOAT32)
+        return np.asarray(steps * self.spread(scale, x).astype(FLOAT32), self.output_dtype or scale.dtype)

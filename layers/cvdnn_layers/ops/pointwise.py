@@ -1,0 +1,99 @@
+"""Elementwise layers that no formula expresses: each is a NumPy call, and none fuses."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from cvdnn_layers.base import Array, TensorSpec, error, register
+from cvdnn_layers.ops.elementwise import Broadcasting, TakesAxis, check_divisor, define, shared_type
+
+BOOL = np.dtype(bool)
+
+
+class Function(Broadcasting):
+    function: ClassVar[Callable[..., Any]]
+
+    def reference(self, *inputs: Array) -> Array:
+        return np.asarray(type(self).function(*self.operands(inputs)), inputs[0].dtype)
+
+
+class Predicate(TakesAxis):
+    function: ClassVar[np.ufunc]
+
+    def output_type(self, inputs: Sequence[TensorSpec]) -> np.dtype:
+        shared_type(inputs)
+        return BOOL
+
+    def reference(self, *inputs: Array) -> Array:
+        return self.function(*(inputs if self.axis is None else self.operands(inputs)))
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "Atan": np.arctan,
+    "Cos": np.cos,
+    "Log": np.log,
+    "Sin": np.sin,
+    "Softplus": lambda x: np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))),
+}
+_PREDICATES = {
+    "And": np.logical_and,
+    "Equal": np.equal,
+    "Greater": np.greater,
+    "GreaterOrEqual": np.greater_equal,
+    "Less": np.less,
+    "LessOrEqual": np.less_equal,
+    "Not": np.logical_not,
+    "Or": np.logical_or,
+    "Xor": np.logical_xor,
+}
+for _base, _table in (Function, _FUNCTIONS), (Predicate, _PREDICATES):
+    for _name, _function in _table.items():
+        define(_name, (_base,), {}, function=_function)
+
+
+@register("Pow")
+class Pow(TakesAxis):
+    """The result has the base's type, whatever the exponent's."""
+
+    def output_type(self, inputs: Sequence[TensorSpec]) -> np.dtype:
+        return inputs[0].dtype
+
+    def reference(self, base: Array, exponent: Array) -> Array:
+        x, y = self.operands((base, exponent))
+        if y.size == 1 and y.ndim <= x.ndim and y.item() in (2, 3):  # by far the commonest, and pow() is slow
+            result = x * x if y.item() == 2 else x * x * x
+        elif x.dtype.kind in "iu" and y.dtype.kind in "iu":  # NumPy refuses negative powers of integers
+            result = np.where(y < 0, np.where(np.abs(x) == 1, x ** (y % 2).astype(x.dtype), 0), x ** np.abs(y))
+        else:
+            result = np.power(x, y)
+        return np.asarray(result).astype(base.dtype, copy=False)
+
+
+@register("Mod")
+class Mod(Broadcasting):
+    """The result has the divisor's sign or, with `fmod`, the dividend's."""
+
+    fmod: int = 0
+
+    def output_type(self, inputs: Sequence[TensorSpec]) -> np.dtype:
+        if self.fmod not in (0, 1):
+            raise error(f"fmod is {self.fmod}, but must be 0 or 1")
+        return shared_type(inputs)
+
+    def reference(self, a: Array, b: Array) -> Array:
+        check_divisor(b)
+        return (np.fmod if self.fmod else np.mod)(a, b)
+
+
+@register("Where")
+class Where(Broadcasting):
+    def output_type(self, inputs: Sequence[TensorSpec]) -> np.dtype:
+        if inputs[0].dtype != BOOL:
+            raise error(f"the condition is {inputs[0].dtype}, but must be bool")
+        return shared_type(inputs[1:])
+
+    def reference(self, condition: Array, a: Array, b: Array) -> Array:
+        return np.where(condition, a, b)
