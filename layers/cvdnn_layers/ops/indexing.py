@@ -1,0 +1,128 @@
+"""Layers that read or write at indices given as data. An index may count from the end; one out of range is refused."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from cvdnn_layers.base import Array, Layer, Shape, TensorSpec, error, register
+from cvdnn_layers.ops.operands import INT64, Checked, along, axis_index, check_same_type
+
+_REDUCTIONS = {"none": None, "add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+
+
+class Indexed(Checked):
+    """Operands: the data and the indices. As it stands it gathers; `Scattering` writes to the same places."""
+
+    def selected(self, x: Shape, indices: Shape) -> Shape:
+        """The shape of what the indices select."""
+        raise NotImplementedError
+
+    def places(self, x: Shape, indices: Array) -> tuple[Any, ...]:
+        """The same selection, as a NumPy index."""
+        raise NotImplementedError
+
+    def infer(self, x: TensorSpec, indices: TensorSpec, *_: Any) -> list[TensorSpec]:
+        if indices.dtype.kind != "i":
+            raise error(f"the indices are {indices.dtype}, but must be int32 or int64")
+        return [TensorSpec(self.selected(x.shape, indices.shape), x.dtype)]
+
+    def reference(self, x: Array, indices: Array, *_: Any) -> Array:
+        return x[self.places(x.shape, indices)]
+
+    def flops(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> int:
+        return 0
+
+
+@register("Gather")
+class Gather(Indexed):
+    axis: int = 0
+
+    def selected(self, x: Shape, indices: Shape) -> Shape:
+        axis = axis_index(self.axis, len(x))
+        return x[:axis] + indices + x[axis + 1 :]
+
+    def reference(self, x: Array, indices: Array, *_: Any) -> Array:
+        return np.asarray(x.take(indices, self.axis), x.dtype)
+
+
+@register("GatherElements")
+class GatherElements(Indexed):
+    axis: int = 0
+
+    def selected(self, x: Shape, indices: Shape) -> Shape:
+        axis = axis_index(self.axis, len(x))
+        if len(indices) != len(x) or any(n > size for i, (n, size) in enumerate(zip(indices, x)) if i != axis):
+            raise error(f"the indices have shape {indices}, but must fit in the data {x} on every axis but {axis}")
+        return indices
+
+    def places(self, x: Shape, indices: Array) -> tuple[Any, ...]:
+        places = _positions(indices.shape, len(x))
+        places[self.axis] = indices
+        return tuple(places)
+
+
+@register("GatherND")
+class GatherND(Indexed):
+    batch_dims: int = 0
+    allowed = {"batch_dims": range(64)}
+
+    def selected(self, x: Shape, indices: Shape) -> Shape:
+        batch = self.batch_dims
+        if batch >= len(indices) or indices[:batch] != x[:batch] or not 1 <= indices[-1] <= len(x) - batch:
+            raise error(
+                f"the indices have shape {indices}, but must share {batch} batch axes with the data {x}, "
+                f"and end in an axis of 1 to {len(x) - batch} coordinates"
+            )
+        return indices[:-1] + x[batch + indices[-1] :]
+
+    def places(self, x: Shape, indices: Array) -> tuple[Any, ...]:
+        batches = _positions(indices.shape[: self.batch_dims], indices.ndim - 1)
+        return *batches, *[indices[..., i] for i in range(indices.shape[-1])], ...
+
+
+class Scattering(Indexed):
+    """Operands: the data, the indices and the updates."""
+
+    reduction: str = "none"
+    allowed = {"reduction": _REDUCTIONS}
+
+    def infer(self, x: TensorSpec, indices: TensorSpec, *others: Any) -> list[TensorSpec]:
+        (selected,), (updates,) = super().infer(x, indices), others
+        check_same_type(x, updates)
+        if updates.shape != selected.shape:
+            raise error(f"the updates have shape {updates.shape}, but the indices select {selected.shape}")
+        return [TensorSpec(x.shape, x.dtype)]
+
+    def reference(self, x: Array, indices: Array, *others: Any) -> Array:
+        y, places, (updates,) = x.copy(), self.places(x.shape, indices), others
+        if combine := _REDUCTIONS[self.reduction]:
+            combine.at(y, places, updates)
+        else:
+            y[places] = updates
+        return y
+
+
+@register("ScatterElements")
+class ScatterElements(Scattering, GatherElements):
+    pass
+
+
+@register("ScatterND")
+class ScatterND(Scattering, GatherND):
+    pass
+
+
+@register("NonZero")
+class NonZero(Layer):
+    data_dependent = True
+
+    def reference(self, x: Array) -> Array:
+        return np.array(x.nonzero(), INT64) if x.ndim else np.empty((0, int(bool(x))), INT64)
+
+
+def _positions(shape: Shape, rank: int) -> list[Array]:
+    """For each leading axis of a tensor of this rank, every index along it."""
+    return [along(np.arange(size), axis, rank) for axis, size in enumerate(shape)]

@@ -1,0 +1,126 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from cvdnn_layers.base import Array, Layer, Shape, TensorSpec, error, register
+from cvdnn_layers.ops.elementwise import broadcast
+from cvdnn_layers.ops.operands import check_same_type, widened
+
+
+@register("MatMul")
+class MatMul(Layer):
+    """NumPy's matmul: leading axes broadcast, and an operand of rank 1 is a vector."""
+
+    takes_epilogue = True
+
+    def infer(self, a: TensorSpec, b: TensorSpec) -> list[TensorSpec]:
+        check_same_type(a, b)
+        if not a.shape or not b.shape or a.shape[-1] != b.shape[-2:][0]:
+            raise error(
+                f"the operands have shapes {a.shape} and {b.shape}, but the first's columns must be the second's rows"
+            )
+        columns = b.shape[-1:] if b.rank > 1 else ()
+        return [TensorSpec(broadcast([a.shape[:-2], b.shape[:-2]]) + a.shape[-2:-1] + columns, a.dtype)]
+
+    def reference(self, a: Array, b: Array) -> Array:
+        return np.asarray(widened(a) @ widened(b), a.dtype)
+
+    def flops(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> int:
+        return 2 * outputs[0].size * inputs[0].shape[-1]
+
+
+@register("Gemm")
+class Gemm(Layer):
+    """`alpha * A @ B + beta * C`, where A and B may be stored transposed, and C is optional and broadcasts."""
+
+    alpha: float = 1.0
+    beta: float = 1.0
+    transA: int = 0
+    transB: int = 0
+    takes_epilogue = True
+
+    def infer(self, a: TensorSpec, b: TensorSpec, c: TensorSpec | None = None) -> list[TensorSpec]:
+        check_same_type(a, b, c)
+        left, right = a.shape[:: -1 if self.transA else 1], b.shape[:: -1 if self.transB else 1]
+        if len(left) != 2 or len(right) != 2 or left[1] != right[0]:
+            raise error(
+                f"A has shape {a.shape} and B {b.shape}, with transA {self.transA} and transB {self.transB}, "
+                "but they must be matrices that can be multiplied"
+            )
+        shape = left[0], right[1]
+        if c and broadcast([shape, c.shape]) != shape:
+            raise error(f"C has shape {c.shape}, but must broadcast to the product's {shape}")
+        return [TensorSpec(shape, a.dtype)]
+
+    def reference(self, a: Array, b: Array, c: Array | None = None) -> Array:
+        y = widened(a.T if self.transA else a) @ widened(b.T if self.transB else b)
+        if self.alpha != 1:  # a factor of 1.0 would turn integers into floats
+            y = y * self.alpha
+        if c is not None and self.beta:
+            y = y + (c if self.beta == 1 else widened(c) * self.beta)
+        return y.astype(a.dtype, copy=False)
+
+    def flops(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> int:
+        return 2 * inputs[0].size * outputs[0].shape[1]
+
+
+_TERM = r"[a-zA-Z]*(\.\.\.[a-zA-Z]*)?"
+
+
+@register("Einsum")
+class Einsum(Layer):
+    equation: str
+
+    def __init__(self, params: Mapping[str, Any]) -> None:
+        super().__init__(params)
+        text = self.equation.replace(" ", "")
+        if not re.fullmatch(f"{_TERM}(,{_TERM})*(->{_TERM})?", text):
+            raise error(f"equation is {self.equation!r}, but must look like '...ij,jk->...ik'")
+        given, arrow, result = text.replace("...", ".").partition("->")  # "." stands for the broadcast axes
+        once = sorted(label for label in set(given) - set(",.") if given.count(label) == 1)
+        self._terms, self._result = given.split(","), result if arrow else "." + "".join(once)
+        if len(set(result)) < len(result) or set(result) - set(given + "."):
+            raise error(f"equation is {self.equation!r}, but the result's labels must be distinct ones of the operands")
+
+    def _extents(self, inputs: Sequence[TensorSpec]) -> dict[str, Shape]:
+        """The axes that each label stands for."""
+        if len(inputs) != len(self._terms):
+            raise error(f"equation is {self.equation!r}, but there are {len(inputs)} operands")
+        extents: dict[str, Shape] = {".": ()}
+        for term, spec in zip(self._terms, inputs):
+            rest, unlabelled, own = spec.shape, spec.rank - len(term.replace(".", "")), dict[str, Shape]()
+            for label in term:
+                count = max(unlabelled, 0) if label == "." else 1
+                sizes, rest = rest[:count], rest[count:]
+                if len(sizes) < count or own.setdefault(label, sizes) != sizes:
+                    break
+                extents[label] = broadcast([extents.get(label, ()), sizes])
+            else:
+                if not rest:
+                    continue
+            raise error(f"equation is {self.equation!r}, which does not fit an operand of shape {spec.shape}")
+        return extents
+
+    def infer(self, *inputs: TensorSpec) -> list[TensorSpec]:
+        check_same_type(*inputs)
+        extents = self._extents(inputs)
+        return [TensorSpec(tuple([size for label in self._result for size in extents[label]]), inputs[0].dtype)]
+
+    def reference(self, *inputs: Array) -> Array:
+        # NumPy never sums over the broadcast axes by itself.
+        result = self._result if "." in self._result else "." + self._result
+        equation = f"{','.join(self._terms)}->{result}".replace(".", "...")
+        y = np.einsum(equation, *map(widened, inputs), optimize=len(inputs) > 1)
+        return np.asarray(
+            y if "." in self._result else y.sum(tuple(range(y.ndim - len(self._result))), y.dtype), inputs[0].dtype
+        )
+
+    def flops(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> int:
+        return len(inputs) * math.prod(map(math.prod, self._extents(inputs).values()))

@@ -1,0 +1,204 @@
+"""Layers that scale their input by its own statistics, or by stored ones."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from cvdnn_layers.base import FLOAT32, Array, Shape, TensorSpec, error, register
+from cvdnn_layers.ops.elementwise import broadcast
+from cvdnn_layers.ops.operands import (
+    FLAG,
+    POSITIVE,
+    Checked,
+    axis_index,
+    check_floating,
+    check_rank,
+    widened,
+)
+
+
+class Normalizing(Checked):
+    flops_per_element: ClassVar[int] = 5
+
+    def flops(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> int:
+        return self.flops_per_element * outputs[0].size
+
+
+def _moments(x: Array, axes: Shape) -> tuple[Array, Array, Array]:
+    """The input less its mean, the mean and the variance."""
+    count = math.prod([x.shape[axis] for axis in axes])
+    mean = x.sum(axes, keepdims=True) / count
+    centred = x - mean
+    return centred, mean, np.square(centred).sum(axes, keepdims=True) / count
+
+
+def _check_per_channel(x: TensorSpec, shapes: Sequence[Shape], **operands: TensorSpec) -> None:
+    check_floating(x, *operands.values())
+    for name, spec in operands.items():
+        if spec.shape not in shapes:
+            raise error(f"the input {x.shape} has {shapes[0][0]} channels, but the {name} has shape {spec.shape}")
+
+
+@register("BatchNormalization")
+class BatchNormalization(Normalizing):
+    """Operands: the input, scale, bias, mean and variance.
+
+    The last four hold a value per channel or, as opset 7's `spatial=0` has it, per element of a sample.
+    """
+
+    epsilon: float = 1e-5
+    momentum: float = 0.9
+    training_mode: int = 0
+    allowed = {"training_mode": FLAG}
+    flops_per_element = 2
+
+    def infer(
+        self, x: TensorSpec, scale: TensorSpec, bias: TensorSpec, mean: TensorSpec, variance: TensorSpec
+    ) -> list[TensorSpec]:
+        check_rank("the input", x, 1)
+        shapes = [x.shape[1:2] or (1,), x.shape[1:]][: 1 if self.training_mode else 2]
+        _check_per_channel(x, shapes, scale=scale, bias=bias, mean=mean, variance=variance)
+        return [TensorSpec(s.shape, s.dtype) for s in ((x, mean, variance) if self.training_mode else (x,))]
+
+    def reference(self, x: Array, *stored: Array) -> list[Array]:
+        scale, bias, mean, variance = [widened(v).reshape(v.shape + (1,) * (x.ndim - 1 - v.ndim)) for v in stored]
+        running = []
+        if self.training_mode:
+            _, *seen = _moments(widened(x), (0, *range(2, x.ndim)))
+            for old, new in zip(stored[2:], seen):
+                running.append((old * self.momentum + new.ravel() * (1 - self.momentum)).astype(old.dtype))
+            mean, variance = seen
+        y = (x - mean) * (scale / np.sqrt(variance + self.epsilon)) + bias
+        return [y.astype(x.dtype, copy=False), *running]
+
+
+@register("InstanceNormalization")
+class InstanceNormalization(Normalizing):
+    """Operands: the input (N, C, ...), and a scale and a bias with one value per channel."""
+
+    epsilon: float = 1e-5
+    takes_epilogue = True
+
+    def groups(self, channels: int) -> int:
+        """How many runs of channels have statistics of their own."""
+        return channels
+
+    def infer(self, x: TensorSpec, scale: TensorSpec, bias: TensorSpec) -> list[TensorSpec]:
+        check_rank("the input", x, 2)
+        _check_per_channel(x, [x.shape[1:2], (self.groups(x.shape[1]),)], scale=scale, bias=bias)
+        return [TensorSpec(x.shape, x.dtype)]
+
+    def reference(self, x: Array, scale: Array, bias: Array) -> Array:
+        if not x.size:
+            return x
+        groups = self.groups(x.shape[1])
+        centred, _, variance = _moments(widened(x).reshape(len(x), groups, x.shape[1] // groups, -1), (2, 3))
+        centred *= scale.reshape(groups, -1, 1) / np.sqrt(variance + self.epsilon)
+        centred += bias.reshape(groups, -1, 1)
+        return centred.reshape(x.shape).astype(x.dtype, copy=False)
+
+
+@register("GroupNormalization")
+class GroupNormalization(InstanceNormalization):
+    """The scale and the bias hold one value per channel or, as in opset 18, one per group."""
+
+    num_groups: int
+    allowed = {"num_groups": POSITIVE}
+
+    def groups(self, channels: int) -> int:
+        if channels % self.num_groups:
+            raise error(f"num_groups is {self.num_groups}, but must divide the input's {channels} channels")
+        return self.num_groups
+
+
+@register("LayerNormalization")
+class LayerNormalization(Normalizing):
+    """Operands: the input, a scale and optionally a bias, which broadcast to it.
+
+    With `statistics`, the mean and the inverse standard deviation are outputs too.
+    """
+
+    axis: int = -1
+    epsilon: float = 1e-5
+    statistics: bool = False
+    takes_epilogue = True
+
+    def infer(self, x: TensorSpec, scale: TensorSpec, bias: TensorSpec | None = None) -> list[TensorSpec]:
+        axis = axis_index(self.axis, x.rank)
+        check_floating(x, scale, bias)
+        for name, spec in (("scale", scale), ("bias", bias)):
+            if spec and broadcast([x.shape, spec.shape]) != x.shape:
+                raise error(f"the {name} has shape {spec.shape}, but must broadcast to the input's {x.shape}")
+        statistic = TensorSpec(x.shape[:axis] + (1,) * (x.rank - axis), FLOAT32)
+        return [TensorSpec(x.shape, x.dtype), statistic, statistic][: 3 if self.statistics else 1]
+
+    def reference(self, x: Array, scale: Array, bias: Array | None = None) -> list[Array]:
+        y, mean, variance = _moments(widened(x), tuple(range(self.axis % x.ndim, x.ndim)))
+        inverse = 1 / np.sqrt(variance + self.epsilon)
+        y *= inverse
+        y *= scale
+        if bias is not None:
+            y += bias
+        statistics = [mean.astype(FLOAT32), inverse.astype(FLOAT32)] if self.statistics else []
+        return [y.astype(x.dtype, copy=False), *statistics]
+
+
+@register("LRN")
+class LRN(Normalizing):
+    size: int
+    alpha: float = 1e-4
+    beta: float = 0.75
+    bias: float = 1.0
+    allowed = {"size": POSITIVE}
+
+    def infer(self, x: TensorSpec) -> list[TensorSpec]:
+        check_rank("the input", x, 2)
+        check_floating(x)
+        return [TensorSpec(x.shape, x.dtype)]
+
+    def reference(self, x: Array) -> Array:
+        squares = np.square(widened(x))
+        total = squares.copy()
+        for shift in range(1, min(self.size // 2 + 1, x.shape[1])):
+            total[:, :-shift] += squares[:, shift:]
+            if 2 * shift < self.size:  # an even window reaches one channel further up than down
+                total[:, shift:] += squares[:, :-shift]
+        return (x / (self.bias + self.alpha / self.size * total) ** self.beta).astype(x.dtype, copy=False)
+
+
+@register("Softmax")
+class Softmax(Normalizing):
+    """With `flatten`, as before opset 13, `axis` and all the axes after it count as one."""
+
+    axis: int = -1
+    flatten: bool = False
+    logarithm: ClassVar[bool] = False
+
+    def extents(self, x: Shape) -> tuple[int, int, int]:
+        """The input as three axes, of which the middle one is normalized."""
+        first = axis_index(self.axis, len(x))
+        stop = len(x) if self.flatten else first + 1
+        return math.prod(x[:first]), math.prod(x[first:stop]), math.prod(x[stop:])
+
+    def infer(self, x: TensorSpec) -> list[TensorSpec]:
+        axis_index(self.axis, x.rank)
+        check_floating(x)
+        return [TensorSpec(x.shape, x.dtype)]
+
+    def reference(self, x: Array) -> Array:
+        rows = widened(x).reshape(self.extents(x.shape))
+        y = rows - rows.max(1, keepdims=True, initial=-np.inf)
+        if self.logarithm:
+            y -= np.log(np.exp(y).sum(1, keepdims=True))
+        else:
+            y /= np.exp(y, out=y).sum(1, keepdims=True)
+        return y.reshape(x.shape).astype(x.dtype, copy=False)
+
+
+@register("LogSoftmax")
+class LogSoftmax(Softmax):
+    logarithm = True

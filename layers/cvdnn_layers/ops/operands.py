@@ -1,0 +1,94 @@
+"""Checks that many layers make of their parameters and operands."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from cvdnn_layers.base import Array, Layer, TensorSpec, error
+
+INT64 = np.dtype(np.int64)
+FLAG, POSITIVE = (0, 1), range(1, 2**31)
+
+
+class Checked(Layer):
+    """A layer that refuses a bad parameter when it is built, and not on its first run."""
+
+    allowed: ClassVar[Mapping[str, Collection[Any]]] = {}
+
+    def __init__(self, params: Mapping[str, Any]) -> None:
+        super().__init__(params)
+        for name, options in self.allowed.items():
+            if name in params:
+                check_choice(name, params[name], options)
+
+
+def check_choice(name: str, value: Any, options: Collection[Any]) -> None:
+    if isinstance(options, range):
+        if not isinstance(value, int | np.integer) or int(value) not in options:
+            raise error(f"{name} is {value!r}, but must be a whole number from {options[0]} to {options[-1]}")
+    elif value not in options:
+        raise error(f"{name} is {value!r}, but must be one of {', '.join(map(str, options))}")
+
+
+def axis_index(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise error(f"axis {axis} is out of range for a tensor of rank {rank}")
+    return axis % rank
+
+
+def axis_indices(axes: Sequence[int], rank: int) -> list[int]:
+    found = [axis_index(axis, rank) for axis in axes]
+    if len(set(found)) < len(found):
+        raise error(f"axes is {list(axes)}, but may not name an axis twice")
+    return found
+
+
+def integers(name: str, array: Array) -> list[int]:
+    """An operand that lists sizes or axes. Exporters write a list of one as a scalar too."""
+    if array.ndim > 1 or array.size and array.dtype.kind not in "iu":
+        raise error(f"{name} is {array.dtype} of shape {array.shape}, but must be a list of integers")
+    return array.tolist() if array.ndim else [array.item()]
+
+
+def scalar(name: str, array: Array) -> Any:
+    if array.size != 1:
+        raise error(f"{name} has shape {array.shape}, but must be a single value")
+    return array.item()
+
+
+def values(specs: Sequence[TensorSpec | None]) -> list[Any]:
+    return [spec and spec.value for spec in specs]
+
+
+def specs_of(*arrays: Array | None) -> list[Any]:
+    return [None if array is None else TensorSpec.of(array) for array in arrays]
+
+
+def check_same_type(first: TensorSpec, *others: TensorSpec | None) -> None:
+    for spec in others:
+        if spec and spec.dtype != first.dtype:
+            raise error(f"the operands are {first.dtype} and {spec.dtype}, but must share one type")
+
+
+def check_floating(*specs: TensorSpec | None) -> None:
+    for spec in specs:
+        if spec and spec.dtype.kind not in "fV":  # bfloat16 is of kind V
+            raise error(f"an operand is {spec.dtype}, but must be of a floating-point type")
+
+
+def check_rank(name: str, spec: TensorSpec, least: int) -> None:
+    if len(spec.shape) < least:
+        raise error(f"{name} has shape {spec.shape}, but needs a rank of at least {least}")
+
+
+def widened(x: Array) -> Array:
+    """Half-precision numbers as float32, to compute in. Other types stay as they are."""
+    return x.astype(np.float32) if x.dtype.itemsize < 4 and x.dtype.kind in "fV" else x
+
+
+def along(vector: Array, axis: int, rank: int) -> Array:
+    """`vector`, shaped to broadcast along one axis of a tensor."""
+    return vector.reshape((len(vector),) + (1,) * (rank - axis - 1))

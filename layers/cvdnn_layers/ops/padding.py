@@ -1,0 +1,84 @@
+"""Pad."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from cvdnn_layers.base import Array, TensorSpec, error, register
+from cvdnn_layers.ops.operands import Checked, axis_indices, integers, scalar, specs_of
+
+
+@register("Pad")
+class Pad(Checked):
+    """Operands: the input, pads, and optionally the fill value and axes. Negative pads crop, before any padding."""
+
+    mode: str = "constant"
+    allowed = {"mode": ("constant", "reflect", "edge", "wrap")}
+    value_inputs = (1, 2, 3)
+
+    def widths(self, x: TensorSpec, pads: TensorSpec, value: Any = None, axes: Any = None) -> list[tuple[int, int]]:
+        """What each axis gains at its start and at its end."""
+        which = axis_indices(integers("axes", axes.value), x.rank) if axes else range(x.rank)
+        given, widths = integers("pads", pads.value), [(0, 0)] * x.rank
+        if len(given) != 2 * len(which):
+            raise error(f"pads is {given}, but {len(which)} axes need {2 * len(which)} values")
+        for axis, begin, end in zip(which, given, given[len(which) :]):
+            size, widths[axis] = x.shape[axis], (begin, end)
+            if size + begin + end < 0:
+                raise error(f"pads is {given}, which cuts more than the {size} elements of axis {axis}")
+            if self.mode != "constant" and size + min(begin, 0) + min(end, 0) < 1 <= size + begin + end:
+                raise error(f"pads is {given}, but mode {self.mode} has nothing to repeat on axis {axis} of {x.shape}")
+        return widths
+
+    def fill(self, x: TensorSpec, pads: Any = None, value: Any = None, axes: Any = None) -> Array:
+        """The fill value, as a scalar of the input's type."""
+        if not value or not value.size:
+            return np.zeros((), x.dtype)
+        return np.array(scalar("constant_value", value.value)).astype(x.dtype)
+
+    def sources(self, *specs: Any) -> list[Array | None]:
+        """Per axis, the input index of each output index, or -1 for the fill value. None if the axis is untouched."""
+        return [
+            self._source(size, begin, end) if begin or end else None
+            for size, (begin, end) in zip(specs[0].shape, self.widths(*specs))
+        ]
+
+    def _source(self, size: int, begin: int, end: int) -> Array:
+        first, kept = max(-begin, 0), size + min(begin, 0) + min(end, 0)
+        index = np.arange(size + begin + end) - max(begin, 0)
+        if self.mode == "constant":
+            return np.where((index >= 0) & (index < kept), first + index, -1)
+        if self.mode == "edge" or kept <= 1:
+            return first + index.clip(0, kept - 1)
+        if self.mode == "wrap":
+            return first + index % kept
+        return first + kept - 1 - abs(index % (2 * kept - 2) - (kept - 1))
+
+    def infer(self, x: TensorSpec, *others: Any) -> list[TensorSpec]:
+        self.fill(x, *others)
+        shape = [size + begin + end for size, (begin, end) in zip(x.shape, self.widths(x, *others))]
+        return [TensorSpec(tuple(shape), x.dtype)]
+
+    def reference(self, x: Array, *others: Any) -> Array:
+        specs = specs_of(x, *others)
+        widths = self.widths(*specs)
+        shape = [size + begin + end for size, (begin, end) in zip(x.shape, widths)]
+        if self.mode == "constant" or 0 in shape:
+            y = np.full(shape, self.fill(*specs))
+            kept = x[..., *[slice(max(-b, 0), max(size + min(e, 0), 0)) for size, (b, e) in zip(x.shape, widths)]]
+            y[..., *[slice(max(b, 0), max(b, 0) + size) for size, (b, _) in zip(kept.shape, widths)]] = kept
+            return y
+        sources = self.sources(*specs)
+        for axis in sorted(range(x.ndim), key=lambda axis: sum(widths[axis])):  # crops first, to stay small
+            if (source := sources[axis]) is not None:
+                x = x.take(source, axis)
+        return x
+
+    def is_view(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> bool:
+        return not inputs[1].value.any()
+
+    def flops(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> int:
+        return 0

@@ -1,0 +1,190 @@
+"""Resize. Every mode is separable, so each axis comes down to a table of input indices and their weights."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cvdnn_layers.base import Array, TensorSpec, error, register
+from cvdnn_layers.ops.operands import FLAG, Checked, along, axis_indices, integers, specs_of
+
+
+class Stretch(NamedTuple):
+    """One axis, resolved. `start` and `stop` bound the region of interest, as fractions of the input."""
+
+    size: int
+    out: int
+    scale: float
+    start: float = 0.0
+    stop: float = 1.0
+
+
+def _crop(i: Array, a: Stretch) -> Array:
+    steps = (
+        i * (a.stop - a.start) * (a.size - 1) / (a.out - 1) if a.out > 1 else i + (a.stop - a.start) * (a.size - 1) / 2
+    )
+    return a.start * (a.size - 1) + steps
+
+
+# Where output pixel i lies in the input.
+_COORDINATES: dict[str, Callable[[Array, Stretch], Array]] = {
+    "half_pixel": lambda i, a: (i + 0.5) / a.scale - 0.5,
+    "half_pixel_symmetric": lambda i, a: (a.size - a.out / a.scale) / 2 + (i + 0.5) / a.scale - 0.5,
+    "pytorch_half_pixel": lambda i, a: (i + 0.5) / a.scale - 0.5 if a.out > 1 else i,
+    "align_corners": lambda i, a: i * (a.size - 1) / max(a.out - 1, 1),
+    "asymmetric": lambda i, a: i / a.scale,
+    "tf_half_pixel_for_nn": lambda i, a: (i + 0.5) / a.scale,
+    "tf_crop_and_resize": _crop,
+}
+_ROUNDINGS: dict[str, Callable[[Array, float], Array]] = {
+    "round_prefer_floor": lambda x, scale: np.ceil(x - 0.5),
+    "round_prefer_ceil": lambda x, scale: np.floor(x + 0.5),
+    "floor": lambda x, scale: np.floor(x),
+    "ceil": lambda x, scale: np.ceil(x),
+    "opset_10": lambda x, scale: np.ceil(x) if scale < 1 else np.floor(x),
+}
+_POLICIES: dict[str, Any] = {"stretch": None, "not_larger": min, "not_smaller": max}
+
+
+def cubic(distance: Array, a: float = -0.75) -> Array:
+    """The weight of a pixel this far away, in Keys' cubic convolution."""
+    d = np.minimum(distance, 2)
+    return np.where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, a * (d - 1) * (d - 2) ** 2)
+
+
+def saturated(y: Array, dtype: np.dtype) -> Array:
+    """An interpolated result in the input's type: integers are rounded, and stop at their limits."""
+    if dtype.kind in "iu" and y.dtype != dtype:
+        y = np.rint(y).clip(np.iinfo(dtype).min, np.nextafter(np.iinfo(dtype).max + 1.0, 0, dtype=y.dtype))
+    return y.astype(dtype, copy=False)
+
+
+@register("Resize")
+class Resize(Checked):
+    """Operands: the input, the region of interest, and either scales or sizes. An empty one counts as omitted."""
+
+    mode: str = "nearest"
+    coordinate_transformation_mode: str = "half_pixel"
+    nearest_mode: str = "round_prefer_floor"
+    keep_aspect_ratio_policy: str = "stretch"
+    axes: Sequence[int] | None = None
+    antialias: int = 0
+    cubic_coeff_a: float = -0.75
+    exclude_outside: int = 0
+    extrapolation_value: float = 0.0
+    allowed = {
+        "mode": ("nearest", "linear", "cubic"),
+        "coordinate_transformation_mode": _COORDINATES,
+        "nearest_mode": _ROUNDINGS,
+        "keep_aspect_ratio_policy": _POLICIES,
+        "antialias": FLAG,
+        "exclude_outside": FLAG,
+    }
+    value_inputs = (1, 2, 3)
+
+    @property
+    def extrapolates(self) -> bool:
+        """Whether some outputs may be `extrapolation_value`, which `taps` cannot express."""
+        return self.coordinate_transformation_mode == "tf_crop_and_resize"
+
+    def stretches(self, x: TensorSpec, roi: Any = None, scales: Any = None, sizes: Any = None) -> list[Stretch | None]:
+        """One per axis, or None where it is untouched."""
+        which = axis_indices(self.axes, x.rank) if self.axes else range(x.rank)
+        before = [x.shape[axis] for axis in which]
+        after, factors = self._targets(before, *[s.value if s and s.size else None for s in (scales, sizes)])
+        region = [0.0] * len(which) + [1.0] * len(which)
+        if self.extrapolates and roi and roi.size:
+            region = roi.value.ravel().tolist()
+            if len(region) != 2 * len(which) or not all(abs(edge) < 2**31 for edge in region):
+                raise error(f"roi is {region}, but {len(which)} axes need {2 * len(which)} finite values")
+        stretches: list[Stretch | None] = [None] * x.rank
+        for axis, *fields in zip(which, before, after, factors, region, region[len(which) :]):
+            stretch = Stretch(*fields)
+            if stretch.out and not stretch.size:
+                raise error(f"axis {axis} of the input {x.shape} is empty, so it cannot be resized to {stretch.out}")
+            if stretch != (stretch.size, stretch.size, 1, 0, 1):
+                stretches[axis] = stretch
+        return stretches
+
+    def _targets(self, before: list[int], scales: Any, sizes: Any) -> tuple[list[int], list[float]]:
+        """The output's sizes and the scales, from whichever is given."""
+        if (scales is None) == (sizes is None):
+            raise error(f"it needs either scales or sizes, but has {'neither' if sizes is None else 'both'}")
+        if sizes is None:
+            factors = scales.ravel().tolist()
+            if len(factors) != len(before) or not all(0 < factor < 2**31 for factor in factors):
+                raise error(f"scales is {factors}, but {len(before)} axes need one positive, finite value each")
+            # The product is rounded to the scale's own precision: 10 pixels at 0.7 are 7, although float32(0.7) < 0.7.
+            exact = [size * factor for size, factor in zip(before, factors)]
+            return [int(size if size % 1 == 0 else np.float32(size)) for size in exact], factors
+        after = integers("sizes", sizes)
+        if len(after) != len(before) or min(after) < 0:
+            raise error(f"sizes is {after}, but {len(before)} axes need one size of 0 or more each")
+        factors = [out / size if size else 1.0 for size, out in zip(before, after)]
+        if choose := _POLICIES[self.keep_aspect_ratio_policy]:
+            factors = [choose(factors)] * len(factors)
+            after = [int(size * factors[0] + 0.5) for size in before]
+        return after, factors
+
+    def taps(self, *specs: Any) -> list[tuple[Array, Array] | None]:
+        """Per axis, the input indices [out, k] and their float64 weights [out, k]. None if the axis is untouched."""
+        return [stretch and self._taps(stretch) for stretch in self.stretches(*specs)]
+
+    def _coordinates(self, axis: Stretch) -> Array:
+        # Where the result jumps, float32 settles a near tie as onnxruntime does.
+        coarse = (self.mode == "nearest" or self.extrapolates) and max(axis.size, axis.out) < 2**22
+        pixels = np.arange(axis.out, dtype=np.float32 if coarse else np.float64)
+        return _COORDINATES[self.coordinate_transformation_mode](pixels, axis).astype(np.float64)
+
+    def _taps(self, axis: Stretch) -> tuple[Array, Array]:
+        if not axis.out:
+            return np.zeros((0, 1), np.int64), np.ones((0, 1))
+        centres = self._coordinates(axis)[:, None]
+        if self.mode == "nearest":
+            indices, weights = _ROUNDINGS[self.nearest_mode](centres, axis.scale), np.ones(centres.shape)
+        else:
+            squeeze = min(axis.scale, 1) if self.antialias else 1
+            reach = math.ceil((1 if self.mode == "linear" else 2) / squeeze)
+            indices = np.floor(centres) + np.arange(1 - reach, reach + 1)
+            distance = abs(indices - centres) * squeeze
+            weights = np.maximum(1 - distance, 0) if self.mode == "linear" else cubic(distance, self.cubic_coeff_a)
+            if self.exclude_outside:
+                weights[(indices < 0) | (indices >= axis.size)] = 0
+            total = weights.sum(1, keepdims=True)
+            weights /= np.where(total, total, 1)
+        return indices.clip(0, axis.size - 1).astype(np.int64), weights
+
+    def infer(self, x: TensorSpec, *others: Any) -> list[TensorSpec]:
+        if self.mode != "nearest" and x.dtype.kind not in "fViu":
+            raise error(f"the input is {x.dtype}, but mode {self.mode} needs numbers")
+        shape = [axis.out if axis else size for size, axis in zip(x.shape, self.stretches(x, *others))]
+        return [TensorSpec(tuple(shape), x.dtype)]
+
+    def reference(self, x: Array, *others: Any) -> Array:
+        specs = specs_of(x, *others)
+        if 0 in (shape := self.infer(*specs)[0].shape):
+            return np.empty(shape, x.dtype)
+        work = [(dim, axis) for dim, axis in enumerate(self.stretches(*specs)) if axis]
+        y: Any = x if self.mode == "nearest" else x.astype(np.promote_types(x.dtype, np.float32), copy=False)
+        for dim, axis in sorted(work, key=lambda item: (item[1].scale, -item[0])):  # shrink first, to stay small
+            indices, weights = self._taps(axis)
+            if self.mode == "nearest":
+                y = y.take(indices[:, 0], dim)
+            else:
+                y = sum(y.take(i, dim) * along(w, dim, x.ndim) for i, w in zip(indices.T, weights.T.astype(y.dtype)))
+        y = saturated(y, x.dtype)
+        for dim, axis in work if self.extrapolates else ():
+            centres = self._coordinates(axis)
+            outside = along((centres < 0) | (centres > axis.size - 1), dim, x.ndim)
+            y = np.where(outside, saturated(np.array(self.extrapolation_value), x.dtype), y)
+        return y
+
+    def is_view(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> bool:
+        return inputs[0].shape == outputs[0].shape and not any(self.stretches(*inputs))
+
+    def flops(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> int:
+        per_axis = {"nearest": 0, "linear": 4, "cubic": 8}[self.mode]
+        return outputs[0].size * per_axis * sum(map(bool, self.stretches(*inputs)))
