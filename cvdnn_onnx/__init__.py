@@ -1,17 +1,71 @@
-"""An ONNX importer and runtime in the style of cv2.dnn."""
+"""An ONNX importer and runtime in the style of cv2.dnn: `import cvdnn_onnx as dnn`."""
+
+import importlib as _importlib
+import operator as _operator
+import typing as _typing
 
 from cvdnn_layers import threads as _threads
 from cvdnn_layers.base import error
-from cvdnn_onnx.net import Net, readNetFromONNX
+from cvdnn_onnx.limits import getLimits, setLimits
+from cvdnn_onnx.net import Net, createLayer, readNet, readNetFromONNX, registerLayer, unregisterLayer
+from cvdnn_onnx.net.devices import CONSTANTS as _CONSTANTS
+from cvdnn_onnx.net.devices import getAvailableTargets
+from cvdnn_onnx.opencv import import_cv2 as _import_cv2
 
 __version__ = "0.1.0"
-__all__ = ["Net", "error", "getNumThreads", "readNetFromONNX", "setNumThreads"]
+
+globals().update(_CONSTANTS)
+
+__all__ = [
+    "Net",
+    "createLayer",
+    "error",
+    "getAvailableTargets",
+    "getLimits",
+    "getNumThreads",
+    "readNet",
+    "readNetFromONNX",
+    "registerLayer",
+    "setLimits",
+    "setNumThreads",
+    "setRNGSeed",
+    "unregisterLayer",
+    *_CONSTANTS,
+]
+
+_TOOLS = ("check", "compare", "fix")
+# OpenCV's own, by how their names start. Nothing here takes or makes a Net.
+_OPENCVS = (
+    *("blobFromImage", "imagesFromBlob", "Image2BlobParams", "NMSBoxes", "softNMSBoxes", "readTensorFromONNX"),
+    *("DNN_LAYOUT_", "DNN_PMODE_", "SOFT_NMSMETHOD_", "SoftNMSMethod_"),
+)
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if name in _TOOLS:
+        return getattr(_importlib.import_module("cvdnn_onnx.tools"), name)
+    if name == "plugin":
+        return _importlib.import_module("cvdnn_onnx.plugin")
+    if name.startswith(_OPENCVS):
+        return getattr(_import_cv2(name).dnn, name)
+    hint = ": use OpenCV's, on a Net from cvdnn_onnx.plugin.readNetFromONNX" if "Model" in name else ""
+    raise AttributeError(f"module 'cvdnn_onnx' has no attribute {name!r}{hint}")
 
 
 def setNumThreads(nthreads: int) -> None:
     """As in OpenCV: 0 means one thread, and a negative number restores the default."""
-    _threads.count = _threads.available() if nthreads < 0 else max(nthreads, 1)
+    if not isinstance(nthreads, _typing.SupportsIndex):
+        raise error(f"nthreads is {nthreads!r}, but must be a whole number")
+    count = _operator.index(nthreads)
+    _threads.count = _threads.available() if count < 0 else max(count, 1)
 
 
 def getNumThreads() -> int:
     return _threads.count
+
+
+def setRNGSeed(seed: int) -> None:
+    """Make the random ops repeat their numbers."""
+    from cvdnn_layers.ops import random
+
+    random.seed(seed)

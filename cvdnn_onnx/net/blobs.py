@@ -1,0 +1,121 @@
+"""What a caller passes, turned into what a kernel may read, or refused with the likely cause."""
+
+from __future__ import annotations
+
+import reprlib
+from typing import Any
+
+import numpy as np
+
+from cvdnn_layers.base import Array, Shape, error
+from cvdnn_layers.ops.convolution import Windowed
+from cvdnn_layers.ops.elementwise import Elementwise
+from cvdnn_onnx.graph import Graph
+
+COLOURS = (1, 3, 4)  # the channel counts of images
+
+
+def convert(what: str, value: Any, dtype: np.dtype | None = None) -> Array:
+    """`value` as a C-contiguous, aligned array of `dtype`. It is copied only if it is not one already."""
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as fault:
+        raise error(f"{what} is a {type(value).__name__} that is not an array of numbers: {fault}") from fault
+    dtype = array.dtype.newbyteorder("=") if dtype is None else dtype
+    if array.dtype.kind in "OSU" or not np.can_cast(array.dtype, np.result_type(dtype, float), "same_kind"):
+        found = f"an array of {array.dtype.name}" if array.ndim else reprlib.repr(value)
+        raise error(f"{what} is {found}, but must be an array of real numbers (not None, strings or complex values)")
+    with np.errstate(invalid="ignore"):
+        result = np.require(array, dtype, "CA")
+    if dtype.kind in "biu" and array.dtype != dtype and (lost := result != array).any():
+        raise error(f"{what} holds {array[lost][0]} as {array.dtype.name}, which does not fit its type, {dtype}")
+    return result
+
+
+def on_device(blob: Any) -> bool:
+    cuda, cuda_managed = 2, 13  # DLPack's device types
+    return hasattr(blob, "__dlpack_device__") and blob.__dlpack_device__()[0] in (cuda, cuda_managed)
+
+
+class Port:
+    """One input of a model. Its declared rank and channel count bind; the other sizes are hints."""
+
+    def __init__(self, graph: Graph, name: str) -> None:
+        self.label, self.dtype = f"input {name!r}", graph.inputs[name].dtype
+        self.declared = graph.inputs[name].shape or ()
+        self.channel_axis = _channel_axis(graph, name)
+        # Below rank 4, axis 1 is often a length, so it is left to the layers.
+        channels = self.declared[self.channel_axis] if len(self.declared) >= 4 else None
+        self.channels = channels if isinstance(channels, int) else None
+        self._accepted: Shape | None = None
+
+    def take(self, blob: Any) -> Array:
+        if type(blob) is np.ndarray and blob.shape == self._accepted and blob.dtype == self.dtype:
+            flags = blob.flags
+            if flags.c_contiguous and flags.aligned:
+                return blob
+        blob = convert(self.label, blob, self.dtype)
+        self.check(blob.shape)
+        return blob
+
+    def check(self, shape: Shape) -> None:
+        if self.declared and len(shape) != len(self.declared):
+            rule = f"has rank {len(shape)}, but must have rank {len(self.declared)}"
+        elif self.channels and shape[self.channel_axis] != self.channels:
+            rule = f"has {shape[self.channel_axis]} channels, but must have {self.channels}"
+        else:
+            self._accepted = shape
+            return
+        declared = ", ".join(str(size or "?") for size in self.declared)
+        raise error(f"{self.label} of shape {shape} {rule}: the model declares ({declared}){self.hint(shape)}")
+
+    def hint(self, shape: Shape) -> str:
+        """A guess at the mistake behind a refused shape, as a sentence to append."""
+        rank, colours = len(self.declared) or 4, (self.channels,) if self.channels else COLOURS
+        if rank == 4 and (len(shape) == 3 and shape[2] in COLOURS or len(shape) == 2 and self.declared):
+            remedy = "use blobFromImage" if self.channel_axis == 1 else "give it the shape (1, height, width, channels)"
+            return f". It looks like an image, not a blob: {remedy}"
+        if self.declared and len(shape) == rank - 1:
+            return ". If it lacks the batch axis, pass blob[None]"
+        if len(shape) == rank == 4 and shape[self.channel_axis] not in colours:
+            if self.channel_axis == 1 and shape[3] in colours:
+                return ". It looks like NHWC, but the model takes NCHW: pass blob.transpose(0, 3, 1, 2)"
+            if self.channel_axis == -1 and shape[1] in colours:
+                return ". It looks like NCHW, but the model takes NHWC: pass blob.transpose(0, 2, 3, 1)"
+        return ""
+
+    def normalize(self, blob: Any, scalefactor: Any, mean: Any) -> Any:
+        """`(blob - mean) * scalefactor`. As in OpenCV, `mean` is filled up to four channels with zeros."""
+        scale = convert("scalefactor", scalefactor, np.dtype(float))
+        means = convert("mean", mean, np.dtype(float)).ravel().tolist()
+        if scale.size != 1:
+            raise error(f"scalefactor is {scalefactor!r}, but must be one number")
+        if scale == 1 and not any(means):
+            return blob
+        channels = blob.shape[self.channel_axis] if blob.ndim > 1 else 1
+        means = (means + [0.0] * (4 - len(means)))[:channels]
+        if len(set(means)) <= 1:
+            return (blob - max(means, default=0.0)) * scale.item()
+        if len(means) < channels:
+            raise error(f"mean is {mean!r}, but {self.label} has {channels} channels")
+        result = blob * 1.0
+        for channel, value in enumerate(means):
+            result.swapaxes(0, self.channel_axis)[channel] -= value
+        return result * scale.item()
+
+
+def _channel_axis(graph: Graph, name: str) -> int:
+    """1, or -1 for a model that takes its channels last. The first layer that cares tells; failing that, the sizes."""
+    same_layout = {name}
+    for node in graph.nodes:
+        if same_layout.isdisjoint(node.inputs):
+            continue
+        if isinstance(node.layer, Windowed):
+            return 1
+        perm = list(node.params.get("perm") or ()) if node.type == "Transpose" else []
+        if len(perm) >= 4 and perm == [0, len(perm) - 1, *range(1, len(perm) - 1)]:
+            return -1
+        if isinstance(node.layer, Elementwise) or node.type in ("Cast", "Identity"):
+            same_layout.update(node.outputs)
+    shape = graph.inputs[name].shape or ()
+    return -1 if len(shape) >= 4 and shape[-1] in (1, 3) and shape[1] not in COLOURS and shape[-2] != shape[-1] else 1

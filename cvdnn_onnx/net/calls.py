@@ -1,0 +1,199 @@
+"""Net: inputs, forward passes and settings."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from cvdnn_layers.base import Array, error
+from cvdnn_onnx.engine import Engine, Settings
+from cvdnn_onnx.graph import Declared, Graph
+from cvdnn_onnx.net import devices, pickling
+from cvdnn_onnx.net.blobs import Port, convert, on_device
+from cvdnn_onnx.net.inspection import Inspection, as_shape
+from cvdnn_onnx.net.names import listing
+from cvdnn_onnx.runtime.program import Trace
+
+MOST_REQUESTS = 256
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.inputs: dict[str, Any] = {}
+        self.trace: Trace = []
+
+
+class Net(Inspection):
+    """A model, ready to run from any number of threads. docs/api.md describes every method."""
+
+    __module__ = "cvdnn_onnx"  # pickles name it, so it must not move with this file
+
+    def __init__(self, graph: Graph | None = None) -> None:
+        self._start(graph or Graph((), {}, ()), Settings())
+
+    def _start(self, graph: Graph, settings: Settings) -> None:
+        self._engine = Engine(graph, settings)
+        self._ports = {name: Port(graph, name) for name in graph.inputs}
+        self._first_input = next(iter(graph.inputs), "")
+        self._requests: dict[Any, tuple[str, ...]] = {}
+        self._thread = _PerThread()
+        self._latest_inputs: dict[str, Any] = {}
+        self._backend, self._target = "DEFAULT", "CPU"
+        self._warned: set[str] = set()
+        self._editing = threading.RLock()
+
+    @property
+    def _trace(self) -> Trace:
+        return self._thread.trace
+
+    def setInput(self, blob: Any, name: str = "", scalefactor: float = 1.0, mean: Any = 0) -> None:
+        """Keep a copy of `(blob - mean) * scalefactor`: for this thread, and for any thread that has set none."""
+        name = name or self._first_input
+        port = self._port(name)
+        exact = port.dtype.kind in "biu" and not on_device(blob)  # only the result need fit an integer input
+        blob = port.normalize(convert(port.label, blob) if exact else self._take(port, blob), scalefactor, mean)
+        self._thread.inputs[name] = self._latest_inputs[name] = self._take(port, blob).copy()
+
+    def setInputShape(self, inputName: str, shape: Sequence[int]) -> None:
+        """Declare an input's shape anew. No forward pass needs this: each takes its sizes from its blobs."""
+        declared = Declared(self._port(inputName).dtype, as_shape(shape))
+        with self._editing:
+            graph = replace(self._graph, inputs=self._graph.inputs | {inputName: declared})
+            self._engine, self._ports[inputName] = Engine(graph, self._engine.settings), Port(graph, inputName)
+
+    def forward(
+        self,
+        blob: Any = None,
+        outputs: Any = None,
+        *,
+        outputName: str | None = None,
+        outBlobNames: Sequence[str] | None = None,
+        outputBlobs: Any = None,
+    ) -> Any:
+        """Run a blob, a dict of blobs by input name, or else what `setInput` has kept.
+
+        Gives the first declared output, or the one named, or a tuple for a list of names. As in
+        OpenCV, the names may come first. `outputBlobs` is never written to: results are always fresh.
+        """
+        if outputs is None:
+            outputs = outputName if outBlobNames is None else outBlobNames
+        if type(blob) is Array:
+            given = {self._first_input: blob}
+        elif type(blob) is dict or isinstance(blob, Mapping):
+            given = blob  # type: ignore[assignment]
+        elif blob is None or outputs is None and _are_names(blob):
+            given, outputs = self._latest_inputs | self._thread.inputs, outputs if blob is None else blob
+        else:
+            given = {self._first_input: blob}
+
+        engine, many = self._engine, isinstance(outputs, (list, tuple))
+        try:
+            tensors = self._requests[tuple(outputs) if many else outputs]
+        except (KeyError, TypeError):
+            many = many or getattr(outputs, "ndim", 0) > 0
+            tensors = self._resolve(tuple(outputs) if many else outputs)
+        ports, feeds, cuda = self._ports, {}, engine.settings.cuda
+        for name in given:
+            port = ports.get(name) or self._port(name)
+            feeds[name] = self._take(port, given[name]) if cuda else port.take(given[name])
+        program = engine.program(tensors)
+        if len(feeds) < len(ports) and (unset := [name for name in program.graph.inputs if name not in feeds]):
+            raise error(
+                f"input {unset[0]!r} is not set, or its blob is None: call setInput before forward(), "
+                f"or give forward a dict with a blob for each of {listing(program.graph.inputs)}"
+            )
+
+        trace: Trace = []
+        try:
+            results = program.run(feeds, trace)
+        except error as refusal:
+            hints = [
+                port.hint(feeds[name].shape) for name, port in ports.items() if name in feeds and not port.channels
+            ]
+            if not any(hints[:1]):
+                raise
+            raise error(f"{refusal}{hints[0]}") from refusal.__cause__
+        self._thread.trace = trace
+        if cuda and not any(map(on_device, feeds.values())):
+            results = [engine.backend.to_host(y) for y in results]
+        if not many:
+            return results[0]
+        if len(results) == 1:
+            return (results[0],)
+        return tuple([y.copy() if name in tensors[:i] else y for i, (name, y) in enumerate(zip(tensors, results))])
+
+    def forwardAndRetrieve(self, outBlobNames: Sequence[str]) -> tuple[tuple[Any, ...], ...]:
+        """For each of these layers, all of its outputs."""
+        groups = [list(filter(None, self._names.layers[self._names.id(name)].outputs)) for name in outBlobNames]
+        results = iter(self.forward([name for group in groups for name in group]))
+        return tuple(tuple(next(results) for _ in group) for group in groups)
+
+    def _resolve(self, asked: Any) -> tuple[str, ...]:
+        if self.empty():
+            raise error("the Net is empty: make one with readNetFromONNX")
+        if isinstance(asked, tuple):
+            tensors = tuple(map(self._names.tensor, asked)) or self._graph.outputs
+        else:
+            tensors = self._graph.outputs[:1] if asked in (None, "") else (self._names.tensor(asked),)
+        # Scripts set the two one after the other, so half a wish shows only now.
+        if (self._backend == "CUDA") != self._target.startswith("CUDA") and self._backend != "DEFAULT":
+            self._warn("CUDA needs both DNN_BACKEND_CUDA and DNN_TARGET_CUDA")
+        if len(self._requests) < MOST_REQUESTS:
+            self._requests[asked] = tensors
+        return tensors
+
+    def _port(self, name: Any) -> Port:
+        if not isinstance(name, str) or name not in self._ports:
+            raise error(f"there is no input {name!r}; the inputs are {listing(self._ports)}")
+        return self._ports[name]
+
+    def _take(self, port: Port, blob: Any) -> Any:
+        if not (self._engine.settings.cuda and on_device(blob)):
+            return port.take(blob)
+        blob = self._engine.backend.adopt(blob, port.dtype)  # type: ignore[attr-defined]
+        port.check(blob.shape)
+        return blob
+
+    def enableFusion(self, fusion: bool) -> None:
+        self._configure(fusion=bool(fusion))
+
+    def enableWinograd(self, useWinograd: bool) -> None:
+        self._configure(winograd=bool(useWinograd))
+
+    def setPreferableBackend(self, backendId: int) -> None:
+        self._prefer(devices.named("BACKEND", devices.BACKENDS, backendId), self._target)
+
+    def setPreferableTarget(self, targetId: int) -> None:
+        self._prefer(self._backend, devices.named("TARGET", devices.TARGETS, targetId))
+
+    def _prefer(self, backend: str, target: str) -> None:
+        cuda, complaint = devices.choose(backend, target)
+        self._backend, self._target, self._requests = backend, target, {}
+        self._configure(cuda=cuda)
+        if complaint:
+            self._warn(complaint)
+
+    def _configure(self, **changes: bool) -> None:
+        with self._editing:
+            if (settings := replace(self._engine.settings, **changes)) != self._engine.settings:
+                self._engine = Engine(self._graph, settings)
+
+    def _warn(self, complaint: str) -> None:
+        if complaint not in self._warned:
+            self._warned.add(complaint)
+            warnings.warn(f"{complaint}, so the model runs on the CPU", stacklevel=4)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return pickling.store(self._graph, self._engine.settings, self._backend, self._target)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        graph, settings, backend, target = pickling.restore(state)
+        self._start(graph, settings)
+        self._prefer(backend, target)  # this machine may lack the GPU that the other had
+
+
+def _are_names(value: Any) -> bool:
+    return isinstance(value, str) or isinstance(value, list | tuple) and (not value or isinstance(value[0], str))

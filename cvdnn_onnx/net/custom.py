@@ -1,0 +1,90 @@
+"""Layers that users write to OpenCV's protocol: `__init__(params, blobs)`, `getMemoryShapes` and `forward`."""
+
+from __future__ import annotations
+
+import copy
+import operator
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from cvdnn_layers.base import FLOAT32, Array, Layer, Params, TensorSpec, error
+from cvdnn_onnx.importer.registry import OnnxNode, find
+from cvdnn_onnx.net.blobs import convert
+from cvdnn_onnx.net.names import ONNX_OPS
+
+_CLASSES: dict[str, list[Any]] = {}  # as in OpenCV, a later class hides an earlier one until it is unregistered
+
+
+def registerLayer(type: str, cls: Any) -> None:
+    """Have `cls` run the nodes of this type, in the Nets that are read from now on."""
+    if not isinstance(type, str) or not callable(cls):
+        raise error(f"registerLayer was given {type!r} and {cls!r}, but takes a type's name and a class")
+    _CLASSES.setdefault(type, []).append(cls)
+
+
+def unregisterLayer(type: str) -> None:
+    del _CLASSES.get(type, [])[-1:]
+
+
+def registered(layer_type: str) -> Any:
+    return (_CLASSES.get(layer_type) or [None])[-1]
+
+
+def builders() -> dict[str, Callable[[OnnxNode], Layer]]:
+    """What the importer needs to know of the registered classes."""
+    return {ONNX_OPS.get(name, name): partial(_build, name, stack[-1]) for name, stack in _CLASSES.items() if stack}
+
+
+def _build(layer_type: str, cls: Any, node: OnnxNode) -> Layer:
+    converter = find(node.type, node.opset) if layer_type in ONNX_OPS else None
+    params = converter(node) if converter else {name: node.take(name) for name in list(node.attributes)}
+    return CustomLayer(cls, layer_type, params, node.inputs, node.constants)
+
+
+class CustomLayer(Layer):
+    """The stored operands are the user's `blobs`, and the others are the inputs of its `forward`."""
+
+    deterministic = False  # it may keep state, so it is neither folded nor merged with its like
+
+    def __init__(
+        self, user_class: Any, layer_type: str, params: Params, inputs: Sequence[str], constants: Mapping[str, Array]
+    ) -> None:
+        self.user_class, self.type, self.params = user_class, layer_type, dict(params)  # type: ignore[misc]
+        self._fed = [i for i, name in enumerate(inputs) if name and name not in constants]
+        self._turn = threading.RLock()
+        with self._user_code():
+            self._user = user_class(copy.deepcopy(params), [constants[n].copy() for n in inputs if n in constants])
+
+    @contextmanager
+    def _user_code(self) -> Iterator[None]:
+        try:
+            with self._turn:
+                yield
+        except error:
+            raise
+        except Exception as fault:
+            raise error(f"the registered class raised {type(fault).__name__}: {fault}") from fault
+
+    def infer(self, *inputs: Any) -> list[TensorSpec]:
+        fed = [inputs[i] for i in self._fed]
+        shapes = [list(x.shape) for x in fed]
+        with self._user_code():
+            # OpenCV 5 never asks, and shapes every output like the first input.
+            shapes = self._user.getMemoryShapes(shapes) if hasattr(self._user, "getMemoryShapes") else shapes[:1]
+            return [TensorSpec(tuple(map(operator.index, s)), fed[0].dtype if fed else FLOAT32) for s in shapes]
+
+    def reference(self, *inputs: Any) -> list[Array]:
+        with self._user_code():
+            # Plans are remembered, but users' layers note in getMemoryShapes what their next forward needs.
+            specs = self.infer(*inputs)
+            results = self._user.forward([inputs[i].copy() for i in self._fed])
+            if not isinstance(results, list | tuple):
+                raise error(f"forward returned a {type(results).__name__}, but must return a list of arrays")
+            results = [convert("the result of forward", y, spec.dtype).copy() for y, spec in zip(results, specs)]
+        found, promised = [y.shape for y in results], [spec.shape for spec in specs]
+        if found != promised:
+            raise error(f"forward returned the shapes {found}, but getMemoryShapes promised {promised}")
+        return results

@@ -1,0 +1,205 @@
+"""The half of Net that lists, measures and edits its layers."""
+
+from __future__ import annotations
+
+import copy
+import os
+import sys
+import threading
+from collections.abc import Sequence
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cvdnn_layers.base import Array, Params, Shape, TensorSpec, error
+from cvdnn_onnx.engine import Engine, timings
+from cvdnn_onnx.graph import Graph, Node
+from cvdnn_onnx.net.blobs import Port, convert
+from cvdnn_onnx.net.editing import with_blobs
+from cvdnn_onnx.net.graphviz import to_dot
+from cvdnn_onnx.net.names import Names, listing, opencv_type
+from cvdnn_onnx.runtime.program import Trace
+from cvdnn_onnx.runtime.shapes import infer_specs
+
+
+class Layer:
+    """One layer of a Net. What it gives are copies: to change the weights, assign `blobs`."""
+
+    __slots__ = ("_id", "_net")
+
+    def __init__(self, net: Inspection, layer_id: int) -> None:
+        self._net, self._id = net, layer_id
+
+    def __repr__(self) -> str:
+        return f"<Layer {self.name!r} ({self.type})>"
+
+    @property
+    def name(self) -> str:
+        return self._net._node(self._id).name
+
+    @property
+    def type(self) -> str:
+        return opencv_type(self._net._node(self._id))
+
+    @property
+    def params(self) -> Params:
+        return copy.deepcopy(self._net._node(self._id).params)
+
+    @property
+    def blobs(self) -> Sequence[Array]:
+        return tuple(blob.copy() for blob in self._net._blobs(self._id))
+
+    @blobs.setter
+    def blobs(self, blobs: Sequence[Any]) -> None:
+        net = self._net
+        with net._editing:
+            net._engine = Engine(with_blobs(net._graph, net._node(self._id), blobs), net._engine.settings)
+
+
+class Inspection:
+    _engine: Engine
+    _ports: dict[str, Port]
+    _editing: threading.RLock
+    _named: tuple[Graph, Names] | None = None
+
+    @property
+    def _trace(self) -> Trace:
+        """The calling thread's latest forward pass."""
+        raise NotImplementedError
+
+    @property
+    def _graph(self) -> Graph:
+        return self._engine.graph
+
+    @property
+    def _names(self) -> Names:
+        graph, named = self._graph, self._named
+        if named is None or named[0] is not graph:
+            named = self._named = graph, Names(graph)
+        return named[1]
+
+    def _node(self, layer: int | str) -> Node:
+        return self._names.layers[self._names.id(layer)]
+
+    def _blobs(self, layer: int | str) -> list[Array]:
+        with self._editing:
+            return self._graph.blobs(self._node(layer)) if self._names.id(layer) <= len(self._graph.nodes) else []
+
+    def empty(self) -> bool:
+        return not self._graph.outputs
+
+    def getLayerNames(self) -> tuple[str, ...]:
+        return tuple(node.name for node in self._names.layers[1:])
+
+    def getLayerId(self, layer: str) -> int:
+        """-1 if there is no such layer."""
+        return self._names.ids.get(layer, -1)
+
+    def getLayer(self, layerId: int | str = -1, *, layerName: str | None = None) -> Layer:
+        return Layer(self, self._names.id(layerName or layerId))
+
+    def getLayerTypes(self) -> tuple[str, ...]:
+        return tuple(sorted({opencv_type(node) for node in self._names.layers[1:]}))
+
+    def getLayersCount(self, layerType: str) -> int:
+        return sum(opencv_type(node) == layerType for node in self._names.layers[1:])
+
+    def getUnconnectedOutLayers(self) -> Array:
+        return np.array(self._names.output_ids, np.int32)
+
+    def getUnconnectedOutLayersNames(self) -> tuple[str, ...]:
+        return self._graph.outputs
+
+    def getParam(self, layer: int | str = -1, numParam: int = 0, *, layerName: str | None = None) -> Array:
+        return self._blobs_up_to(layerName or layer, numParam)[numParam].copy()
+
+    def setParam(
+        self, layer: int | str = -1, numParam: int = 0, blob: Any = None, *, layerName: str | None = None
+    ) -> None:
+        with self._editing:
+            blobs = self._blobs_up_to(layerName or layer, numParam)
+            blobs[numParam] = blob
+            self.getLayer(layerName or layer).blobs = blobs
+
+    def _blobs_up_to(self, layer: int | str, number: int) -> list[Array]:
+        blobs = self._blobs(layer)
+        if not isinstance(number, Integral) or not 0 <= number < len(blobs):
+            raise error(f"{self._node(layer).label}: numParam is {number!r}, but it has {len(blobs)} blobs")
+        return blobs
+
+    def getPerfProfile(self) -> tuple[int, Array]:
+        """The ticks of this thread's latest forward pass: in all, and per layer. A fused group's go to its first."""
+        frequency = sys.modules["cv2"].getTickFrequency() if sys.modules.get("cv2") else 1e9
+        ids = {node.name: i for i, node in enumerate(self._graph.nodes, 1)}
+        ticks = np.zeros(len(self._names.layers))
+        for timing in timings(self._trace):
+            ticks[ids.get(timing.node.members()[0].name, 0)] += round(timing.seconds * frequency)
+        return int(ticks.sum()), ticks[1:]
+
+    def getLayersShapes(self, *args: Any, **named: Any) -> tuple[Array, tuple[Any, ...], tuple[Any, ...]]:
+        """`getLayersShapes(netInputShapes)`: the ids, and each layer's input shapes and output shapes."""
+        nodes, specs = self._measure(*args, **named)
+
+        def shapes(names: Sequence[str]) -> tuple[Array, ...]:
+            return tuple(np.array(specs[n].shape, np.int32) for n in names if n and n not in self._graph.constants)
+
+        ids = np.arange(len(nodes), dtype=np.int32)
+        return ids, tuple(shapes(node.inputs) for node in nodes), tuple(shapes(node.outputs) for node in nodes)
+
+    def getFLOPS(self, *args: Any, **named: Any) -> int:
+        """`getFLOPS([layerId,] netInputShapes)`. A multiply and an add count as two."""
+        nodes, specs = self._measure(*args, **named)
+        return sum(
+            int(node.layer.flops([specs.get(n) for n in node.inputs], [specs[n] for n in node.outputs if n]))
+            for node in nodes
+            if node.layer
+        )
+
+    def getMemoryConsumption(self, *args: Any, **named: Any) -> tuple[int, int]:
+        """`getMemoryConsumption([layerId,] netInputShapes)`: the bytes of the weights, and of all results unshared."""
+        nodes, specs = self._measure(*args, **named)
+        stored = {name for node in nodes for name in node.inputs if name in self._graph.constants}
+        made = {name for node in nodes for name in node.outputs if name}
+        return sum(specs[name].nbytes for name in stored), sum(specs[name].nbytes for name in made)
+
+    def _measure(
+        self, *args: Any, layerId: Any = None, netInputShape: Any = None, netInputShapes: Any = None, **types: Any
+    ) -> tuple[list[Node], dict[str, TensorSpec]]:
+        """The layers asked about and every spec, from any of OpenCV's overloads. The model knows the input types."""
+        if args and isinstance(args[0], Integral | str):
+            layerId, args = args[0], args[1:]
+        declared = [port.declared for port in self._ports.values()]
+        shapes = next(given for given in (*args[:1], netInputShape, netInputShapes, declared) if given is not None)
+        shapes = [shapes] if len(shapes) and isinstance(shapes[0], Integral) else shapes
+        if len(shapes) != len(self._ports):
+            raise error(f"{len(shapes)} shapes are given, but the inputs are {listing(self._ports)}")
+        inputs = {name: TensorSpec(as_shape(s), port.dtype) for (name, port), s in zip(self._ports.items(), shapes)}
+        for name, spec in inputs.items():
+            self._ports[name].check(spec.shape)
+        specs, refusals = infer_specs(self._graph, inputs)
+        if refusals:
+            raise error(next(iter(refusals.values())))
+        nodes = self._names.layers if layerId is None else [self._node(layerId)]
+        for node in nodes:
+            if any(name and name not in specs for name in node.outputs):
+                raise error(f"{node.label}: its shape depends on data, so only a forward pass can tell it")
+        return nodes, specs
+
+    def dump(self) -> str:
+        """The layers as imported, in Graphviz's language."""
+        return to_dot(self._graph)
+
+    def dumpToFile(self, path: str | os.PathLike[str]) -> None:
+        try:
+            Path(path).write_text(self.dump(), encoding="utf-8")
+        except OSError as fault:
+            raise error(f"cannot write the dump: {fault}") from fault
+
+
+def as_shape(shape: Any) -> Shape:
+    sizes = convert("the shape", shape, np.dtype(np.int64))
+    if sizes.ndim != 1 or (sizes < 0).any():
+        raise error(f"the shape is {shape!r}, but must be a list of sizes")
+    return tuple(sizes.tolist())

@@ -1,0 +1,81 @@
+"""Layers and tensors under the ids, names and types that OpenCV 4 gives them."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Collection, Iterable
+from numbers import Integral
+from typing import Any
+
+from cvdnn_layers.base import error
+from cvdnn_onnx.graph import Graph, Node
+
+# OpenCV 4.14's type for each of ours that it calls otherwise.
+OPENCV_TYPES = {
+    ours: theirs
+    for theirs, all_ours in {
+        "ReLU": "Relu LeakyRelu",
+    }.items()
+    for ours in all_ours.split()
+}
+ONNX_OPS = {"Convolution": "Conv", "Deconvolution": "ConvTranspose"}  # our other types are named as in ONNX
+MOST_LISTED = 12
+
+
+def opencv_type(node: Node) -> str:
+    return OPENCV_TYPES.get(node.type, node.type)
+
+
+def listing(names: Collection[str]) -> str:
+    shown = ", ".join(map(repr, list(names)[:MOST_LISTED])) or "none"
+    return shown + (f" and {len(names) - MOST_LISTED} more" if len(names) > MOST_LISTED else "")
+
+
+class Names:
+    """`layers[id]` is a node. Id 0 stands for the inputs, and the graph's nodes follow."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.outputs = graph.outputs
+        self.layers = [Node("_input", "", {}, tuple(graph.inputs), tuple(graph.inputs)), *graph.nodes]
+        makers = {name: i for i, node in enumerate(self.layers) for name in node.outputs if name}
+        self.tensors = {name: name for name in [*makers, *graph.constants]}
+        self.ids = dict(makers)
+        for i, node in enumerate(self.layers):
+            first = next(filter(None, node.outputs), "")
+            for spelling in (node.name, f"onnx_node!{node.name}", f"onnx_node_output_0!{first}"):
+                self.ids[spelling] = i
+                if first:
+                    self.tensors.setdefault(spelling, first)
+        # Scripts ask for an output by its layer's name. One that no layer's name leads to gets a layer of its own.
+        self.output_ids = []
+        for name in graph.outputs:
+            i = makers.get(name, 0)
+            if not i or self.tensors[self.layers[i].name] != name:
+                i = len(self.layers)
+                self.layers.append(Node(name, "Identity", {}, (name,), (name,)))
+                if self.layers[self.ids.get(name, 0)].name != name:
+                    self.ids[name] = i
+            self.output_ids.append(i)
+
+    def tensor(self, name: Any) -> str:
+        """The tensor of that name, or else that layer's first output."""
+        if not isinstance(name, str) or name not in self.tensors:
+            raise error(
+                f"there is no output or layer {name!r}; the outputs are {listing(self.outputs)}, "
+                f"and {self._suggest(name, self.tensors)}"
+            )
+        return self.tensors[name]
+
+    def id(self, layer: Any) -> int:
+        if isinstance(layer, Integral) and 0 <= int(layer) < len(self.layers):
+            return int(layer)
+        if isinstance(layer, str) and layer in self.ids:
+            return self.ids[layer]
+        raise error(
+            f"there is no layer {layer!r}; the ids end at {len(self.layers) - 1}, and {self._suggest(layer, self.ids)}"
+        )
+
+    def _suggest(self, name: Any, known: Iterable[str]) -> str:
+        close = difflib.get_close_matches(str(name), [key for key in known if not key.startswith("onnx_node")], 1)
+        layers = listing([node.name for node in self.layers[1:]])
+        return f"the layers are {layers}" + (f". Did you mean {close[0]!r}?" if close else "")

@@ -1,0 +1,61 @@
+"""A Net as plain data. Every later release must open what this one stores, so it holds none of our classes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from cvdnn_layers.base import Array, create, error
+from cvdnn_onnx.engine import Settings
+from cvdnn_onnx.graph import Declared, Graph, Node
+from cvdnn_onnx.net.custom import CustomLayer
+
+VERSION = 1
+
+
+def store(graph: Graph, settings: Settings, backend: str, target: str) -> dict[str, Any]:
+    chosen = {"fusion": settings.fusion, "winograd": settings.winograd, "backend": backend, "target": target}
+    return {"version": VERSION, "graph": _store_graph(graph), "settings": chosen}
+
+
+def restore(state: dict[str, Any]) -> tuple[Graph, Settings, str, str]:
+    if state.get("version") != VERSION:
+        raise error(
+            f"this Net was pickled in format version {state.get('version')!r}, "
+            f"but this release of cvdnn-onnx reads version {VERSION}: upgrade it"
+        )
+    chosen = state["settings"]
+    settings = Settings(fusion=chosen["fusion"], winograd=chosen["winograd"])
+    return _restore_graph(state["graph"]), settings, chosen["backend"], chosen["target"]
+
+
+def _store_graph(graph: Graph) -> dict[str, Any]:
+    nodes = [
+        {
+            "name": node.name,
+            "type": node.type,
+            "params": node.params,
+            "inputs": node.inputs,
+            "outputs": node.outputs,
+            "branches": [_store_graph(branch) for branch in node.branches],
+            "custom": node.layer.user_class if isinstance(node.layer, CustomLayer) else None,
+        }
+        for node in graph.nodes
+    ]
+    inputs = {name: {"dtype": found.dtype.name, "shape": found.shape} for name, found in graph.inputs.items()}
+    return {"nodes": nodes, "inputs": inputs, "outputs": graph.outputs, "constants": graph.constants}
+
+
+def _restore_graph(data: dict[str, Any]) -> Graph:
+    # Out-of-band buffers, as Dask sends them, can arrive at any address.
+    constants = {name: np.require(array, requirements="CA") for name, array in data["constants"].items()}
+    inputs = {name: Declared(np.dtype(found["dtype"]), found["shape"]) for name, found in data["inputs"].items()}
+    return Graph(tuple(_restore_node(node, constants) for node in data["nodes"]), inputs, data["outputs"], constants)
+
+
+def _restore_node(data: dict[str, Any], constants: dict[str, Array]) -> Node:
+    kind, params, inputs = data["type"], data["params"], data["inputs"]
+    layer = CustomLayer(data["custom"], kind, params, inputs, constants) if data["custom"] else create(kind, params)
+    branches = tuple(map(_restore_graph, data["branches"]))
+    return Node(data["name"], kind, params, inputs, data["outputs"], layer, branches=branches)

@@ -1,0 +1,61 @@
+"""The ways to make a Net."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from cvdnn_layers.base import FLOAT32, LAYERS, create, error
+from cvdnn_onnx.graph import Declared, Graph, Node
+from cvdnn_onnx.importer import Source, import_graph, load_model
+from cvdnn_onnx.net import custom
+from cvdnn_onnx.net.blobs import convert
+from cvdnn_onnx.net.calls import Net
+from cvdnn_onnx.net.names import ONNX_OPS
+
+OTHER_FORMATS = (".caffemodel", ".prototxt", ".pb", ".pbtxt", ".tflite", ".t7", ".net", ".weights", ".cfg", ".xml")
+# What OpenCV adds to a layer's dict for its own use.
+BOOKKEEPING = ("name", "type", "depth", "has_dynamic_shapes", "output_shape_spatial")
+
+
+def readNetFromONNX(onnxFile: Source | None = None, engine: int = 0, *, buffer: Source | None = None) -> Net:
+    """Read a model from a path, bytes, a uint8 array or a ModelProto. OpenCV 5's `engine` has no effect."""
+    source: Any = buffer if onnxFile is None else onnxFile
+    return Net(import_graph(load_model(source), custom=custom.builders()))
+
+
+def readNet(
+    model: Any = None, config: Any = "", framework: Any = "", engine: int = 0, *, bufferModel: Any = None
+) -> Net:
+    """OpenCV's `readNet(model, config, framework)` and `readNet(framework, bufferModel)`, for ONNX models."""
+    if isinstance(model, str) and not isinstance(config, str | os.PathLike | None):
+        model, framework = config, model
+    elif bufferModel is not None:
+        model, framework = bufferModel, model or framework
+    elif isinstance(config, str | os.PathLike) and os.fspath(config).endswith(".onnx"):  # OpenCV takes either order
+        model = config
+    if not framework and isinstance(model, str | os.PathLike) and os.fspath(model).endswith(OTHER_FORMATS):
+        framework = os.path.splitext(model)[1]
+    if framework and str(framework).lower() != "onnx":
+        raise error(f"the model's format is {framework!r}, but only ONNX can be read: convert it, or use cv2.dnn")
+    return readNetFromONNX(model)
+
+
+def createLayer(type: str, params: Mapping[str, Any] | None = None, blobs: Sequence[Any] = ()) -> Net:
+    """A Net of one float32 layer, from a parameter dict as `dump` prints it and the layer's stored operands."""
+    if not isinstance(type, str) or not isinstance(params, Mapping | None) or not isinstance(blobs, list | tuple):
+        raise error("createLayer takes a layer type's name, a dict of parameters and a list of blobs")
+    user_class = custom.registered(type)
+    spellings = {name.lower(): name for name in LAYERS} | {op.lower(): ours for ours, op in ONNX_OPS.items()}
+    type = type if user_class else spellings.get(type.lower(), type)
+    constants = {}
+    for i, blob in enumerate(blobs):
+        array = convert(f"blob {i}", blob)
+        keeps_type = array.dtype.kind in "biu" and type not in ONNX_OPS  # shapes and indices
+        constants[f"blob{i}"] = array.astype(array.dtype if keeps_type else FLOAT32)
+    params = {key: value for key, value in (params or {}).items() if key not in BOOKKEEPING}
+    inputs = ["input", *constants]
+    layer = custom.CustomLayer(user_class, type, params, inputs, constants) if user_class else create(type, params)
+    node = Node.of("layer", layer, inputs, ["output"])
+    return Net(Graph((node,), {"input": Declared(FLOAT32, None)}, ("output",), constants))
