@@ -1,0 +1,107 @@
+"""Layers that draw random numbers.
+
+A layer with a `seed` parameter draws the same numbers on every call. The others share one generator.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from cvdnn_layers.base import FLOAT32, Array, Layer, Shape, TensorSpec, error, register
+from cvdnn_layers.ops.casting import Retyping
+from cvdnn_layers.ops.elementwise import define, widened
+from cvdnn_layers.ops.reduction import single
+
+_seed: int | None = None
+_shared: Any = None  # made on first use, since importing numpy.random slows every start
+
+
+def seed(value: int | None) -> None:
+    """Restart the shared generator. None seeds it from the system."""
+    global _seed, _shared
+    _seed, _shared = None if value is None else value % 2**64, None
+
+
+if hasattr(os, "register_at_fork"):  # or unseeded workers would all draw the same numbers
+    os.register_at_fork(after_in_child=lambda: seed(_seed))
+
+
+def _generator(own: float | None) -> Any:
+    global _shared
+    if own is not None:
+        return np.random.default_rng(int(np.float64(own).view(np.uint64)))
+    if _shared is None:
+        _shared = np.random.default_rng(_seed)
+    return _shared
+
+
+class Random(Retyping):
+    """The shape, and by default the type, are those of the operand if there is one."""
+
+    seed: float | None = None
+    dtype: str | None = None
+    shape: Shape = ()
+    deterministic = False
+    draw: ClassVar[Any]  # (layer, generator, shape, dtype)
+
+    def result_type(self, *dtypes: Any) -> Any:
+        dtype = np.dtype(self.dtype) if self.dtype else dtypes[0] if dtypes else FLOAT32
+        if dtype is not None and dtype.name not in ("float16", "bfloat16", "float32", "float64"):
+            raise error(f"its result would be {dtype}, but dtype must name a floating-point type")
+        return dtype
+
+    def infer(self, *like: TensorSpec) -> list[TensorSpec]:
+        return self.output(like[0].shape if like else tuple(self.shape), *like)
+
+    def reference(self, *like: Any) -> Array:
+        [(shape, dtype, _)] = self.infer(*like)
+        return np.asarray(self.draw(_generator(self.seed), shape, dtype if dtype.itemsize == 8 else FLOAT32), dtype)
+
+
+def _normal(p: Any, generator: Any, shape: Shape, dtype: np.dtype) -> Array:
+    return generator.standard_normal(shape, dtype) * p.scale + p.mean
+
+
+def _uniform(p: Any, generator: Any, shape: Shape, dtype: np.dtype) -> Array:
+    return generator.random(shape, dtype) * (p.high - p.low) + p.low
+
+
+for _suffix in "", "Like":
+    define(f"RandomNormal{_suffix}", (Random,), {"mean": 0.0, "scale": 1.0}, draw=_normal)
+    define(f"RandomUniform{_suffix}", (Random,), {"low": 0.0, "high": 1.0}, draw=_uniform)
+
+
+@register("Dropout")
+class Dropout(Layer):
+    """Operands: the input, the ratio and training_mode. Results: the output and its mask.
+
+    It passes its input on, unless both the parameter `trainable` and the operand training_mode are true.
+    """
+
+    trainable: bool = False
+    seed: int | None = None
+    mask_like_input: bool = False  # the mask's type, before opset 10
+
+    def __init__(self, params: Mapping[str, Any]) -> None:
+        super().__init__(params)
+        self.deterministic = not self.trainable
+
+    def infer(self, x: TensorSpec, *_: Any) -> list[TensorSpec]:
+        return [TensorSpec(x.shape, x.dtype), TensorSpec(x.shape, x.dtype if self.mask_like_input else np.dtype(bool))]
+
+    def reference(self, x: Array, ratio: Array | None = None, training: Array | None = None) -> tuple[Array, Array]:
+        if not self.trainable or training is None or not single(training, "training_mode"):
+            return x, np.ones(x.shape, x.dtype if self.mask_like_input else bool)
+        if not 0 <= (share := 0.5 if ratio is None else single(ratio, "ratio")) < 1:
+            raise error(f"ratio is {share}, but must be at least 0 and below 1")
+        # ONNX's own definition draws a seeded mask from NumPy's legacy generator.
+        generator = _generator(None) if self.seed is None else np.random.RandomState(self.seed % 2**32)
+        mask = generator.uniform(size=x.shape) >= share
+        return np.asarray(widened(x) * mask / (1 - share), x.dtype), mask
+
+    def is_view(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> bool:
+        return not self.trainable

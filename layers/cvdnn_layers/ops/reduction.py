@@ -1,0 +1,152 @@
+"""Layers that combine or rank the elements along axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from cvdnn_layers.base import Array, Layer, Shape, TensorSpec, error, register
+from cvdnn_layers.ops.elementwise import define, widened
+
+INT64 = np.dtype(np.int64)
+
+
+def _axis(axis: int, shape: Shape) -> int:
+    if not -len(shape) <= axis < len(shape):
+        raise error(f"axis {axis} is out of range for an input of shape {shape}")
+    return axis % len(shape)
+
+
+def single(value: Array, name: str) -> Any:
+    if value.size != 1:
+        raise error(f"{name} has shape {value.shape}, but must be a single value")
+    return value.item()
+
+
+def _reduced(shape: Shape, axes: Sequence[int], keepdims: int) -> Shape:
+    return tuple([1 if i in axes else size for i, size in enumerate(shape) if keepdims or i not in axes])
+
+
+class Reduce(Layer):
+    """The axes are an optional operand or, in older opsets, a parameter."""
+
+    axes: Sequence[int] = ()
+    keepdims: int = 1
+    noop_with_empty_axes: int = 0
+    value_inputs = (1,)
+    function: ClassVar[Callable[..., Any]]  # (x, axes), keeping the axes
+
+    def reduced_axes(self, x: TensorSpec, axes: TensorSpec | None = None) -> tuple[int, ...]:
+        return self._resolve(x.shape, axes and axes.value)
+
+    def _resolve(self, shape: Shape, axes: Any) -> tuple[int, ...]:
+        listed = self.axes if axes is None else axes.ravel().tolist()
+        if not listed and not self.noop_with_empty_axes:
+            return tuple(range(len(shape)))
+        return tuple(sorted({_axis(axis, shape) for axis in listed}))
+
+    def infer(self, x: TensorSpec, axes: TensorSpec | None = None) -> list[TensorSpec]:
+        return [TensorSpec(_reduced(x.shape, self.reduced_axes(x, axes), self.keepdims), x.dtype)]
+
+    def reference(self, x: Array, axes: Array | None = None) -> Array:
+        over = self._resolve(x.shape, axes)
+        y = np.asarray(type(self).function(widened(x), over)).astype(x.dtype, copy=False)
+        return y if self.keepdims else y.squeeze(over)
+
+    def flops(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> int:
+        return inputs[0].size
+
+
+def _extremes(dtype: np.dtype) -> tuple[Any, Any]:
+    """The maximum and the minimum of nothing."""
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    return (False, True) if dtype.kind == "b" else (-np.inf, np.inf)
+
+
+def _sum(x: Array, axes: tuple[int, ...]) -> Array:
+    return np.add.reduce(x, axes, keepdims=True)
+
+
+def _mean(x: Array, axes: tuple[int, ...]) -> Array:
+    total, count = _sum(x, axes), math.prod([x.shape[axis] for axis in axes])
+    return (total - np.fmod(total, count)) // count if x.dtype.kind in "iu" else total / count
+
+
+_REDUCTIONS: dict[str, Callable[..., Any]] = {
+    "ReduceL2": lambda x, axes: np.sqrt(_sum(np.square(x, dtype=float if x.dtype.kind in "iu" else None), axes)),
+    "ReduceMax": lambda x, axes: np.maximum.reduce(x, axes, keepdims=True, initial=_extremes(x.dtype)[0]),
+    "ReduceMean": _mean,
+    "ReduceMin": lambda x, axes: np.minimum.reduce(x, axes, keepdims=True, initial=_extremes(x.dtype)[1]),
+    "ReduceProd": lambda x, axes: np.multiply.reduce(x, axes, keepdims=True),
+    "ReduceSum": _sum,
+}
+for _name, _function in _REDUCTIONS.items():
+    define(_name, (Reduce,), {}, function=_function)
+
+
+class ArgExtreme(Layer):
+    axis: int = 0
+    keepdims: int = 1
+    select_last_index: int = 0
+    function: ClassVar[Callable[..., Any]]
+
+    def infer(self, x: TensorSpec) -> list[TensorSpec]:
+        if x.shape[axis := _axis(self.axis, x.shape)] == 0:
+            raise error(f"the input {x.shape} has no elements along axis {self.axis} to choose from")
+        return [TensorSpec(_reduced(x.shape, (axis,), self.keepdims), INT64)]
+
+    def reference(self, x: Array) -> Array:
+        last = self.select_last_index
+        index = type(self).function(np.flip(x, self.axis) if last else x, self.axis, keepdims=bool(self.keepdims))
+        return np.asarray(x.shape[self.axis] - 1 - index if last else index, INT64)
+
+
+define("ArgMax", (ArgExtreme,), {}, function=np.argmax)
+define("ArgMin", (ArgExtreme,), {}, function=np.argmin)
+
+
+@register("TopK")
+class TopK(Layer):
+    """The results are always sorted, and of equal values the earlier one comes first."""
+
+    axis: int = -1
+    largest: int = 1
+    sorted: int = 1
+    value_inputs = (1,)
+
+    def infer(self, x: TensorSpec, k: TensorSpec) -> list[TensorSpec]:
+        axis, count = _axis(self.axis, x.shape), single(k.value, "k")
+        if not 0 <= count <= x.shape[axis]:
+            raise error(f"k is {count}, but the input {x.shape} has {x.shape[axis]} elements along axis {self.axis}")
+        shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
+        return [TensorSpec(shape, x.dtype), TensorSpec(shape, INT64)]
+
+    def reference(self, x: Array, k: Array) -> tuple[Array, Array]:
+        keys = widened(x)
+        if self.largest:
+            keys = ~keys if x.dtype.kind in "iu" else -keys  # negating would overflow the least integer
+        indices = np.argsort(keys, self.axis, stable=True).take(np.arange(k.item()), self.axis)
+        return np.take_along_axis(x, indices, self.axis), indices.astype(INT64, copy=False)
+
+
+@register("CumSum")
+class CumSum(Layer):
+    exclusive: int = 0
+    reverse: int = 0
+    value_inputs = (1,)
+
+    def infer(self, x: TensorSpec, axis: TensorSpec) -> list[TensorSpec]:
+        _axis(single(axis.value, "axis"), x.shape)
+        return [TensorSpec(x.shape, x.dtype)]
+
+    def reference(self, x: Array, axis: Array) -> Array:
+        y = np.zeros(x.shape, x.dtype)
+        terms, sums = (a.swapaxes(axis.item(), -1)[..., :: -1 if self.reverse else 1] for a in (widened(x), y))
+        if self.exclusive:
+            terms, sums = terms[..., :-1], sums[..., 1:]
+        sums[...] = terms.cumsum(-1)
+        return y
