@@ -8,6 +8,7 @@ from typing import Any
 
 from cvdnn_layers.base import Shape, error, register
 from cvdnn_layers.ops.elementwise import Elementwise, TakesAxis, broadcast, define
+from cvdnn_layers.ops.operands import Checked
 
 
 def _unit_clamp(m: Any, x: Any) -> Any:
@@ -55,13 +56,9 @@ class Celu(Elementwise):
 
 
 @register("Gelu")
-class Gelu(Elementwise):
+class Gelu(Checked, Elementwise):
     approximate: str = "none"
-
-    def __init__(self, params: Mapping[str, Any]) -> None:
-        super().__init__(params)
-        if self.approximate not in ("none", "tanh"):
-            raise error(f"approximate is {self.approximate!r}, but must be 'none' or 'tanh'")
+    allowed = {"approximate": ("none", "tanh")}
 
     def formula(self, m: Any, x: Any) -> Any:
         if self.approximate == "tanh":

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from cvdnn_layers.base import Array, Layer, TensorSpec, error, register
 
 
@@ -31,5 +29,5 @@ class If(Layer):
 
     data_dependent = True
 
-    def reference(self, *inputs: Any) -> np.ndarray:
+    def reference(self, *inputs: Any) -> Array:
         raise error("an If runs only in a graph, which holds its branches")

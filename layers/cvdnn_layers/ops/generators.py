@@ -9,8 +9,7 @@ import numpy as np
 
 from cvdnn_layers.base import Array, Layer, TensorSpec, error, register
 from cvdnn_layers.ops.casting import Retyping
-from cvdnn_layers.ops.elementwise import shared_type, widened
-from cvdnn_layers.ops.reduction import single
+from cvdnn_layers.ops.operands import check_same_type, integers, scalar, widened
 
 
 @register("ConstantOfShape")
@@ -23,9 +22,7 @@ class ConstantOfShape(Retyping):
         return np.dtype(self.dtype)
 
     def infer(self, shape: TensorSpec) -> list[TensorSpec]:
-        if shape.rank > 1:
-            raise error(f"the shape operand has shape {shape.shape}, but must be a list of sizes")
-        return self.output(tuple(shape.value.ravel().tolist()))
+        return self.output(tuple(integers("the shape", shape.value)))
 
     def reference(self, shape: Array) -> Array:
         return np.full(shape.ravel().tolist(), self.value, self.dtype)
@@ -36,7 +33,7 @@ class Range(Layer):
     value_inputs = (0, 1, 2)
 
     def count(self, *operands: Array) -> int:
-        start, limit, delta = map(single, operands, ("start", "limit", "delta"))
+        start, limit, delta = map(scalar, ("start", "limit", "delta"), operands)
         if delta == 0 or not all(map(math.isfinite, (start, limit, delta))):
             raise error(f"a range from {start} to {limit} in steps of {delta} has no end")
         if isinstance(delta, int):
@@ -47,8 +44,8 @@ class Range(Layer):
             return max(math.ceil((limit - start) / delta), 0)
 
     def infer(self, start: TensorSpec, limit: TensorSpec, delta: TensorSpec) -> list[TensorSpec]:
-        dtype = shared_type((start, limit, delta))
-        return [TensorSpec((self.count(start.value, limit.value, delta.value),), dtype)]
+        check_same_type(start, limit, delta)
+        return [TensorSpec((self.count(start.value, limit.value, delta.value),), start.dtype)]
 
     def reference(self, start: Array, limit: Array, delta: Array) -> Array:
         steps = np.arange(self.count(start, limit, delta))

@@ -8,7 +8,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from cvdnn_layers.base import Array, TensorSpec, error, register
-from cvdnn_layers.ops.elementwise import Broadcasting, TakesAxis, check_divisor, define, shared_type
+from cvdnn_layers.ops.elementwise import Broadcasting, TakesAxis, check_divisor, define
+from cvdnn_layers.ops.operands import FLAG, Checked
 
 BOOL = np.dtype(bool)
 
@@ -24,7 +25,7 @@ class Predicate(TakesAxis):
     function: ClassVar[np.ufunc]
 
     def output_type(self, inputs: Sequence[TensorSpec]) -> np.dtype:
-        shared_type(inputs)
+        super().output_type(inputs)
         return BOOL
 
     def reference(self, *inputs: Array) -> Array:
@@ -73,15 +74,11 @@ class Pow(TakesAxis):
 
 
 @register("Mod")
-class Mod(Broadcasting):
+class Mod(Checked, Broadcasting):
     """The result has the divisor's sign or, with `fmod`, the dividend's."""
 
     fmod: int = 0
-
-    def output_type(self, inputs: Sequence[TensorSpec]) -> np.dtype:
-        if self.fmod not in (0, 1):
-            raise error(f"fmod is {self.fmod}, but must be 0 or 1")
-        return shared_type(inputs)
+    allowed = {"fmod": FLAG}
 
     def reference(self, a: Array, b: Array) -> Array:
         check_divisor(b)
@@ -93,7 +90,7 @@ class Where(Broadcasting):
     def output_type(self, inputs: Sequence[TensorSpec]) -> np.dtype:
         if inputs[0].dtype != BOOL:
             raise error(f"the condition is {inputs[0].dtype}, but must be bool")
-        return shared_type(inputs[1:])
+        return super().output_type(inputs[1:])
 
     def reference(self, condition: Array, a: Array, b: Array) -> Array:
         return np.where(condition, a, b)

@@ -13,8 +13,8 @@ import numpy as np
 
 from cvdnn_layers.base import FLOAT32, Array, Layer, Shape, TensorSpec, error, register
 from cvdnn_layers.ops.casting import Retyping
-from cvdnn_layers.ops.elementwise import define, widened
-from cvdnn_layers.ops.reduction import single
+from cvdnn_layers.ops.elementwise import define
+from cvdnn_layers.ops.operands import scalar, widened
 
 _seed: int | None = None
 _shared: Any = None  # made on first use, since importing numpy.random slows every start
@@ -94,9 +94,9 @@ class Dropout(Layer):
         return [TensorSpec(x.shape, x.dtype), TensorSpec(x.shape, x.dtype if self.mask_like_input else np.dtype(bool))]
 
     def reference(self, x: Array, ratio: Array | None = None, training: Array | None = None) -> tuple[Array, Array]:
-        if not self.trainable or training is None or not single(training, "training_mode"):
+        if not self.trainable or training is None or not scalar("training_mode", training):
             return x, np.ones(x.shape, x.dtype if self.mask_like_input else bool)
-        if not 0 <= (share := 0.5 if ratio is None else single(ratio, "ratio")) < 1:
+        if not 0 <= (share := 0.5 if ratio is None else scalar("ratio", ratio)) < 1:
             raise error(f"ratio is {share}, but must be at least 0 and below 1")
         # ONNX's own definition draws a seeded mask from NumPy's legacy generator.
         generator = _generator(None) if self.seed is None else np.random.RandomState(self.seed % 2**32)

@@ -8,34 +8,22 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from cvdnn_layers.base import Array, Layer, Shape, TensorSpec, error, register
-from cvdnn_layers.ops.elementwise import define, widened
-
-INT64 = np.dtype(np.int64)
-
-
-def _axis(axis: int, shape: Shape) -> int:
-    if not -len(shape) <= axis < len(shape):
-        raise error(f"axis {axis} is out of range for an input of shape {shape}")
-    return axis % len(shape)
-
-
-def single(value: Array, name: str) -> Any:
-    if value.size != 1:
-        raise error(f"{name} has shape {value.shape}, but must be a single value")
-    return value.item()
+from cvdnn_layers.base import Array, Shape, TensorSpec, error, register
+from cvdnn_layers.ops.elementwise import define
+from cvdnn_layers.ops.operands import FLAG, INT64, Checked, axis_index, integers, scalar, widened
 
 
 def _reduced(shape: Shape, axes: Sequence[int], keepdims: int) -> Shape:
     return tuple([1 if i in axes else size for i, size in enumerate(shape) if keepdims or i not in axes])
 
 
-class Reduce(Layer):
+class Reduce(Checked):
     """The axes are an optional operand or, in older opsets, a parameter."""
 
     axes: Sequence[int] = ()
     keepdims: int = 1
     noop_with_empty_axes: int = 0
+    allowed = {"keepdims": FLAG, "noop_with_empty_axes": FLAG}
     value_inputs = (1,)
     function: ClassVar[Callable[..., Any]]  # (x, axes), keeping the axes
 
@@ -43,10 +31,10 @@ class Reduce(Layer):
         return self._resolve(x.shape, axes and axes.value)
 
     def _resolve(self, shape: Shape, axes: Any) -> tuple[int, ...]:
-        listed = self.axes if axes is None else axes.ravel().tolist()
+        listed = self.axes if axes is None else integers("axes", axes)
         if not listed and not self.noop_with_empty_axes:
             return tuple(range(len(shape)))
-        return tuple(sorted({_axis(axis, shape) for axis in listed}))
+        return tuple(sorted({axis_index(axis, len(shape)) for axis in listed}))
 
     def infer(self, x: TensorSpec, axes: TensorSpec | None = None) -> list[TensorSpec]:
         return [TensorSpec(_reduced(x.shape, self.reduced_axes(x, axes), self.keepdims), x.dtype)]
@@ -88,14 +76,15 @@ for _name, _function in _REDUCTIONS.items():
     define(_name, (Reduce,), {}, function=_function)
 
 
-class ArgExtreme(Layer):
+class ArgExtreme(Checked):
     axis: int = 0
     keepdims: int = 1
     select_last_index: int = 0
+    allowed = {"keepdims": FLAG, "select_last_index": FLAG}
     function: ClassVar[Callable[..., Any]]
 
     def infer(self, x: TensorSpec) -> list[TensorSpec]:
-        if x.shape[axis := _axis(self.axis, x.shape)] == 0:
+        if x.shape[axis := axis_index(self.axis, x.rank)] == 0:
             raise error(f"the input {x.shape} has no elements along axis {self.axis} to choose from")
         return [TensorSpec(_reduced(x.shape, (axis,), self.keepdims), INT64)]
 
@@ -110,16 +99,17 @@ define("ArgMin", (ArgExtreme,), {}, function=np.argmin)
 
 
 @register("TopK")
-class TopK(Layer):
+class TopK(Checked):
     """The results are always sorted, and of equal values the earlier one comes first."""
 
     axis: int = -1
     largest: int = 1
     sorted: int = 1
+    allowed = {"largest": FLAG, "sorted": FLAG}
     value_inputs = (1,)
 
     def infer(self, x: TensorSpec, k: TensorSpec) -> list[TensorSpec]:
-        axis, count = _axis(self.axis, x.shape), single(k.value, "k")
+        axis, count = axis_index(self.axis, x.rank), scalar("k", k.value)
         if not 0 <= count <= x.shape[axis]:
             raise error(f"k is {count}, but the input {x.shape} has {x.shape[axis]} elements along axis {self.axis}")
         shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
@@ -134,13 +124,14 @@ class TopK(Layer):
 
 
 @register("CumSum")
-class CumSum(Layer):
+class CumSum(Checked):
     exclusive: int = 0
     reverse: int = 0
+    allowed = {"exclusive": FLAG, "reverse": FLAG}
     value_inputs = (1,)
 
     def infer(self, x: TensorSpec, axis: TensorSpec) -> list[TensorSpec]:
-        _axis(single(axis.value, "axis"), x.shape)
+        axis_index(scalar("axis", axis.value), x.rank)
         return [TensorSpec(x.shape, x.dtype)]
 
     def reference(self, x: Array, axis: Array) -> Array:

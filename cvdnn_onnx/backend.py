@@ -1,0 +1,76 @@
+"""cvdnn_onnx as an `onnx.backend`: pass this module wherever ONNX's tools want one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+from onnx.backend import base
+
+from cvdnn_layers.base import error
+from cvdnn_onnx.importer import Source, import_graph, load_model
+from cvdnn_onnx.net import Net
+from cvdnn_onnx.net.devices import CONSTANTS, getAvailableTargets
+
+__all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
+
+_CUDA = CONSTANTS["DNN_BACKEND_CUDA"]
+
+
+class _Prepared(base.BackendRep):
+    def __init__(self, model: Source, device: str) -> None:
+        graph = import_graph(load_model(model))
+        self.net, self._inputs, self._outputs = Net(graph), list(graph.inputs), list(graph.outputs)
+        self._results = base.namedtupledict("Outputs", self._outputs)
+        if device.startswith("CUDA"):
+            self.net.setPreferableBackend(_CUDA)
+            self.net.setPreferableTarget(CONSTANTS["DNN_TARGET_CUDA"])
+
+    def run(self, inputs: Any, **_: Any) -> tuple[Any, ...]:
+        """Takes one array, a list in the model's order or a dict. The results go by position or by name."""
+        if not isinstance(inputs, Mapping):
+            arrays = inputs if isinstance(inputs, list | tuple) else [inputs]
+            if len(arrays) != len(self._inputs):
+                raise error(f"{len(arrays)} inputs were given, but the model takes {self._inputs}")
+            inputs = dict(zip(self._inputs, arrays))
+        return self._results(*self.net.forward(inputs, self._outputs))
+
+
+def supports_device(device: str) -> bool:
+    return device in ("CPU", "CPU:0") or (device in ("CUDA", "CUDA:0") and len(getAvailableTargets(_CUDA)) > 0)
+
+
+def prepare(model: Source, device: str = "CPU", **_: Any) -> base.BackendRep:
+    if not supports_device(device):
+        raise error(f"the device {device!r} is not available: use 'CPU' or, with CuPy and a GPU, 'CUDA'")
+    return _Prepared(model, device)
+
+
+def is_compatible(model: Source, device: str = "CPU", **_: Any) -> bool:
+    try:
+        prepare(model, device)
+    except error:
+        return False
+    return True
+
+
+def run_model(model: Source, inputs: Any, device: str = "CPU", **_: Any) -> tuple[Any, ...]:
+    return prepare(model, device).run(inputs)
+
+
+def run_node(
+    node: onnx.NodeProto, inputs: Any, device: str = "CPU", outputs_info: Any = None, **options: Any
+) -> tuple[Any, ...]:
+    """Run one node, at the newest opset unless `opset_version` is given."""
+    named = inputs.items() if isinstance(inputs, Mapping) else zip(filter(None, node.input), inputs)
+    feeds = {name: np.asarray(x) for name, x in named}
+    declared = [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+        for name, x in feeds.items()
+    ]
+    graph = helper.make_graph([node], "node", declared, [onnx.ValueInfoProto(name=y) for y in node.output if y])
+    opset = helper.make_opsetid("", options.get("opset_version", onnx.defs.onnx_opset_version()))
+    return run_model(helper.make_model(graph, opset_imports=[opset]), feeds, device)
