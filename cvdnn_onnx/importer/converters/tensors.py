@@ -24,7 +24,7 @@ _BECAME_OPERANDS = {
 
 def _without(node: OnnxNode, *obsolete: str) -> Params:
     """The attributes as parameters, less those that have no bearing on the result."""
-    return {name: value for name, value in as_written(node).items() if name not in (*obsolete, "consumed_inputs")}
+    return {name: value for name, value in as_written(node).items() if name not in obsolete}
 
 
 @converter("Reshape", "Squeeze", "Unsqueeze", "Slice", "Pad")
@@ -34,7 +34,7 @@ def with_operands(node: OnnxNode) -> Params:
     for index, name in enumerate(_BECAME_OPERANDS[node.type], 1):
         if (value := node.take(name)) is not None:
             node.add_input(index, np.array(value, np.float32 if name == "value" else np.int64))
-    return _without(node)
+    return as_written(node)
 
 
 @converter("Split")
@@ -84,7 +84,7 @@ def batch_normalization(node: OnnxNode) -> Params:
     return _without(node, "is_test", "spatial") | training
 
 
-@converter("InstanceNormalization", "GroupNormalization", "Gemm", "LSTM", "GRU", "RNN")
+@converter("GroupNormalization", "Gemm", "LSTM", "GRU", "RNN")
 def without_obsolete(node: OnnxNode) -> Params:
     return _without(node, "broadcast", "output_sequence", "stash_type")
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from cvdnn_layers.base import Array, Layer, Shape, TensorSpec, error, register
 from cvdnn_layers.ops.operands import INT64, Checked, along, axis_index, check_same_type
 
-_REDUCTIONS = {"none": None, "add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+_REDUCTIONS = {"none": None, "add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum, "mean": np.add}
 
 
 class Indexed(Checked):
@@ -68,13 +68,14 @@ class GatherElements(Indexed):
 class GatherND(Indexed):
     batch_dims: int = 0
     allowed = {"batch_dims": range(64)}
+    fewest_coordinates: ClassVar[int] = 1
 
     def selected(self, x: Shape, indices: Shape) -> Shape:
-        batch = self.batch_dims
-        if batch >= len(indices) or indices[:batch] != x[:batch] or not 1 <= indices[-1] <= len(x) - batch:
+        batch, fewest = self.batch_dims, self.fewest_coordinates
+        if batch >= len(indices) or indices[:batch] != x[:batch] or not fewest <= indices[-1] <= len(x) - batch:
             raise error(
                 f"the indices have shape {indices}, but must share {batch} batch axes with the data {x}, "
-                f"and end in an axis of 1 to {len(x) - batch} coordinates"
+                f"and end in an axis of {fewest} to {len(x) - batch} coordinates"
             )
         return indices[:-1] + x[batch + indices[-1] :]
 
@@ -97,12 +98,26 @@ class Scattering(Indexed):
         return [TensorSpec(x.shape, x.dtype)]
 
     def reference(self, x: Array, indices: Array, *others: Any) -> Array:
-        y, places, (updates,) = x.copy(), self.places(x.shape, indices), others
+        places, (updates,) = self.places(x.shape, indices), others
+        if self.reduction == "mean":
+            return _mean(x, places, updates)
+        y = x.copy()
         if combine := _REDUCTIONS[self.reduction]:
             combine.at(y, places, updates)
         else:
             y[places] = updates
         return y
+
+
+def _mean(x: Array, places: tuple[Any, ...], updates: Array) -> Array:
+    """Each element averaged with its updates. Integers add up as Python's, which cannot overflow, and round down."""
+    if x.dtype.kind == "b":
+        raise error("the data is bool, but reduction mean needs numbers")
+    whole = x.dtype.kind in "iu"
+    totals, counts = x.astype(object if whole else np.float64), np.ones(x.shape, INT64)
+    np.add.at(totals, places, updates.astype(totals.dtype))
+    np.add.at(counts, places, 1)
+    return np.asarray(totals // counts if whole else totals / counts).astype(x.dtype)
 
 
 @register("ScatterElements")
@@ -112,7 +127,13 @@ class ScatterElements(Scattering, GatherElements):
 
 @register("ScatterND")
 class ScatterND(Scattering, GatherND):
-    pass
+    fewest_coordinates = 0
+
+    def reference(self, x: Array, indices: Array, *others: Any) -> Array:
+        if indices.shape[-1]:
+            return super().reference(x, indices, *others)
+        # Without coordinates, every update is for the whole tensor.
+        return super().reference(x[None], np.zeros((*indices.shape[:-1], 1), INT64), *others)[0]
 
 
 @register("NonZero")

@@ -38,7 +38,10 @@ class MatMul(Layer):
 
 @register("Gemm")
 class Gemm(Layer):
-    """`alpha * A @ B + beta * C`, where A and B may be stored transposed, and C is optional and broadcasts."""
+    """`alpha * A @ B + beta * C`, where A and B may be stored transposed, and C is optional and broadcasts.
+
+    B is a matrix. Since opset 29, A may be a vector or a stack of matrices too.
+    """
 
     alpha: float = 1.0
     beta: float = 1.0
@@ -48,19 +51,20 @@ class Gemm(Layer):
 
     def infer(self, a: TensorSpec, b: TensorSpec, c: TensorSpec | None = None) -> list[TensorSpec]:
         check_same_type(a, b, c)
-        left, right = a.shape[:: -1 if self.transA else 1], b.shape[:: -1 if self.transB else 1]
-        if len(left) != 2 or len(right) != 2 or left[1] != right[0]:
+        left = a.shape[:-2] + a.shape[-2:][:: -1 if self.transA else 1]
+        right = b.shape[:: -1 if self.transB else 1]
+        if len(right) != 2 or left[-1:] != right[:1]:
             raise error(
                 f"A has shape {a.shape} and B {b.shape}, with transA {self.transA} and transB {self.transB}, "
-                "but they must be matrices that can be multiplied"
+                "but B must be a matrix with a row for each of A's columns"
             )
-        shape = left[0], right[1]
+        shape = left[:-1] + right[1:]
         if c and broadcast([shape, c.shape]) != shape:
             raise error(f"C has shape {c.shape}, but must broadcast to the product's {shape}")
         return [TensorSpec(shape, a.dtype)]
 
     def reference(self, a: Array, b: Array, c: Array | None = None) -> Array:
-        y = widened(a.T if self.transA else a) @ widened(b.T if self.transB else b)
+        y = widened(a.mT if self.transA and a.ndim > 1 else a) @ widened(b.T if self.transB else b)
         if self.alpha != 1:  # a factor of 1.0 would turn integers into floats
             y = y * self.alpha
         if c is not None and self.beta:
@@ -68,7 +72,7 @@ class Gemm(Layer):
         return y.astype(a.dtype, copy=False)
 
     def flops(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> int:
-        return 2 * inputs[0].size * outputs[0].shape[1]
+        return 2 * inputs[0].size * outputs[0].shape[-1]
 
 
 _TERM = r"[a-zA-Z]*(\.\.\.[a-zA-Z]*)?"

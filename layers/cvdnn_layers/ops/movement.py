@@ -11,7 +11,15 @@ import numpy as np
 
 from cvdnn_layers.base import Array, Layer, Shape, TensorSpec, error, register
 from cvdnn_layers.ops.elementwise import broadcast
-from cvdnn_layers.ops.operands import POSITIVE, Checked, axis_index, axis_indices, check_same_type, integers, values
+from cvdnn_layers.ops.operands import (
+    POSITIVE,
+    Checked,
+    axis_index,
+    axis_indices,
+    check_same_type,
+    integers,
+    values,
+)
 from cvdnn_layers.ops.shape import Arranging
 
 

@@ -193,7 +193,9 @@ class Softmax(Normalizing):
         rows = widened(x).reshape(self.extents(x.shape))
         y = rows - rows.max(1, keepdims=True, initial=-np.inf)
         if self.logarithm:
-            y -= np.log(np.exp(y).sum(1, keepdims=True))
+            # The largest term is 1. It stays out of the sum, where it would round small ones away.
+            largest = y == 0
+            y -= np.log1p((np.exp(y) - largest).sum(1, keepdims=True) + (largest.sum(1, y.dtype, keepdims=True) - 1))
         else:
             y /= np.exp(y, out=y).sum(1, keepdims=True)
         return y.reshape(x.shape).astype(x.dtype, copy=False)

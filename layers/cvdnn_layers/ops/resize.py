@@ -49,10 +49,17 @@ _ROUNDINGS: dict[str, Callable[[Array, float], Array]] = {
 _POLICIES: dict[str, Any] = {"stretch": None, "not_larger": min, "not_smaller": max}
 
 
-def cubic(distance: Array, a: float = -0.75) -> Array:
+def _cubic(distance: Array, a: float) -> Array:
     """The weight of a pixel this far away, in Keys' cubic convolution."""
     d = np.minimum(distance, 2)
     return np.where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, a * (d - 1) * (d - 2) ** 2)
+
+
+# How far each filter reaches, and its weight at a distance.
+FILTERS: dict[str, tuple[int, Callable[[Array, float], Array]]] = {
+    "linear": (1, lambda distance, a: np.maximum(1 - distance, 0)),
+    "cubic": (2, _cubic),
+}
 
 
 def saturated(y: Array, dtype: np.dtype) -> Array:
@@ -76,7 +83,7 @@ class Resize(Checked):
     exclude_outside: int = 0
     extrapolation_value: float = 0.0
     allowed = {
-        "mode": ("nearest", "linear", "cubic"),
+        "mode": ("nearest", *FILTERS),
         "coordinate_transformation_mode": _COORDINATES,
         "nearest_mode": _ROUNDINGS,
         "keep_aspect_ratio_policy": _POLICIES,
@@ -146,11 +153,10 @@ class Resize(Checked):
         if self.mode == "nearest":
             indices, weights = _ROUNDINGS[self.nearest_mode](centres, axis.scale), np.ones(centres.shape)
         else:
-            squeeze = min(axis.scale, 1) if self.antialias else 1
-            reach = math.ceil((1 if self.mode == "linear" else 2) / squeeze)
+            (radius, weight), squeeze = FILTERS[self.mode], min(axis.scale, 1) if self.antialias else 1
+            reach = math.ceil(radius / squeeze)
             indices = np.floor(centres) + np.arange(1 - reach, reach + 1)
-            distance = abs(indices - centres) * squeeze
-            weights = np.maximum(1 - distance, 0) if self.mode == "linear" else cubic(distance, self.cubic_coeff_a)
+            weights = weight(abs(indices - centres) * squeeze, self.cubic_coeff_a)
             if self.exclude_outside:
                 weights[(indices < 0) | (indices >= axis.size)] = 0
             total = weights.sum(1, keepdims=True)

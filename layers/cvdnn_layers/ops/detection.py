@@ -1,0 +1,57 @@
+"""NonMaxSuppression."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from cvdnn_layers.base import Array, error, register
+from cvdnn_layers.ops.operands import FLAG, INT64, Checked, scalar
+
+
+@register("NonMaxSuppression")
+class NonMaxSuppression(Checked):
+    """From boxes (N, boxes, 4) and scores (N, classes, boxes) to rows of batch, class and box, the best first."""
+
+    center_point_box: int = 0
+    allowed = {"center_point_box": FLAG}
+    data_dependent = True
+
+    def reference(self, boxes: Array, scores: Array, most: Any = None, iou: Any = None, least: Any = None) -> Array:
+        if scores.ndim != 3 or boxes.shape != (len(scores), scores.shape[2], 4):
+            raise error(
+                f"the boxes have shape {boxes.shape} and the scores {scores.shape}, "
+                "but they must be (N, boxes, 4) and (N, classes, boxes)"
+            )
+        most = _setting("max_output_boxes_per_class", most, 0)
+        iou, least = _setting("iou_threshold", iou, 0), _setting("score_threshold", least, None)
+        if not 0 <= iou <= 1:
+            raise error(f"iou_threshold is {iou}, but must be from 0 to 1")
+        first, second = boxes[..., :2], boxes[..., 2:]
+        if self.center_point_box:
+            first, second = first - second / 2, first + second / 2
+        lows, highs, rows = np.minimum(first, second), np.maximum(first, second), []
+        candidates = ~np.isnan(scores) if least is None else scores > least
+        for batch, label in np.argwhere(candidates.any(2)) if scores.size else ():
+            order = np.flatnonzero(candidates[batch, label])
+            order = order[np.argsort(-scores[batch, label, order], kind="stable")]
+            kept = islice(_survivors(lows[batch], highs[batch], order, iou), max(most, 0))
+            rows += [(batch, label, box) for box in kept]
+        return np.array(rows, INT64).reshape(-1, 3)
+
+
+def _setting(name: str, operand: Array | None, default: Any) -> Any:
+    return default if operand is None or not operand.size else scalar(name, operand)
+
+
+def _survivors(lows: Array, highs: Array, order: Array, iou: float) -> Iterator[int]:
+    """The boxes, in this order, that no earlier survivor overlaps by more than `iou`."""
+    areas = (highs - lows).prod(1)
+    while order.size:
+        best, order = order[0], order[1:]
+        yield best
+        shared = (np.minimum(highs[order], highs[best]) - np.maximum(lows[order], lows[best])).clip(0).prod(1)
+        order = order[~(shared / (areas[order] + areas[best] - shared) > iou)]

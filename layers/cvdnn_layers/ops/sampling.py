@@ -1,0 +1,74 @@
+"""GridSample."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from cvdnn_layers.base import Array, TensorSpec, error, register
+from cvdnn_layers.ops.operands import FLAG, Checked, check_floating, widened
+from cvdnn_layers.ops.resize import FILTERS, saturated
+
+
+@register("GridSample")
+class GridSample(Checked):
+    """Operands: the input (N, C, ...) and the grid (N, ..., coordinates), which lists x first, from -1 to 1."""
+
+    mode: str = "linear"
+    padding_mode: str = "zeros"
+    align_corners: int = 0
+    allowed = {"mode": ("nearest", *FILTERS), "padding_mode": ("zeros", "border", "reflection"), "align_corners": FLAG}
+
+    def infer(self, x: TensorSpec, grid: TensorSpec) -> list[TensorSpec]:
+        check_floating(grid)
+        if not 3 <= x.rank <= 5 or 0 in x.shape[2:]:
+            raise error(f"the input has shape {x.shape}, but needs 1, 2 or 3 spatial axes of at least one pixel")
+        if grid.rank != x.rank or (grid.shape[0], grid.shape[-1]) != (x.shape[0], x.rank - 2):
+            raise error(
+                f"the grid has shape {grid.shape}, but needs the rank and batch of the input {x.shape}, "
+                f"and {x.rank - 2} coordinates on its last axis"
+            )
+        return [TensorSpec(x.shape[:2] + grid.shape[1:-1], x.dtype)]
+
+    def reference(self, x: Array, grid: Array) -> Array:
+        sizes, points = x.shape[2:], widened(grid)
+        pixels = np.moveaxis(x, 1, -1).reshape(len(x) * math.prod(sizes), x.shape[1])
+        wide = x.dtype if self.mode == "nearest" else np.promote_types(x.dtype, np.float32)
+        y = np.zeros((*grid.shape[:-1], x.shape[1]), wide)
+        for corner in itertools.product(*[self._taps(points[..., -1 - i], size) for i, size in enumerate(sizes)]):
+            index, weight = np.arange(len(x)).reshape(len(x), *[1] * len(sizes)), np.ones((), wide)
+            for size, (positions, weights) in zip(sizes, corner):
+                index, weight = index * size + positions, weight * weights.astype(wide)
+            # Not even an Inf at the border may show through zero padding.
+            np.add(y, pixels.take(index, 0) * weight[..., None], out=y, where=weight[..., None] != 0)
+        return np.moveaxis(saturated(y, x.dtype), -1, 1)
+
+    def _taps(self, coordinates: Array, size: int) -> list[tuple[Array, Array]]:
+        """The pixels that each point reads along one axis, and their weights."""
+        centres = (coordinates + 1) / 2 * (size - 1) if self.align_corners else ((coordinates + 1) * size - 1) / 2
+        centres = np.nan_to_num(centres, nan=-(2**30)).clip(-(2**30), 2**30)
+        if self.mode == "nearest":
+            taps = [(np.rint(self._padded(centres, size)), np.ones_like(centres))]
+        else:
+            (reach, weight), floor = FILTERS[self.mode], np.floor(centres)
+            offsets = range(1 - reach, reach + 1)
+            taps = [(self._padded(floor + i, size), weight(abs(centres - floor - i), -0.75)) for i in offsets]
+        return [(at.astype(np.int64).clip(0, size - 1), w * ((at >= 0) & (at < size))) for at, w in taps]
+
+    def _padded(self, positions: Array, size: int) -> Array:
+        """The positions inside the input that stand for these, unless the padding is zeros."""
+        if self.padding_mode == "zeros":
+            return positions
+        if self.padding_mode == "reflection" and size > 1:
+            margin, span = (0, size - 1) if self.align_corners else (0.5, size)
+            folded = abs(positions + margin) % (2 * span)
+            positions = np.minimum(folded, 2 * span - folded) - margin
+        return positions.clip(0, size - 1)
+
+    def flops(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> int:
+        taps = 2 * FILTERS[self.mode][0] if self.mode in FILTERS else 0
+        return 2 * outputs[0].size * taps ** (outputs[0].rank - 2)

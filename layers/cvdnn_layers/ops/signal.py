@@ -1,0 +1,66 @@
+"""STFT."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from cvdnn_layers.base import Array, TensorSpec, error, register
+from cvdnn_layers.ops.operands import (
+    FLAG,
+    POSITIVE,
+    Checked,
+    check_choice,
+    check_floating,
+    scalar,
+    specs_of,
+    widened,
+)
+
+
+@register("STFT")
+class STFT(Checked):
+    """Operands: the signal, frame_step, and optionally a window and frame_length.
+
+    The signal is (N, samples, 1) if real and (N, samples, 2) if complex. PyTorch writes a real one as (N, samples).
+    """
+
+    onesided: int = 1
+    allowed = {"onesided": FLAG}
+    value_inputs = (1, 3)
+
+    def framing(self, signal: TensorSpec, step: TensorSpec, window: Any = None, length: Any = None) -> tuple[int, int]:
+        """The frames' step and length."""
+        if signal.rank < 2 or signal.shape[2:] not in ((), (1,), (2,)):
+            raise error(f"the signal has shape {signal.shape}, but must be (N, samples, 1) or (N, samples, 2)")
+        if self.onesided and signal.shape[2:] == (2,):
+            raise error("onesided is 1, but a complex signal needs both sides of its spectrum")
+        samples, stride = signal.shape[1], scalar("frame_step", step.value)
+        size = scalar("frame_length", length.value) if length else window.size if window else samples
+        check_choice("frame_step", stride, POSITIVE)
+        if not 1 <= size <= samples:
+            raise error(f"frame_length is {size}, but must be from 1 to the signal's {samples} samples")
+        if window and window.shape != (size,):
+            raise error(f"the window has shape {window.shape}, but frame_length is {size}")
+        return stride, size
+
+    def infer(self, signal: TensorSpec, *others: Any) -> list[TensorSpec]:
+        check_floating(signal, *others[1:2])
+        step, length = self.framing(signal, *others)
+        frames, bins = (signal.shape[1] - length) // step + 1, length // 2 + 1 if self.onesided else length
+        return [TensorSpec((signal.shape[0], frames, bins, 2), signal.dtype)]
+
+    def reference(self, signal: Array, frame_step: Array, window: Any = None, frame_length: Any = None) -> Array:
+        step, length = self.framing(*specs_of(signal, frame_step, window, frame_length))
+        parts = np.atleast_3d(widened(signal))
+        samples = parts[..., 0] + 1j * parts[..., 1] if parts.shape[2] == 2 else parts[..., 0]
+        frames = sliding_window_view(samples, length, 1)[:, ::step]
+        transform = np.fft.rfft if self.onesided else np.fft.fft
+        spectra = transform(frames if window is None else frames * widened(window))
+        return np.stack([spectra.real, spectra.imag], -1).astype(signal.dtype, copy=False)
+
+    def flops(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> int:
+        return 5 * outputs[0].size // 2 * self.framing(*inputs)[1].bit_length()
