@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -197,20 +197,22 @@ class _Builder:
         if not (definition.has_function or definition.has_context_dependent_function):  # type: ignore[attr-defined]
             raise _unsupported(node)
         self.check(schema, proto, node)
-        types = [self.type_of(node, index) for index in range(len(proto.input))]
         first = len(self.nodes)
-        self.inline(functions.definition(definition, node.opset, proto, types), proto, node, place)
+        self.inline(functions.definition(definition, node.opset, proto, self.guesses(node)), proto, node, place)
         if failed := next((part for part in self.nodes[first:] if part.problem), None):
             del self.nodes[first:]
             raise _unsupported(node, f": its definition needs {failed.type}: {failed.problem}")
 
-    def type_of(self, node: OnnxNode, index: int) -> TypeProto:
-        if not node.operand(index):
-            return TypeProto()
-        shape = node.shape(index)
-        if shape is not None and node.constant(index) is None:
-            shape = (None,) * len(shape)  # declared sizes are only hints
-        return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(node.dtype(index) or FLOAT32), shape)
+    def guesses(self, node: OnnxNode) -> Iterator[list[TypeProto]]:
+        """The operands' types: first with no size that is only a hint, and then with all that can be inferred."""
+        types = []
+        for index, name in enumerate(node.inputs):
+            shape, code = node.shape(index), helper.np_dtype_to_tensor_dtype(node.dtype(index) or FLOAT32)
+            if shape and name not in self.constants:
+                shape = (None,) * len(shape)
+            types.append(helper.make_tensor_type_proto(code, shape) if name else TypeProto())
+        yield types
+        yield [self.local.inferred_types().get(name, kind) for name, kind in zip(node.inputs, types)]
 
 
 def _unsupported(node: OnnxNode, detail: str = "") -> error:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from onnx import FunctionProto, ModelProto, NodeProto, OperatorSetIdProto, TypeProto, helper
+from onnx import FunctionProto, ModelProto, NodeProto, OperatorSetIdProto, TypeProto, helper, shape_inference
 
 from cvdnn_layers.base import error
 from cvdnn_onnx.importer.wiring import Names, subgraphs
@@ -43,6 +44,7 @@ class LocalFunctions:
         self._functions = {(standard(f.domain), f.name, f.overload): f for f in model.functions}
         self._sizes: dict[int, int] = {}
         self._inlined = 0
+        self.inferred_types = cache(lambda: inferred_types(model))
         if self._functions:
             self._check(self._size(model.graph.node, ()) - len(model.graph.node))
 
@@ -72,24 +74,35 @@ class LocalFunctions:
         return total
 
 
-def definition(schema: Any, opset: int, call: NodeProto, types: Sequence[TypeProto]) -> FunctionProto:
-    """The function that ONNX gives for this node. `schema` is an OpSchema, whose type stubs lack these methods."""
+def definition(schema: Any, opset: int, call: NodeProto, guesses: Iterable[Sequence[TypeProto]]) -> FunctionProto:
+    """The function that ONNX gives for this node, with the first of these lists of operand types that suffices.
+
+    `schema` is an OpSchema, whose type stubs lack these methods.
+    """
     fixed, dependent = schema.function_opset_versions, schema.context_dependent_function_opset_versions
-    available = sorted([*fixed, *dependent])
-    version = max((v for v in available if v <= opset), default=available[0])
-    try:
-        if version in fixed:
-            body = schema.get_function_with_opset_version(version)
-        else:
-            serialized = call.SerializeToString(), [kind.SerializeToString() for kind in types]
-            body = schema.get_context_dependent_function_with_opset_version(version, *serialized)
-    except Exception as fault:  # each of ONNX's builders has its own way to fail
-        raise error(f"ONNX cannot expand it: {fault}") from fault
-    function = FunctionProto.FromString(body)
-    if not function.node:
-        raise error("ONNX cannot expand it for these attributes and operands")
-    function.attribute_proto.extend(a.default_value for a in schema.attributes.values() if a.default_value.name)
-    return function
+    version = max((v for v in (*fixed, *dependent) if v <= opset), default=min([*fixed, *dependent]))
+    build = schema.get_context_dependent_function_with_opset_version
+    for types in guesses:
+        with suppress(Exception):  # each of ONNX's builders has its own way to fail
+            if version in fixed:
+                body = schema.get_function_with_opset_version(version)
+            else:
+                body = build(version, call.SerializeToString(), [kind.SerializeToString() for kind in types])
+            if (function := FunctionProto.FromString(body)).node:
+                defaults = (attribute.default_value for attribute in schema.attributes.values())
+                function.attribute_proto.extend(default for default in defaults if default.name)
+                return function
+    raise error("ONNX cannot expand it, with these attributes and what is known of its operands' shapes")
+
+
+def inferred_types(model: ModelProto) -> dict[str, TypeProto]:
+    """What ONNX's own inference finds, without the model's value_info, which may be stale."""
+    bare = ModelProto()
+    bare.CopyFrom(model)
+    del bare.graph.value_info[:], bare.graph.output[:]
+    with suppress(shape_inference.InferenceError):
+        bare = shape_inference.infer_shapes(bare)
+    return {value.name: value.type for value in (*bare.graph.input, *bare.graph.value_info)}
 
 
 def inline(function: FunctionProto, call: NodeProto, prefix: str, tensors: Names) -> list[NodeProto]:

@@ -10,8 +10,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from cvdnn_layers.base import FLOAT32, Array, Layer, Shape, TensorSpec, error, register
+from cvdnn_layers.base import Array, Layer, Shape, TensorSpec, error, register
 from cvdnn_layers.expression import NUMPY
+from cvdnn_layers.ops.operands import check_same_type, widened
 
 
 def broadcast(shapes: Sequence[Shape]) -> Shape:
@@ -24,19 +25,6 @@ def broadcast(shapes: Sequence[Shape]) -> Shape:
                 raise error(f"the shapes {' and '.join(map(str, shapes))} do not broadcast")
             result = tuple([b if a == 1 else a for a, b in pairs])
     return result
-
-
-def shared_type(specs: Sequence[TensorSpec]) -> np.dtype:
-    dtype = specs[0].dtype
-    for spec in specs:
-        if spec.dtype != dtype:
-            raise error(f"the operands are {', '.join(str(spec.dtype) for spec in specs)}, but must share one type")
-    return dtype
-
-
-def widened(x: Array) -> Array:
-    """Half-precision floats as float32, so that a formula of several steps rounds to them only once."""
-    return x.astype(FLOAT32) if x.itemsize == 2 and x.dtype.kind not in "iu" else x
 
 
 class Broadcasting(Layer):
@@ -53,7 +41,8 @@ class Broadcasting(Layer):
         return [a, b + (1,) * (len(a) - len(b) - axis % len(a))]
 
     def output_type(self, inputs: Sequence[TensorSpec]) -> np.dtype:
-        return shared_type(inputs)
+        check_same_type(*inputs)
+        return inputs[0].dtype
 
     def infer(self, *inputs: Any) -> list[TensorSpec]:
         given = [spec for spec in inputs if spec]

@@ -9,8 +9,7 @@ import numpy as np
 
 from cvdnn_layers.base import Array, Layer, TensorSpec, error, register
 from cvdnn_layers.ops.casting import Retyping
-from cvdnn_layers.ops.elementwise import shared_type, widened
-from cvdnn_layers.ops.operands import integers, scalar
+from cvdnn_layers.ops.operands import check_same_type, integers, scalar, widened
 
 
 @register("ConstantOfShape")
@@ -45,8 +44,8 @@ class Range(Layer):
             return max(math.ceil((limit - start) / delta), 0)
 
     def infer(self, start: TensorSpec, limit: TensorSpec, delta: TensorSpec) -> list[TensorSpec]:
-        dtype = shared_type((start, limit, delta))
-        return [TensorSpec((self.count(start.value, limit.value, delta.value),), dtype)]
+        check_same_type(start, limit, delta)
+        return [TensorSpec((self.count(start.value, limit.value, delta.value),), start.dtype)]
 
     def reference(self, start: Array, limit: Array, delta: Array) -> Array:
         steps = np.arange(self.count(start, limit, delta))

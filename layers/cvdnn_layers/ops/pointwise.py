@@ -33,10 +33,9 @@ class Predicate(TakesAxis):
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "Atan": np.arctan,
-    "Cos": np.cos,
-    "Log": np.log,
-    "Sin": np.sin,
+    **{op: getattr(np, op.lower()) for op in "Cos Cosh Expm1 Log Log1p Sin Sinh Tan".split()},
+    **{op: getattr(np, op.lower()) for op in "Acos Acosh Asin Asinh Atan Atanh".split()},
+    **{f"Bitwise{op}": getattr(np, f"bitwise_{op.lower()}") for op in "And Not Or Xor".split()},
     "Softplus": lambda x: np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))),
 }
 _PREDICATES = {
@@ -44,6 +43,7 @@ _PREDICATES = {
     "Equal": np.equal,
     "Greater": np.greater,
     "GreaterOrEqual": np.greater_equal,
+    "IsNaN": np.isnan,
     "Less": np.less,
     "LessOrEqual": np.less_equal,
     "Not": np.logical_not,
@@ -53,6 +53,16 @@ _PREDICATES = {
 for _base, _table in (Function, _FUNCTIONS), (Predicate, _PREDICATES):
     for _name, _function in _table.items():
         define(_name, (_base,), {}, function=_function)
+
+
+@register("IsInf")
+class IsInf(Predicate):
+    detect_negative: int = 1
+    detect_positive: int = 1
+
+    def reference(self, *inputs: Array) -> Array:
+        [x] = inputs
+        return np.isinf(x) & np.where(x < 0, bool(self.detect_negative), bool(self.detect_positive))
 
 
 @register("Pow")

@@ -13,8 +13,8 @@ import numpy as np
 
 from cvdnn_layers.base import FLOAT32, Array, Layer, Shape, TensorSpec, error, register
 from cvdnn_layers.ops.casting import Retyping
-from cvdnn_layers.ops.elementwise import define, widened
-from cvdnn_layers.ops.operands import scalar
+from cvdnn_layers.ops.elementwise import define
+from cvdnn_layers.ops.operands import scalar, widened
 
 _seed: int | None = None
 _shared: Any = None  # made on first use, since importing numpy.random slows every start

@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from cvdnn_layers.base import Array, Shape, TensorSpec, error, register
-from cvdnn_layers.ops.elementwise import define, widened
-from cvdnn_layers.ops.operands import FLAG, INT64, Checked, axis_index, integers, scalar
+from cvdnn_layers.ops.elementwise import define
+from cvdnn_layers.ops.operands import FLAG, INT64, Checked, axis_index, integers, scalar, widened
 
 
 def _reduced(shape: Shape, axes: Sequence[int], keepdims: int) -> Shape:
