@@ -1,11 +1,12 @@
 """An ONNX importer and runtime in the style of cv2.dnn: `import cvdnn_onnx as dnn`."""
 
 import importlib as _importlib
-import operator as _operator
+import numbers as _numbers
 import typing as _typing
 
 from cvdnn_layers import threads as _threads
 from cvdnn_layers.base import error
+from cvdnn_layers.ops import random as _random
 from cvdnn_onnx.limits import getLimits, setLimits
 from cvdnn_onnx.net import Net, createLayer, readNet, readNetFromONNX, registerLayer, unregisterLayer
 from cvdnn_onnx.net.devices import CONSTANTS as _CONSTANTS
@@ -54,9 +55,7 @@ def __getattr__(name: str) -> _typing.Any:
 
 def setNumThreads(nthreads: int) -> None:
     """As in OpenCV: 0 means one thread, and a negative number restores the default."""
-    if not isinstance(nthreads, _typing.SupportsIndex):
-        raise error(f"nthreads is {nthreads!r}, but must be a whole number")
-    count = _operator.index(nthreads)
+    count = _whole("nthreads", nthreads)
     _threads.count = _threads.available() if count < 0 else max(count, 1)
 
 
@@ -66,6 +65,10 @@ def getNumThreads() -> int:
 
 def setRNGSeed(seed: int) -> None:
     """Make the random ops repeat their numbers."""
-    from cvdnn_layers.ops import random
+    _random.seed(_whole("seed", seed))
 
-    random.seed(seed)
+
+def _whole(name: str, value: int) -> int:
+    if not isinstance(value, _numbers.Integral):
+        raise error(f"{name} is {value!r}, but must be a whole number")
+    return int(value)

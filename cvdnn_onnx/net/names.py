@@ -14,7 +14,29 @@ from cvdnn_onnx.graph import Graph, Node
 OPENCV_TYPES = {
     ours: theirs
     for theirs, all_ours in {
+        "AbsVal": "Abs",
+        "Arg": "ArgMax ArgMin",
+        "BatchNorm": "BatchNormalization Scale",
+        "Dequantize": "DequantizeLinear",
+        "ELU": "Elu",
+        "NaryEltwise": "Add Sub Mul Div Pow Mod Max Min Mean Sum Where Equal Greater GreaterOrEqual Less LessOrEqual",
+        "Padding": "Pad",
+        "Permute": "Transpose",
+        "Pooling": "AveragePool MaxPool GlobalAveragePool GlobalMaxPool",
+        "Power": "Neg",
+        "PReLU": "PRelu",
+        "Quantize": "QuantizeLinear",
+        "QuantizeDynamic": "DynamicQuantizeLinear",
+        "Reduce": "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd "
+        "ReduceSum ReduceSumSquare",
         "ReLU": "Relu LeakyRelu",
+        "ReLU6": "Clip",
+        "Reshape": "Squeeze Unsqueeze",
+        "Resize": "Upsample",
+        "Scatter": "ScatterElements",
+        "Slice": "Split",
+        "Softmax": "LogSoftmax",
+        "TanH": "Tanh",
     }.items()
     for ours in all_ours.split()
 }

@@ -1,0 +1,111 @@
+"""The Python layer that OpenCV calls, and what it takes to free it and to get an error out of it."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Generator, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from cvdnn_layers.base import FAULTS, Array, TensorSpec, blame
+from cvdnn_onnx.graph import Graph
+from cvdnn_onnx.net import Net
+from cvdnn_onnx.opencv import import_cv2
+
+LAYER_TYPE = "CvdnnDeconvolution"
+_KEYS = itertools.count(1)
+_BY_KEY: weakref.WeakValueDictionary[int, Deconvolution] = weakref.WeakValueDictionary()
+_pending = threading.local()  # `fault`: why this thread's layer gave OpenCV no result
+
+
+class Deconvolution:
+    """One ConvTranspose, as a Net of its own. Each output size is `input size * scale + offset`."""
+
+    def __init__(self, graph: Graph) -> None:
+        (node,) = graph.nodes
+        weights, *bias = map(TensorSpec.of, graph.blobs(node))
+        try:
+            geometry = node.layer.geometry(weights.rank - 2)
+            sizes = geometry.output_shape or (1 << 20,) * (weights.rank - 2)  # sizes that any valid node takes
+            x = TensorSpec((1, node.layer.channels(weights.shape)[0], *sizes), weights.dtype)
+            (y,) = node.layer.infer(x, weights, *bias)
+        except FAULTS as fault:
+            raise blame(node.label, fault) from fault
+        self.scale = np.array([1, 0, *[0 if geometry.output_shape else s for s in geometry.strides]], np.int64)
+        self.offset = y.shape - self.scale * x.shape
+        self.net, self.dtype, self.key = Net(graph), y.dtype, next(_KEYS)
+        _BY_KEY[self.key] = self
+
+
+class OpenCVLayer:
+    """OpenCV never frees one of these, so it holds no more than a key."""
+
+    def __init__(self, params: dict[str, Any], blobs: Sequence[Array]) -> None:
+        self.key = params["key"]
+        self.getMemoryShapes, self.forward = _guarded(self._shapes), _guarded(self._forward)
+
+    def _shapes(self, inputs: Sequence[Sequence[int]]) -> list[list[int]]:
+        """It refuses nothing, since OpenCV also asks with made-up sizes. `forward` refuses."""
+        found, shape = _BY_KEY[self.key], inputs[0]
+        return [np.maximum(np.resize(shape, len(found.scale)) * found.scale + found.offset, 1).tolist()]
+
+    def _forward(self, inputs: Sequence[Array]) -> list[Array]:
+        y = _BY_KEY[self.key].net.forward(np.asarray(inputs[-1])).astype(inputs[0].dtype, copy=False)
+        # OpenCV would take a bare rank-3 array for an image.
+        return [import_cv2(LAYER_TYPE).Mat(y, wrap_channels=False)] * len(inputs)
+
+
+def _guarded(function: Callable[[Any], list[Any]]) -> Callable[[Any], list[Any]]:
+    """`function`, giving an empty list where it would raise: an exception that reaches OpenCV hangs the process.
+
+    A plain wrapper would meet a pending Ctrl-C on entry, before its `try`. A generator wakes inside one.
+    """
+
+    def serve() -> Generator[list[Any], Any, None]:
+        answer: list[list[Any]] = [[]]  # popped, so that no result outlives its call
+        while True:
+            try:
+                while True:
+                    answer.append(function((yield answer.pop())))
+            except GeneratorExit:
+                return
+            except BaseException as fault:
+                _hook_errors()
+                _pending.fault, answer = fault, [[]]
+
+    next(server := serve())
+    return server.send
+
+
+@cache
+def _hook_errors() -> None:
+    """OpenCV answers the empty list with an assertion of its own. Have that cv2.error give way to our fault."""
+    theirs = import_cv2(LAYER_TYPE).error
+    original = theirs.__init__
+
+    def __init__(self: BaseException, *args: Any) -> None:
+        if fault := vars(_pending).pop("fault", None):
+            raise fault
+        original(self, *args)
+
+    theirs.__init__ = __init__
+
+
+class _Owner(np.ndarray):
+    deconvolutions: Sequence[Deconvolution]
+
+
+def bind(net: Any, deconvolutions: Sequence[Deconvolution]) -> None:
+    """Keep these alive for as long as the C++ net is, which a cv2.dnn.Model may hold after Python's has gone.
+
+    A Mat keeps the array that it wraps, so they ride on a blob of our layers.
+    """
+    owner = np.zeros((1, 1), np.float32).view(_Owner)
+    owner.deconvolutions = deconvolutions
+    for name in net.getLayerNames():
+        if (layer := net.getLayer(net.getLayerId(name))).type == LAYER_TYPE:
+            layer.blobs = [owner]
