@@ -1,0 +1,274 @@
+"""The commands. Each parses its arguments, calls a tool and prints what that returns."""
+
+from __future__ import annotations
+
+import fnmatch
+import shlex
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import cvdnn_onnx
+from cvdnn_layers.base import Array, error
+from cvdnn_onnx import tools
+from cvdnn_onnx.cli import demo as showcase
+from cvdnn_onnx.cli import drawing, images, options, reports, running, warming
+from cvdnn_onnx.cli.files import InputFile, read_feeds
+from cvdnn_onnx.cli.images import Preprocessing, write_image
+from cvdnn_onnx.cli.options import InputFiles, Json, Mean, Model, On, Scale, ShapeTexts, Size, SwapRB, Target, Threads
+from cvdnn_onnx.cli.terminal import Line, observing, progress, say, say_json, tell
+from cvdnn_onnx.net.names import ONNX_OPS
+from cvdnn_onnx.opencv import import_cv2
+from cvdnn_onnx.tools import profiling
+from cvdnn_onnx.tools.describing import describe
+from cvdnn_onnx.tools.editing import refuse_overwrite
+from cvdnn_onnx.tools.subject import Subject, make_net
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+Everything = Annotated[bool, typer.Option("--all", help="List every layer of a large model.")]
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        say([f"cvdnn-onnx {cvdnn_onnx.__version__}"])
+        raise typer.Exit
+
+
+def _example(arguments: str) -> str:
+    return f"Example: cvdnn-onnx {arguments}"
+
+
+def _report(as_json: bool, report: Any, lines: Iterable[Line], notes: Sequence[str] = (), ok: bool = True) -> None:
+    tell("note", *notes)
+    if as_json:
+        say_json(report)
+    else:
+        say(lines)
+    if not ok:
+        raise typer.Exit(1)
+
+
+def _given(subject: Subject, texts: Sequence[str] | None, preprocessing: Preprocessing) -> dict[str, Array]:
+    return read_feeds([InputFile.parse(text, subject) for text in texts or ()], subject, preprocessing)
+
+
+@app.callback(epilog=_example("compare model.onnx --against opencv"))
+def root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Inspect, run, compare and mend ONNX models. The exit status is 1 for a finding and 2 for an error."""
+
+
+@app.command(epilog=_example("dump model.onnx --type Deconvolution --shape 1,3,224,224"))
+def dump(
+    model: Model,
+    shape: ShapeTexts = None,
+    layer: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only this layer; * is a wildcard.")] = None,
+    types: Annotated[list[str] | None, typer.Option("--type", metavar="TYPE", help="Only layers of this type.")] = None,
+    plan: Annotated[bool, typer.Option("--plan", help="Run it once, and say which algorithm each layer gets.")] = False,
+    target: On = Target.cpu,
+    as_json: Json = False,
+) -> None:
+    """Print each layer's parameters, blobs and shapes."""
+    subject = Subject(model, options.shapes(shape))
+    tell("warning", *subject.warnings)
+    shown = layers = describe(subject)
+    if plan:
+        with progress("planning"):
+            algorithms = profiling.algorithms(subject, target)
+        for entry in layers:
+            entry["algorithm"] = algorithms.get(entry["name"], "no step: it is folded, a view or unused")
+    if layer:
+        shown = [
+            e for e in shown if any(p in (e["name"], *e["outputs"]) or fnmatch.fnmatchcase(e["name"], p) for p in layer)
+        ]
+    if types:
+        wanted = {kind.lower() for kind in types}
+        shown = [e for e in shown if wanted & {e["type"].lower(), ONNX_OPS.get(e["type"], "").lower()}]
+    if layer and not shown:
+        raise error(f"no layer matches {', '.join(map(repr, layer + (types or [])))}; * is a wildcard, as in '*up*'")
+    notes = subject.notes + [f"no layer has the type {' or '.join(types or ())}"] * bool(types and not shown)
+    _report(as_json, {"layers": shown}, reports.dump(str(model), subject, layers, shown), notes)
+
+
+@app.command(epilog=_example("check model.onnx"))
+def check(model: Model, shape: ShapeTexts = None, as_json: Json = False) -> None:
+    """List the nodes that cannot run, and those that engines read differently."""
+    report = tools.check(model, options.shapes(shape))
+    _report(as_json, report, reports.check(shlex.quote(str(model)), report), report.notes, report.ok)
+
+
+@app.command(epilog=_example("compare model.onnx --against opencv --plot difference.png"))
+def compare(
+    model: Model,
+    against: Annotated[
+        options.Peer, typer.Option(case_sensitive=False, help="The other engine.")
+    ] = options.Peer.opencv,
+    shape: ShapeTexts = None,
+    inputs: InputFiles = None,
+    seed: Annotated[int, typer.Option(min=0, metavar="N", help="For the random input.")] = 0,
+    tolerance: Annotated[
+        float | None,
+        typer.Option(min=0, metavar="SHARE", help="Of a tensor's largest value. The default is 1e-3; float16: 1e-2."),
+    ] = None,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw ours, theirs and the difference.")] = None,
+    scale: Scale = None,
+    mean: Mean = None,
+    size: Size = None,
+    swap_rb: SwapRB = False,
+    target: On = Target.cpu,
+    everything: Everything = False,
+    as_json: Json = False,
+) -> None:
+    """Run another engine too, and name the first layer that differs."""
+    shapes, preprocessing = options.shapes(shape), Preprocessing.parse(scale, mean, size, swap_rb)
+    given = _given(Subject(model, shapes), inputs, preprocessing) if inputs else {}
+    if plot:
+        import_cv2("--plot")
+        refuse_overwrite(plot, [model, *[Path(text.partition("=")[2] or text) for text in inputs or ()]])
+        if plot.suffix.lower() not in images.SUFFIXES:
+            raise error(f"--plot is {str(plot)!r}, but must name an image, such as difference.png")
+    with progress(f"comparing with {against}"):
+        report = tools.compare(model, against.value, given, shapes, seed, tolerance, target)
+    _report(as_json, report, reports.compare(report, everything), report.notes)
+    if plot:
+        write_image(plot, drawing.plot(report))
+        tell("note", f"wrote {plot}")
+    raise typer.Exit(not report.ok)
+
+
+@app.command(epilog=_example("fix model.onnx -o fixed.onnx --for opencv4"))
+def fix(
+    model: Model,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="OUT", help="The model to write.")],
+    reader: Annotated[
+        options.Reader, typer.Option("--for", case_sensitive=False, help="The oldest OpenCV that must read it right.")
+    ] = options.Reader.opencv5,
+    shape: ShapeTexts = None,
+    as_json: Json = False,
+) -> None:
+    """Write an equivalent model that OpenCV, onnxruntime and OpenVINO all read right."""
+    with progress("rewriting and verifying"):
+        report = tools.fix(model, output, reader == "opencv4", options.shapes(shape))
+    _report(as_json, report, reports.fix(str(output), report), report.notes)
+
+
+@app.command(epilog=_example("profile model.onnx --shape 1,3,640,640 --threads 2"))
+def profile(
+    model: Model,
+    shape: ShapeTexts = None,
+    inputs: InputFiles = None,
+    runs: Annotated[int, typer.Option(min=1, metavar="N", help="How many passes to time.")] = 10,
+    threads: Threads = None,
+    target: On = Target.cpu,
+    everything: Everything = False,
+    as_json: Json = False,
+) -> None:
+    """Time each layer, and show its algorithm and what was fused into it."""
+    cvdnn_onnx.setNumThreads(threads or cvdnn_onnx.getNumThreads())
+    subject = Subject(model, options.shapes(shape))
+    given = _given(subject, inputs, Preprocessing())
+    with progress("profiling"):
+        report = profiling.profile(subject, subject.feeds(given), target, runs)
+    _report(as_json, report, reports.profile(report, everything), subject.notes)
+
+
+@app.command(epilog=_example("run model.onnx photo.jpg -o result.png --scale 1/255 --swap-rb"))
+def run(
+    model: Model,
+    inputs: Annotated[
+        list[str], typer.Argument(metavar="INPUT...", help=".npy, .npz, .pb or image files, folders, or NAME=FILE.")
+    ],
+    output: Annotated[
+        str, typer.Option("--output", "-o", metavar="OUT", help="A .npy, .npz or image file; a folder for many inputs.")
+    ],
+    suffix: Annotated[
+        str | None, typer.Option("--format", metavar="npy|npz|png|...", help="Of the files in a folder of results.")
+    ] = None,
+    shape: ShapeTexts = None,
+    scale: Scale = None,
+    mean: Mean = None,
+    size: Size = None,
+    swap_rb: SwapRB = False,
+    threads: Threads = None,
+    target: On = Target.cpu,
+    as_json: Json = False,
+) -> None:
+    """Run a model on tensors or images."""
+    cvdnn_onnx.setNumThreads(threads or cvdnn_onnx.getNumThreads())
+    subject = Subject(model, options.shapes(shape))
+    subject.require_runnable(at_these_shapes=False)
+    tell("warning", *subject.warnings)
+    preprocessing = Preprocessing.parse(scale, mean, size, swap_rb)
+    records = running.run_files(subject, make_net(subject.graph, target), inputs, output, suffix, preprocessing)
+    failures = [record["error"] for record in records if "error" in record]
+    _report(as_json, {"results": records}, [running.summary(record) for record in records if "output" in record])
+    if failures:
+        tally = [f"{len(failures)} of {len(records)} inputs failed"] * (len(records) > 1)
+        raise error("\n".join(failures + tally))
+
+
+@app.command(epilog=_example("warmup model.onnx --shape 1,3,640,640"))
+def warmup(
+    model: Annotated[
+        Path | None, typer.Argument(metavar="[MODEL]", help="Without one, some typical layers are compiled.")
+    ] = None,
+    shape: ShapeTexts = None,
+    inputs: InputFiles = None,
+    target: On = Target.cpu,
+    as_json: Json = False,
+) -> None:
+    """Compile a model's kernels into the disk cache, so that its first run is fast."""
+    notes: list[str] = []
+    if model:
+        subject = Subject(model, options.shapes(shape))
+        work, notes = [(subject.graph, subject.feeds(_given(subject, inputs, Preprocessing())))], subject.notes
+    elif shape or inputs:
+        raise error("--shape and --input need a MODEL")
+    else:
+        work = list(warming.typical_graphs())
+    compiled: list[str] = []
+    with observing(compiled.append), progress("warming up", None if model else len(work)) as advance:
+        for graph, feeds in work:
+            net = make_net(graph, target)
+            net.forward(feeds)  # asking for one output or for all may fuse differently
+            net.forward(feeds, list(graph.outputs))
+            advance()
+    done = f"compiled {reports.count(len(compiled), 'kernel')}" if compiled else "every kernel was already compiled"
+    _report(as_json, {"compiled": compiled}, [(f"The cache is warm: {done}", "good")], notes)
+
+
+@app.command(epilog=_example("demo"))
+def demo(
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="OUT", help="The picture to write.")] = Path(
+        "cvdnn-demo.png"
+    ),
+    target: On = Target.cpu,
+) -> None:
+    """Run and dump a model that trips importers, then upscale a picture."""
+    subject = Subject(showcase.KERAS_CASE)
+    with progress("running the Keras case"):
+        y = make_net(subject.graph, target).forward(feeds := subject.feeds())
+    say([("1. An old Keras export asks for 83x83, where OpenCV once computed 82x82.", "bold"), ""])
+    say(line for entry in describe(subject) if entry["type"] == "Deconvolution" for line in reports.layer_lines(entry))
+    say(["", (f"The model turns {feeds['x'].shape} into {y.shape}.", "good"), ""])
+    try:
+        import_cv2("the second half, which upscales a picture,")
+    except error as missing:
+        return tell("note", str(missing))
+    kilobytes = showcase.UPSCALER.stat().st_size // 1000
+    say([(f"2. A model of {kilobytes} KB that ends in a deconvolution upscales a picture.", "bold")])
+    with progress("upscaling"):
+        scores, picture = showcase.upscale(make_net(Subject(showcase.UPSCALER).graph, target))
+    write_image(output, picture)
+    verdict = f"PSNR {scores['deconvolution']:.2f} dB, against {scores['bicubic']:.2f} dB for bicubic. Wrote {output}"
+    return say(["", (verdict, "good")])

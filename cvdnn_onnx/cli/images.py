@@ -1,0 +1,117 @@
+"""Images to blobs and back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from cvdnn_layers.base import Array, Shape, TensorSpec, error
+from cvdnn_onnx.cli import options
+from cvdnn_onnx.cli.terminal import tell
+from cvdnn_onnx.graph import check_size
+from cvdnn_onnx.opencv import import_cv2
+from cvdnn_onnx.tools.editing import write_whole
+from cvdnn_onnx.tools.subject import Subject, spell
+
+SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".pnm", ".jp2", ".gif", ".avif")
+CHANNELS = (1, 3, 4)
+
+
+def channels_last(shape: Shape) -> bool:
+    return shape[-1] in CHANNELS and shape[-3] not in CHANNELS
+
+
+def read_image(path: Path, channels: int = 3) -> Array:
+    """Grey, BGR or BGRA, with values from 0 to 255 whatever the file's depth."""
+    cv2 = import_cv2("reading an image")
+    colours = {1: cv2.IMREAD_GRAYSCALE, 3: cv2.IMREAD_COLOR, 4: cv2.IMREAD_UNCHANGED}[channels]
+    data = np.fromfile(path, np.uint8)
+    try:
+        image = cv2.imdecode(data, colours | cv2.IMREAD_ANYDEPTH)
+    except cv2.error:
+        image = None
+    if image is None:
+        raise error("it is not a .npy, .npz or .pb file, nor an image that OpenCV can read")
+    if channels == 4 and (found := np.atleast_3d(image).shape[2]) != 4:
+        image = cv2.cvtColor(image, cv2.COLOR_GRAY2BGRA if found == 1 else cv2.COLOR_BGR2BGRA)
+    return image if image.dtype == np.uint8 else image.astype(np.float32) / (257 if image.dtype == np.uint16 else 1)
+
+
+def write_image(path: Path, image: Array) -> None:
+    cv2 = import_cv2("writing an image")
+    try:
+        done, data = cv2.imencode(path.suffix.lower(), image)
+    except cv2.error:
+        done = False
+    if not done:
+        raise error(f"cannot write {str(path)!r}: OpenCV has no format {path.suffix!r} for this picture; try .png")
+    write_whole(path, data.tobytes())
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """The arguments of blobFromImage."""
+
+    scale: float = 1.0
+    mean: tuple[float, ...] = (0.0,)
+    size: Shape | None = None  # width and height
+    swap_rb: bool = False
+
+    @classmethod
+    def parse(cls, scale: str | None, mean: str | None, size: str | None, swap_rb: bool) -> Preprocessing:
+        [factor] = options.numbers("--scale", scale or "1", "1/255 or --scale 0.5")
+        means = options.numbers("--mean", mean or "0", "127.5 or --mean 104,117,123", CHANNELS)
+        sizes = options.sizes("--size", size, "640x480") if size else None
+        if factor == 0:
+            raise error("--scale is 0, which would erase the image")
+        if sizes and len(sizes) > 2:
+            raise error(f"--size is {size!r}, but must be a width and a height, as in --size 640x480")
+        return cls(factor, means, sizes and (sizes[0], sizes[-1]), swap_rb)
+
+    def blob(self, path: Path, subject: Subject, name: str) -> Array:
+        """The image, laid out as that input wants it."""
+        dtype = subject.graph.inputs[name].dtype
+        shape = subject.inputs[name].shape if name in subject.inputs else (1, 3, 0, 0)
+        channel, height, width = (-1, -3, -2) if len(shape) > 2 and channels_last(shape) else (-3, -2, -1)
+        if len(shape) not in (3, 4) or shape[channel] not in CHANNELS:
+            raise error(f"the input {name!r} is {spell(shape)}, but an image has two axes and 1, 3 or 4 channels")
+        if len(self.mean) not in (1, shape[channel]):
+            raise error(f"--mean has {len(self.mean)} values, but the input {name!r} has {shape[channel]} channels")
+        image, free = read_image(path, shape[channel]), subject.open_axes(name)
+        own = image.shape[1::-1]
+        bound = [name in subject.given or free is not None and len(shape) + at not in free for at in (width, height)]
+        size = self.size or tuple(shape[at] if b else n for at, b, n in zip((width, height), bound, own))
+        check_size(TensorSpec((shape[channel], *size), np.dtype(np.float32)))
+        mean = self.mean * 4 if len(self.mean) == 1 else self.mean
+        blob = import_cv2("reading an image").dnn.blobFromImage(
+            image, self.scale, size, mean, self.swap_rb and shape[channel] > 1
+        )
+        blob = blob.transpose(0, 2, 3, 1) if channel == -1 else blob
+        return (blob.round() if dtype.kind in "iu" else blob).reshape(blob.shape[-len(shape) :])
+
+    def image(self, y: Array, fed: Shape | None) -> Array:
+        """An output as 8-bit pixels. If it has the channels of the image blob `fed`, the preprocessing is undone."""
+        picture = _channels_to_end(y)
+        if picture is None:
+            raise error(f"the output is {spell(y.shape)}, which is not one picture of 1, 3 or 4 channels: use .npy")
+        picture = np.nan_to_num(picture.astype(np.float32))
+        low, high = float(picture.min()), float(picture.max())
+        if fed and picture.shape[2] == fed[-1 if channels_last(fed) else -3] and (self.scale != 1 or high > 1):
+            picture = picture / self.scale + self.mean
+        elif low >= 0 and high <= 1:
+            picture = picture * 255
+        elif low < 0 or not 2 < high <= 255:
+            tell("note", f"the output runs from {low:.3g} to {high:.3g}, and was stretched to run from black to white")
+            picture = (picture - low) * 255 / (high - low or 1)
+        if self.swap_rb and picture.shape[2] > 1:
+            picture = picture[..., [2, 1, 0, 3][: picture.shape[2]]]
+        return picture.round().clip(0, 255).astype(np.uint8)
+
+
+def _channels_to_end(y: Array) -> Array | None:
+    y = y[0] if y.ndim == 4 and len(y) == 1 else y[None] if y.ndim == 2 else y
+    if y.ndim != 3 or not y.size:
+        return None
+    return y if channels_last(y.shape) else y.transpose(1, 2, 0) if len(y) in CHANNELS else None

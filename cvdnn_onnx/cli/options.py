@@ -1,0 +1,108 @@
+"""The arguments that commands share, and the numbers in them as people type them."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+from enum import StrEnum
+from fractions import Fraction
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cvdnn_layers.base import Shape, error
+
+
+class Target(StrEnum):
+    cpu = "cpu"
+    cuda = "cuda"
+
+
+class Peer(StrEnum):
+    opencv = "opencv"
+    onnxruntime = "onnxruntime"
+    openvino = "openvino"
+
+
+class Reader(StrEnum):
+    opencv4 = "opencv4"
+    opencv5 = "opencv5"
+
+
+Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.", show_default=False)]
+ShapeTexts = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--shape",
+        metavar="SHAPE",
+        help="An input's shape: 1,3,6,5 or 1x3x6x5 or x=1,3,6,5. Repeat it for more inputs.",
+    ),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+On = Annotated[Target, typer.Option("--target", case_sensitive=False, help="Where our layers run.")]
+Threads = Annotated[int | None, typer.Option(min=1, metavar="N", help="CPU threads. The default is every core.")]
+InputFiles = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--input",
+        "-i",
+        metavar="[NAME=]FILE",
+        help="A .npy, .npz, .pb or image file in place of random data. Repeat it for more inputs.",
+    ),
+]
+
+_IMAGES = "Images, as in blobFromImage"
+Scale = Annotated[
+    str | None,
+    typer.Option(metavar="FACTOR", help="Multiplies pixels of 0 to 255, as in 1/255.", rich_help_panel=_IMAGES),
+]
+Mean = Annotated[
+    str | None,
+    typer.Option(
+        metavar="A,B,C", help="Subtracted before scaling; one value serves every channel.", rich_help_panel=_IMAGES
+    ),
+]
+Size = Annotated[
+    str | None,
+    typer.Option(
+        metavar="WxH", help="Resize to this. The default is the declared size, if any.", rich_help_panel=_IMAGES
+    ),
+]
+SwapRB = Annotated[bool, typer.Option("--swap-rb", help="Feed RGB instead of BGR.", rich_help_panel=_IMAGES)]
+
+
+def _items(text: str) -> list[str]:
+    """The items of 1,2 or 1x2 or [1, 2] or (1, 2,) or 1 2."""
+    bare = re.sub(r"\s*/\s*", "/", text.strip().strip("'\"[]() ").removesuffix(","))
+    return re.split(r"\s*[,x×*]\s*|\s+", bare, flags=re.IGNORECASE)
+
+
+def sizes(option: str, text: str, example: str) -> Shape:
+    items = _items(text)
+    if not all(re.fullmatch(r"0*[1-9][0-9]{0,11}", item) for item in items):
+        raise error(f"{option} is {text!r}, but must be positive whole numbers, as in {option} {example}")
+    return tuple(map(int, items))
+
+
+def numbers(option: str, text: str, example: str, counts: Sequence[int] = (1,)) -> tuple[float, ...]:
+    try:
+        parts = [item.partition("/") for item in _items(text)]
+        values = tuple(float(Fraction(top) / Fraction(bottom if slash else 1)) for top, slash, bottom in parts)
+        if len(values) in counts and all(map(math.isfinite, values)):
+            return values
+    except (ValueError, ArithmeticError):
+        pass
+    raise error(f"{option} is {text!r}, but must be written as in {option} {example}, with a point for decimals")
+
+
+def shapes(texts: Sequence[str] | None) -> dict[str | int, Shape]:
+    """By input name, or else by position."""
+    found: dict[str | int, Shape] = {}
+    for position, text in enumerate(texts or ()):
+        name, _, shape = text.rpartition("=")
+        if name.strip() in found:
+            raise error(f"--shape is given twice for the input {name.strip()!r}")
+        found[name.strip() or position] = sizes("--shape", shape, "1,3,224,224")
+    return found

@@ -1,0 +1,174 @@
+"""Each report as lines of text, the summary first."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from cvdnn_onnx.cli.terminal import Line, table
+from cvdnn_onnx.tools.checking import Check
+from cvdnn_onnx.tools.comparing import Comparison
+from cvdnn_onnx.tools.fixing import Fix
+from cvdnn_onnx.tools.profiling import Profile
+from cvdnn_onnx.tools.subject import Subject, spell
+
+MOST_ROWS = 40  # of a table, unless all are asked for
+MOST_VALUES = 16  # of a parameter that is an array
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def dump(name: str, subject: Subject, layers: Sequence[dict[str, Any]], shown: Sequence[Any]) -> Iterator[Line]:
+    graph, types = subject.graph, Counter(layer["type"] for layer in layers)
+    weights = sum(array.size for array in graph.constants.values())
+    yield f"{name}: {count(len(layers), 'layer')}, {count(weights, 'stored value')}", "bold"
+    yield "  types   " + ", ".join(f"{number} {kind}" for kind, number in types.most_common())
+    for tensor, declared in graph.inputs.items():
+        shape = subject.inputs[tensor].shape if tensor in subject.inputs else None
+        yield f"  input   {_tensor(tensor, shape)} {declared.dtype}"
+    for tensor in graph.outputs:
+        yield f"  output  {_tensor(tensor, subject.specs[tensor].shape if tensor in subject.specs else None)}"
+    if broken := sum("problem" in layer for layer in layers):
+        yield f"  {count(broken, 'layer')} cannot run, marked with !!", "error"
+    for layer in shown:
+        yield ""
+        yield from layer_lines(layer)
+
+
+def layer_lines(layer: Mapping[str, Any]) -> Iterator[Line]:
+    yield f"{layer['name']} ({layer['type']})", "bold"
+    if "problem" in layer:
+        yield f"  !! {layer['problem']}", "error"
+    for name, shape in zip(layer["inputs"], layer["input_shapes"]):
+        if name:
+            yield f"  {'blob  ' if name in layer['blobs'] else 'input '}  {_tensor(name, shape)}"
+    yield from (f"  output  {_tensor(*pair)}" for pair in zip(layer["outputs"], layer["output_shapes"]) if pair[0])
+    if "pads" in layer:
+        rank = len(layer["arithmetic"])
+        for axis, size, begin, end in zip(
+            ("depth", "height", "width")[-rank:], layer["arithmetic"], layer["pads"], layer["pads"][rank:]
+        ):
+            yield f"  {axis:6}  {size}  (resolved pads {begin}, {end})", "note"
+    if "algorithm" in layer:
+        yield f"  runs as {layer['algorithm']}", "note"
+    yield from (f"    {key} : {_value(value)}" for key, value in layer["params"].items())
+
+
+def _tensor(name: str, shape: Sequence[int] | None) -> str:
+    return name if shape is None else f"{name} [{spell(shape)}]"
+
+
+def _value(value: Any) -> str:
+    """As OpenCV prints a DictValue."""
+    if isinstance(value, np.ndarray):
+        return _value(value.ravel().tolist()) if value.size <= MOST_VALUES else f"{value.dtype} [{spell(value.shape)}]"
+    if isinstance(value, list | tuple):
+        return ", ".join(map(_value, value))
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    return f"{value:.7g}" if isinstance(value, float | bool) else str(value)
+
+
+def check(name: str, report: Check) -> Iterator[Line]:
+    errors = sum(finding.severity == "error" for finding in report.layers)
+    tally = f"{count(report.layer_count, 'layer')}, {count(errors, 'error')}"
+    tally += f", {count(len(report.layers) - errors, 'warning')}"
+    yield (f"{name} can run: {tally}", "good") if report.ok else (f"{name} cannot run: {tally}", "error")
+    alike = defaultdict(list)
+    for finding in report.layers:
+        alike[finding.severity, finding.type, finding.message, tuple(finding.engines.items())].append(finding.name)
+    for (severity, kind, message, engines), names in alike.items():
+        more = f" and {len(names) - MOST_ROWS:,} more (see --json)" * (len(names) > MOST_ROWS)
+        yield ""
+        yield f"{severity}: {', '.join(names[:MOST_ROWS])}{more} ({kind}): {message}", severity
+        yield from (f"  {engine} {does}" for engine, does in engines)
+    if engines := tuple(engine for finding in report.layers for engine in finding.engines):
+        flag = " --for opencv4" * (set(engines) == {"OpenCV 4"})
+        yield ""
+        yield f"For a model that they read alike: cvdnn-onnx fix {name} -o fixed.onnx{flag}"
+
+
+def compare(report: Comparison, everything: bool) -> Iterator[Line]:
+    layers, first = report.layers, report.first
+    if first:
+        outcome = first.outcome
+        yield f"{report.engine} differs. The first layer that differs is {outcome.name} ({outcome.type})", "error"
+        yield f"  cause   {first.cause}: {first.explanation}"
+        yield f"  ours    {spell(outcome.shape)}"
+        yield f"  theirs  {'none' if outcome.their_shape is None else spell(outcome.their_shape)}"
+    elif report.refusal:
+        yield f"{report.engine} refuses the model, although no single layer is to blame", "error"
+    else:
+        worst = max((layer.error or 0 for layer in layers), default=0)
+        summary = f"{count(len(layers), 'tensor')}, largest error {worst:.1e}, tolerance {report.tolerance:g}"
+        yield f"{report.engine} agrees: {summary}", "good"
+    if report.refusal:
+        yield f"  refusal {report.refusal}"
+    if first:
+        yield ""
+        yield from layer_lines(first.layer)
+    start = 0
+    if len(layers) > MOST_ROWS and not everything:
+        centre = layers.index(first.outcome) if first else len(layers)
+        start = min(max(centre - MOST_ROWS // 2, 0), len(layers) - MOST_ROWS)
+    rows = [
+        (
+            layer.name,
+            layer.type,
+            spell(layer.shape),
+            "refused" if layer.their_shape is None else spell(layer.their_shape),
+            "-" if layer.error is None else f"{layer.error:.1e}",
+            "<- first" if first and layer is first.outcome else "differs" * layer.differs,
+        )
+        for layer in layers[start : None if everything else start + MOST_ROWS]
+    ]
+    if rows:
+        yield ""
+        yield from table(("layer", "type", "ours", "theirs", "error", ""), rows)
+        yield from _rest(len(layers) - len(rows))
+
+
+def fix(output: str, report: Fix) -> Iterator[Line]:
+    changed = f"changed {count(len(report.layers), 'node')}" if report.layers else "no node needed a change"
+    yield f"Wrote {output}: {changed}; it matches the original (largest error {report.error:.1e})", "good"
+    yield from (f"  {change}" for change in report.other_changes)
+    for layer in report.layers:
+        yield ""
+        yield layer.name, "bold"
+        yield from (f"  before: {engine} {does}" for engine, does in layer.engines.items())
+        yield from (f"  change: {change}" for change in layer.changes)
+
+
+def profile(report: Profile, everything: bool) -> Iterator[Line]:
+    inside = sum(layer.milliseconds for layer in report.layers)
+    steps = f"{inside:.3f} ms in {count(len(report.layers), 'layer')}"
+    yield f"{report.milliseconds:.3f} ms per forward pass, {steps} (medians of {count(report.runs, 'run')})", "bold"
+    shares: dict[str, float] = defaultdict(float)
+    for layer in report.layers:
+        shares[layer.type] += layer.share
+    yield "  " + ", ".join(f"{kind} {shares[kind]:.0%}" for kind in sorted(shares, key=lambda k: -shares[k])[:8])
+    slowest = sorted(report.layers, key=lambda layer: -layer.milliseconds)[: None if everything else MOST_ROWS]
+    rows = [
+        (
+            layer.name,
+            layer.type,
+            f"{layer.milliseconds:.3f}",
+            f"{layer.share:.1%}",
+            "-" if layer.gflops is None else f"{layer.gflops:.1f}",
+            layer.algorithm,
+            " ".join(layer.fused_types),
+        )
+        for layer in slowest
+    ]
+    yield ""
+    yield from table(("layer", "type", "ms", "share", "GFLOP/s", "algorithm", "fused"), rows, right=(2, 3, 4))
+    yield from _rest(len(report.layers) - len(rows))
+
+
+def _rest(hidden: int) -> list[Line]:
+    return [(f"and {hidden:,} more: --all shows them", "dim")] if hidden else []

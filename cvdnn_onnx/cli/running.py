@@ -1,0 +1,102 @@
+"""The `run` command: which files make a forward pass, and where its results go."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from cvdnn_layers.base import error
+from cvdnn_onnx.cli import images
+from cvdnn_onnx.cli.files import TENSORS, WRITABLE, InputFile, read_feeds, write_results
+from cvdnn_onnx.cli.images import Preprocessing
+from cvdnn_onnx.cli.terminal import progress, tell
+from cvdnn_onnx.net import Net
+from cvdnn_onnx.tools.editing import refuse_overwrite
+from cvdnn_onnx.tools.subject import Subject, spell
+
+
+def run_files(
+    subject: Subject, net: Net, texts: Sequence[str], place: str, suffix: str | None, preprocessing: Preprocessing
+) -> list[dict[str, Any]]:
+    """One record per forward pass. A pass that fails has an "error", and the others still run."""
+    files, output = [InputFile.parse(text, subject) for text in texts], Path(place).expanduser()
+    passes = _passes(files, len(subject.graph.inputs))
+    to_folder = (
+        len(passes) > 1 or place.endswith(("/", os.sep)) or any(p.is_dir() for p in [output, *[f.path for f in files]])
+    )
+    if to_folder:
+        if output.suffix.lower() in WRITABLE and not output.is_dir() or output.is_file():
+            raise error(f"there are several inputs, so -o must name a folder, not {str(output)!r}; see --format")
+        suffix = f".{suffix.lower().lstrip('.')}" if suffix else ".npz" if len(subject.graph.outputs) > 1 else ".npy"
+        targets = [output / name for name in _names([inputs[0].path for inputs in passes], suffix)]
+    else:
+        suffix, targets = output.suffix.lower(), [output]
+    if suffix not in WRITABLE:
+        raise error(f"the output's format is {suffix!r}, but must be .npy, .npz or an image's, such as .png")
+    read = {file.path.resolve() for inputs in passes for file in inputs}
+    for target in targets:
+        refuse_overwrite(target, read & {target.resolve()})
+    if to_folder:
+        output.mkdir(parents=True, exist_ok=True)
+    names = list(subject.graph.outputs[: None if suffix == ".npz" else 1])
+    if len(names) < len(subject.graph.outputs):
+        tell("note", f"only the first output, {names[0]!r}, is written: a .npz file would get all")
+    if preprocessing != Preprocessing() and not any(file.is_image for inputs in passes for file in inputs):
+        tell("note", "--scale, --mean, --size and --swap-rb act on input images only, and there is none")
+
+    records = []
+    with progress("running", len(passes) if to_folder else None) as advance:
+        for inputs, target in zip(passes, targets):
+            record: dict[str, Any] = {"inputs": [str(file.path) for file in inputs]}
+            try:
+                feeds = read_feeds(inputs, subject, preprocessing)
+                results = dict(zip(names, net.forward(feeds, names)))
+                fed = next(iter(feeds.values())).shape if inputs[0].is_image else None
+                write_results(target, results, preprocessing, fed if fed and len(fed) > 2 else None)
+                record |= {"output": str(target), "shapes": {name: y.shape for name, y in results.items()}}
+                record["input_shapes"] = {name: x.shape for name, x in feeds.items()}
+            except error as refusal:
+                named = str(refusal).startswith("cannot use")
+                record["error"] = str(refusal) if named else f"{', '.join(record['inputs'])}: {refusal}"
+            records.append(record)
+            advance()
+    return records
+
+
+def _passes(files: Sequence[InputFile], inputs: int) -> list[list[InputFile]]:
+    """Each file, in a folder too, is a pass of its own, unless the model needs several. Named files serve in all."""
+    shared = [file for file in files if file.name and inputs > 1 and not file.path.is_dir()]
+    own = [file for file in files if file not in shared]
+    folders = any(file.path.is_dir() for file in own)
+    if not own or inputs - len(shared) > 1 and not folders and any(f.path.suffix.lower() != ".npz" for f in own):
+        return [list(files)]
+    return [[member, *shared] for file in own for member in _members(file)]
+
+
+def _members(file: InputFile) -> list[InputFile]:
+    if not file.path.is_dir():
+        return [file]
+    listed = sorted(path for path in file.path.iterdir() if not path.name.startswith("."))
+    usable = [path for path in listed if path.suffix.lower() in TENSORS + images.SUFFIXES and not path.is_dir()]
+    if not usable:
+        raise error(f"the folder {str(file.path)!r} holds no .npy, .npz, .pb or image file")
+    if others := sorted({*listed} - {*usable}):
+        tell("note", f"passing over {len(others)} that are neither tensors nor images, such as {others[0].name!r}")
+    return [file._replace(path=path) for path in usable]
+
+
+def _names(paths: Sequence[Path], suffix: str) -> Iterator[str]:
+    """Inputs that share a stem keep their extension, and those that share a whole name are numbered."""
+    stems, seen = Counter(path.stem.lower() for path in paths), Counter[str]()
+    for path in paths:
+        stem = path.stem if stems[path.stem.lower()] == 1 else path.name
+        seen[stem.lower()] += 1
+        yield stem + (f"-{count}" if (count := seen[stem.lower()]) > 1 else "") + suffix
+
+
+def summary(record: dict[str, Any]) -> str:
+    before, after = (", ".join(map(spell, record[key].values())) for key in ("input_shapes", "shapes"))
+    return f"{', '.join(record['inputs'])} ({before}) -> {record['output']} ({after})"

@@ -1,0 +1,94 @@
+"""Everything that keeps a model from running, and every node on which engines disagree."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from cvdnn_layers.base import TensorSpec, error
+from cvdnn_layers.ops.convolution import Convolution
+from cvdnn_onnx.graph import Graph, Node
+from cvdnn_onnx.importer import Source
+from cvdnn_onnx.tools.dialects import Case, misreadings
+from cvdnn_onnx.tools.subject import GUESSES, Shapes, Subject, fitting_input, walk
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    type: str
+    severity: str  # "error" if the model cannot run because of it, else "warning"
+    message: str
+    engines: dict[str, str] = field(default_factory=dict)  # what each engine that misreads the node does
+
+
+@dataclass(frozen=True)
+class Check:
+    ok: bool  # the model can run
+    layer_count: int
+    layers: list[Finding]  # the errors first
+    notes: list[str]
+
+
+def check(model: Source, shapes: Shapes = None) -> Check:
+    """List the nodes that cannot run, and the ConvTranspose nodes that other engines read differently.
+
+    `shapes` is the first input's shape, or a dict of shapes by input name. Only an unreadable model raises.
+    """
+    subject = Subject(model, shapes)
+    findings = sorted(_findings(subject, subject.graph, subject.specs), key=lambda finding: finding.severity)
+    ok = all(finding.severity != "error" for finding in findings)
+    return Check(ok, len(list(walk(subject.graph))), findings, subject.notes)
+
+
+def _findings(subject: Subject, graph: Graph, outer: Mapping[str, TensorSpec]) -> Iterator[Finding]:
+    specs = with_constants(graph, outer)
+    for node in graph.nodes:
+        label = f"{node.label}: "
+        for warning in subject.warnings:
+            if warning.startswith(label):
+                yield Finding(node.name, node.type, "warning", warning.removeprefix(label))
+        if node.problem:
+            yield Finding(node.name, node.type, "error", node.problem)
+        elif refusal := subject.refusals.get(node, "").removeprefix(label):
+            if _refused_at_any_size(subject, node):
+                yield Finding(node.name, node.type, "error", refusal)
+            else:
+                yield Finding(node.name, node.type, "warning", f"it refuses the size that was picked: {refusal}")
+        else:
+            try:
+                case = case_of(node, specs)
+            except error as fault:
+                yield Finding(node.name, node.type, "error", str(fault).removeprefix(label))
+            else:
+                if case and (engines := misreadings(case)):
+                    yield Finding(node.name, node.type, "warning", "engines read it differently", engines)
+        for branch in node.branches:
+            yield from _findings(subject, branch, specs)
+
+
+def _refused_at_any_size(subject: Subject, node: Node) -> bool:
+    """A refusal that reads the same whatever size is guessed is the model's fault, not the guess's."""
+    messages = set()
+    for _, specs, refusals in subject.attempts:
+        message = refusals.get(node)
+        if message and isinstance(node.layer, Convolution) and (x := specs.get(node.inputs[0])):
+            message = message.replace(str(x.shape), str(x.shape[:2]))
+        if message or node.outputs[0] in specs:
+            messages.add(message)
+    return len(messages) == 1
+
+
+def with_constants(graph: Graph, specs: Mapping[str, TensorSpec]) -> dict[str, TensorSpec]:
+    return {**specs, **{name: TensorSpec.of(array) for name, array in graph.constants.items()}}
+
+
+def case_of(node: Node, specs: Mapping[str, TensorSpec]) -> Case | None:
+    """A deconvolution's geometry. Any convolution is validated on the way, on a stand-in if its input is unknown."""
+    if not (stand_in := fitting_input(node, specs, GUESSES[1])):
+        return None
+    weights = specs[node.inputs[1]]
+    x = specs.get(node.inputs[0]) or TensorSpec(stand_in, weights.dtype)
+    if all(name in specs for name in node.inputs[2:] if name):
+        node.infer([x, *[specs.get(name) for name in node.inputs[1:]]])
+    return Case.of(node, x.shape, weights.shape, weights.value is not None) if node.layer.transposed else None

@@ -1,0 +1,53 @@
+"""How two arrays differ: in size, by a shift, or in values."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from cvdnn_layers.base import Array
+
+REACH = {1: 64, 2: 8, 3: 4}  # the largest shift that is looked for, by the number of spatial axes
+
+
+def deviation(ours: Array, theirs: Array) -> Array:
+    """The absolute difference. A NaN or Inf is no difference if both have it, and an infinite one otherwise."""
+    wide = np.result_type(ours.dtype if ours.dtype.kind in "fc" else float, np.float32)
+    a, b = ours.astype(wide, copy=False), theirs.astype(wide, copy=False)
+    with np.errstate(all="ignore"):
+        apart = np.nan_to_num(np.abs(a - b), nan=np.inf, posinf=np.inf)
+    return np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, apart)
+
+
+def relative_error(ours: Array, theirs: Array) -> float:
+    """The largest difference, as a share of our largest finite value."""
+    largest = float(np.abs(ours[np.isfinite(ours)].astype(float)).max(initial=0))
+    return float(deviation(ours, theirs).max(initial=0)) / (largest or 1)
+
+
+def overlap(ours: Array, theirs: Array, shift: Sequence[int] = ()) -> tuple[Array, Array]:
+    """The parts that lie on each other once theirs is moved back by `shift`, which is for the last axes."""
+    here, there = [], []
+    for a, b, by in zip(ours.shape, theirs.shape, [0] * (ours.ndim - len(shift)) + list(shift)):
+        start, stop = max(-by, 0), max(min(a, b - by), -by, 0)
+        here.append(slice(start, stop))
+        there.append(slice(start + by, stop + by))
+    return ours[tuple(here)], theirs[tuple(there)]
+
+
+def find_shift(ours: Array, theirs: Array, tolerance: float) -> tuple[int, ...] | None:
+    """The smallest shift of the spatial axes, zero included, under which the common part agrees."""
+    rank = ours.ndim - 2
+    if rank not in REACH or theirs.ndim != ours.ndim or theirs.shape[:2] != ours.shape[:2] or not ours.size:
+        return None
+    # Half of each axis must remain, or a sliver could match by chance.
+    reaches = [min(REACH[rank], size // 2) for size in map(min, ours.shape[2:], theirs.shape[2:])]
+    shifts = itertools.product(*[range(-reach, reach + 1) for reach in reaches])
+    for shift in sorted(shifts, key=lambda shift: sum(map(abs, shift))):
+        a, b = overlap(ours, theirs, shift)
+        sample = tuple(slice(None, None, size // 16 + 1) for size in a.shape)  # most shifts fail on a few pixels
+        if a.size and relative_error(a[sample], b[sample]) <= 100 * tolerance and relative_error(a, b) <= tolerance:
+            return shift if np.any(a != a[(..., *[slice(1)] * rank)]) or not any(shift) else None
+    return None

@@ -1,0 +1,195 @@
+"""Writing an equivalent model that other engines read right."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import onnx
+import onnx.inliner
+
+from cvdnn_layers.base import TensorSpec, blame, error
+from cvdnn_onnx.graph import Graph, Node
+from cvdnn_onnx.importer import Source, import_graph, load_model
+from cvdnn_onnx.net import Net
+from cvdnn_onnx.optimize import optimize
+from cvdnn_onnx.runtime.shapes import infer_specs
+from cvdnn_onnx.tools.checking import case_of, with_constants
+from cvdnn_onnx.tools.dialects import misreadings
+from cvdnn_onnx.tools.difference import relative_error
+from cvdnn_onnx.tools.editing import declaration, redeclare, refuse_overwrite, serialized, write_whole
+from cvdnn_onnx.tools.rewriting import Chain, rewrite
+from cvdnn_onnx.tools.subject import Shapes, Subject, spell
+
+
+@dataclass(frozen=True)
+class Change:
+    name: str
+    engines: dict[str, str]  # what each did with the node as it was
+    changes: list[str]
+
+
+@dataclass(frozen=True)
+class Fix:
+    layers: list[Change]
+    other_changes: list[str]  # to declarations and storage
+    error: float  # against the original, as a share of the largest value
+    notes: list[str]
+    model: onnx.ModelProto = field(repr=False, compare=False)
+
+
+def fix(
+    model: Source, output: str | os.PathLike[str] | None = None, opencv4: bool = False, shapes: Shapes = None
+) -> Fix:
+    """Rewrite the ConvTranspose nodes that OpenCV 5, onnxruntime or OpenVINO misread, and on request OpenCV 4.
+
+    The result is run against the original, and only then written to `output`, if that is given.
+    """
+    subject = Subject(model, shapes)
+    if output is not None:
+        refuse_overwrite(output := Path(output).expanduser(), _files(model, subject))
+    subject.require_runnable()
+    flat = subject
+    if any(node.op_type == "ConvTranspose" for function in subject.model.proto.functions for node in _nodes(function)):
+        flat = Subject(onnx.inliner.inline_local_functions(subject.model.inlined()), shapes)
+    fixer = _Fixer(flat, opencv4)
+    fixer.other_changes += ["moved the external weights into the file"] * any(_external(subject))
+    fixer.other_changes += ["inlined the model's functions"] * (flat is not subject)
+    fixer.mend(fixer.proto.graph, flat.graph, flat.specs)
+    fixer.declare()
+    apart = _verify(subject, fixer.proto)
+    if output is not None:
+        write_whole(Path(output), serialized(fixer.proto))
+    return Fix(fixer.changes, fixer.other_changes, apart, subject.notes, fixer.proto)
+
+
+class _Fixer:
+    def __init__(self, subject: Subject, opencv4: bool) -> None:
+        self.subject, self.opencv4, self.proto = subject, opencv4, subject.model.inlined()
+        self.opset = next((entry.version for entry in self.proto.opset_import if entry.domain in ("", "ai.onnx")), 1)
+        self.taken = {name for node in _nodes(self.proto.graph) for name in (node.name, *node.input, *node.output)}
+        self.taken.update(subject.specs)
+        self.changes: list[Change] = []
+        self.other_changes: list[str] = []
+
+    def mend(self, proto: onnx.GraphProto, graph: Graph, outer: Mapping[str, TensorSpec]) -> None:
+        specs, makers = with_constants(graph, outer), {name: node for node in graph.nodes for name in node.outputs}
+        for index, original in reversed(list(enumerate(proto.node))):
+            node = makers.get(original.output[0])
+            if node and node.branches:
+                branches = {attribute.name: attribute.g for attribute in original.attribute}
+                for key, branch in zip(("then_branch", "else_branch"), node.branches):
+                    self.mend(branches[key], branch, specs)
+            elif node and node.type == "Deconvolution":
+                try:
+                    replacement = self.replacement(original, node, graph, specs)
+                except error as fault:
+                    raise blame(node.label, fault) from fault
+                if replacement:
+                    del proto.node[index]
+                    for new in reversed(replacement):
+                        proto.node.insert(index, new)
+                    _drop_if_unread(proto, node.inputs[1])
+
+    def replacement(
+        self, original: onnx.NodeProto, node: Node, graph: Graph, specs: Mapping[str, TensorSpec]
+    ) -> list[onnx.NodeProto]:
+        if (case := case_of(node, specs)) is None:
+            raise error("the shape of its weights is only known in a run, so it cannot be checked or rewritten")
+        engines = {name: does for name, does in misreadings(case).items() if self.opencv4 or name != "OpenCV 4"}
+        if not engines:
+            return []
+        if case.geometry.output_shape:
+            self.pin(node)
+        weights = specs[node.inputs[1]].value
+        if weights is None and self.opencv4:
+            weights = optimize(graph, node.inputs[1:2], False, {}).constants.get(node.inputs[1])
+        chain = Chain(original.input[0], node.name, self.opset, self.taken)
+        self.changes.insert(0, Change(node.name, engines, rewrite(original, chain, case.axes, weights, self.opencv4)))
+        return chain.nodes
+
+    def pin(self, node: Node) -> None:
+        """The pads that output_shape stands for hold at one size only: declare each input size that reaches it."""
+        subject = self.subject
+        if node.inputs[0] not in subject.specs:
+            raise error("its output_shape stands for pads that depend on a size that is only known in a run")
+        for value in [value for value in self.proto.graph.input if value.name in subject.inputs]:
+            spec, axes = subject.inputs[value.name], subject.open_axes(value.name)
+            for axis in range(spec.rank) if axes is None else axes:
+                doubled = spec._replace(shape=tuple(n * 2 if i == axis else n for i, n in enumerate(spec.shape)))
+                x = infer_specs(subject.graph, subject.inputs | {value.name: doubled})[0].get(node.inputs[0])
+                if x.shape[2:] == subject.specs[node.inputs[0]].shape[2:] if x else axis == 0:
+                    continue
+                if value.name in subject.picked:
+                    raise error(
+                        f"its output_shape stands for pads that depend on the size of the input {value.name!r}, "
+                        f"which is dynamic: give the real one, as in --shape {value.name}={spell(spec.shape)}"
+                    )
+                if not value.type.tensor_type.HasField("shape"):
+                    value.CopyFrom(declaration(value.name, spec))
+                if (dim := value.type.tensor_type.shape.dim[axis]).dim_value <= 0:
+                    dim.dim_value = spec.shape[axis]
+                    self.other_changes.append(f"pinned axis {axis} of the input {value.name!r} to {dim.dim_value}")
+
+    def declare(self) -> None:
+        graph, specs = self.proto.graph, self.subject.specs
+        mended = redeclare(graph.input, self.subject.inputs, sized=True)
+        if mended or self.changes:
+            mended += redeclare([*graph.output, *graph.value_info], specs)
+        for value in [*graph.input, *graph.output] if self.opencv4 else ():  # it asserts that each has a shape
+            if not value.type.tensor_type.HasField("shape") and value.name in specs:
+                value.CopyFrom(declaration(value.name, specs[value.name]))
+                mended.append(value.name)
+        if mended:
+            self.other_changes.append(f"corrected the declared shape of {', '.join(map(repr, mended))}")
+
+
+def _verify(subject: Subject, fixed: onnx.ModelProto) -> float:
+    feeds, results = subject.feeds(), []
+    for proto in subject.model.inlined(), onnx.load_from_string(serialized(fixed)):
+        for node in _nodes(proto.graph):  # so that both draw the same numbers
+            random = node.op_type.startswith("Random") or node.op_type in ("Bernoulli", "Multinomial")
+            if random and all(attribute.name != "seed" for attribute in node.attribute):
+                node.attribute.append(onnx.helper.make_attribute("seed", 1.0))
+        with warnings.catch_warnings(action="ignore"):
+            graph = import_graph(load_model(proto))
+        results.append(Net(graph).forward(feeds, list(graph.outputs)))
+    worst = 0.0
+    for name, before, after in zip(subject.graph.outputs, *results):
+        worst = max(worst, relative_error(before, after) if before.shape == after.shape else float("inf"))
+        if worst > (1e-2 if before.dtype.itemsize == 2 else 1e-3):
+            raise error(f"nothing was written, since the rewritten model's output {name!r} is off by {worst:.2g}")
+    return worst
+
+
+def _nodes(graph: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.NodeProto]:
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            yield from _nodes(attribute.g)
+
+
+def _drop_if_unread(graph: onnx.GraphProto, name: str) -> None:
+    read = {name for node in _nodes(graph) for name in node.input} | {value.name for value in graph.output}
+    if name not in read and any(tensor.name == name for tensor in graph.initializer):
+        for values in graph.initializer, graph.input:
+            for index in [index for index, value in enumerate(values) if value.name == name]:
+                del values[index]
+
+
+def _external(subject: Subject) -> Iterator[str]:
+    graph = subject.model.proto.graph
+    tensors = [*graph.initializer]
+    for attribute in [attribute for node in _nodes(graph) for attribute in node.attribute]:
+        tensors += [attribute.t, *attribute.g.initializer]
+    return (entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location")
+
+
+def _files(model: Source, subject: Subject) -> list[Path]:
+    if not isinstance(model, str | os.PathLike):
+        return []
+    path = Path(model).expanduser()
+    return [path, *[path.parent / location for location in set(_external(subject))]]

@@ -1,0 +1,79 @@
+"""Running a model in another engine. That may crash, so this file is also the script of a child process."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+PACKAGES = {"opencv": "cv2", "onnxruntime": "onnxruntime", "openvino": "openvino"}
+PATIENCE = 300  # seconds
+
+
+class Answer(NamedTuple):
+    tensors: dict[str, Any]
+    refusal: str = ""  # also a crash or a hang
+    engine: str = ""  # its name and version
+
+
+def is_installed(engine: str) -> bool:
+    return importlib.util.find_spec(PACKAGES[engine]) is not None
+
+
+def run_here(engine: str, path: str, feeds: Mapping[str, Any], outputs: Sequence[str]) -> Answer:
+    try:
+        if engine == "opencv":
+            import cv2
+
+            engine = f"OpenCV {cv2.__version__}"
+            net = cv2.dnn.readNetFromONNX(path)
+            for name, x in feeds.items():
+                net.setInput(cv2.Mat(x, wrap_channels=False), name)
+            results = net.forward(list(outputs))
+        elif engine == "onnxruntime":
+            os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+            import onnxruntime
+
+            engine = f"onnxruntime {onnxruntime.__version__}"
+            options = onnxruntime.SessionOptions()
+            options.log_severity_level = 4
+            results = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"]).run(outputs, feeds)
+        else:
+            sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # no usage reports
+            import openvino
+
+            engine = f"OpenVINO {openvino.__version__.partition('-')[0]}"
+            found = openvino.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(dict(feeds))
+            results = [found[name] for name in outputs]
+        return Answer(dict(zip(outputs, results, strict=True)), "", engine)
+    except ImportError:
+        raise
+    except Exception as fault:  # each engine has its own exceptions
+        return Answer({}, " ".join(str(fault).split()) or type(fault).__name__, engine)
+
+
+def run_apart(engine: str, path: Path, feeds: Mapping[str, Any], outputs: Sequence[str]) -> Answer:
+    """The same in a child process, which talks through a file beside the model: engines print what they like."""
+    letter = path.with_suffix(".pickle")
+    letter.write_bytes(pickle.dumps((engine, str(path), dict(feeds), list(outputs))))
+    try:
+        child = subprocess.run([sys.executable, "-P", __file__, letter], capture_output=True, timeout=PATIENCE)
+    except subprocess.TimeoutExpired:
+        return Answer({}, f"no answer within {PATIENCE} s")
+    if child.returncode < 0:
+        return Answer({}, f"it crashed: {signal.strsignal(-child.returncode)}")
+    if child.returncode:
+        said = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        return Answer({}, f"it exited with status {child.returncode}: {said}")
+    return Answer(*pickle.loads(letter.read_bytes()))
+
+
+if __name__ == "__main__":
+    letter = Path(sys.argv[1])
+    letter.write_bytes(pickle.dumps(tuple(run_here(*pickle.loads(letter.read_bytes())))))

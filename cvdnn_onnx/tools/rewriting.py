@@ -1,0 +1,102 @@
+"""One ConvTranspose, written in the form that every engine reads alike: explicit pads, and a small output_padding."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from cvdnn_layers.base import Array, error
+from cvdnn_layers.geometry import Axis
+
+FLAT = Axis(size=1, out=1, kernel=1, stride=1, dilation=1, begin=0, end=0)
+# The opset from which these attributes are operands.
+OPERANDS_SINCE = {"Pad": 11, "Slice": 10, "Squeeze": 13, "Unsqueeze": 13}
+
+
+class Chain:
+    """New nodes, each reading the one before."""
+
+    def __init__(self, start: str, stem: str, opset: int, taken: set[str]) -> None:
+        self.last, self.stem, self.opset, self.taken = start, stem, opset, taken
+        self.nodes: list[onnx.NodeProto] = []
+
+    def fresh(self, role: str) -> str:
+        name = f"{self.stem}_{role}"
+        while name in self.taken:
+            name += "_"
+        self.taken.add(name)
+        return name
+
+    def constant(self, role: str, array: Array) -> str:
+        name = self.fresh(role)
+        self.nodes.append(helper.make_node("Constant", [], [name], name, value=numpy_helper.from_array(array)))
+        return name
+
+    def add(self, op: str, operands: Sequence[str] = (), name: str = "", **attributes: Any) -> None:
+        if op in OPERANDS_SINCE and self.opset >= OPERANDS_SINCE[op]:
+            operands = [self.constant(key, np.array(attributes.pop(key), np.int64)) for key in list(attributes)]
+        elif op == "Pad" and self.opset == 1:
+            attributes = {"paddings": attributes["pads"]}
+        output = self.fresh(op.lower())
+        self.nodes.append(helper.make_node(op, [self.last, *operands], [output], name or output, **attributes))
+        self.last = output
+
+
+def rewrite(
+    node: onnx.NodeProto, chain: Chain, axes: Sequence[Axis], weights: Array | None, opencv4: bool
+) -> list[str]:
+    """Fill `chain` with nodes that give the same window at any input size, and say what was done.
+
+    OpenCV 4 also needs two spatial axes, no dilation and even pads.
+    """
+    said, operands = [], list(node.input[1:])
+    lifted = opencv4 and len(axes) == 1
+    dilated = opencv4 and any(axis.span > axis.kernel for axis in axes)
+    if opencv4 and len(axes) == 3:
+        raise error("it is 3-D, which OpenCV 4 cannot run in any form")
+    if opencv4 and weights is None:
+        raise error("its weights depend on the inputs, but OpenCV 4 needs them stored")
+    if lifted or dilated:
+        assert weights is not None
+        dense = np.zeros((*weights.shape[:2], *[axis.span for axis in axes]), weights.dtype)
+        dense[(..., *[slice(None, None, axis.dilation) for axis in axes])] = weights
+        operands[0] = chain.constant("weights", dense[:, :, None] if lifted else dense)
+        said += ["baked the dilation into the kernel"] * dilated + ["made it 2-D, with a height of 1"] * lifted
+    if opencv4:
+        axes = [FLAT] * lifted + [axis._replace(kernel=axis.span, dilation=1) for axis in axes]
+    if lifted:
+        chain.add("Unsqueeze", axes=[2])
+
+    # output_padding must stay below the stride. Each zero pixel after the input gives a stride more to cut from.
+    appended = [max(((axis.begin if opencv4 else 0) - axis.end) // axis.stride, 0) for axis in axes]
+    surplus = [axis.end + count * axis.stride for axis, count in zip(axes, appended)]
+    ends = [axis.begin if opencv4 else max(end, 0) for axis, end in zip(axes, surplus)]
+    pads = [axis.begin for axis in axes] + ends
+    output_padding = [max(end - cut, 0) for end, cut in zip(ends, surplus)]
+    if any(appended):
+        chain.add("Pad", pads=[0] * (len(axes) + 4) + appended)
+        said.append(f"added a Pad of {appended} zeros after the input")
+
+    attributes = {
+        "kernel_shape": [axis.kernel for axis in axes],
+        "strides": [axis.stride for axis in axes],
+        "dilations": [axis.dilation for axis in axes],
+        "pads": pads,
+    } | ({"output_padding": output_padding} if any(output_padding) else {})
+    group = next((attribute.i for attribute in node.attribute if attribute.name == "group"), 1)
+    chain.add("ConvTranspose", operands, node.name, group=group, **attributes)
+    dropped = [attribute.name for attribute in node.attribute if attribute.name in ("auto_pad", "output_shape")]
+    explicit = f"pads {pads}" + f" and output_padding {output_padding}" * any(output_padding)
+    said.insert(0, f"replaced {' and '.join(dropped)} by {explicit}" if dropped else f"set {explicit}")
+
+    if cuts := {axis: cut - end for axis, (end, cut) in enumerate(zip(ends, surplus), 2) if cut > end}:
+        chain.add("Slice", starts=[0] * len(cuts), ends=[-cut for cut in cuts.values()], axes=list(cuts))
+        said.append(f"added a Slice that cuts {list(cuts.values())} from the end of axes {list(cuts)}")
+    if lifted:
+        chain.add("Squeeze", axes=[2])
+    chain.nodes[-1].output[0] = node.output[0]
+    return said

@@ -1,0 +1,155 @@
+"""A model under examination: imported whatever its faults, with a size for every input."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from cvdnn_layers.base import Array, Shape, TensorSpec, error
+from cvdnn_layers.ops.convolution import Convolution
+from cvdnn_onnx.graph import Graph, Node, check_size
+from cvdnn_onnx.importer import Source, import_graph, load_model
+from cvdnn_onnx.net import Net
+from cvdnn_onnx.net.blobs import convert
+from cvdnn_onnx.net.devices import TARGETS
+from cvdnn_onnx.runtime.shapes import infer_specs
+
+# The first input's shape, or shapes by input name or position.
+Shapes = Sequence[int] | Mapping[Any, Sequence[int]] | None
+GUESSES = (64, 224, 48, 256, 28)  # tried in turn for the sizes that nothing tells
+
+
+class Subject:
+    def __init__(self, source: Source, shapes: Shapes = None) -> None:
+        self.model = load_model(source)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            self.graph = import_graph(self.model, lenient=True)
+        self.warnings = [str(warning.message) for warning in caught]
+        self.resize(shapes)
+
+    def resize(self, shapes: Shapes) -> None:
+        """Infer every spec from these shapes, from the declared ones, and from the first guess that the model takes."""
+        keyed = shapes if isinstance(shapes, Mapping) else {} if shapes is None else {0: shapes}
+        self.given = {self.input_name(key): tuple(map(int, shape)) for key, shape in keyed.items()}
+        for name, shape in self.given.items():
+            if (declared := self.graph.inputs[name].shape) is not None and len(declared) != len(shape):
+                raise error(
+                    f"the shape {spell(shape)} has {len(shape)} axes, but the input {name!r} is {spell(declared)}"
+                )
+        self.picked = [name for name in self.graph.inputs if name not in self.given and self.open_axes(name) != []]
+        self.attempts = []
+        for guess in GUESSES:
+            inputs = {name: spec for name in self.graph.inputs if (spec := self._input(name, guess))}
+            self.attempts.append((inputs, *infer_specs(self.graph, inputs)))
+            if not (self.picked and self.attempts[-1][2]):
+                break
+        self.inputs, self.specs, self.refusals = min(self.attempts, key=lambda attempt: len(attempt[2]))
+
+    def input_name(self, key: str | int) -> str:
+        names = list(self.graph.inputs)
+        if isinstance(key, int) and key < len(names):
+            return names[key]
+        if key not in names:
+            which = f"number {key + 1}" if isinstance(key, int) else repr(key)
+            raise error(f"the model has no input {which}: its inputs are {', '.join(map(repr, names)) or 'none'}")
+        return str(key)
+
+    def open_axes(self, name: str) -> list[int] | None:
+        """The axes of an input that the file leaves dynamic; None if it leaves even the rank open."""
+        shape = self.graph.inputs[name].shape
+        return None if shape is None else [axis for axis, size in enumerate(shape) if not isinstance(size, int)]
+
+    def _input(self, name: str, guess: int) -> TensorSpec | None:
+        declared = self.graph.inputs[name]
+        shape: Any = self.given.get(name, declared.shape)
+        if name in self.picked:
+            readers = (node for node in self.graph.nodes if node.inputs[:1] == (name,))
+            fitting = next(filter(None, (fitting_input(node, self.graph.constants, guess) for node in readers)), ())
+            shape = [None] * len(fitting) if shape is None and fitting else shape
+            if shape is None:
+                return None
+            if len(fitting) != len(shape):
+                fitting = (1, 3 if len(shape) == 4 and shape[3] not in (1, 3) else guess, *[guess] * len(shape))
+            shape = [size if isinstance(size, int) else other for size, other in zip(shape, fitting)]
+        return TensorSpec(tuple(shape), declared.dtype)
+
+    @property
+    def notes(self) -> list[str]:
+        """What was assumed of the inputs."""
+        return [
+            f"the input {name!r} is {spell(self.graph.inputs[name].shape)}, so {spell(self.inputs[name].shape)} "
+            "was picked; --shape sets another"
+            if name in self.inputs
+            else f"the input {name!r} declares no shape; --shape sets one"
+            for name in self.picked
+        ]
+
+    def feeds(self, given: Mapping[str, Any] | None = None, seed: int = 0) -> dict[str, Array]:
+        """Inputs on which the model can run: the given ones, which set the shapes, and random ones for the rest.
+
+        Wide integers are usually indices or lengths, so they stay at 0 and 1.
+        """
+        feeds = {
+            name: convert(f"input {name!r}", x, self.graph.inputs[name].dtype) for name, x in (given or {}).items()
+        }
+        if feeds:
+            self.resize(self.given | {name: x.shape for name, x in feeds.items()})
+        self.require_runnable()
+        rng = np.random.default_rng(seed)
+        for name in [name for name in self.graph.inputs if name not in feeds]:
+            if name not in self.inputs:
+                raise error(f"the input {name!r} declares no shape: give one, as in --shape 1,3,224,224")
+            check_size(spec := self.inputs[name])
+            if spec.dtype.kind in "biu":
+                top = 127 if spec.dtype.kind != "b" and spec.dtype.itemsize == 1 else 1
+                values = rng.integers(int(spec.size == 1), top, spec.shape, endpoint=True)
+            else:
+                values = rng.random(spec.shape, np.float32)
+            feeds[name] = np.asarray(values).astype(spec.dtype)
+        return feeds
+
+    def require_runnable(self, at_these_shapes: bool = True) -> None:
+        if problems := [f"{node.label}: {node.problem}" for node in walk(self.graph) if node.problem]:
+            raise error("\n".join(problems))
+        if self.refusals and at_these_shapes:
+            raise error("\n".join([*self.refusals.values(), *self.notes]))
+
+
+def make_net(graph: Graph, target: str = "cpu") -> Net:
+    if target not in ("cpu", "cuda"):
+        raise error(f"the target is {target!r}, but must be cpu or cuda")
+    net = Net(graph)
+    net.setPreferableTarget(TARGETS.index(target.upper()))
+    return net
+
+
+def fitting_input(node: Node, stored: Mapping[str, Any], size: int) -> Shape:
+    """A shape that a convolution with known weights should take, or () for any other node."""
+    weights = stored.get(node.inputs[1]) if isinstance(node.layer, Convolution) and len(node.inputs) > 1 else None
+    if weights is None or (rank := len(weights.shape) - 2) < 1:
+        return ()
+    try:
+        geometry = node.layer.geometry(rank)
+    except error:
+        return ()
+    sizes = [-(-out // stride) for out, stride in zip(geometry.output_shape, geometry.strides)] or [size] * rank
+    return 1, node.layer.channels(weights.shape)[0], *sizes
+
+
+def walk(graph: Graph) -> Iterator[Node]:
+    """Every node, those in branches too."""
+    for node in graph.nodes:
+        yield node
+        for branch in node.branches:
+            yield from walk(branch)
+
+
+def spell(shape: Sequence[int | str | None] | None) -> str:
+    if shape is None:
+        return "of unknown shape"
+    sizes = ["?" if size is None else str(size) for size in shape]
+    return ("x" if all(size.isdecimal() for size in sizes) else " x ").join(sizes) or "scalar"
