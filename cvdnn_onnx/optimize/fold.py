@@ -7,9 +7,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from cvdnn_layers.base import Array, error
-from cvdnn_onnx.graph import Graph
+from cvdnn_layers.base import Array, TensorSpec, error
+from cvdnn_onnx.graph import Graph, Node
 from cvdnn_onnx.limits import LIMITS
+
+AT_ONCE = 4096  # bytes: smaller constants may be shapes, which later nodes need in order to be measured
 
 
 def prune(graph: Graph, outputs: Sequence[str]) -> Graph:
@@ -26,20 +28,43 @@ def prune(graph: Graph, outputs: Sequence[str]) -> Graph:
 
 def fold_constants(graph: Graph, folded: dict[str, Array]) -> Graph:
     """Run the nodes whose operands are all stored. `folded` keeps their results for the next call on this model."""
-    constants, nodes, total = dict(graph.constants), [], 0
+    specs = {name: TensorSpec.of(array) for name, array in graph.constants.items()}
+    nodes, total = [], 0
+    waiting: list[Node] = []  # measured but not yet run, so that a refusal comes before the allocations
+
+    def run(node: Node) -> None:
+        results = node.evaluate([specs[name].value if name else None for name in node.inputs])
+        folded.update((name, np.asarray(y, order="C")) for name, y in zip(node.outputs, results) if name)
+        specs.update((name, TensorSpec.of(folded[name])) for name in node.outputs if name)
+
+    def catch_up() -> None:
+        for node in waiting:
+            run(node)
+        waiting.clear()
+
     for node in graph.nodes:
-        if node.branches or not node.layer.deterministic or any(n and n not in constants for n in node.inputs):
+        if node.branches or not node.layer.deterministic or any(n and n not in specs for n in node.inputs):
             nodes.append(node)
             continue
         names = [name for name in node.outputs if name]
-        if any(name not in folded for name in names):
-            results = node.evaluate([constants.get(name) for name in node.inputs])
-            folded.update((name, np.asarray(y, order="C")) for name, y in zip(node.outputs, results) if name)
-        constants.update((name, folded[name]) for name in names)
-        if (total := total + sum(folded[name].nbytes for name in names)) > LIMITS.plan_bytes:
+        unknown = {i for i, name in enumerate(node.inputs) if name and specs[name].value is None}
+        if all(name in folded for name in names):
+            specs.update((name, TensorSpec.of(folded[name])) for name in names)
+        elif node.layer.data_dependent:
+            catch_up()
+            run(node)
+        else:
+            if not unknown.isdisjoint(node.layer.value_inputs):
+                catch_up()
+            outputs = node.infer([specs[name] if name else None for name in node.inputs])
+            specs.update((name, spec) for name, spec in zip(node.outputs, outputs) if name)
+            (waiting.append if unknown or any(spec.nbytes > AT_ONCE for spec in outputs) else run)(node)
+        if (total := total + sum(specs[name].nbytes for name in names)) > LIMITS.plan_bytes:
             raise error(
                 f"{node.label}: constants reach {total:,} bytes, but the limit is {LIMITS.plan_bytes:,} (see setLimits)"
             )
+    catch_up()
+    constants = {name: spec.value for name, spec in specs.items()}
     return prune(replace(graph, nodes=tuple(nodes), constants=constants), graph.outputs)
 
 
