@@ -68,6 +68,12 @@ def test_a_file_is_binary_protobuf_whatever_its_name(tmp_path, name):
     assert_adds(str(tmp_path / name))
 
 
+def test_names_that_are_not_utf8():
+    latin1 = DATA.replace(b"node", b"n\xf8de").replace(b"stored0", b"stor\xe9d0")
+    assert_adds(latin1)
+    assert list(readNetFromONNX(latin1).getLayerNames()) == [r"n\xf8de"]
+
+
 def test_the_callers_buffer_may_change_after_the_load():
     net = readNetFromONNX(buffer := bytearray(DATA))
     buffer[:] = bytes(len(buffer))

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import io
 import os
 import re
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path, PureWindowsPath
 from typing import Any, BinaryIO, NamedTuple
 
@@ -64,8 +66,8 @@ class Model(NamedTuple):
         """A copy of the model that needs no other file."""
         proto = onnx.ModelProto()
         proto.CopyFrom(self.proto)
-        for tensor in _tensors(proto):
-            if tensor.data_location == TensorProto.EXTERNAL:
+        for tensor in _messages(proto):
+            if isinstance(tensor, TensorProto) and tensor.data_location == TensorProto.EXTERNAL:
                 tensor.CopyFrom(numpy_helper.from_array(self.array(tensor), tensor.name))
         return proto
 
@@ -123,7 +125,7 @@ def load_model(source: Source) -> Model:
         proto = _parse(_read(path), f"the file {path!r}")
         folder, *linked = _folders(Path(path))
         return Model(proto, folder, tuple(linked))
-    data: Any = source.read() if hasattr(source, "read") else source
+    data: Any = source.read() if isinstance(source, io.BufferedIOBase | io.RawIOBase) else source
     if isinstance(data, bytes | bytearray | memoryview) or (isinstance(data, Array) and data.dtype.itemsize == 1):
         view = memoryview(data)  # type: ignore[arg-type]
         flat = view.cast("B") if view.c_contiguous and view.nbytes else view.tobytes()
@@ -147,7 +149,7 @@ def _read(path: str) -> bytes:
             raise error(f"the file {path!r} is over 2 GB, which no ONNX file can be: save the weights as external data")
         return Path(path).read_bytes()
     except FileNotFoundError:
-        raise error(f"the file {path!r} does not exist: no such file as {os.path.abspath(path)!r}") from None
+        raise error(f"no such file: {os.path.abspath(path) if path else path!r} does not exist") from None
     except (OSError, ValueError) as fault:
         raise error(f"the file {path[:300]!r} cannot be read: {getattr(fault, 'strerror', fault)}") from None
 
@@ -158,7 +160,7 @@ def _parse(data: Any, what: str) -> onnx.ModelProto:
         proto.ParseFromString(data)
         # The opsets follow the graph, so a file that is cut between two fields parses, but lacks them.
         if proto.HasField("graph") and (proto.opset_import or proto.ir_version in (1, 2)):
-            return proto
+            return _with_text_names(proto)
         detail = "it imports no opset" if proto.HasField("graph") else "it has no graph"
     except DecodeError as fault:
         detail = str(fault)
@@ -209,12 +211,28 @@ def _from_field(tensor: TensorProto, spec: TensorSpec) -> Array:
     return numpy_helper.to_array(tensor)
 
 
-def _tensors(message: Message) -> Iterator[TensorProto]:
-    """Initializers and attributes, in subgraphs and functions too."""
-    if isinstance(message, TensorProto):
-        yield message
-        return
+def _with_text_names(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """Protobuf gives a name that is not UTF-8 as bytes. Its odd bytes become escapes, so that every name is text."""
+    graph = proto.graph
+    names = [value.name for value in (*graph.input, *graph.node, *graph.output)]
+    if bytes in map(type, chain(names, *(node.output for node in graph.node))):
+        for message in _messages(proto):
+            for field, value in message.ListFields():
+                if field.type == field.TYPE_STRING and isinstance(value, bytes):
+                    setattr(message, field.name, _text(value))
+                elif field.type == field.TYPE_STRING and not isinstance(value, str):
+                    value[:] = [_text(name) for name in value]
+    return proto
+
+
+def _text(name: str | bytes) -> str:
+    return name if isinstance(name, str) else name.decode(errors="backslashreplace")
+
+
+def _messages(message: Message) -> Iterator[Message]:
+    """This message and all within it: subgraphs, functions, attributes and tensors."""
+    yield message
     for field, value in message.ListFields():
         if field.message_type:
             for child in [value] if isinstance(value, Message) else value:
-                yield from _tensors(child)
+                yield from _messages(child)
