@@ -24,12 +24,14 @@ class Seed:
         self.values = dict(self.feeds)
 
     def grow(self):
+        ends = []
         for _ in range(self.pick([1, 1, 2, 3, 4, 6])):
             family = self.pick([CONVOLUTIONS, CONVOLUTIONS, KERNELS, ELEMENTWISE, OTHERS, OTHERS])
             if self.random.random() < 0.15:
+                ends.append(self.x)
                 self.x = self.pick(list(self.values))
             self.attempt(self.pick(family))
-        outputs = dict.fromkeys([self.x, *self.random.sample(list(self.values), self.pick([0, 0, 1]))])
+        outputs = dict.fromkeys([self.x, *ends, *self.random.sample(list(self.values), self.pick([0, 0, 1]))])
         model = graph_model(self.nodes, self.feeds, self.stored, outputs, self.opset)
         if self.random.random() < 0.7:
             for value in model.graph.input:
