@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from cvdnn_layers.base import FLOAT32, Layer, Shape, TensorSpec
@@ -49,12 +50,31 @@ class Epilogue(NamedTuple):
     expression: Expression = (("input", 0),)
     operands: tuple[tuple[int, Shape], ...] = ()
 
+    def after(self, formula: Callable[..., Any], *operands: tuple[int, Shape], constants: Any = ()) -> Epilogue:
+        """The same, applied to `formula(m, result, *operands, *constants)` in place of the head's result."""
+        expression = _preceded(self.expression, len(self.operands), formula, len(operands), constants)
+        return Epilogue(expression, self.operands + operands)
+
     def after_adding(self, index: int, shape: Shape) -> Epilogue:
-        """The same, with one more operand that is first added to the head's result: a bias."""
-        start = (("input", 0), ("input", len(self.operands) + 1), ("add", 0, 1))
-        moved = [2 if term == ("input", 0) else 3 + i for i, term in enumerate(self.expression)]
-        rest = [t if t[0] in ("input", "constant") else (t[0], *[moved[i] for i in t[1:]]) for t in self.expression]
-        return Epilogue(start + tuple(rest) if len(rest) > 1 else start, (*self.operands, (index, shape)))
+        """The same, with a bias first added to the head's result."""
+        return self.after(_biased, (index, shape))
+
+
+def _biased(m: Any, result: Any, bias: Any) -> Any:
+    return result + bias
+
+
+@lru_cache(1024)
+def _preceded(
+    expression: Expression, known: int, formula: Callable[..., Any], added: int, constants: Any
+) -> Expression:
+    inputs = [Term("input", i) for i in range(1 + known + added)]
+    inputs[0] = formula(TRACER, inputs[0], *inputs[1 + known :], *constants)
+    terms: list[Any] = []
+    for primitive, *operands in expression:
+        leaf = inputs[operands[0]] if primitive == "input" else operands[0]
+        terms.append(leaf if primitive in ("input", "constant") else Term(primitive, *[terms[i] for i in operands]))
+    return terms[-1].flatten()
 
 
 class Split(NamedTuple):
@@ -65,28 +85,42 @@ class Split(NamedTuple):
 
 def split(layer: Layer, inputs: Sequence[Any], output: TensorSpec) -> Split | None:
     """Any layer as a head and an epilogue. None if it has an epilogue that one float32 pass cannot compute."""
-    if isinstance(layer, Elementwise):
-        layer = Fused([(layer, tuple(i if spec else None for i, spec in enumerate(inputs)))])
-    if not isinstance(layer, Fused):
+    if isinstance(layer, Fused):
+        specs, members, head = layer.specs(inputs), layer.members, layer.head
+    elif isinstance(layer, Elementwise):
+        specs, members, head = (
+            [*inputs, output],
+            ((layer, tuple([i if x else None for i, x in enumerate(inputs)])),),
+            None,
+        )
+    else:
         return Split(layer, inputs, Epilogue())
-    specs, members, head = layer.specs(inputs), layer.members, layer.head
-    if any(spec.dtype != FLOAT32 for spec in specs[len(inputs) :]) or head and specs[len(inputs)].shape != output.shape:
+    made, rank = len(inputs), output.rank
+    if output.dtype != FLOAT32 or head and specs[made].shape != output.shape:
         return None
-    results = [Term("input", 0)] if head else []
-    operands: dict[tuple[int, Shape], Term] = {}
-    for member, indices in members[len(results) :]:
+    operands: dict[tuple[int, Shape], int] = {}
+    chain = []
+    for member, indices in members[bool(head) :]:
         assert isinstance(member, Elementwise)
-        shapes = iter(member.aligned([specs[i].shape for i in indices if i is not None]))
-        terms: list[Term | None] = []
-        for i in indices:
-            if i is None:
-                terms.append(None)
-                continue
-            shape = next(shapes)
-            if specs[i].dtype != FLOAT32 or (i >= len(inputs) and shape != specs[i].shape):
+        given = [i for i in indices if i is not None]
+        sources = []  # an input of the expression, or ~i for member i's result
+        for i, shape in zip(given, member.aligned([specs[i].shape for i in given])):
+            if specs[i].dtype != FLOAT32 or (i >= made and shape != specs[i].shape):
                 return None
-            key = i, (1,) * (output.rank - len(shape)) + shape
-            known = results[i - len(inputs)] if i >= len(inputs) else operands.get(key)
-            terms.append(known or operands.setdefault(key, Term("input", len(operands) + 1)))
-        results.append(member.formula(TRACER, *terms))
-    return Split(head, inputs[: len(members[0][1])] if head else (), Epilogue(results[-1].flatten(), tuple(operands)))
+            sources.append(
+                ~(i - made)
+                if i >= made
+                else operands.setdefault((i, (1,) * (rank - len(shape)) + shape), len(operands) + 1)
+            )
+        chain.append((member, indices, tuple(sources)))
+    epilogue = Epilogue(_traced(bool(head), tuple(chain)), tuple(operands))
+    return Split(head, inputs[: len(members[0][1])] if head else (), epilogue)
+
+
+@lru_cache(1024)
+def _traced(has_head: bool, chain: tuple[tuple[Elementwise, tuple[int | None, ...], Shape], ...]) -> Expression:
+    results = [Term("input", 0)] if has_head else []
+    for member, indices, sources in chain:
+        terms = (results[~source] if source < 0 else Term("input", source) for source in sources)
+        results.append(member.formula(TRACER, *[i if i is None else next(terms) for i in indices]))
+    return results[-1].flatten()

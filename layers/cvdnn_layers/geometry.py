@@ -47,6 +47,9 @@ class Axis(NamedTuple):
         return (self.kernel - 1) * self.dilation + 1
 
 
+UNIT_AXIS = Axis(1, 1, 1, 1, 1, 0, 0)
+
+
 def per_axis(family: str, values: Sequence[int]) -> Params:
     """`per_axis("stride", [2, 3])` is `{"stride_h": 2, "stride_w": 3}`."""
     return {f"{family}_{axis}": int(value) for axis, value in zip("dhw"[3 - len(values) :], values)}

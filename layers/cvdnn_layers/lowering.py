@@ -44,13 +44,13 @@ class Buffer:
     """Where a C-contiguous tensor lives: `offset` bytes into a slot.
 
     The slots are STORED (see `array`), ARENA, and then the call's inputs and its outputs. The other
-    fields are the planner's.
+    fields are the planner's, but for `address`, where a back end may note where the array lies.
     """
 
-    __slots__ = ("array", "first", "last", "nbytes", "offset", "parent", "slot")
+    __slots__ = ("address", "array", "first", "last", "nbytes", "offset", "parent", "slot")
 
     def __init__(self, slot: int, nbytes: int = 0, first: int = 0, array: Any = None) -> None:
-        self.slot, self.offset, self.array = slot, 0, array
+        self.slot, self.offset, self.array, self.address = slot, 0, array, 0
         self.nbytes, self.first, self.last = nbytes, first, first
         self.parent: Buffer | None = None
 

@@ -2,52 +2,59 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
+from cvdnn_layers.base import FLOAT32, Array, Layer, TensorSpec
+from cvdnn_layers.cpu import gemm, passes, windows
+from cvdnn_layers.cpu.launch import Work
+from cvdnn_layers.cpu.runner import CpuRunner, Workspaces
+from cvdnn_layers.fused import split
+from cvdnn_layers.kernels.team import MOST_OPERANDS
+from cvdnn_layers.lowering import Host, Lowering, Schedule
 
-from cvdnn_layers.base import FAULTS, Array, Layer, TensorSpec, blame
-from cvdnn_layers.lowering import Host, Lowering, Runner, Schedule
+_LOWERINGS: dict[str, Callable[[Work], Lowering | None]] = {
+    name: lowering
+    for names, lowering in {
+        "Convolution Deconvolution": windows.convolution,
+        "MatMul": gemm.matmul,
+        "Gemm": gemm.gemm,
+        "MaxPool AveragePool": windows.pooling,
+        "Resize": windows.resize,
+        "Pad": windows.pad,
+        "Transpose Slice Split Expand Tile DepthToSpace SpaceToDepth": passes.rearrangement,
+        "Concat": passes.concat,
+        "GlobalAveragePool GlobalMaxPool ReduceMean ReduceSum ReduceMax": passes.reduction,
+        "InstanceNormalization GroupNormalization": passes.group_normalization,
+        "LayerNormalization": passes.layer_normalization,
+        "Softmax": passes.softmax,
+    }.items()
+    for name in names.split()
+}
 
 
 class CpuBackend:
     def __init__(self, winograd: bool = True) -> None:
-        self.winograd = winograd
+        self.winograd, self._workspaces = winograd, Workspaces()
 
     def lower(self, layer: Layer, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> Lowering | None:
-        return None
+        if outputs[0].dtype != FLOAT32 or (len(outputs) > 1 and not layer.strided):
+            return None
+        parts = split(layer, inputs, outputs[0])
+        if parts is None or len(parts.epilogue.operands) > MOST_OPERANDS - 8:
+            return None
+        head, own, epilogue = parts
+        lowering = _LOWERINGS.get(head.type) if head else passes.chain
+        data = [spec for i, spec in enumerate(own) if spec and i not in head.value_inputs]
+        if not lowering or any([spec.dtype != FLOAT32 or 0 in spec.shape for spec in (*data, *outputs)]):
+            return None
+        return lowering(Work(head, own, outputs[0], epilogue, len(inputs), self.winograd))
 
     def copy(self, spec: TensorSpec) -> Any:
-        return Host(lambda x: [x], 1)
+        return spec.dtype == FLOAT32 and spec.size and passes.copy(spec) or Host(lambda x: [x], 1)
+
+    def link(self, schedule: Schedule) -> CpuRunner:
+        return CpuRunner(schedule, self._workspaces)
 
     def to_host(self, array: Any) -> Array:
         return array
-
-    def link(self, schedule: Schedule) -> Runner:
-        def run(inputs: Sequence[Any]) -> Any:
-            outputs = [np.empty(spec.shape, spec.dtype) for spec in schedule.outputs]
-            slots, seconds = [None, np.empty(schedule.arena_bytes, np.uint8), *inputs, *outputs], []
-            for call in schedule.calls:
-                start = time.perf_counter()
-                views = [
-                    s and np.ndarray(s.shape, s.dtype, slots[b.slot] if b.slot else b.array, b.offset)
-                    for b, s in zip(call.buffers, call.specs)
-                ]
-                try:
-                    results = call.kernel.function(*views[: call.kernel.inputs])
-                except FAULTS as fault:
-                    raise blame(call.node.label, fault) from fault
-                for view, result in zip(views[call.kernel.inputs :], results):
-                    assert view.shape == result.shape and view.dtype == result.dtype, (
-                        call.node.label,
-                        view.shape,
-                        result.shape,
-                        result.dtype,
-                    )
-                    view[...] = result
-                seconds.append(time.perf_counter() - start)
-            return outputs, lambda: seconds
-
-        return run

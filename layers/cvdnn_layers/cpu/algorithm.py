@@ -1,0 +1,169 @@
+"""A scheme for each of D, H and W, fitted to a layer's channels: the GEMM's rows, tables and packed weights."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from functools import cached_property, lru_cache
+from itertools import accumulate, product
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cvdnn_layers.base import Array
+from cvdnn_layers.cpu.launch import address, ceil_div
+from cvdnn_layers.cpu.schemes import Scheme
+from cvdnn_layers.kernels.boxes import Job, Tap
+from cvdnn_layers.kernels.target import LANES, REGISTERS
+
+# The tile's rows, and how many vectors wide it can be: its sums, one row of inputs and a weight must fit in registers.
+_SPARE = 2 if LANES == 4 else 1  # SSE has no FMA, and needs a register for the product
+TILES = {rows: min((REGISTERS - _SPARE) // (rows + 1), 4 if rows > 2 else 6) for rows in (8, 6, 4, 9, 3, 2, 1)}
+TILES = {rows: width for rows, width in TILES.items() if width > 1}
+CACHE_BYTES = 512 << 10  # what a task may keep in the L2 cache
+_PACKED_AT_ONCE = 1 << 18  # weights
+
+
+def tile_cycles(rows: int, width: int) -> float:
+    """One step of the tile: two FMAs or two loads a cycle, and four cycles of latency."""
+    return max(rows * width / 2, (rows + 2 * width) / 2, 4) + 0.3
+
+
+class _Tables(NamedTuple):
+    jobs: Array
+    taps: Array
+    planes: Array
+    product_rows: Array
+    reads: list[Array]  # for each job, [product, tap]: the index of its weight among the transformed ones
+
+
+class Algorithm:
+    """`channels` and `outputs` are those of one group. Outputs are computed `block` at a time, in tiles of `rows`."""
+
+    def __init__(self, schemes: tuple[Scheme, ...], channels: int, outputs: int) -> None:
+        self.schemes, self.channels, self.outputs = schemes, channels, outputs
+        self.planes = math.prod(len(scheme.offsets) * scheme.form.points for scheme in schemes)
+        self.products = math.prod(len(scheme.products) for scheme in schemes)
+        self.winograd = any(scheme.form.points > 1 for scheme in schemes)
+        self.combined = self.winograd or schemes[-1].phases > 1
+        jobs = Counter({(1, 1): 1})  # how many there are with so many products and taps
+        for scheme in schemes:
+            before, jobs = jobs, Counter()
+            for ((products, taps), count), (reads, alike) in product(before.items(), scheme.classes.items()):
+                jobs[(products * alike, taps * len(reads)) if reads and taps else (1, 0)] += count
+        if (1, 0) in jobs:
+            jobs[1, 0] = 1  # all products without taps share one block of zeros
+        self.jobs = jobs
+        self.rows, self.block = _blocking(tuple(jobs.items()), channels, outputs, self.planes)
+        self.blocks, self.width = ceil_div(outputs, self.block), TILES[self.rows]
+        tiles = {job: ceil_div(job[0] * self.block, self.rows) * count for job, count in jobs.items()}
+        self.tiles = sum(tiles.values())  # in a block
+        self.steps = sum(count * taps for (_, taps), count in tiles.items()) * channels  # of those tiles together
+        self.key = (*[scheme.key for scheme in schemes], channels, outputs)
+
+    @cached_property
+    def name(self) -> str:
+        forms = [scheme.form for scheme in self.schemes if scheme.form.points > 1]
+        phases = math.prod(scheme.phases for scheme in self.schemes)
+        tiles, taps = ("x".join(str(form[i]) for form in forms) for i in (0, 1))
+        method = (
+            f"winograd F({tiles}, {taps})"
+            if forms
+            else "gemm"
+            if self.steps <= self.tiles * self.channels
+            else "direct"
+        )
+        return method + (f", {phases} phases" if phases > 1 else "")
+
+    @cached_property
+    def tables(self) -> _Tables:
+        _, along_h, along_w = self.schemes
+        starts = [[0, *accumulate(map(len, scheme.products))] for scheme in self.schemes]
+        counts, points = [own[-1] for own in starts], along_h.form.points * along_w.form.points
+        alike: dict[Any, list[tuple[int, ...]]] = {}
+        for index in np.ndindex(*[len(scheme.products) for scheme in self.schemes]):
+            reads = tuple(scheme.products[i] for scheme, i in zip(self.schemes, index))
+            alike.setdefault(reads if all(reads) else ((), (), ()), []).append(index)
+        jobs, taps, weights, row = [], list[Tap](), [], 0
+        product_rows = np.zeros([len(scheme.products) for scheme in self.schemes], np.int64)
+        # Jobs that read the same planes come one after another, and find them in the cache.
+        for reads, members in sorted(alike.items()):
+            first_tap, apart = len(taps), self.block * all(reads)
+            for d, h, w in product(*reads):
+                plane = (d[0] * len(along_h.offsets) + h[0]) * len(along_w.offsets) + w[0]
+                taps.append(Tap(plane * points + h[1] * along_w.form.points + w[1], d[2], h[2], w[2]))
+            product_rows[tuple(zip(*members))] = row + np.arange(len(members)) * apart
+            rows = ceil_div(len(members) * apart or self.block, self.rows) * self.rows
+            jobs.append(Job(row, rows, first_tap, len(taps) - first_tap))
+            row += rows
+            if apart:
+                firsts = np.ravel_multi_index(
+                    [[own[i] for i in axis] for own, axis in zip(starts, zip(*members))], counts
+                )
+                within = np.ravel_multi_index(np.indices([len(own) for own in reads]).reshape(3, -1), counts)  # type: ignore[call-overload]
+                weights.append(firsts[:, None] + within)
+        planes = list(product(*[scheme.offsets for scheme in self.schemes]))
+        return _Tables(
+            np.array(jobs, np.int64), np.array(taps, np.int64), np.array(planes, np.int64), product_rows, weights
+        )
+
+    @cached_property
+    def fields(self) -> tuple[int, ...]:
+        """Those of boxes.Problem that hold for any size, after the kernels."""
+        t, schemes = self.tables, self.schemes
+        return (
+            *(address(t.jobs), len(t.jobs), address(t.taps), address(t.planes), len(t.planes), address(t.product_rows)),
+            *(self.channels, self.outputs, self.block, self.blocks),
+            *[value for own in zip(*[(s.step, s.phases, s.halo, s.form.tile) for s in schemes]) for value in own],
+        )
+
+    def pack(self, weights: Array) -> Array:
+        """From (group, output, channel, d, h, w) to (group, block, the order in which the tile reads them)."""
+        groups = len(weights)
+        packed = np.zeros((groups, self.blocks, self.steps * self.rows), np.float32)
+        at_once = max(_PACKED_AT_ONCE // (groups * self.steps * self.rows or 1), 1)
+        for first in range(0, self.blocks, at_once):
+            target, start = packed[:, first : first + at_once], 0
+            count = target.shape[1]
+            part = _zero_padded(weights[:, first * self.block : (first + count) * self.block], 1, count * self.block)
+            part = part.transpose(3, 4, 5, 0, 1, 2)
+            with np.errstate(all="ignore"):
+                for axis, scheme in enumerate(self.schemes):
+                    part = scheme.transform(part, axis)
+            part = part.reshape(-1, groups, count, self.block, self.channels)
+            for reads in self.tables.reads:
+                rows = part[reads].transpose(2, 3, 0, 4, 1, 5).reshape(groups, count, len(reads) * self.block, -1)
+                tiles = ceil_div(rows.shape[2], self.rows)
+                rows = (
+                    _zero_padded(rows, 2, tiles * self.rows).reshape(groups, count, tiles, self.rows, -1).swapaxes(3, 4)
+                )
+                target[:, :, start : (start := start + rows[0, 0].size)] = rows.reshape(groups, count, -1)
+        return packed
+
+
+def _zero_padded(array: Array, axis: int, size: int) -> Array:
+    """The rows that this adds give sums that are never stored, so a NaN cannot spread through them."""
+    missing = size - array.shape[axis]
+    return np.pad(array, [(0, missing * (i == axis)) for i in range(array.ndim)]) if missing else array
+
+
+@lru_cache(1024)
+def _blocking(
+    jobs: tuple[tuple[tuple[int, int], int], ...], channels: int, outputs: int, planes: int
+) -> tuple[int, int]:
+    """The tile's rows and the outputs per block that waste the least. With few outputs, phases fill the rows."""
+
+    def cycles(choice: tuple[int, int]) -> float:
+        (rows, block), width = choice, TILES[choice[0]]
+        tiles = [(ceil_div(products * block, rows) * count, taps) for (products, taps), count in jobs]
+        work = sum(count * (taps * channels * tile_cycles(rows, width) / width + rows) for count, taps in tiles)
+        # Every block reads all of the staged input again, and a large block's sums leave the cache.
+        reread = planes * channels * (2.0 if planes * channels * width * LANES * 4 > CACHE_BYTES else 0.02)
+        sums = sum(count for count, _ in tiles) * rows
+        return ceil_div(outputs, block) * (work + reread + sums * sums / 400)
+
+    choices = [(rows, block) for rows in TILES for block in (rows, 2 * rows, 4 * rows, 1, 2, 4, outputs)]
+    return min(((rows, min(block, outputs)) for rows, block in choices), key=cycles)
+
+
+algorithm_for = lru_cache(2048)(Algorithm)

@@ -1,0 +1,124 @@
+"""Choosing a convolution's algorithm and box, by an estimate of the cycles that they take."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import product
+
+from cvdnn_layers.base import Shape
+from cvdnn_layers.cpu.algorithm import CACHE_BYTES, Algorithm, algorithm_for, tile_cycles
+from cvdnn_layers.cpu.launch import ceil_div
+from cvdnn_layers.cpu.schemes import Scheme
+from cvdnn_layers.kernels.target import LANES
+
+MOST_COMBINED = 110  # vectors that the output transform may hold
+MOST_PIXELS = 768
+FAR_BYTES_PER_CYCLE = 8  # for weights, which come from the last cache or from memory
+
+
+def rounded(size: int) -> int:
+    """Sizes are rounded up to three significant bits, so that a new size seldom needs a new search."""
+    unit = 1 << max(size.bit_length() - 3, 0)
+    return size if size <= 32 else ceil_div(size, unit) * unit
+
+
+def even(grid: Sequence[int], box: Sequence[int], algorithm: Algorithm) -> list[int]:
+    """The smallest box that covers the grid in as few steps. Along W it is whole vectors, if it is not the whole."""
+    sizes = [ceil_div(total, ceil_div(total, size)) for total, size in zip(grid, box)]
+    unit = _width_unit(algorithm)
+    sizes[-1] = min(ceil_div(sizes[-1], unit) * unit, grid[-1])
+    return sizes
+
+
+def _width_unit(algorithm: Algorithm) -> int:
+    dilation = algorithm.schemes[-1].form.dilation
+    return LANES // dilation * dilation * algorithm.width
+
+
+def cycles(algorithm: Algorithm, grid: Sequence[int], box: Sequence[int]) -> float:
+    """For one group."""
+    a, (along_d, along_h, along_w) = algorithm, algorithm.schemes
+    n, d, h, w = box
+    depth, height, width = d + along_d.halo, h + along_h.halo, w + along_w.halo
+    vectors = ceil_div((((n - 1) * depth + d - 1) * height + h - 1) * width + w, LANES)
+    whole, rest = divmod(vectors, a.width)
+    step = whole * tile_cycles(a.rows, a.width) + (rest and tile_cycles(a.rows, rest))
+    weights, staged = a.blocks * a.steps * a.rows * 4, a.planes * a.channels * n * depth * height * width * 4
+    sums = a.tiles * a.rows * vectors * LANES * 4
+    streamed = (weights + staged + sums > CACHE_BYTES * 1.5) * (
+        weights + (staged > CACHE_BYTES * 1.5) * staged * a.blocks
+    )
+    multiply = a.blocks * (a.steps * step + a.tiles * (a.rows * vectors + 12 * (whole + 1)) + 300) + streamed / 100
+    stage = a.channels * a.planes * n * depth * height * (ceil_div(width, LANES) * 3 + (2 if a.winograd else 8))
+    rows_out = n * d * h * along_d.phases * along_h.phases * along_h.form.tile
+    finish = rows_out * (ceil_div(w * along_w.phases * along_w.form.tile, LANES) * 2 + 10)
+    combine = a.combined * (a.products * vectors * 2 + 60 * along_d.phases * along_h.phases)
+    boxes = math.prod(map(ceil_div, grid, box))
+    share = (1 + math.prod(grid) / (boxes * n * d * h * w)) / 2  # the last boxes are smaller
+    return boxes * share * (multiply + stage + a.outputs * (finish + combine)) + weights / FAR_BYTES_PER_CYCLE
+
+
+def _boxes(a: Algorithm, grid: Sequence[int]) -> Iterator[list[int]]:
+    """Boxes whose staged input and sums fit in the cache, or else are about one tile."""
+    tile, unit = a.width * LANES, _width_unit(a)
+    room = min(max(CACHE_BYTES // (4 * (a.planes * a.channels + a.tiles * a.rows)), tile), MOST_PIXELS)
+    _, halo_d, halo_h, halo_w = 0, *[scheme.halo for scheme in a.schemes]
+    for pixels in (room, room * 2) if a.planes > 1 or halo_d or halo_h or halo_w else (room,):
+        widths = {
+            min(grid[3], max(limit // unit, 1) * unit)
+            for limit in (pixels + unit // 2, pixels // (1 + 2 * halo_h + 2 * halo_d))
+        }
+        for w, d in product(sorted(widths), sorted({1, min(grid[1], 1 + 3 * halo_d), min(grid[1], 1 + 7 * halo_d)})):
+            fit = pixels // ((w + halo_w) * (d + halo_d)) - halo_h
+            if fit < grid[2]:
+                for h in {max(fit, 1), max(fit, 0) + 1, max(fit * 3 // 4, 1)}:
+                    yield even(grid, (1, d, h, w), a)
+            else:
+                planes = max(pixels // ((w + halo_w) * (grid[2] + halo_h)), d + halo_d)
+                yield even(grid, (max(planes // (grid[1] + halo_d), 1), planes - halo_d, grid[2], w), a)
+
+
+@lru_cache(4096)
+def choose(
+    options: tuple[tuple[Scheme, ...], ...], channels: int, outputs: int, sizes: Shape, winograd: bool
+) -> tuple[Algorithm, Shape, float]:
+    """The cheapest way to make an output of (batch, d, h, w), and its cycles for each pixel of the grid."""
+    found = []
+    for algorithm in _algorithms(options, channels, outputs, winograd):
+        grid = [sizes[0], *[scheme.grid(size) for scheme, size in zip(algorithm.schemes, sizes[1:])]]
+        # The least that it can cost spares most algorithms the search for a box.
+        floor = algorithm.blocks * algorithm.steps * algorithm.rows * math.prod(grid) / (2 * LANES)
+        found.append(
+            (
+                floor + (algorithm.planes * channels * 3 + algorithm.products * outputs * 2) * math.prod(grid) / LANES,
+                algorithm,
+                grid,
+            )
+        )
+    best: tuple[float, Algorithm, Shape, list[int]] | None = None
+    for floor, algorithm, grid in sorted(found, key=lambda entry: entry[0]):
+        if best and floor > best[0]:
+            break
+        for box in dict.fromkeys(map(tuple, _boxes(algorithm, grid))):
+            cost = cycles(algorithm, grid, box)
+            if not best or cost < best[0]:
+                best = cost, algorithm, box, grid
+    assert best
+    return best[1], best[2], best[0] / math.prod(best[3])
+
+
+@lru_cache(512)
+def _algorithms(
+    options: tuple[tuple[Scheme, ...], ...], channels: int, outputs: int, winograd: bool
+) -> list[Algorithm]:
+    def allowed(d: Scheme, h: Scheme, w: Scheme) -> bool:
+        points = h.form.points * w.form.points
+        if points == 1:
+            return d.form.points == 1
+        # Two axes are transformed at most: with three, the weights outgrow the caches and the rounding error grows.
+        # A transform along H alone would need W's stride, so W comes first.
+        return winograd and d.form.points == 1 and w.form.points > 1 and points * w.phases <= MOST_COMBINED
+
+    return [algorithm_for(schemes, channels, outputs) for schemes in product(*options) if allowed(*schemes)]

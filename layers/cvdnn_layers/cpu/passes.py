@@ -1,0 +1,173 @@
+"""Lowerings that are one or two plain passes over memory: elementwise chains, copies, reductions, normalizations."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from cvdnn_layers.base import FLOAT32, Shape, TensorSpec
+from cvdnn_layers.cpu.launch import (
+    LONGEST_AXIS,
+    Launch,
+    Work,
+    address,
+    cut_rows,
+    flat,
+    float_bits,
+    indices_of,
+    kinds_of,
+    merge_axes,
+    padded,
+    strides_of,
+)
+from cvdnn_layers.expression import Expression
+from cvdnn_layers.fused import Epilogue
+from cvdnn_layers.kernels.formulas import RANK, STRIDED
+from cvdnn_layers.kernels.statistics import Extents, statistics
+from cvdnn_layers.kernels.strided import elementwise
+from cvdnn_layers.kernels.target import LANES
+from cvdnn_layers.lowering import Lowering, Step
+
+_COPY = (("input", 1),)
+_NOTHING = np.empty(1, np.float32)
+
+
+def _pass(
+    shape: Sequence[int], expression: Expression, strides: Sequence[Sequence[int]], offsets: Sequence[int] = ()
+) -> Launch | None:
+    """`strides` and `offsets` are those of the expression's operands, and then the output's."""
+    sizes, views = merge_axes(shape, strides)
+    if not sizes:
+        sizes, views = [1], [[1] for _ in strides]
+    if len(sizes) > RANK:
+        return None
+    if len(sizes) > 1 and sizes[-1] * 4 <= min(sizes[-2], LANES):  # rows so short that a scatter is the lesser evil
+        for own in (sizes, *views):
+            own[-2:] = own[-1], own[-2]
+    if max([abs(own[-1]) for own in views]) * LANES >= LONGEST_AXIS:
+        return None
+    kinds = kinds_of(views)
+    tasks, count, cycles = cut_rows(
+        math.prod(sizes[:-1]), sizes[-1], len(expression) + 2 + 2 * LANES * kinds.count(STRIDED)
+    )
+    arguments = (
+        *tasks,
+        *padded(sizes, RANK, 1),
+        *flat([padded(own, RANK) for own in views]),
+        *(offsets or [0] * len(views)),
+    )
+    return Launch.of(elementwise, (expression, kinds), arguments, count, cycles)
+
+
+def _steps(
+    algorithm: str, *steps: tuple[Launch | None, Sequence[int]], temporaries: Sequence[TensorSpec] = ()
+) -> Lowering | None:
+    return (
+        Lowering(algorithm, [Step(*step) for step in steps], temporaries)
+        if all([launch for launch, _ in steps])
+        else None
+    )
+
+
+def _apply(work: Work, shape: Shape, epilogue: Epilogue) -> tuple[Launch | None, Sequence[int]]:
+    strides = [*[strides_of(own) for _, own in epilogue.operands], strides_of(shape)]
+    return _pass(shape, epilogue.expression, strides), (*indices_of(epilogue), work.result)
+
+
+def chain(work: Work) -> Lowering | None:
+    return _steps("elementwise", _apply(work, work.output.shape, work.epilogue))
+
+
+def copy(spec: TensorSpec) -> Launch | None:
+    return _pass((spec.size,), _COPY, [[1], [1]])
+
+
+def rearrangement(work: Work) -> Lowering | None:
+    """The layer's own NumPy views, taken of an array that is never read, tell the strides."""
+    layer, (x, *others) = work.head, work.inputs
+    ghost = np.lib.stride_tricks.as_strided(_NOTHING, x.shape, [4 * stride for stride in strides_of(x.shape)])
+    views = (layer.reference if layer.strided else layer.view)(ghost, *[spec and spec.value for spec in others])
+    steps = []
+    for result, view in enumerate(views if isinstance(views, list) else [views], work.result):
+        strides, offset = [stride // 4 for stride in view.strides], (address(view) - address(_NOTHING)) // 4
+        steps.append((_pass(view.shape, _COPY, [strides, strides_of(view.shape)], (offset, 0)), (0, result)))
+    return _steps("strided copy", *steps)
+
+
+def concat(work: Work) -> Lowering | None:
+    strides, axis = strides_of(work.output.shape), work.head.axis
+    starts = accumulate([spec.shape[axis] * strides[axis] for spec in work.inputs], initial=0)
+    steps = [
+        (_pass(spec.shape, _COPY, [strides_of(spec.shape), strides], (0, start)), (i, work.result))
+        for i, (spec, start) in enumerate(zip(work.inputs, starts))
+    ]
+    return _steps("strided copy", *steps)
+
+
+def _statistics(name: str, shape: Shape, first: int, stop: int, mean: bool = True, epsilon: float = 0.0) -> Launch:
+    """Over the axes from `first` up to `stop`."""
+    outer, length, inner = math.prod(shape[:first]), math.prod(shape[first:stop]), math.prod(shape[stop:])
+    vectors = length / LANES + 4 if inner == 1 else length
+    tasks, count, cycles = cut_rows(outer, inner, vectors * {"moments": 3, "softmax": 12}.get(name, 2))
+    extents = Extents(length, inner, float_bits(1 / length if mean else 1), float_bits(epsilon))
+    return Launch.of(statistics, (name, inner == 1), (*tasks, *extents), count, cycles)
+
+
+def reduction(work: Work) -> Lowering | None:
+    layer, x = work.head, work.inputs[0]
+    axes = range(2, x.rank) if layer.type.startswith("Global") else layer.reduced_axes(*work.inputs)
+    if not axes or axes[-1] - axes[0] >= len(axes):
+        return None
+    launch = _statistics(
+        "max" if "Max" in layer.type else "sum", x.shape, axes[0], axes[-1] + 1, "Sum" not in layer.type
+    )
+    return _steps("reduction", (launch, (0, work.result)))
+
+
+def _two_passes(
+    work: Work, shape: Shape, first: int, stop: int, name: str, formula: Any, *operands: tuple[int, Shape]
+) -> Lowering | None:
+    """Two statistics over some axes of the input, seen in this shape, and then `formula` and the epilogue."""
+    reduced = shape[:first] + (1,) * (stop - first) + shape[stop:]
+    results = (work.result + 1, reduced), (work.result + 2, reduced)
+    epilogue = work.epilogue.after(formula, (0, shape), *results, *operands)
+    launch = _statistics(name, shape, first, stop, epsilon=getattr(work.head, "epsilon", 0.0))
+    steps = (launch, (0, work.result + 1, work.result + 2)), _apply(work, shape, epilogue)
+    return _steps(f"{name}, then elementwise", *steps, temporaries=[TensorSpec(reduced, FLOAT32)] * 2)
+
+
+def _normalized(m: Any, _: Any, x: Any, mean: Any, inverse: Any, scale: Any, *bias: Any) -> Any:
+    return sum(bias, (x - mean) * (inverse * scale))
+
+
+def _exponentiated(m: Any, _: Any, x: Any, peak: Any, inverse: Any) -> Any:
+    return m.exp(x - peak) * inverse
+
+
+def group_normalization(work: Work) -> Lowering | None:
+    shape = work.output.shape
+    groups = work.head.groups(shape[1])
+
+    def grouped(own: Shape) -> Shape:
+        """The channels as (group, channel within it)."""
+        return own[0], *((groups, own[1] // groups) if own[1] > 1 else (1, 1)), *own[2:]
+
+    stored = [(i, grouped((1, work.inputs[i].size, *[1] * (len(shape) - 2)))) for i in (1, 2)]
+    epilogue = work.epilogue._replace(operands=tuple([(i, grouped(own)) for i, own in work.epilogue.operands]))
+    return _two_passes(
+        work._replace(epilogue=epilogue), grouped(shape), 2, len(shape) + 1, "moments", _normalized, *stored
+    )
+
+
+def layer_normalization(work: Work) -> Lowering | None:
+    shape = work.output.shape
+    stored = [(i, tuple(padded(spec.shape, len(shape), 1))) for i, spec in enumerate(work.inputs) if i and spec]
+    return _two_passes(work, shape, work.head.axis % len(shape), len(shape), "moments", _normalized, *stored)
+
+
+def softmax(work: Work) -> Lowering | None:
+    return _two_passes(work, work.head.extents(work.output.shape), 1, 2, "softmax", _exponentiated)
