@@ -229,6 +229,8 @@ def _scaled(m: Any, product: Any, *rest: Any) -> Any:
 
 
 def gemm(work: Work) -> Lowering | None:
+    if work.output.rank != 2:
+        return None
     layer, (a, b, c), (rows, columns) = work.head, (*work.inputs, None)[:3], work.output.shape
     addend = [(2, tuple(padded(c.shape, 2, 1)))] if c and layer.beta else []
     epilogue = work.epilogue.after(_scaled, *addend, constants=(layer.alpha, layer.beta))
