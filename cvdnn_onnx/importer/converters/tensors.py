@@ -68,13 +68,14 @@ def resize(node: OnnxNode) -> Params:
     if node.type == "Resize" and node.opset >= 11:
         return as_written(node)
     scales: Any = node.take("scales")
+    rounding = "floor" if node.type == "Upsample" else "opset_10"
     if "width_scale" in node.attributes:
         scales = 1, 1, node.take("height_scale"), node.take("width_scale")
     node.type, node.inputs = "Resize", [node.inputs[0], "", *node.inputs[1:]]
     if scales is not None:
         node.add_input(2, np.array(scales, np.float32))
     mode = node.take("mode", "nearest").replace("bilinear", "linear")
-    return {"mode": mode, "coordinate_transformation_mode": "asymmetric", "nearest_mode": "opset_10"}
+    return {"mode": mode, "coordinate_transformation_mode": "asymmetric", "nearest_mode": rounding}
 
 
 @converter("BatchNormalization")

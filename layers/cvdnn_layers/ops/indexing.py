@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from cvdnn_layers.base import Array, Layer, Shape, TensorSpec, error, register
-from cvdnn_layers.ops.operands import INT64, Checked, along, axis_index, check_same_type
+from cvdnn_layers.ops.operands import INT64, Checked, along, axis_index, check_rank, check_same_type, scalar
 
 _REDUCTIONS = {"none": None, "add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum, "mean": np.add}
 
@@ -127,6 +127,7 @@ class ScatterElements(Scattering, GatherElements):
 
 @register("ScatterND")
 class ScatterND(Scattering, GatherND):
+    allowed: ClassVar[Any] = Scattering.allowed
     fewest_coordinates = 0
 
     def reference(self, x: Array, indices: Array, *others: Any) -> Array:
@@ -134,6 +135,21 @@ class ScatterND(Scattering, GatherND):
             return super().reference(x, indices, *others)
         # Without coordinates, every update is for the whole tensor.
         return super().reference(x[None], np.zeros((*indices.shape[:-1], 1), INT64), *others)[0]
+
+
+@register("Trilu")
+class Trilu(Layer):
+    """Keeps each matrix's upper or lower triangle, from the diagonal that the optional second operand gives."""
+
+    upper: int = 1
+
+    def infer(self, x: TensorSpec, diagonal: TensorSpec | None = None) -> list[TensorSpec]:
+        check_rank("the input", x, 2)
+        return [TensorSpec(x.shape, x.dtype)]
+
+    def reference(self, x: Array, diagonal: Array | None = None) -> Array:
+        k = 0 if diagonal is None else min(max(scalar("k", diagonal), -x.shape[-2]), x.shape[-1])
+        return (np.triu if self.upper else np.tril)(x, k) if x.size else x
 
 
 @register("NonZero")

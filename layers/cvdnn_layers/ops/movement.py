@@ -12,6 +12,7 @@ import numpy as np
 from cvdnn_layers.base import Array, Layer, Shape, TensorSpec, error, register
 from cvdnn_layers.ops.elementwise import broadcast
 from cvdnn_layers.ops.operands import (
+    INT64,
     POSITIVE,
     Checked,
     axis_index,
@@ -82,14 +83,13 @@ class Slice(Arranging):
 
 
 class Repeating(Arranging):
-    value_inputs = (1,)
-
     def is_view(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> bool:
         return inputs[0].size == outputs[0].size
 
 
 @register("Expand")
 class Expand(Repeating):
+    value_inputs = (1,)
     strided = True
 
     def output_shape(self, x: Shape, shape: Array) -> Shape:
@@ -187,7 +187,7 @@ class Split(Checked):
             if part * (count - 1) > total:
                 raise error(f"axis {self.axis} has size {total}, which cannot be cut into {count} equal parts")
             return [part] * (count - 1) + [total - part * (count - 1)]
-        sizes = integers("split", split)
+        sizes = integers("split", split.astype(INT64))  # opset 1 gives them in the input's type
         if len(sizes) != count or min(sizes) < 0 or sum(sizes) != total:
             raise error(f"split is {sizes}, but must be {count} sizes that add up to the {total} of axis {self.axis}")
         return sizes

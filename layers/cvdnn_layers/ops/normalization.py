@@ -48,6 +48,7 @@ class BatchNormalization(Normalizing):
     """Operands: the input, scale, bias, mean and variance.
 
     The last four hold a value per channel or, as opset 7's `spatial=0` has it, per element of a sample.
+    Training also gives the running mean and variance, and then the batch's own.
     """
 
     epsilon: float = 1e-5
@@ -62,18 +63,18 @@ class BatchNormalization(Normalizing):
         check_rank("the input", x, 1)
         shapes = [x.shape[1:2] or (1,), x.shape[1:]][: 1 if self.training_mode else 2]
         _check_per_channel(x, shapes, scale=scale, bias=bias, mean=mean, variance=variance)
-        return [TensorSpec(s.shape, s.dtype) for s in ((x, mean, variance) if self.training_mode else (x,))]
+        return [TensorSpec(s.shape, s.dtype) for s in ((x, *[mean, variance] * 2) if self.training_mode else (x,))]
 
     def reference(self, x: Array, *stored: Array) -> list[Array]:
         scale, bias, mean, variance = [widened(v).reshape(v.shape + (1,) * (x.ndim - 1 - v.ndim)) for v in stored]
-        running = []
+        statistics = []
         if self.training_mode:
-            _, *seen = _moments(widened(x), (0, *range(2, x.ndim)))
-            for old, new in zip(stored[2:], seen):
-                running.append((old * self.momentum + new.ravel() * (1 - self.momentum)).astype(old.dtype))
-            mean, variance = seen
+            _, mean, variance = _moments(widened(x), (0, *range(2, x.ndim)))
+            for kept in self.momentum, 0:
+                for old, new in zip(stored[2:], (mean, variance)):
+                    statistics.append((old * kept + new.ravel() * (1 - kept)).astype(old.dtype))
         y = (x - mean) * (scale / np.sqrt(variance + self.epsilon)) + bias
-        return [y.astype(x.dtype, copy=False), *running]
+        return [y.astype(x.dtype, copy=False), *statistics]
 
 
 @register("InstanceNormalization")

@@ -68,8 +68,8 @@ class Pad(Checked):
         shape = [size + begin + end for size, (begin, end) in zip(x.shape, widths)]
         if self.mode == "constant" or 0 in shape:
             y = np.full(shape, self.fill(*specs))
-            kept = x[..., *[slice(max(-b, 0), max(size + min(e, 0), 0)) for size, (b, e) in zip(x.shape, widths)]]
-            y[..., *[slice(max(b, 0), max(b, 0) + size) for size, (b, _) in zip(kept.shape, widths)]] = kept
+            kept = x[tuple(slice(max(-b, 0), max(size + min(e, 0), 0)) for size, (b, e) in zip(x.shape, widths))]
+            y[tuple(slice(max(b, 0), max(b, 0) + size) for size, (b, _) in zip(kept.shape, widths))] = kept
             return y
         sources = self.sources(*specs)
         for axis in sorted(range(x.ndim), key=lambda axis: sum(widths[axis])):  # crops first, to stay small

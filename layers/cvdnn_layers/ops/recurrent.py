@@ -105,7 +105,8 @@ class RNN(Checked):
 
     def reference(self, *inputs: Any) -> list[Array]:
         outputs = [np.zeros(spec.shape, spec.dtype) for spec in self.infer(*specs_of(*inputs))]
-        x, w, r, b, lengths, *initial, peepholes = [v if v is None else widened(v) for v in (*inputs, *[None] * 5)[:8]]
+        operands: list[Any] = [x if x is None else widened(x) for x in inputs] + [None] * (8 - len(inputs))
+        x, w, r, b, lengths, *initial, peepholes = operands
         y, *finals = outputs
         if self.layout:
             x, y = x.swapaxes(0, 1), np.moveaxis(y, 0, 2)
@@ -131,7 +132,7 @@ class RNN(Checked):
                     y[t, side] = np.where(running, following[0], 0)
                     states = [np.where(running, new, old) for new, old in zip(following, states)]
             for final, state in zip(finals, states):
-                final[side] = state
+                final[side] = state if lengths is None else np.where(lengths[:, None], state, 0)  # as onnxruntime
         return outputs
 
     def flops(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> int:

@@ -39,9 +39,10 @@ _COORDINATES: dict[str, Callable[[Array, Stretch], Array]] = {
     "tf_half_pixel_for_nn": lambda i, a: (i + 0.5) / a.scale,
     "tf_crop_and_resize": _crop,
 }
+_HALF = 0.5 + 1e-6  # a tie that rounding has nudged is still a tie
 _ROUNDINGS: dict[str, Callable[[Array, float], Array]] = {
-    "round_prefer_floor": lambda x, scale: np.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x, scale: np.floor(x + 0.5),
+    "round_prefer_floor": lambda x, scale: np.ceil(x - _HALF),
+    "round_prefer_ceil": lambda x, scale: np.floor(x + _HALF),
     "floor": lambda x, scale: np.floor(x),
     "ceil": lambda x, scale: np.ceil(x),
     "opset_10": lambda x, scale: np.ceil(x) if scale < 1 else np.floor(x),

@@ -1,4 +1,4 @@
-"""GridSample."""
+"""GridSample, and the grids that it samples at."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from cvdnn_layers.base import Array, TensorSpec, error, register
-from cvdnn_layers.ops.operands import FLAG, Checked, check_floating, widened
+from cvdnn_layers.ops.operands import FLAG, Checked, check_floating, integers, widened
 from cvdnn_layers.ops.resize import FILTERS, saturated
 
 
@@ -72,3 +72,28 @@ class GridSample(Checked):
     def flops(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> int:
         taps = 2 * FILTERS[self.mode][0] if self.mode in FILTERS else 0
         return 2 * outputs[0].size * taps ** (outputs[0].rank - 2)
+
+
+@register("AffineGrid")
+class AffineGrid(Checked):
+    """Operands: one affine matrix per sample, and an image's shape. ONNX's own definition fails on a batch of 1."""
+
+    align_corners: int = 0
+    allowed = {"align_corners": FLAG}
+    value_inputs = (1,)
+
+    def infer(self, theta: TensorSpec, size: TensorSpec) -> list[TensorSpec]:
+        shape = integers("size", size.value)
+        rank = len(shape) - 2
+        if rank not in (2, 3) or theta.shape != (shape[0], rank, rank + 1):
+            raise error(f"theta has shape {theta.shape} and size is {shape}, but 2-D needs (N, 2, 3) and 3-D (N, 3, 4)")
+        return [TensorSpec((shape[0], *shape[2:], rank), theta.dtype)]
+
+    def reference(self, theta: Array, size: Array) -> Array:
+        sizes, rank = size.tolist()[2:], theta.shape[1]
+        columns = widened(theta).reshape(len(theta), *[1] * rank, rank, rank + 1)
+        grid = np.zeros((len(theta), *sizes, rank), columns.dtype) + columns[..., rank]
+        for i, count in enumerate(sizes[::-1] if grid.size else ()):
+            centres = np.linspace(-1, 1, count) * (1 if self.align_corners else 1 - 1 / count)
+            grid += centres.reshape(count, *[1] * (i + 1)) * columns[..., i]
+        return grid.astype(theta.dtype, copy=False)
