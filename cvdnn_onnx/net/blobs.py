@@ -26,7 +26,7 @@ def convert(what: str, value: Any, dtype: np.dtype | None = None) -> Array:
         found = f"an array of {array.dtype.name}" if array.ndim else reprlib.repr(value)
         raise error(f"{what} is {found}, but must be an array of real numbers (not None, strings or complex values)")
     with np.errstate(invalid="ignore"):
-        result = np.require(array, dtype, "CA")
+        result = np.require(array, dtype, ("C", "A"))
     if dtype.kind in "biu" and array.dtype != dtype and (lost := result != array).any():
         raise error(f"{what} holds {array[lost][0]} as {array.dtype.name}, which does not fit its type, {dtype}")
     return result
@@ -72,7 +72,8 @@ class Port:
     def hint(self, shape: Shape) -> str:
         """A guess at the mistake behind a refused shape, as a sentence to append."""
         rank, colours = len(self.declared) or 4, (self.channels,) if self.channels else COLOURS
-        if rank == 4 and (len(shape) == 3 and shape[2] in COLOURS or len(shape) == 2 and self.declared):
+        image = len(shape) == 3 and shape[2] in COLOURS and (self.declared or shape[0] not in COLOURS)
+        if rank == 4 and (image or len(shape) == 2 and self.declared):
             remedy = "use blobFromImage" if self.channel_axis == 1 else "give it the shape (1, height, width, channels)"
             return f". It looks like an image, not a blob: {remedy}"
         if self.declared and len(shape) == rank - 1:

@@ -110,12 +110,10 @@ class Net(Inspection):
         try:
             results = program.run(feeds, trace)
         except error as refusal:
-            hints = [
-                port.hint(feeds[name].shape) for name, port in ports.items() if name in feeds and not port.channels
-            ]
-            if not any(hints[:1]):
-                raise
-            raise error(f"{refusal}{hints[0]}") from refusal.__cause__
+            for name, x in feeds.items():  # without declared channels, a layer is the first to meet a wrong layout
+                if not ports[name].channels and str(x.shape) in str(refusal) and (hint := ports[name].hint(x.shape)):
+                    raise error(f"{refusal}{hint}") from refusal.__cause__
+            raise
         self._thread.trace = trace
         if cuda and not any(map(on_device, feeds.values())):
             results = [engine.backend.to_host(y) for y in results]

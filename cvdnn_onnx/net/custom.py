@@ -13,7 +13,7 @@ from typing import Any
 from cvdnn_layers.base import FLOAT32, Array, Layer, Params, TensorSpec, error
 from cvdnn_onnx.importer.registry import OnnxNode, find
 from cvdnn_onnx.net.blobs import convert
-from cvdnn_onnx.net.names import ONNX_OPS
+from cvdnn_onnx.net.names import CUSTOM, ONNX_OPS
 
 _CLASSES: dict[str, list[Any]] = {}  # as in OpenCV, a later class hides an earlier one until it is unregistered
 
@@ -41,7 +41,8 @@ def builders() -> dict[str, Callable[[OnnxNode], Layer]]:
 def _build(layer_type: str, cls: Any, node: OnnxNode) -> Layer:
     converter = find(node.type, node.opset) if layer_type in ONNX_OPS else None
     params = converter(node) if converter else {name: node.take(name) for name in list(node.attributes)}
-    return CustomLayer(cls, layer_type, params, node.inputs, node.constants)
+    node.type = CUSTOM + layer_type
+    return CustomLayer(cls, node.type, params, node.inputs, node.constants)
 
 
 class CustomLayer(Layer):

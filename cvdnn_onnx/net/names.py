@@ -41,11 +41,12 @@ OPENCV_TYPES = {
     for ours in all_ours.split()
 }
 ONNX_OPS = {"Convolution": "Conv", "Deconvolution": "ConvTranspose"}  # our other types are named as in ONNX
+CUSTOM = "custom "  # starts the type of a user's layer, lest a rewrite or a fast path take it for ours of that name
 MOST_LISTED = 12
 
 
 def opencv_type(node: Node) -> str:
-    return OPENCV_TYPES.get(node.type, node.type)
+    return OPENCV_TYPES.get(node.type, node.type.removeprefix(CUSTOM))
 
 
 def listing(names: Collection[str]) -> str:

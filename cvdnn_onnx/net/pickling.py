@@ -49,7 +49,7 @@ def _store_graph(graph: Graph) -> dict[str, Any]:
 
 def _restore_graph(data: dict[str, Any]) -> Graph:
     # Out-of-band buffers, as Dask sends them, can arrive at any address.
-    constants = {name: np.require(array, requirements="CA") for name, array in data["constants"].items()}
+    constants = {name: np.require(array, requirements=("C", "A")) for name, array in data["constants"].items()}
     inputs = {name: Declared(np.dtype(found["dtype"]), found["shape"]) for name, found in data["inputs"].items()}
     return Graph(tuple(_restore_node(node, constants) for node in data["nodes"]), inputs, data["outputs"], constants)
 

@@ -12,7 +12,7 @@ from cvdnn_onnx.importer import Source, import_graph, load_model
 from cvdnn_onnx.net import custom
 from cvdnn_onnx.net.blobs import convert
 from cvdnn_onnx.net.calls import Net
-from cvdnn_onnx.net.names import ONNX_OPS
+from cvdnn_onnx.net.names import CUSTOM, ONNX_OPS
 
 OTHER_FORMATS = (".caffemodel", ".prototxt", ".pb", ".pbtxt", ".tflite", ".t7", ".net", ".weights", ".cfg", ".xml")
 # What OpenCV adds to a layer's dict for its own use.
@@ -48,13 +48,15 @@ def createLayer(type: str, params: Mapping[str, Any] | None = None, blobs: Seque
         raise error("createLayer takes a layer type's name, a dict of parameters and a list of blobs")
     user_class = custom.registered(type)
     spellings = {name.lower(): name for name in LAYERS} | {op.lower(): ours for ours, op in ONNX_OPS.items()}
-    type = type if user_class else spellings.get(type.lower(), type)
+    type = CUSTOM + type if user_class else spellings.get(type.lower(), type)
     constants = {}
     for i, blob in enumerate(blobs):
         array = convert(f"blob {i}", blob)
         keeps_type = array.dtype.kind in "biu" and type not in ONNX_OPS  # shapes and indices
         constants[f"blob{i}"] = array.astype(array.dtype if keeps_type else FLOAT32)
     params = {key: value for key, value in (params or {}).items() if key not in BOOKKEEPING}
+    if "auto_pad" in params and "adj" in params:  # only OpenCV 5 writes both, and its adj is ONNX's attribute
+        params["output_padding"] = params.pop("adj")
     inputs = ["input", *constants]
     layer = custom.CustomLayer(user_class, type, params, inputs, constants) if user_class else create(type, params)
     node = Node.of("layer", layer, inputs, ["output"])

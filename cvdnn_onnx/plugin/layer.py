@@ -49,11 +49,14 @@ class OpenCVLayer:
         self.getMemoryShapes, self.forward = _guarded(self._shapes), _guarded(self._forward)
 
     def _shapes(self, inputs: Sequence[Sequence[int]]) -> list[list[int]]:
-        """It refuses nothing, since OpenCV also asks with made-up sizes. `forward` refuses."""
+        """It leaves refusing to `forward`, since OpenCV 4 also asks at import, with 0 for each undeclared size."""
         found, shape = _BY_KEY[self.key], inputs[0]
-        return [np.maximum(np.resize(shape, len(found.scale)) * found.scale + found.offset, 1).tolist()]
+        sizes = np.resize(shape, len(found.scale)) * found.scale + found.offset
+        return [(np.maximum(sizes, 1) if min(shape) > 0 else sizes).tolist()]
 
     def _forward(self, inputs: Sequence[Array]) -> list[Array]:
+        if vars(_pending):  # OpenCV 4 can carry on after a failed getMemoryShapes
+            return []
         y = _BY_KEY[self.key].net.forward(np.asarray(inputs[-1])).astype(inputs[0].dtype, copy=False)
         # OpenCV would take a bare rank-3 array for an image.
         return [import_cv2(LAYER_TYPE).Mat(y, wrap_channels=False)] * len(inputs)

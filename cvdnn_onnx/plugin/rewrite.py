@@ -34,6 +34,9 @@ def replace_deconvolutions(model: Model, opencv5: bool) -> tuple[onnx.ModelProto
         proto = onnx.inliner.inline_local_functions(proto)
     made = _rewrite(proto.graph, {}, proto.opset_import, opencv5)
     _drop_unread(proto.graph)
+    for output in () if opencv5 else proto.graph.output:  # 4.x asserts that each has a type and a shape, of any kind
+        output.type.tensor_type.elem_type = output.type.tensor_type.elem_type or TensorProto.FLOAT
+        output.type.tensor_type.shape.SetInParent()
     return proto, made
 
 
