@@ -1,0 +1,80 @@
+"""A Net as a stored format."""
+
+import copy
+import io
+import pickle
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper
+
+import cvdnn_onnx as dnn
+from models import assert_close, graph_model, run_onnxruntime
+from small_nets import TESTDATA, WEIGHTS, X, autoencoder, regression_case
+
+
+def test_a_pickle_holds_the_edits_and_settings_and_needs_no_file(tmp_path):
+    onnx.save(autoencoder(), tmp_path / "model.onnx", save_as_external_data=True, size_threshold=0)
+    net = dnn.readNetFromONNX(tmp_path / "model.onnx")
+    for file in tmp_path.iterdir():
+        file.unlink()
+    net.setParam("up", 0, WEIGHTS["w2"] * 2)
+    net.enableFusion(False)
+    right = run_onnxruntime(autoencoder(w2=WEIGHTS["w2"] * 2), {"x": X})[0]
+    for twin in pickle.loads(pickle.dumps(net)), copy.deepcopy(net), pickle.loads(pickle.dumps(net.forward)).__self__:
+        assert_close(twin.forward(X), right)
+        assert twin.getLayerNames() == net.getLayerNames() and not twin._engine.settings.fusion
+
+
+def test_running_adds_nothing_to_it():
+    net = dnn.readNetFromONNX(autoencoder())
+    before = pickle.dumps(net)
+    net.setInput(X)
+    net.forward()
+    assert pickle.dumps(net) == before
+
+
+def test_it_names_no_class_of_ours_but_net():
+    def branch(op):
+        return helper.make_graph(
+            [helper.make_node(op, ["t"], [op])], op, [], [helper.make_tensor_value_info(op, 1, None)]
+        )
+
+    nodes = [
+        helper.make_node("Cast", ["x"], ["t"], to=onnx.TensorProto.FLOAT),
+        helper.make_node("If", ["c"], ["y"], then_branch=branch("Neg"), else_branch=branch("Abs")),
+    ]
+    net, named = dnn.readNetFromONNX(graph_model(nodes, {"x": X, "c": np.array(True)})), set()
+
+    class Recorder(pickle.Unpickler):
+        def find_class(self, module, name):
+            named.add((module, name))
+            return super().find_class(module, name)
+
+    twin = Recorder(io.BytesIO(pickle.dumps(net))).load()
+    assert {entry for entry in named if not entry[0].startswith("numpy")} == {("cvdnn_onnx", "Net")}
+    np.testing.assert_equal([twin.forward({"x": X, "c": c}) for c in (True, False)], [-X, abs(X)])
+
+
+def test_weights_can_travel_out_of_band():
+    buffers = []
+    data = pickle.dumps(dnn.readNetFromONNX(autoencoder()), 5, buffer_callback=buffers.append)
+    shifted = [memoryview(b"." + buffer.raw())[1:] for buffer in buffers]
+    assert len(shifted) == len(WEIGHTS)
+    assert_close(pickle.loads(data, buffers=shifted).forward(X), run_onnxruntime(autoencoder(), {"x": X})[0])
+
+
+def test_a_version_1_pickle_still_opens():
+    """Release 0.1.0 wrote the file, from these cases. It is never written again."""
+    nets = pickle.loads((TESTDATA / "nets-v1.pickle").read_bytes())
+    assert list(nets) == ["keras_83", "three_dimensional_block"]
+    for name, net in nets.items():
+        _, x, expected = regression_case(name)
+        assert_close(net.forward(x), expected)
+
+
+def test_a_later_version_is_refused():
+    state = dnn.readNetFromONNX(autoencoder()).__getstate__()
+    with pytest.raises(dnn.error, match="version 2"):
+        dnn.Net().__setstate__(state | {"version": 2})
