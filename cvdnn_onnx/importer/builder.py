@@ -128,6 +128,8 @@ class _Builder:
         if node.domain or not (schema := find_schema(op, node.opset)):
             raise _unsupported(node, f", which is not the standard {op}" if find_schema(op, 1) else "")
         node.opset = max(node.opset, schema.since)
+        if op == "Split":  # an output that is omitted still takes its share
+            node.outputs = list(proto.output)
         if not (convert := find(op, node.opset)) and op != "Constant":
             return self.expand(schema, proto, node, place)
         types = self.check(schema, proto, node)

@@ -125,11 +125,12 @@ class Clip(Elementwise):
         return x if high is None else m.minimum(x, high)
 
 
-for _name, _formula in {
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Add": lambda p, m, a, b: a + b,
     "Sub": lambda p, m, a, b: a - b,
     "Mul": lambda p, m, a, b: a * b,
-}.items():
+}
+for _name, _formula in _ARITHMETIC.items():
     define(_name, (TakesAxis, Elementwise), {}, formula=_formula)
 
 _FORMULAS: dict[str, Callable[..., Any]] = {

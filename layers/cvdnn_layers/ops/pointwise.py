@@ -76,8 +76,8 @@ class Pow(TakesAxis):
         x, y = self.operands((base, exponent))
         if y.size == 1 and y.ndim <= x.ndim and y.item() in (2, 3):  # by far the commonest, and pow() is slow
             result = x * x if y.item() == 2 else x * x * x
-        elif x.dtype.kind in "iu" and y.dtype.kind in "iu":  # NumPy refuses negative powers of integers
-            result = np.where(y < 0, np.where(np.abs(x) == 1, x ** (y % 2).astype(x.dtype), 0), x ** np.abs(y))
+        elif x.dtype.kind in "iu" and y.dtype.kind in "iu":  # exact, for any mix of signs; fractions truncate to 0
+            result = x.astype(np.uint64) ** np.abs(y).astype(np.uint64) * ((y >= 0) | (np.abs(x) == 1))
         else:
             result = np.power(x, y)
         return np.asarray(result).astype(base.dtype, copy=False)
