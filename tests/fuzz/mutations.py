@@ -92,7 +92,7 @@ def header(random, model, feeds):
 
 def damaged(random, model, feeds):
     """The bytes of a model that has suffered up to three mutations."""
-    for _ in range(random.choice([0, 1, 1, 1, 1, 2, 3]) if model.graph.node else 0):
+    for _ in range(random.choice([0, 0, 1, 1, 1, 1, 2, 3]) if model.graph.node else 0):
         with np.errstate(all="ignore"):
             random.choice([attribute] * 4 + [stored] * 3 + [fed, fed, wiring, wiring, identity])(random, model, feeds)
     if random.random() < 0.02:

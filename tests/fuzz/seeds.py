@@ -20,6 +20,8 @@ class Seed:
         self.opset = self.pick([9, 11, 13, 13, 17, 18, 18, 21, 23])
         self.nodes, self.stored, self.x = [], {}, "x"
         space = [self.pick([1, 2, 3, 4, 5, 8, 13, 18]) for _ in range(self.pick([0, 1, 1, 2, 2, 2, 2, 2, 3]))]
+        if len(space) < 3 and random.random() < 0.2:  # enough for whole tiles, Winograd and several threads
+            space = self.ints(20, 70 if len(space) == 2 else 700, len(space))
         self.feeds = {"x": self.floats(self.pick([1, 1, 2]), self.channels(), *space)}
         self.values = dict(self.feeds)
 
@@ -78,7 +80,7 @@ class Seed:
         return [self.random.randint(low, high) for _ in range(count)]
 
     def channels(self):
-        return self.pick([1, 2, 3, 4, 8, 16, 17, 32])
+        return self.pick([1, 2, 3, 4, 8, 16, 17, 32, 32, 64, 75])
 
     def axis(self):
         return self.random.randrange(-self.rank, self.rank) if self.rank else 0
