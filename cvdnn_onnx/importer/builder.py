@@ -170,7 +170,7 @@ class _Builder:
                 raise error(f"it has {len(node.outputs)} outputs, but its {key} has {len(arm.output)}")
             # The other arm may use one of these names for a tensor of its own.
             own = wiring.captured(arm)
-            inner.tensors.taken.update(name for child in arm.node for name in child.output)
+            inner.tensors.taken.update(own, wiring.given(arm), *(child.output for child in arm.node))
             inner.inputs.update((name if name in own else inner.tensors.fresh(name), x) for name, x in passed.items())
             inner.constants.update((name, self.constants[name]) for name in own if name in self.constants)
             inner.dtypes.update((name, self.dtypes.get(name)) for name in own)
@@ -196,7 +196,7 @@ class _Builder:
     def expand(self, schema: Schema, proto: NodeProto, node: OnnxNode, place: _Place) -> None:
         """Put ONNX's definition in place of an op that has no layer. If that cannot run, the op takes the blame."""
         definition = schema.definition
-        if not (definition.has_function or definition.has_context_dependent_function):  # type: ignore[attr-defined]
+        if not (definition.has_function or definition.has_context_dependent_function):
             raise _unsupported(node)
         self.check(schema, proto, node)
         first = len(self.nodes)

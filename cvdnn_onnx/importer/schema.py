@@ -30,9 +30,9 @@ class Operand(NamedTuple):
 class Schema:
     """One version of an op. It is read out once, since every access to an OpSchema crosses into C++."""
 
-    def __init__(self, definition: defs.OpSchema) -> None:
+    def __init__(self, definition: Any) -> None:  # an OpSchema, whose type stubs are incomplete
         self.definition, self.op, self.since = definition, definition.name, definition.since_version
-        self.kinds = {name: attribute.type.value for name, attribute in definition.attributes.items()}
+        self.kinds = {name: int(attribute.type) for name, attribute in definition.attributes.items()}
         self.required = [name for name, attribute in definition.attributes.items() if attribute.required]
         self.inputs, self.outputs = _operands(definition.inputs), _operands(definition.outputs)
         self.counts = (definition.min_input, definition.max_input), (1, definition.max_output)

@@ -133,21 +133,23 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
 for _name, _formula in _ARITHMETIC.items():
     define(_name, (TakesAxis, Elementwise), {}, formula=_formula)
 
-_FORMULAS: dict[str, Callable[..., Any]] = {
+_UNARY: dict[str, Callable[..., Any]] = {
     "Abs": lambda p, m, x: m.abs(x),
     "Ceil": lambda p, m, x: m.ceil(x),
     "Erf": lambda p, m, x: m.erf(x),
     "Exp": lambda p, m, x: m.exp(x),
     "Floor": lambda p, m, x: m.floor(x),
-    "Max": lambda p, m, *xs: reduce(m.maximum, xs),
-    "Mean": lambda p, m, *xs: reduce(operator.add, xs) / len(xs),
-    "Min": lambda p, m, *xs: reduce(m.minimum, xs),
     "Neg": lambda p, m, x: -x,
     "Reciprocal": lambda p, m, x: 1 / x,
     "Sqrt": lambda p, m, x: m.sqrt(x),
+}
+_VARIADIC: dict[str, Callable[..., Any]] = {
+    "Max": lambda p, m, *xs: reduce(m.maximum, xs),
+    "Mean": lambda p, m, *xs: reduce(operator.add, xs) / len(xs),
+    "Min": lambda p, m, *xs: reduce(m.minimum, xs),
     "Sum": lambda p, m, *xs: reduce(operator.add, xs),
 }
-for _name, _formula in _FORMULAS.items():
+for _name, _formula in (_UNARY | _VARIADIC).items():
     define(_name, (Elementwise,), {}, formula=_formula)
 
 
