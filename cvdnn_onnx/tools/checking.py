@@ -57,7 +57,7 @@ def _findings(subject: Subject, graph: Graph, outer: Mapping[str, TensorSpec]) -
                 yield Finding(node.name, node.type, "warning", f"it refuses the size that was picked: {refusal}")
         else:
             try:
-                case = case_of(node, specs)
+                case = case_of(subject, node, specs)
             except error as fault:
                 yield Finding(node.name, node.type, "error", str(fault).removeprefix(label))
             else:
@@ -83,7 +83,7 @@ def with_constants(graph: Graph, specs: Mapping[str, TensorSpec]) -> dict[str, T
     return {**specs, **{name: TensorSpec.of(array) for name, array in graph.constants.items()}}
 
 
-def case_of(node: Node, specs: Mapping[str, TensorSpec]) -> Case | None:
+def case_of(subject: Subject, node: Node, specs: Mapping[str, TensorSpec]) -> Case | None:
     """A deconvolution's geometry. Any convolution is validated on the way, on a stand-in if its input is unknown."""
     if not (stand_in := fitting_input(node, specs, GUESSES[1])):
         return None
@@ -91,4 +91,13 @@ def case_of(node: Node, specs: Mapping[str, TensorSpec]) -> Case | None:
     x = specs.get(node.inputs[0]) or TensorSpec(stand_in, weights.dtype)
     if all(name in specs for name in node.inputs[2:] if name):
         node.infer([x, *[specs.get(name) for name in node.inputs[1:]]])
-    return Case.of(node, x.shape, weights.shape, weights.value is not None) if node.layer.transposed else None
+    if not node.layer.transposed:
+        return None
+    return Case(
+        node.layer.geometry(x.rank - 2),
+        node.layer.axes(x.shape, weights.shape),
+        has_pads="pad_l" in node.params,
+        grouped=node.layer.group > 1,
+        fed_weights=not subject.varying.isdisjoint(node.inputs[1:]),
+        dynamic=any(subject.open_axes(name) != [] for name in subject.graph.inputs),
+    )

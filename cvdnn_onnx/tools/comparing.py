@@ -13,7 +13,7 @@ from typing import Any
 import onnx
 
 from cvdnn_layers.base import Array, TensorSpec, error
-from cvdnn_onnx.graph import Graph, Node
+from cvdnn_onnx.graph import Node
 from cvdnn_onnx.importer import Source
 from cvdnn_onnx.importer.wiring import reads
 from cvdnn_onnx.tools import peers
@@ -75,14 +75,11 @@ def compare(
     """
     if against not in peers.PACKAGES:
         raise error(f"the engine is {against!r}, but must be one of {', '.join(peers.PACKAGES)}")
-    if not peers.is_installed(against):
-        extra = '"cvdnn-onnx[headless]"' if against == "opencv" else against
-        raise error(f"{against} is not installed: pip install {extra}")
     subject = Subject(model, shapes)
     keyed: Mapping[Any, Any] = inputs if isinstance(inputs, Mapping) else {} if inputs is None else {0: inputs}
     feeds = subject.feeds({subject.input_name(key): x for key, x in keyed.items()}, seed)
     graph, notes = subject.graph, subject.warnings + subject.notes
-    makers, random = _comparable(graph, {name for node in subject.model.proto.graph.node for name in node.output})
+    makers, random = _comparable(subject)
     if random:
         notes.append(f"{random} layers depend on random numbers, and are not compared")
     if not makers:
@@ -118,19 +115,18 @@ def compare(
     return Comparison(ok, whole.engine or against, tolerance, first, whole.refusal, layers, notes, arrays)
 
 
-def _comparable(graph: Graph, in_file: set[str]) -> tuple[dict[str, Node], int]:
+def _comparable(subject: Subject) -> tuple[dict[str, Node], int]:
     """The tensors that depend on the inputs' values and on no random number, and how many layers do depend on one."""
-    varying, random, makers, skipped = set(graph.inputs), set[str](), {}, 0
+    graph, random, makers, skipped = subject.graph, set[str](), dict[str, Node](), 0
+    in_file = {name for node in subject.model.proto.graph.node for name in node.output}  # and not inside a function
+    wanted = in_file & {*subject.varying, *graph.outputs}
     for node in graph.nodes:
         inside = [node, *[inner for branch in node.branches for inner in walk(branch)]]
         if not all(inner.layer.deterministic for inner in inside) or not random.isdisjoint(node.inputs):
             random.update(filter(None, node.outputs))
             skipped += 1
             continue
-        if not node.layer.shape_only and not varying.isdisjoint(node.inputs):
-            varying.update(filter(None, node.outputs))
-        shown = [name for name in node.outputs if name in varying or name in graph.outputs]
-        makers.update((name, node) for name in shown if name in in_file)
+        makers.update((name, node) for name in node.outputs if name in wanted)
     return makers, skipped
 
 
@@ -146,7 +142,10 @@ def _ask(
         def run(model: onnx.ModelProto) -> peers.Answer:
             (path := Path(folder, "model.onnx")).write_bytes(serialized(model))
             read = {value.name: feeds[value.name] for value in model.graph.input if value.name in feeds}
-            return peers.run_apart(engine, path, read, [value.name for value in model.graph.output])
+            try:
+                return peers.run_apart(engine, path, read, [value.name for value in model.graph.output])
+            except ImportError as fault:
+                raise error(f"{engine} cannot be loaded ({fault}): pip install {peers.PACKAGES[engine]}") from None
 
         @cache
         def up_to(count: int) -> peers.Answer:

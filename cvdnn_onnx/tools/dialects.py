@@ -8,9 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from cvdnn_layers.base import Shape
 from cvdnn_layers.geometry import Axis, Geometry
-from cvdnn_onnx.graph import Node
 from cvdnn_onnx.tools.subject import spell
 
 Window = tuple[int, int]  # on one axis: the output's size, and where in the uncropped result it begins
@@ -20,11 +18,9 @@ class Case(NamedTuple):
     geometry: Geometry
     axes: Sequence[Axis]
     has_pads: bool  # the attribute is there, even if it is all zeros
-    stored_weights: bool
-
-    @classmethod
-    def of(cls, node: Node, x: Shape, weights: Shape, stored_weights: bool) -> Case:
-        return cls(node.layer.geometry(len(x) - 2), node.layer.axes(x, weights), "pad_l" in node.params, stored_weights)
+    grouped: bool
+    fed_weights: bool  # or the bias: they depend on the model's inputs
+    dynamic: bool  # an input of the model has a dynamic size, if only the batch
 
     @property
     def windows(self) -> list[Window]:
@@ -67,7 +63,9 @@ def _onnxruntime(case: Case) -> Reading:
 
 def _openvino(case: Case) -> Reading:
     if case.geometry.output_shape:
-        return case.cut(odd_from_end=False)
+        return [(axis.out, 0) for axis in case.axes] if case.grouped or case.dynamic else case.cut(odd_from_end=False)
+    if case.same and case.dynamic:
+        return [(a.begin + a.out + a.end + padding, 0) for a, padding in zip(case.axes, case.geometry.output_padding)]
     return case.ungrown() if case.same else case.windows
 
 
@@ -81,6 +79,8 @@ def _opencv4(case: Case) -> Reading:
     geometry, asked = case.geometry, case.geometry.output_shape
     if len(case.axes) != 2:
         return f"does not support {len(case.axes)}-D"
+    if case.fed_weights:
+        return "refuses weights or a bias that are not constant"
     if any(axis.span > axis.kernel for axis in case.axes):
         return "does not support dilation: it gives wrong values, refuses or crashes"
     if asked and not geometry.full_rank and geometry.auto_pad != "NOTSET":
@@ -89,6 +89,8 @@ def _opencv4(case: Case) -> Reading:
         return "refuses uneven pads"
     if case.overpadded and not asked:
         return "refuses an output_padding that is not below the stride"
+    if is_pointwise(case.axes) and geometry.auto_pad == "NOTSET" and any(geometry.begins):
+        return "does not support pads on a 1x1 kernel of stride 1: it gives wrong values"
     windows = []
     for axis, pad, padding in zip(case.axes, geometry.begins, geometry.output_padding):
         base = 1 if case.same else axis.kernel
@@ -102,6 +104,10 @@ def _opencv4(case: Case) -> Reading:
             return "refuses this output_shape"
         windows.append((out, pad))
     return windows
+
+
+def is_pointwise(axes: Sequence[Axis]) -> bool:
+    return all(axis.kernel == axis.stride == 1 for axis in axes)
 
 
 DIALECTS: dict[str, Callable[[Case], Reading]] = {
@@ -123,6 +129,9 @@ def misreadings(case: Case) -> dict[str, str]:
         elif reading != case.windows:
             shift = [axis.begin - begin for axis, (_, begin) in zip(case.axes, reading)]
             found[engine] = f"gives the right size, but {spell_shift(shift)}"
+    if case.dynamic:  # OpenVINO's users may or may not fix the shapes before they compile
+        static = misreadings(case._replace(dynamic=False))
+        found = static | {k: f"{v}, while an input size is dynamic" for k, v in found.items() if v != static.get(k)}
     if "onnxruntime" not in found and _misinferred(case):
         found["onnxruntime"] = "computes it right, but infers a wrong shape and may refuse the layers that follow"
     return found

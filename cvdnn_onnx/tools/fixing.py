@@ -97,16 +97,20 @@ class _Fixer:
     def replacement(
         self, original: onnx.NodeProto, node: Node, graph: Graph, specs: Mapping[str, TensorSpec]
     ) -> list[onnx.NodeProto]:
-        if (case := case_of(node, specs)) is None:
+        if (case := case_of(self.subject, node, specs)) is None:
             raise error("the shape of its weights is only known in a run, so it cannot be checked or rewritten")
         engines = {name: does for name, does in misreadings(case).items() if self.opencv4 or name != "OpenCV 4"}
         if not engines:
             return []
         if case.geometry.output_shape:
             self.pin(node)
+        if self.opencv4 and (case.fed_weights or len(case.axes) == 3):
+            raise error(f"OpenCV 4 {engines['OpenCV 4']}, in any form")
         weights = specs[node.inputs[1]].value
         if weights is None and self.opencv4:
             weights = optimize(graph, node.inputs[1:2], False, {}).constants.get(node.inputs[1])
+            if weights is None:
+                raise error("its weights are only known in a run, but OpenCV 4 needs them constant")
         chain = Chain(original.input[0], node.name, self.opset, self.taken)
         self.changes.insert(0, Change(node.name, engines, rewrite(original, chain, case.axes, weights, self.opencv4)))
         return chain.nodes

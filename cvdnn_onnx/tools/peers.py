@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
 import pickle
 import signal
@@ -12,8 +11,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-PACKAGES = {"opencv": "cv2", "onnxruntime": "onnxruntime", "openvino": "openvino"}
+# What to install for each.
+PACKAGES = {"opencv": '"cvdnn-onnx[headless]"', "onnxruntime": "onnxruntime", "openvino": "openvino"}
 PATIENCE = 300  # seconds
+UNUSABLE = 1  # Python's exit status for an exception, and `run_here` lets only an ImportError out
 
 
 class Answer(NamedTuple):
@@ -22,17 +23,13 @@ class Answer(NamedTuple):
     engine: str = ""  # its name and version
 
 
-def is_installed(engine: str) -> bool:
-    return importlib.util.find_spec(PACKAGES[engine]) is not None
-
-
-def run_here(engine: str, path: str, feeds: Mapping[str, Any], outputs: Sequence[str]) -> Answer:
+def run_here(engine: str, path: Path, feeds: Mapping[str, Any], outputs: Sequence[str]) -> Answer:
     try:
         if engine == "opencv":
             import cv2
 
             engine = f"OpenCV {cv2.__version__}"
-            net = cv2.dnn.readNetFromONNX(path)
+            net = cv2.dnn.readNetFromONNX(str(path))
             for name, x in feeds.items():
                 net.setInput(cv2.Mat(x, wrap_channels=False), name)
             results = net.forward(list(outputs))
@@ -55,22 +52,24 @@ def run_here(engine: str, path: str, feeds: Mapping[str, Any], outputs: Sequence
     except ImportError:
         raise
     except Exception as fault:  # each engine has its own exceptions
-        return Answer({}, " ".join(str(fault).split()) or type(fault).__name__, engine)
+        said = " ".join(str(fault).replace(str(path), "the model").split())
+        return Answer({}, said or type(fault).__name__, engine)
 
 
 def run_apart(engine: str, path: Path, feeds: Mapping[str, Any], outputs: Sequence[str]) -> Answer:
     """The same in a child process, which talks through a file beside the model: engines print what they like."""
     letter = path.with_suffix(".pickle")
-    letter.write_bytes(pickle.dumps((engine, str(path), dict(feeds), list(outputs))))
+    letter.write_bytes(pickle.dumps((engine, path, dict(feeds), list(outputs))))
     try:
         child = subprocess.run([sys.executable, "-P", __file__, letter], capture_output=True, timeout=PATIENCE)
     except subprocess.TimeoutExpired:
         return Answer({}, f"no answer within {PATIENCE} s")
     if child.returncode < 0:
         return Answer({}, f"it crashed: {signal.strsignal(-child.returncode)}")
+    if child.returncode == UNUSABLE:
+        raise ImportError(child.stderr.decode(errors="replace").strip().rpartition("\n")[2])
     if child.returncode:
-        said = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        return Answer({}, f"it exited with status {child.returncode}: {said}")
+        return Answer({}, f"it crashed with the exit status {child.returncode}")
     return Answer(*pickle.loads(letter.read_bytes()))
 
 

@@ -9,10 +9,12 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from cvdnn_layers.base import Array, error
+from cvdnn_layers.base import Array
 from cvdnn_layers.geometry import Axis
+from cvdnn_onnx.tools.dialects import is_pointwise
 
 FLAT = Axis(size=1, out=1, kernel=1, stride=1, dilation=1, begin=0, end=0)
+TO_THE_END = 2**31 - 1
 # The opset from which these attributes are operands.
 OPERANDS_SINCE = {"Pad": 11, "Slice": 10, "Squeeze": 13, "Unsqueeze": 13}
 
@@ -51,15 +53,11 @@ def rewrite(
 ) -> list[str]:
     """Fill `chain` with nodes that give the same window at any input size, and say what was done.
 
-    OpenCV 4 also needs two spatial axes, no dilation and even pads.
+    OpenCV 4 also needs two spatial axes, no dilation, and even pads (none on a pointwise kernel): a Slice helps.
     """
     said, operands = [], list(node.input[1:])
     lifted = opencv4 and len(axes) == 1
     dilated = opencv4 and any(axis.span > axis.kernel for axis in axes)
-    if opencv4 and len(axes) == 3:
-        raise error("it is 3-D, which OpenCV 4 cannot run in any form")
-    if opencv4 and weights is None:
-        raise error("its weights depend on the inputs, but OpenCV 4 needs them stored")
     if lifted or dilated:
         assert weights is not None
         dense = np.zeros((*weights.shape[:2], *[axis.span for axis in axes]), weights.dtype)
@@ -71,11 +69,12 @@ def rewrite(
     if lifted:
         chain.add("Unsqueeze", axes=[2])
 
+    begins = [0 if opencv4 and is_pointwise(axes) else axis.begin for axis in axes]
     # output_padding must stay below the stride. Each zero pixel after the input gives a stride more to cut from.
-    appended = [max(((axis.begin if opencv4 else 0) - axis.end) // axis.stride, 0) for axis in axes]
+    appended = [max((begin * opencv4 - axis.end) // axis.stride, 0) for axis, begin in zip(axes, begins)]
     surplus = [axis.end + count * axis.stride for axis, count in zip(axes, appended)]
-    ends = [axis.begin if opencv4 else max(end, 0) for axis, end in zip(axes, surplus)]
-    pads = [axis.begin for axis in axes] + ends
+    ends = begins if opencv4 else [max(end, 0) for end in surplus]
+    pads = begins + ends
     output_padding = [max(end - cut, 0) for end, cut in zip(ends, surplus)]
     if any(appended):
         chain.add("Pad", pads=[0] * (len(axes) + 4) + appended)
@@ -93,9 +92,12 @@ def rewrite(
     explicit = f"pads {pads}" + f" and output_padding {output_padding}" * any(output_padding)
     said.insert(0, f"replaced {' and '.join(dropped)} by {explicit}" if dropped else f"set {explicit}")
 
-    if cuts := {axis: cut - end for axis, (end, cut) in enumerate(zip(ends, surplus), 2) if cut > end}:
-        chain.add("Slice", starts=[0] * len(cuts), ends=[-cut for cut in cuts.values()], axes=list(cuts))
-        said.append(f"added a Slice that cuts {list(cuts.values())} from the end of axes {list(cuts)}")
+    heads = [axis.begin - begin for axis, begin in zip(axes, begins)]
+    tails = [max(cut - end, 0) for end, cut in zip(ends, surplus)]
+    if any(heads + tails):
+        chain.add("Slice", starts=heads, ends=[-tail or TO_THE_END for tail in tails], axes=[*range(2, len(axes) + 2)])
+        cuts = [f"{counts} from the {side}" for side, counts in (("start", heads), ("end", tails)) if any(counts)]
+        said.append(f"added a Slice that cuts {' and '.join(cuts)}")
     if lifted:
         chain.add("Squeeze", axes=[2])
     chain.nodes[-1].output[0] = node.output[0]

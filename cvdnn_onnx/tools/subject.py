@@ -29,6 +29,10 @@ class Subject:
             warnings.simplefilter("always")
             self.graph = import_graph(self.model, lenient=True)
         self.warnings = [str(warning.message) for warning in caught]
+        self.varying = set(self.graph.inputs)  # the tensors that depend on the inputs' values
+        for node in walk(self.graph):
+            if not self.varying.isdisjoint(node.inputs) and not (node.layer and node.layer.shape_only):
+                self.varying.update(filter(None, node.outputs))
         self.resize(shapes)
 
     def resize(self, shapes: Shapes) -> None:

@@ -1,0 +1,248 @@
+"""The commands, as a user types them."""
+
+import json
+import os
+import pty
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+import onnx
+import pytest
+from onnx import helper
+
+import cvdnn_onnx as dnn
+from cvdnn_onnx.cli import demo, main
+from misread import deconvolution
+from models import assert_close, graph_model, node_model, randn
+
+COMMANDS = ["dump", "check", "compare", "fix", "profile", "run", "warmup", "demo"]
+KERAS = demo.KERAS_CASE
+PIXELS = np.random.default_rng(0).integers(0, 256, (10, 12, 3), np.uint8)
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        report = json.loads(self.out, parse_constant=pytest.fail)
+        assert report["version"] == 1
+        return report
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs a command in an empty folder. A model among the arguments is saved, and replaced by its path."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        for argument in arguments:
+            if isinstance(argument, onnx.ModelProto):
+                onnx.save(argument, "model.onnx")
+        with pytest.raises(SystemExit) as ending:
+            main(["model.onnx" if isinstance(a, onnx.ModelProto) else str(a) for a in arguments])
+        return Result(ending.value.code, *capsys.readouterr())
+
+    return run
+
+
+def identity(*shape):
+    model = node_model("Identity", randn(1))
+    model.graph.input[0].CopyFrom(helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, shape))
+    return model
+
+
+def dynamic_model():
+    return deconvolution(randn(1, 3, 4, 4), randn(3, 2, 3, 3), dynamic=True, strides=[2, 2], pads=[1, 0, 1, 0])[0]
+
+
+def test_dump_prints_opencvs_parameters_and_the_arithmetic(cli):
+    status, out, err = cli("dump", KERAS, "--type", "convtranspose")
+    parameters = [line.strip() for line in out.splitlines() if " : " in line]
+    assert (status, err) == (0, "") and parameters == sorted(parameters)
+    assert {"adj_h : 1", "output_shape : -1, 1, 83, 83", "pad_mode : SAME"} < set(parameters)
+    assert "3 * (28 - 1) + 1 + 1 = 83" in out and "\x1b" not in out
+    assert [layer["name"] for layer in cli("dump", KERAS, "--layer", "to_*", "--json").json["layers"]] == [
+        "to_nchw",
+        "to_nhwc",
+    ]
+
+
+@pytest.mark.parametrize(
+    "shape", ["1,3,6,5", "1x3x6x5", "x=1,3,6,5", "[1, 3, 6, 5]", "(1, 3, 6, 5)", " 1 3 6 5", "1×3X6x5"]
+)
+def test_a_shape_is_taken_however_it_is_typed(cli, shape):
+    layer = cli("dump", dynamic_model(), "--shape", shape, "--json").json["layers"][0]
+    assert layer["arithmetic"] == ["2 * (6 - 1) + 3 - 1 - 1 = 11", "2 * (5 - 1) + 3 = 11"]
+
+
+def test_a_dynamic_size_is_picked_aloud(cli):
+    assert "1x3x64x64 was picked" in cli("dump", dynamic_model()).err
+
+
+def test_dump_marks_bad_nodes_and_keeps_their_text_harmless(cli):
+    odd = helper.make_node("Odd", ["x"], ["y"], name="[red]\x1b[2J\nforged", gain=float("nan"), raw=b"\xff")
+    model = graph_model([odd], {"x": randn(2)})
+    status, out, _ = cli("dump", model)
+    assert status == 0 and "!! unsupported op" in out and "[red]\\x1b[2J\\nforged" in out
+    [layer] = cli("dump", model, "--json").json["layers"]
+    assert layer["name"] == odd.name and layer["params"]["gain"] == "NaN" and "unsupported" in layer["problem"]
+    assert cli("check", model).status == 1
+
+
+def test_dump_imports_neither_numba_nor_cv2():
+    run = subprocess.run([sys.executable, "-X", "importtime", "-m", "cvdnn_onnx", "dump", KERAS], capture_output=True)
+    modules = {line.rpartition("|")[2].strip() for line in run.stderr.decode().splitlines()}
+    assert run.returncode == 0 and "onnx" in modules and not modules & {"numba", "cv2"}
+
+
+def test_a_closed_pipe_is_quiet():
+    reader, writer = os.pipe()
+    os.close(reader)
+    run = subprocess.run([sys.executable, "-m", "cvdnn_onnx", "dump", KERAS], stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (run.returncode, run.stderr) == (0, b"")
+
+
+@pytest.mark.parametrize(
+    "arguments, cause",
+    [
+        (["dump", "missing.onnx"], "does not exist"),
+        (["check", __file__], "is text"),
+        (["dump", KERAS, "--shape", "1,28,28"], "3 axes"),
+        (["dump", KERAS, "--shape", "1,-1,28,1"], "positive whole numbers"),
+        (["dump", KERAS, "--shape", "y=1,28,28,1"], "its inputs are 'x'"),
+        (["dump", KERAS, "--layer", "nobody"], "no layer matches"),
+        (["compare", KERAS, "--against", "caffe"], "caffe"),
+        (["fix", KERAS, "-o", "no/such/folder.onnx"], "cannot write"),
+        (["run", KERAS, "missing.npy", "-o", "y.npy"], "missing.npy"),
+        (["run", KERAS, "x.npy", "-o", "y.txt"], "'.txt'"),
+        (["run", KERAS, "x.png", "-o", "y.npy", "--scale", "0,5"], "point for decimals"),
+        (["warmup", "--shape", "1,2"], "MODEL"),
+    ],
+)
+def test_errors_exit_2_and_name_the_cause(cli, arguments, cause):
+    status, out, err = cli(*arguments)
+    assert (status, out) == (2, "") and cause in err
+
+
+def test_help_has_an_example_and_version_works(cli):
+    assert all("Example: cvdnn-onnx" in cli(command, "--help").out for command in COMMANDS)
+    assert cli("--version").out == f"cvdnn-onnx {dnn.__version__}\n"
+
+
+def test_the_walk_from_symptom_to_fix(cli):
+    assert "onnxruntime refuses" in cli("check", KERAS).out
+    before = cli("compare", KERAS, "--against", "onnxruntime", "--json", "--plot", "plot.PNG")
+    assert before.status == 1 and before.json["first"]["layer"]["name"] == "up"
+    assert cv2.imread("plot.PNG").std() > 0
+    assert "pads [1, 1, 1, 1]" in cli("fix", KERAS, "-o", "fixed.onnx").out
+    after = cli("compare", "fixed.onnx", "--against", "onnxruntime")
+    assert after.status == 0 and "agrees" in after.out
+
+
+def test_profile_and_plan_show_algorithms_and_fusion(cli):
+    [layer] = cli("profile", dynamic_model(), "--runs", 2, "--json").json["layers"]
+    assert (layer["name"], layer["fused"], layer["share"]) == ("up", ["neg"], 1) and layer["gflops"] > 0
+    planned = cli("dump", dynamic_model(), "--plan", "--json").json["layers"]
+    assert [entry["algorithm"] for entry in planned] == [layer["algorithm"], "part of up"]
+    assert layer["algorithm"] in cli("profile", dynamic_model()).out
+
+
+def test_target_cuda_runs_on_a_gpu_or_warns_once(cli):
+    status, _, err = cli("profile", KERAS, "--target", "cuda")
+    assert status == 0 and err.count("warning: CUDA") == (not len(dnn.getAvailableTargets(dnn.DNN_BACKEND_CUDA)))
+
+
+def test_run_reads_every_kind_of_tensor_file(cli):
+    x = randn(1, 3, 5, 4)
+    np.save("x.npy", x.astype(float))
+    np.savez("named.npz", other=randn(2), x=x)
+    np.savez("unnamed.npz", x)
+    onnx.save_tensor(onnx.numpy_helper.from_array(x), "x.pb")
+    for name in "x.npy", "named.npz", "unnamed.npz", "x.pb", "x=x.npy":
+        assert cli("run", dynamic_model(), name, "-o", "Y.NPZ").status == 0
+        assert_close(np.load("Y.NPZ")["y"], dnn.readNetFromONNX(dynamic_model()).forward(x))
+    assert "never overwritten" in cli("run", dynamic_model(), "x.npy", "-o", "x.npy").err
+
+
+def test_run_feeds_several_inputs_in_order_or_by_name(cli):
+    model = graph_model([helper.make_node("Sub", ["a", "b"], ["y"])], {"a": randn(1), "b": randn(1)})
+    np.save("5.npy", [5.0])
+    np.save("2.npy", [2.0])
+    for files, difference in (["5.npy", "2.npy"], 3), (["b=5.npy", "2.npy"], -3):
+        assert cli("run", model, *files, "-o", "y.npy").status == 0
+        assert np.load("y.npy") == difference
+
+
+def test_run_prepares_an_image_as_blob_from_image_does(cli):
+    cv2.imwrite("in.png", PIXELS)
+    flags = "--scale", "1/127.5", "--mean", "100,110,120", "--swap-rb"
+    cli("run", identity(1, 3, "h", "w"), "in.png", "-o", "y.npy", "--size", "8x6", *flags)
+    assert_close(np.load("y.npy"), cv2.dnn.blobFromImage(PIXELS, 1 / 127.5, (8, 6), (100, 110, 120), True))
+    for shape in (1, 3, "h", "w"), ("n", "h", "w", 3):
+        cli("run", identity(*shape), "in.png", "-o", "out.png", *flags)
+        np.testing.assert_array_equal(cv2.imread("out.png"), PIXELS)
+    cli("run", identity(1, 7, 5, 1), "in.png", "-o", "y.npy")
+    assert np.load("y.npy").shape == (1, 7, 5, 1)
+
+
+def test_run_takes_a_folder_of_odd_images_and_keeps_going_after_a_bad_one(cli):
+    grey, folder = PIXELS[..., 0], Path("mes photos d'été")
+    folder.mkdir()
+    pictures = {"grey.png": grey, "alpha.PNG": np.dstack([grey] * 4), "grey.tif": grey * np.uint16(257)}
+    for name, pixels in pictures.items():
+        (folder / name).write_bytes(cv2.imencode(name[-4:].lower(), pixels)[1])
+    (folder / "broken.jpg").write_bytes(b"")
+    (folder / "notes.txt").write_text("not an input")
+    status, _, err = cli("run", identity(1, 3, "h", "w"), folder, "-o", "out")
+    assert status == 2 and "broken.jpg" in err and "1 of 4" in err
+    assert sorted(os.listdir("out")) == ["alpha.npy", "grey.png.npy", "grey.tif.npy"]
+    for path in Path("out").iterdir():
+        assert_close(np.load(path), np.broadcast_to(grey, (1, 3, 10, 12)))
+
+
+def test_warmup_shows_progress_on_a_terminal_and_fills_the_cache(tmp_path):
+    command = [sys.executable, "-m", "cvdnn_onnx", "warmup", KERAS, "--json"]
+    env = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path), "TERM": "xterm"}
+    screen, terminal = pty.openpty()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=terminal, env=env) as cold:
+        os.close(terminal)
+        shown = b""
+        with suppress(OSError):  # the terminal hangs up
+            while chunk := os.read(screen, 4096):
+                shown += chunk
+        os.close(screen)
+        assert json.load(cold.stdout)["compiled"] and b"compiling" in shown
+    warm = subprocess.run(command, capture_output=True, env=env)
+    assert json.loads(warm.stdout)["compiled"] == [] and warm.stderr == b""
+
+
+def test_warmup_without_a_model(cli):
+    status, out, _ = cli("warmup")
+    assert status == 0 and "cache is warm" in out
+
+
+def test_the_demo_dumps_the_keras_case_and_draws(cli):
+    status, out, _ = cli("demo")
+    assert status == 0 and "adj_h : 1" in out and "(1, 83, 83, 1)" in out
+    assert cv2.imread("cvdnn-demo.png").std() > 0
+
+
+def test_the_demo_without_cv2_does_its_first_half(cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cv2", None)
+    status, out, err = cli("demo")
+    assert status == 0 and "(1, 83, 83, 1)" in out and "cvdnn-onnx[opencv]" in err and not os.listdir()
+
+
+def test_the_small_upscaler_beats_bicubic_on_a_picture_that_it_never_saw():
+    assert demo.UPSCALER.stat().st_size < 100_000 and onnx.load(demo.UPSCALER).graph.node[-1].op_type == "ConvTranspose"
+    scores, _ = demo.upscale(dnn.readNetFromONNX(demo.UPSCALER))
+    assert scores["deconvolution"] > scores["bicubic"] + 0.5

@@ -1,0 +1,203 @@
+"""`check`, `compare` and `fix` as functions. What concerns OpenCV's versions is in opencv/."""
+
+import os
+
+import numpy as np
+import onnx
+import pytest
+from hypothesis import given
+from onnx import helper
+
+import cvdnn_onnx as dnn
+from cvdnn_onnx.tools import check, compare, fix, fixing
+from cvdnn_onnx.tools.difference import find_shift, relative_error
+from misread import assert_claim_holds, assert_fix_is_read_right, deconvolution, deconvolutions, examples
+from models import assert_close, graph_model, randn, run_onnxruntime
+
+ENGINES = {"onnxruntime": "onnxruntime", "openvino": "OpenVINO"}
+X, W = randn(1, 2, 4, 4), randn(2, 2, 3, 3)
+KERAS = {"strides": [2, 2], "auto_pad": "SAME_LOWER", "output_shape": [-1, 2, 8, 8]}
+
+
+def parse(text, **stored):
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17, "my" : 1]> {text}')
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in stored.items())
+    return model
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@examples
+@given(deconvolutions() | deconvolutions(dynamic=True))
+def test_check_predicts_what_the_engine_does(engine, case):
+    assert_claim_holds(engine, ENGINES[engine], *case)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@examples
+@given(deconvolutions() | deconvolutions(dynamic=True, output_shape=False))
+def test_the_engine_reads_a_fixed_model_right(engine, case):
+    assert_fix_is_read_right(engine, *case)
+
+
+@examples
+@given(deconvolutions(ranks=(1, 2), fed=(False,)))
+def test_a_model_fixed_for_opencv_4_suits_the_others_and_needs_no_more(case):
+    assert_fix_is_read_right("onnxruntime", *case, opencv4=True)
+    assert check(fix(case[0], opencv4=True).model).layers == []
+
+
+def test_check_lists_every_fault_even_behind_another():
+    model = parse(
+        """g (float[n, 2, h, w] x) => (float y) {
+            [odd] a = my.Odd (x)
+            [bias] b = ConvTranspose (a, w, three)
+            [strides] c = ConvTranspose <strides = [1, 1, 1]> (b, w)
+            [stranger] y = Stranger (c)
+        }""",
+        w=W,
+        three=randn(3),
+    )
+    report = check(model)
+    assert not report.ok
+    assert [finding.name for finding in report.layers] == ["odd", "bias", "strides", "stranger"]
+    assert "bias" in report.layers[1].message
+
+
+def test_check_does_not_blame_the_model_for_a_size_that_it_picked():
+    model = parse("g (float[1, 2, h, w] x) => (float y) { [sum] y = Add (x, map) }", map=randn(1, 2, 7, 7))
+    report = check(model)
+    assert report.ok and "picked" in report.layers[0].message
+    assert check(model, (1, 2, 7, 7)).layers == []
+    assert not check(model, {"x": (1, 2, 8, 8)}).ok
+    assert not check(parse("g (float[1, 3, h, w] x) => (float y) { y = ConvTranspose (x, w) }", w=W)).ok
+
+
+def test_check_passes_on_the_warning_about_old_exporters():
+    model, _ = deconvolution(X, W, opset=9, strides=[2, 2], output_shape=[8, 8])
+    assert any(finding.name == "up" and "odd" in finding.message for finding in check(model).layers)
+
+
+def test_compare_agrees_on_a_plain_model_with_the_given_input():
+    model, _ = deconvolution(X, W, strides=[2, 2])
+    x = randn(1, 2, 5, 6)
+    report = compare(model, "onnxruntime", x)
+    assert report.ok and [layer.name for layer in report.layers] == ["up", "neg"]
+    assert_close(report.arrays[1], dnn.readNetFromONNX(model).forward(x))
+
+
+def test_compare_finds_the_short_layer_before_the_one_that_fails():
+    model = parse(
+        """g (float[1, 2, 4, 4] x) => (float[1, 2, 12, 12] y) {
+            [first] a = Neg (x)
+            [up] b = ConvTranspose <strides = [3, 3], auto_pad = "SAME_UPPER"> (a, w)
+            [sum] y = Add (b, skip)
+        }""",
+        w=randn(2, 2, 2, 2),
+        skip=randn(1, 2, 12, 12),
+    )
+    report = compare(model, "onnxruntime")
+    assert report.refusal and not report.ok
+    assert (report.first.outcome.name, report.first.cause) == ("up", "size")
+    assert [layer.their_shape for layer in report.layers] == [(1, 2, 4, 4), (1, 2, 11, 11), None]
+
+
+def test_compare_names_the_layer_that_is_refused():
+    report = compare(deconvolution(X, W, **KERAS)[0], "onnxruntime")
+    assert (report.first.outcome.name, report.first.cause) == ("up", "refusal")
+    assert "output_shape" in report.refusal
+
+
+def test_compare_survives_a_crash(tmp_path, monkeypatch):
+    (tmp_path / "onnxruntime.py").write_text("import os; os.abort()")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    report = compare(deconvolution(X, W)[0], "onnxruntime")
+    assert not report.ok and "crashed" in report.refusal
+
+
+def test_an_engine_that_does_not_load_is_an_error_and_no_finding(tmp_path, monkeypatch):
+    (tmp_path / "onnxruntime.py").write_text("import a_missing_library")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    with pytest.raises(dnn.error, match="a_missing_library"):
+        compare(deconvolution(X, W)[0], "onnxruntime")
+
+
+def test_compare_leaves_out_what_is_random():
+    model = parse("g (float[2, 3] x) => (float[2, 3] y) { [neg] a = Neg (x) r = RandomNormalLike (a) y = Add (a, r) }")
+    report = compare(model, "onnxruntime")
+    assert report.ok and [layer.name for layer in report.layers] == ["neg"] and "random" in report.notes[0]
+
+
+def test_differences_are_told_apart():
+    y = randn(1, 2, 20, 20)
+    assert find_shift(y, np.roll(y, (2, -1), (2, 3)), 1e-3) == (2, -1)
+    assert find_shift(y, y[..., :19, :19], 1e-3) == (0, 0)
+    assert find_shift(y, y * 1.1, 1e-3) is None
+    with_nan = np.where(y > 2, np.nan, y)
+    assert relative_error(with_nan, with_nan) == 0 and relative_error(y, with_nan) == np.inf
+
+
+def test_fix_changes_only_the_nodes_that_need_it():
+    nodes = [
+        helper.make_node("ConvTranspose", ["x", "w"], ["t"], name="needs it", **KERAS),
+        helper.make_node("ConvTranspose", ["t", "w"], ["y"], name="fine", strides=[2, 2], auto_pad="SAME_UPPER"),
+    ]
+    model = graph_model(nodes, {"x": X}, {"w": W})
+    report = fix(model)
+    assert [change.name for change in report.layers] == ["needs it"]
+    assert report.model.graph.node[1] == nodes[1] and model.graph.node[0] == nodes[0]
+    assert fix(report.model).model == report.model
+
+
+def test_fix_pins_just_the_sizes_that_output_shape_depends_on():
+    model, _ = deconvolution(X, W, dynamic=True, **KERAS)
+    with pytest.raises(dnn.error, match="'up'.*--shape x=1x2x4x4"):
+        fix(model)
+    dims = fix(model, shapes=X.shape).model.graph.input[0].type.tensor_type.shape.dim
+    assert [dim.dim_param or dim.dim_value for dim in dims] == ["n", 2, 4, 4]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        """g (float[1, 2, 4, 4] x) => (float[1, 2, 12, 12] y) { y = my.Up (x, w) }
+        <domain: "my", opset_import: ["" : 17]> Up (a, k) => (b) {
+            b = ConvTranspose <strides = [3, 3], auto_pad = "SAME_UPPER"> (a, k) }""",
+        """g (float[1, 2, 4, 4] x) => (float[1, 2, 12, 12] y) <bool yes = {1}> { y = If (yes) <
+            then_branch = a () => (float[n, c, h, w] t) {
+                t = ConvTranspose <strides = [3, 3], auto_pad = "SAME_UPPER"> (x, w) },
+            else_branch = b () => (float[n, c, h, w] e) { e = Neg (x) }> }""",
+    ],
+    ids=["function", "branch"],
+)
+def test_fix_reaches_nested_nodes(text):
+    model = parse(text, w=randn(2, 2, 2, 2))
+    assert_close(run_onnxruntime(fix(model).model, {"x": X})[0], dnn.readNetFromONNX(model).forward(X))
+
+
+def test_fix_refuses_3d_for_opencv_4():
+    with pytest.raises(dnn.error, match="'up'.*3-D"):
+        fix(deconvolution(randn(1, 2, 3, 3, 3), randn(2, 2, 2, 2, 2))[0], opencv4=True)
+
+
+def test_fix_never_overwrites_its_input_and_takes_external_weights_along(tmp_path):
+    model, _ = deconvolution(X, W, **KERAS)
+    expected, path = dnn.readNetFromONNX(model).forward(X), tmp_path / "model.onnx"
+    onnx.save(model, path, save_as_external_data=True, location="weights", size_threshold=0)
+    (tmp_path / "link.onnx").symlink_to(path)
+    for name in "model.onnx", "link.onnx", "weights":
+        with pytest.raises(dnn.error, match="never overwritten"):
+            fix(path, tmp_path / name)
+    fix(path, tmp_path / "fixed.onnx")
+    assert_close(dnn.readNetFromONNX((tmp_path / "fixed.onnx").read_bytes()).forward(X), expected)
+
+
+def test_fix_writes_nothing_if_the_result_is_wrong(tmp_path, monkeypatch):
+    rewrite = fixing.rewrite
+
+    def one_pixel_off(node, chain, axes, *rest):
+        return rewrite(node, chain, [axis._replace(begin=axis.begin + 1, end=axis.end - 1) for axis in axes], *rest)
+
+    monkeypatch.setattr(fixing, "rewrite", one_pixel_off)
+    with pytest.raises(dnn.error, match="nothing was written"):
+        fix(deconvolution(X, W, **KERAS)[0], tmp_path / "fixed.onnx")
+    assert not list(tmp_path.iterdir())
