@@ -110,6 +110,8 @@ def test_a_layer_is_a_view_just_when_it_keeps_the_bytes(op, params, others, expe
         ("single -1", "Reshape", [ints(-1, -1)], {}),
         ("only 4 axes", "Reshape", [ints(2, 1, 4, 6, 0)], {}),
         ("48 elements", "Reshape", [ints(0, -1)], {"allowzero": 1}),
+        ("at most 64", "Reshape", [ints(*[1] * 64, -1)], {}),
+        ("limit", "Tile", [ints(0, 2**62, 1, 1)], {}),
         ("axis 5 is out of range", "Flatten", [], {"axis": 5}),
         ("size 1", "Squeeze", [ints(0)], {}),
         ("twice", "Unsqueeze", [ints(0, -6)], {}),

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from models import assert_close, randn
+import cvdnn_onnx
+from models import assert_close, node_model, randn
 from one_node import assert_like_onnxruntime, assert_refused, floats, run, run_all
 
 X = randn(2, 6, 3, 5)
@@ -21,6 +22,15 @@ def test_every_rank(shape):
     assert_like_onnxruntime("InstanceNormalization", x, *stored[:2])
     assert_like_onnxruntime("GroupNormalization", x, *stored[:2], num_groups=3, opset=21)
     assert_like_onnxruntime("LayerNormalization", x, *statistics(*shape[1:])[:2], axis=1, outputs=3)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float16, 1e-3), (np.float64, 1e-12)])
+def test_other_types_keep_their_precision(dtype, tolerance):
+    x, stored = X.astype(dtype), [v.astype(dtype) for v in statistics(6)]
+    y = cvdnn_onnx.readNetFromONNX(node_model("BatchNormalization", x, *stored, epsilon=0.5)).forward(x)
+    scale, bias, mean, variance = [v.astype(float)[:, None, None] for v in stored]
+    assert y.dtype == dtype
+    assert_close(y, (x - mean) / np.sqrt(variance + 0.5) * scale + bias, tolerance)
 
 
 def test_old_batch_normalization():

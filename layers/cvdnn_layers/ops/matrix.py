@@ -76,6 +76,7 @@ class Gemm(Layer):
 
 
 _TERM = r"[a-zA-Z]*(\.\.\.[a-zA-Z]*)?"
+_PAIRWISE: Any = "greedy", 2**27  # with room for partial products; without it NumPy falls back on one slow loop
 
 
 @register("Einsum")
@@ -121,7 +122,7 @@ class Einsum(Layer):
         # NumPy never sums over the broadcast axes by itself.
         result = self._result if "." in self._result else "." + self._result
         equation = f"{','.join(self._terms)}->{result}".replace(".", "...")
-        y = np.einsum(equation, *map(widened, inputs), optimize=len(inputs) > 1)
+        y = np.einsum(equation, *map(widened, inputs), optimize=len(inputs) > 1 and _PAIRWISE)
         return np.asarray(
             y if "." in self._result else y.sum(tuple(range(y.ndim - len(self._result))), y.dtype), inputs[0].dtype
         )

@@ -164,7 +164,7 @@ class LRN(Normalizing):
     def reference(self, x: Array) -> Array:
         squares = np.square(widened(x))
         total = squares.copy()
-        for shift in range(1, min(self.size // 2 + 1, x.shape[1])):
+        for shift in range(1, min(self.size // 2 + 1, x.shape[1], x.size)):
             total[:, :-shift] += squares[:, shift:]
             if 2 * shift < self.size:  # an even window reaches one channel further up than down
                 total[:, shift:] += squares[:, :-shift]

@@ -39,6 +39,11 @@ def _taps(axis: Axis) -> Iterator[tuple[Array, Array]]:
         yield first + np.minimum(tap, counts - 1) * axis.dilation, tap < counts
 
 
+def _shrinking_first(axes: Sequence[Axis]) -> list[int]:
+    """An order of the axes in which no partial result is larger than both the input and the output."""
+    return sorted(range(len(axes)), key=lambda i: axes[i].out / axes[i].size)
+
+
 class Pooling(Windowed, Checked):
     ceil_mode: int = 0
 
@@ -78,24 +83,23 @@ class MaxPool(Pooling):
         return [TensorSpec(shape, x.dtype), TensorSpec(shape, INT64)][: 2 if self.indices else 1]
 
     def reference(self, x: Array) -> list[Array]:
-        results = [x, self._positions(x.shape)] if self.indices else [x]
+        results = [x, np.arange(x.size, dtype=INT64).reshape(x.shape)] if self.indices else [x]
         if not x.size:
             return [y.reshape(self.pooled(x.shape)) for y in results]
-        for dim, axis in reversed(list(enumerate(self.axes(x.shape), 2))):
-            taps = ([y.take(pixels, dim) for y in results] for pixels, _ in _taps(axis))
+        axes = self.axes(x.shape)
+        for i in _shrinking_first(axes):
+            taps = ([y.take(pixels, 2 + i) for y in results] for pixels, _ in _taps(axes[i]))
             best = next(taps)
             for tap in taps:
                 if self.indices:
-                    best[1] = np.where(tap[0] > best[0], tap[1], best[1])
+                    better = (tap[0] > best[0]) | (tap[0] == best[0]) & (tap[1] < best[1])
+                    best[1] = np.where(better, tap[1], best[1])
                 np.maximum(best[0], tap[0], out=best[0])
             results = best
+        if self.indices and self.storage_order:  # column-major within each channel
+            n, c, *place = np.unravel_index(results[1], x.shape)
+            results[1] = np.asarray(np.ravel_multi_index((n, c, *place[::-1]), x.shape[:2] + x.shape[:1:-1]), INT64)
         return results
-
-    def _positions(self, x: Shape) -> Array:
-        positions = np.arange(math.prod(x), dtype=INT64)
-        if self.storage_order:  # column-major within each channel
-            return positions.reshape(*x[:2], *x[:1:-1]).transpose(0, 1, *range(len(x) - 1, 1, -1))
-        return positions.reshape(x)
 
 
 @register("AveragePool")
@@ -116,9 +120,11 @@ class AveragePool(Pooling):
         if not x.size:
             return x.reshape(self.pooled(x.shape))
         y, axes = widened(x), self.axes(x.shape)
-        for dim, (axis, divisor) in enumerate(zip(axes, self.divisors(axes)), 2):
-            total: Any = sum(np.where(along(real, dim, x.ndim), y.take(pixels, dim), 0) for pixels, real in _taps(axis))
-            y = total / along(divisor.astype(y.dtype), dim, x.ndim)
+        divisors = self.divisors(axes)
+        for i in _shrinking_first(axes):
+            dim = 2 + i
+            taps = (np.where(along(real, dim, x.ndim), y.take(pixels, dim), 0) for pixels, real in _taps(axes[i]))
+            y = sum(taps) / along(divisors[i].astype(y.dtype), dim, x.ndim)
         return y.astype(x.dtype, copy=False)
 
 

@@ -110,7 +110,8 @@ class RNN(Checked):
         y, *finals = outputs
         if self.layout:
             x, y = x.swapaxes(0, 1), np.moveaxis(y, 0, 2)
-            initial, finals = [[s if s is None else s.swapaxes(0, 1) for s in states] for states in (initial, finals)]
+            initial = [state if state is None else state.swapaxes(0, 1) for state in initial]
+            finals = [state.swapaxes(0, 1) for state in finals]
         steps, sides, batch, hidden = y.shape
         if lengths is not None and not ((lengths >= 0) & (lengths <= steps)).all():
             raise error(f"sequence_lens is {lengths.tolist()}, but each must be from 0 to the {steps} steps of X")
