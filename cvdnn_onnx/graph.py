@@ -26,7 +26,7 @@ class Node:
     branches: tuple[
         Graph, ...
     ] = ()  # If: then and else. What they read from outside follows the condition in `inputs`.
-    parts: tuple[Node, ...] = ()  # a fused node: what it stands for, in order
+    parts: tuple[Node, ...] = ()  # a fused or rewritten node: what it stands for, in order
 
     @classmethod
     def of(cls, name: str, layer: Layer, inputs: Sequence[str], outputs: Sequence[str], **more: Any) -> Node:
@@ -39,6 +39,11 @@ class Node:
 
     def members(self) -> list[Node]:
         return [member for part in self.parts for member in part.members()] or [self]
+
+    def stored(self, graph: Graph) -> set[str]:
+        """The constants that it reads, or that its parts would."""
+        own = {name for name in self.inputs if name in graph.constants}
+        return own.union(*[part.stored(graph) for part in self.parts])
 
     def infer(self, inputs: Sequence[TensorSpec | None]) -> Sequence[TensorSpec]:
         """One spec per output, within the limits."""

@@ -19,7 +19,7 @@ def prune(graph: Graph, outputs: Sequence[str]) -> Graph:
     needed, nodes = set(outputs), []
     for node in reversed(graph.nodes):
         if not needed.isdisjoint(filter(None, node.outputs)):
-            needed.update(node.inputs)
+            needed.update(node.inputs, node.stored(graph))
             nodes.append(node)
     inputs = {name: declared for name, declared in graph.inputs.items() if name in needed}
     constants = {name: array for name, array in graph.constants.items() if name in needed}

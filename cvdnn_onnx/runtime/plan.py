@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from cvdnn_layers.base import Array, TensorSpec, error
 from cvdnn_layers.lowering import ARENA, FIRST_INPUT, STORED, Buffer, Call, Host, Packed, Schedule
-from cvdnn_onnx.graph import Node
+from cvdnn_onnx.graph import Graph, Node
 from cvdnn_onnx.limits import LIMITS
 from cvdnn_onnx.runtime.decide import FOLD, JOIN, LOWER, OMITTED, PARTS, VIEW, Decider, Fact
 from cvdnn_onnx.runtime.memory import is_movable, place
@@ -28,14 +28,12 @@ class _Task(NamedTuple):
 class Planner:
     """Does once whatever does not depend on the sizes. `schedule` is for one thread at a time."""
 
-    def __init__(
-        self, segment: Segment, constants: Mapping[str, Array], decider: Decider, packed: PackedWeights
-    ) -> None:
+    def __init__(self, segment: Segment, graph: Graph, decider: Decider, packed: PackedWeights) -> None:
         self.segment, self.decider, self.packed = segment, decider, packed
         self.facts: dict[Hashable, Fact] = {"": OMITTED}
         self.stored: dict[str, Buffer] = {"": Buffer(STORED)}
-        for name in {*segment.outputs, *(name for node in segment.nodes for name in node.inputs)} & constants.keys():
-            array = constants[name]
+        for name in (graph.constants.keys() & segment.outputs).union(*[node.stored(graph) for node in segment.nodes]):
+            array = graph.constants[name]
             self.stored[name] = Buffer(STORED, array=array)
             self.facts[name] = decider.fact(TensorSpec.of(array))
             self.facts[name, "spec"] = decider.fact(TensorSpec(array.shape, array.dtype))

@@ -40,7 +40,7 @@ class Program:
         self._stages = [
             (
                 work,
-                _Plans(Planner(work, graph.constants, decider, packed)) if isinstance(work, Segment) else None,
+                _Plans(Planner(work, graph, decider, packed)) if isinstance(work, Segment) else None,
                 spent,
             )
             for work, spent in cut(graph)

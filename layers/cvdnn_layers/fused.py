@@ -40,6 +40,18 @@ class Fused(Layer):
         return self.specs(inputs)[-1:]
 
 
+class Standardize(Layer):
+    """(x - mean) / sqrt(variance + epsilon) over some axes: a layer normalization that the file spells out."""
+
+    type = "Standardize"
+    axes: Shape
+    epsilon: float
+    takes_epilogue = True
+
+    def infer(self, x: TensorSpec) -> list[TensorSpec]:
+        return [TensorSpec(x.shape, x.dtype)]
+
+
 class Epilogue(NamedTuple):
     """What is left to do with a head's result, which is input 0 of the expression, before it is stored.
 

@@ -100,7 +100,7 @@ class Algorithm:
                 firsts = np.ravel_multi_index(
                     [[own[i] for i in axis] for own, axis in zip(starts, zip(*members))], counts
                 )
-                within = np.ravel_multi_index(np.indices([len(own) for own in reads]).reshape(3, -1), counts)  # type: ignore[call-overload]
+                within = np.ravel_multi_index(np.indices([len(own) for own in reads]).reshape(3, -1), counts)
                 weights.append(firsts[:, None] + within)
         planes = list(product(*[scheme.offsets for scheme in self.schemes]))
         return _Tables(

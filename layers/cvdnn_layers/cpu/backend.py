@@ -27,6 +27,7 @@ _LOWERINGS: dict[str, Callable[[Work], Lowering | None]] = {
         "GlobalAveragePool GlobalMaxPool ReduceMean ReduceSum ReduceMax": passes.reduction,
         "InstanceNormalization GroupNormalization": passes.group_normalization,
         "LayerNormalization": passes.layer_normalization,
+        "Standardize": passes.standardization,
         "Softmax": passes.softmax,
     }.items()
     for name in names.split()

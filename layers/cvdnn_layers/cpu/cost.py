@@ -86,7 +86,7 @@ def choose(
 ) -> tuple[Algorithm, Shape, float]:
     """The cheapest way to make an output of (batch, d, h, w), and its cycles for each pixel of the grid."""
     found = []
-    for algorithm in _algorithms(options, channels, outputs, winograd):
+    for algorithm in algorithms(options, channels, outputs, winograd):
         grid = [sizes[0], *[scheme.grid(size) for scheme, size in zip(algorithm.schemes, sizes[1:])]]
         # The least that it can cost spares most algorithms the search for a box.
         floor = algorithm.blocks * algorithm.steps * algorithm.rows * math.prod(grid) / (2 * LANES)
@@ -110,9 +110,7 @@ def choose(
 
 
 @lru_cache(512)
-def _algorithms(
-    options: tuple[tuple[Scheme, ...], ...], channels: int, outputs: int, winograd: bool
-) -> list[Algorithm]:
+def algorithms(options: tuple[tuple[Scheme, ...], ...], channels: int, outputs: int, winograd: bool) -> list[Algorithm]:
     def allowed(d: Scheme, h: Scheme, w: Scheme) -> bool:
         points = h.form.points * w.form.points
         if points == 1:

@@ -231,7 +231,7 @@ def _scaled(m: Any, product: Any, *rest: Any) -> Any:
 def gemm(work: Work) -> Lowering | None:
     if work.output.rank != 2:
         return None
-    layer, (a, b, c), (rows, columns) = work.head, (*work.inputs, None)[:3], work.output.shape
+    layer, (a, b, c, *_), (rows, columns) = work.head, work.given, work.output.shape
     addend = [(2, tuple(padded(c.shape, 2, 1)))] if c and layer.beta else []
     epilogue = work.epilogue.after(_scaled, *addend, constants=(layer.alpha, layer.beta))
     depth, image = a.size // rows, _transposed(1, b) if layer.transB else 1

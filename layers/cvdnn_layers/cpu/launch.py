@@ -108,3 +108,8 @@ class Work(NamedTuple):
     epilogue: Epilogue
     result: int  # the index of the first output among a step's operands
     winograd: bool
+
+    @property
+    def given(self) -> Sequence[Any]:
+        """The inputs, with None for an optional last one."""
+        return *self.inputs, None

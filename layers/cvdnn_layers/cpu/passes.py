@@ -140,7 +140,7 @@ def _two_passes(
     return _steps(f"{name}, then elementwise", *steps, temporaries=[TensorSpec(reduced, FLOAT32)] * 2)
 
 
-def _normalized(m: Any, _: Any, x: Any, mean: Any, inverse: Any, scale: Any, *bias: Any) -> Any:
+def _normalized(m: Any, _: Any, x: Any, mean: Any, inverse: Any, scale: Any = 1.0, *bias: Any) -> Any:
     return sum(bias, (x - mean) * (inverse * scale))
 
 
@@ -167,6 +167,14 @@ def layer_normalization(work: Work) -> Lowering | None:
     shape = work.output.shape
     stored = [(i, tuple(padded(spec.shape, len(shape), 1))) for i, spec in enumerate(work.inputs) if i and spec]
     return _two_passes(work, shape, work.head.axis % len(shape), len(shape), "moments", _normalized, *stored)
+
+
+def standardization(work: Work) -> Lowering | None:
+    shape = work.output.shape
+    axes = sorted(axis + len(shape) * (axis < 0) for axis in work.head.axes)
+    if axes != list(range(len(shape)))[axes[0] : axes[-1] + 1]:
+        return None
+    return _two_passes(work, shape, axes[0], axes[-1] + 1, "moments", _normalized)
 
 
 def softmax(work: Work) -> Lowering | None:

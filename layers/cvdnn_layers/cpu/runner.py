@@ -91,7 +91,7 @@ class CpuRunner:
                 table = None
                 continue
             kernel, arguments, tasks, cycles, scratch_bytes, _ = launch
-            places = []
+            places: list[int] = []
             for buffer in buffers:
                 if buffer.array is not None and not buffer.address:
                     buffer.address = address(buffer.array)

@@ -32,7 +32,7 @@ class _Team:
 
     def reset(self) -> None:
         self._board = np.zeros(team.BOARD_WORDS, np.int64)
-        self._board[team.YIELD] = ctypes.cast(_YIELD, ctypes.c_void_p).value
+        self._board[team.YIELD] = ctypes.cast(_YIELD, ctypes.c_void_p).value or 0
         self._address, self._hiring = address(self._board), threading.Lock()
         self._helpers: list[tuple[threading.Thread, threading.Lock]] = []
 

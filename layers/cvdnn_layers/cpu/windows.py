@@ -41,7 +41,7 @@ def _in_range(axes: Sequence[Axis]) -> bool:
 
 
 def convolution(work: Work) -> Lowering | None:
-    layer, (x, weights, bias) = work.head, (*work.inputs, None)[:3]
+    layer, (x, weights, bias, *_) = work.head, work.given
     axes, epilogue = layer.axes(x.shape, weights.shape), work.epilogue
     if bias:
         epilogue = epilogue.after_adding(2, (1, bias.size, *[1] * len(axes)))
@@ -114,7 +114,7 @@ def _resample(work: Work, taps: Sequence[Any], fill: float) -> Lowering | None:
         by_d, by_h = (np.ones(own[0].shape) if own[1] is None else own[1] for own in (d, h))
         line_weights = (by_d[:, None, :, None] * by_h[None, :, None, :]).astype(np.float32, order="C")
     if across > 1:
-        weights = w[1][columns].mT.astype(np.float32, order="C")
+        weights = taps[-1][1][columns].mT.astype(np.float32, order="C")
     arrays = lines, line_weights, sources, weights, windows
     tables = Tables(channels, out_d, out_h, out_w, math.prod(sizes), sizes[2], float_bits(fill), *map(address, arrays))
     tasks, count, cycles = cut_rows(

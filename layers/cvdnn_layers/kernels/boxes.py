@@ -92,7 +92,7 @@ def convolve(problem: Value, operands: Value, task: Value, scratch: Value) -> No
     staged = select(in_place, corner.address, scratch + 4 * HEADER)
     first, sums = block * p.block, Pointer(scratch) + p.sums_at
     outputs, pitch = least(p.block, p.outputs - first), select(in_place, p.x_channel, p.channel_pitch)
-    box = write(Box(group, first, outputs, *starts, *counts, pixels, staged, pitch, sums.address))
+    box = write(Box._make([group, first, outputs, *starts, *counts, pixels, staged, pitch, sums.address]))
 
     with when((in_place == 0) & (ints(scratch)[0] != task // p.blocks)):
         ints(scratch)[0] = task // p.blocks

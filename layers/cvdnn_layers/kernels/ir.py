@@ -113,7 +113,7 @@ class Variable(Value):
         self.set(initial)
 
     @property
-    def raw(self) -> Any:  # type: ignore[override]
+    def raw(self) -> Any:
         return emit().load(self._slot)
 
     def set(self, value: Any) -> None:
