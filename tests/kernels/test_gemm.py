@@ -1,0 +1,129 @@
+"""Convolution, Deconvolution and MatMul on the register tile. .ci/run repeats this folder at every vector width."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+from guarded import check, run_guarded
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import cvdnn_layers.ops  # noqa: F401
+from cvdnn_layers.base import create
+from cvdnn_layers.cpu import cost, gemm
+from geometries import Case, cases
+from models import randn
+
+
+@settings(max_examples=150)
+@given(cases("ConvTranspose") | cases("Conv"))
+def test_direct_algorithms_match_the_reference(case):
+    assert "winograd" not in check(case.layer(), *case.arrays(), winograd=False)
+
+
+def forcing(data):
+    """Have the planner take any algorithm and any box, whatever they cost."""
+
+    def choose(options, channels, outputs, sizes, winograd):
+        found = cost.algorithms(options, channels, outputs, winograd)
+        box = tuple(data.draw(st.integers(1, size), label="box") for size in sizes)
+        return data.draw(st.sampled_from(found[::-1]), label="algorithm"), box, 1.0
+
+    return mock.patch.object(gemm, "choose", choose)
+
+
+@settings(max_examples=50)
+@given(cases("ConvTranspose") | cases("Conv"), st.data())
+def test_every_algorithm_and_box_matches_the_reference(case, data):
+    with forcing(data):
+        check(case.layer(), *case.arrays())
+
+
+def upsampling(x, outputs, kernel=4, stride=2, pad=1, **more):
+    rank = len(x) - 2
+    attributes = {"strides": [stride] * rank, "pads": [pad] * 2 * rank, **more}
+    return Case("ConvTranspose", x, (x[1], outputs, *[kernel] * rank), attributes)
+
+
+def same_size(x, outputs, kernel=3, dilation=1):
+    rank = len(x) - 2
+    attributes = {"dilations": [dilation] * rank, "pads": [kernel // 2 * dilation] * 2 * rank}
+    return Case("Conv", x, (outputs, x[1], *[kernel] * rank), attributes)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        upsampling((1, 96, 301), 40, kernel=16, stride=8, pad=4),
+        upsampling((2, 128, 17, 23), 37),
+        upsampling((1, 96, 31, 30), 64, kernel=3, output_padding=[1, 1]),
+        upsampling((1, 64, 5, 12, 13), 32),
+        same_size((1, 64, 1000), 64, kernel=11),
+        same_size((1, 64, 1000), 64, kernel=7, dilation=3),
+        same_size((1, 256, 33, 45), 48),
+        same_size((1, 64, 40, 50), 64, dilation=2),
+        same_size((1, 32, 6, 21, 35), 32),
+    ],
+    ids=str,
+)
+def test_large_layers_get_winograd_unless_it_is_off(case):
+    assert "winograd" in check(case.layer(), *case.arrays())
+    assert "winograd" not in check(case.layer(), *case.arrays(), winograd=False)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        upsampling((5, 33, 1, 1), 21, stride=1, pad=0),
+        upsampling((1, 24, 37, 64), 1, kernel=2, pad=0),
+        upsampling((1, 7, 5, 6, 16), 5, kernel=2, pad=0),
+        upsampling((1, 6, 9, 21), 3, kernel=1, stride=3, pad=0),
+        upsampling((1, 18, 11), 1, kernel=256, stride=64, pad=0),
+        upsampling((2, 12, 19, 19), 1, group=12),
+        same_size((3, 40, 1, 1), 50, kernel=1),
+        same_size((1, 9, 50, 67), 17, kernel=1),
+        Case("Conv", (2, 5, 3, 4), (19, 5, 3, 4), {}),
+        Case("Conv", (1, 3, 40, 200), (8, 3, 16, 16), {"strides": [16, 16]}),
+    ],
+    ids=str,
+)
+def test_special_shapes(case):
+    check(case.layer(), *case.arrays())
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+@settings(max_examples=40)
+@given(case=cases("ConvTranspose") | cases("Conv"), where=st.integers(0, 10**6))
+def test_a_nan_reaches_only_the_outputs_that_depend_on_it(poison, case, where):
+    x, weights, bias = case.arrays()
+    x.flat[where % x.size] = poison
+    _, (y,) = run_guarded(case.layer(), x, weights, bias, winograd=False)
+    np.testing.assert_array_equal(np.isfinite(y), np.isfinite(case.layer().evaluate(x, weights, bias)[0]))
+
+
+def test_with_winograd_a_nan_stays_in_the_tiles_that_read_it():
+    case = same_size((1, 256, 33, 45), 48)
+    x, weights, bias = case.arrays()
+    x[0, 3, 17, 21] = np.nan
+    algorithm, (y,) = run_guarded(case.layer(), x, weights, bias)
+    rows, columns = np.nonzero(np.isnan(y).any((0, 1)))
+    assert "winograd" in algorithm and np.isnan(y[0, :, 16:19, 20:23]).all()
+    assert abs(rows - 17).max() <= 4 and abs(columns - 21).max() <= 4
+
+
+@settings(max_examples=60)
+@given(st.data())
+def test_matmul_broadcasts_its_leading_axes(data):
+    rows, depth, columns = (data.draw(st.sampled_from([1, 2, 8, 13, 48, 101])) for _ in range(3))
+    leading = data.draw(st.lists(st.integers(1, 3), max_size=2))
+    a, b = ([data.draw(st.sampled_from([size, 1])) for size in leading[data.draw(st.integers(0, 2)) :]] for _ in "ab")
+    check(create("MatMul", {}), randn(*a, rows, depth), randn(*b, depth, columns, seed=1))
+
+
+@pytest.mark.parametrize("trans_a", [0, 1])
+@pytest.mark.parametrize("trans_b", [0, 1])
+@pytest.mark.parametrize("c", [None, (), (35,), (11, 1), (11, 35)])
+def test_gemm(trans_a, trans_b, c):
+    layer = create("Gemm", {"transA": trans_a, "transB": trans_b, "alpha": 0.5, "beta": 2.0})
+    a, b = randn(*(11, 20)[:: 1 - 2 * trans_a]), randn(*(20, 35)[:: 1 - 2 * trans_b])
+    check(layer, a, b, *([] if c is None else [np.asarray(randn(*c))]))

@@ -1,0 +1,121 @@
+"""The kernels that need no register tile."""
+
+import numpy as np
+import pytest
+from guarded import check, run_guarded
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from cvdnn_onnx.importer import import_graph, load_model
+from geometries import Case
+from models import node_model, randn
+
+shapes = st.lists(st.sampled_from([1, 2, 3, 5, 16, 37]), min_size=3, max_size=4).map(tuple)
+
+
+def check_op(op, *inputs, opset=19, **attributes):
+    return check(layer_of(op, *inputs, opset=opset, **attributes), *inputs)
+
+
+def layer_of(op, *inputs, opset=19, **attributes):
+    return import_graph(load_model(node_model(op, *inputs, opset=opset, **attributes))).nodes[0].layer
+
+
+def ints(*values):
+    return np.array(values, np.int64)
+
+
+@pytest.mark.parametrize("op", ["Exp", "Tanh", "Erf", "Sigmoid", "Relu", "Sqrt"])
+def test_vector_functions_are_accurate_over_their_whole_range(op):
+    sizes = np.geomspace(1e-20, 200, 5000)
+    x = np.concatenate([sizes, -sizes, [0, np.inf, -np.inf, np.nan, 3e38, -3e38]]).astype(np.float32)
+    layer = layer_of(op, x)
+    with np.errstate(over="ignore"):
+        expected = layer.evaluate(x.astype(np.float64))[0].astype(np.float32)
+    np.testing.assert_allclose(run_guarded(layer, x)[1][0], expected, rtol=6e-7, atol=1e-38)
+
+
+@settings(max_examples=40)
+@given(shapes, st.data())
+def test_broadcasting(shape, data):
+    a, b = ([data.draw(st.sampled_from([size, 1])) for size in shape] for _ in "ab")
+    check_op("Sub", randn(*a), randn(*b[data.draw(st.integers(0, 2)) :], seed=1))
+
+
+@settings(max_examples=40)
+@given(shapes, st.data())
+def test_rearrangements(shape, data):
+    x = randn(*shape)
+    check_op("Transpose", x, perm=data.draw(st.permutations(range(x.ndim))))
+    check_op("Concat", x, x + 1, axis=data.draw(st.integers(-1, 2)))
+    step = data.draw(st.sampled_from([-2, -1, 2, 3]))
+    check_op("Slice", x, ints(-(step < 0)), ints(99 * step), ints(data.draw(st.integers(0, 2))), ints(step))
+    check_op("Tile", x, ints(*[1] * (x.ndim - 2), 2, 3))
+
+
+@pytest.mark.parametrize("mode", ["DCR", "CRD"])
+@pytest.mark.parametrize("block", [2, 3, 4])
+def test_pixel_shuffle(mode, block):
+    check_op("DepthToSpace", randn(2, 3 * block**2, 5, 21), blocksize=block, mode=mode)
+
+
+@settings(max_examples=40)
+@given(shapes, st.integers(0, 2))
+def test_reductions_and_normalizations(shape, axis):
+    x = randn(*shape) + 3
+    for op in ("ReduceMean", "ReduceMax", "ReduceSum"):
+        check_op(op, x, ints(axis))
+    check_op("Softmax", x, axis=axis)
+    check_op("GlobalAveragePool", x)
+    check_op("InstanceNormalization", x, randn(shape[1]), randn(shape[1], seed=1), epsilon=0.1)
+    check_op("LayerNormalization", x, randn(*shape[axis:]), axis=axis, epsilon=0.1)
+
+
+def test_group_normalization():
+    check_op("GroupNormalization", randn(2, 6, 5, 19), randn(6), randn(6, seed=1), num_groups=2, opset=21)
+
+
+def test_a_long_sum_keeps_its_precision():
+    check_op("GlobalAveragePool", randn(1, 1, 1500, 1500) + 100)
+
+
+@pytest.mark.parametrize(("kernel", "stride", "dilation"), [(3, 1, 1), (3, 2, 1), (5, 1, 2), (6, 5, 1)])
+@settings(max_examples=12)
+@given(sizes=st.lists(st.sampled_from([2, 3, 9, 35]), min_size=1, max_size=3), multiplier=st.integers(1, 2))
+def test_depthwise(kernel, stride, dilation, sizes, multiplier):
+    rank = len(sizes)
+    attributes = {
+        "strides": [stride] * rank,
+        "dilations": [dilation] * rank,
+        "pads": [kernel // 2 * dilation] * 2 * rank,
+    }
+    case = Case("Conv", (2, 3, *sizes), (3 * multiplier, 1, *[kernel] * rank), attributes | {"group": 3})
+    assert check(case.layer(), *case.arrays()) == "depthwise"
+
+
+@pytest.mark.parametrize("op", ["MaxPool", "AveragePool"])
+@pytest.mark.parametrize(("kernel", "stride", "pad"), [(2, 2, 0), (3, 2, 1), (3, 1, 1), (7, 7, 0)])
+@settings(max_examples=8)
+@given(sizes=st.lists(st.sampled_from([17, 20, 67]), min_size=1, max_size=3), ceil_mode=st.integers(0, 1))
+def test_pooling(op, kernel, stride, pad, sizes, ceil_mode):
+    rank = len(sizes)
+    attributes = {"kernel_shape": [kernel] * rank, "strides": [stride] * rank, "pads": [pad] * 2 * rank}
+    check_op(op, randn(1, 2, *sizes) - 5, ceil_mode=ceil_mode, **attributes)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+@settings(max_examples=15)
+@given(shape=shapes, scale=st.sampled_from([2, 3, 1.5, 0.4]))
+def test_resize(mode, shape, scale):
+    sizes = ints(*shape[:2], *[max(int(size * scale), 1) for size in shape[2:]])
+    check_op("Resize", randn(*shape), None, None, sizes, mode=mode)
+
+
+@pytest.mark.parametrize("mode", ["constant", "reflect", "edge", "wrap"])
+@settings(max_examples=15)
+@given(shape=shapes, widths=st.lists(st.sampled_from([0, 1, 3, 20]), min_size=6, max_size=6))
+def test_pad(mode, shape, widths):
+    leading = [0] * (len(shape) - 3)
+    check_op(
+        "Pad", randn(*shape), ints(*leading, *widths[:3], *leading, *widths[3:]), np.array(7, np.float32), mode=mode
+    )

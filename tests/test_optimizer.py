@@ -1,0 +1,141 @@
+"""Graph rewrites and memory planning change the speed, and never the result."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from onnx import helper
+
+import cvdnn_onnx as dnn
+from cvdnn_onnx.engine import timings
+from models import assert_close, graph_model, randn, run_onnxruntime
+
+CHANNELS = 4
+STORED = {
+    "w": randn(CHANNELS, CHANNELS, 3, 3) / 6,
+    "grouped": randn(CHANNELS, CHANNELS // 2, 3, 3) / 4,
+    "depthwise": randn(CHANNELS, 1, 3, 3) / 3,
+    "halving": randn(CHANNELS, 2 * CHANNELS, 1, 1) / 3,
+    "shift": randn(CHANNELS),
+    "gain": abs(randn(CHANNELS, seed=1)) + 0.5,
+    "column": randn(CHANNELS, 1, 1),
+    "two": np.float32(2),
+    "small": np.float32(0.1),
+    "border": np.array([0, 0, 1, 1, 0, 0, 1, 1]),
+}
+SAME = {"pads": [1, 1, 1, 1]}
+
+# Each block keeps the shape. It reads the earlier tensors "a" and "b", and its own results by number.
+BLOCKS = {
+    "convolution": [("Conv", "a w shift", SAME)],
+    "depthwise": [("Conv", "a depthwise", SAME | {"group": CHANNELS})],
+    "grouped deconvolution": [("ConvTranspose", "a grouped", SAME | {"group": 2})],
+    "padded convolution": [("Pad", "a border", {}), ("Conv", "0 w", {})],
+    "mirrored convolution": [("Pad", "a border", {"mode": "reflect"}), ("Conv", "0 w", {})],
+    "batch norm": [("BatchNormalization", "a gain shift shift gain", {})],
+    "instance norm": [("InstanceNormalization", "a gain shift", {"epsilon": 0.1})],
+    "relu": [("Relu", "a", {})],
+    "prelu": [("PRelu", "a column", {})],
+    "residual": [("Add", "a b", {})],
+    "scalar": [("Mul", "a small", {}), ("Add", "0 two", {})],
+    "gelu": [("Div", "a two", {}), ("Erf", "0", {}), ("Add", "1 two", {}), ("Mul", "a 2", {})],
+    "gate": [("GlobalAveragePool", "a", {}), ("Conv", "0 w", SAME), ("Sigmoid", "1", {}), ("Mul", "b 2", {})],
+    "concat": [("Concat", "a b", {"axis": 1}), ("Conv", "0 halving", {})],
+    "identity": [("Identity", "a", {})],
+    "pool": [("MaxPool", "a", SAME | {"kernel_shape": [3, 3]})],
+    "layer norm": [
+        ("ReduceMean", "a", {"axes": [1]}),
+        ("Sub", "a 0", {}),
+        ("Pow", "1 two", {}),
+        ("ReduceMean", "2", {"axes": [1]}),
+        ("Add", "3 small", {}),
+        ("Sqrt", "4", {}),
+        ("Div", "1 5", {}),
+    ],
+}
+
+
+def build(x, blocks, outputs=None):
+    """`blocks` holds each block's name, and how many blocks back its "a" and its "b" come from."""
+    nodes, results = [], ["x"]
+    for index, (name, *back) in enumerate(blocks):
+        names = {role: results[max(len(results) - 1 - steps, 0)] for role, steps in zip("ab", back)}
+        for step, (op, operands, attributes) in enumerate(BLOCKS[name]):
+            made = names[str(step)] = f"t{index}_{step}"
+            nodes.append(helper.make_node(op, [names.get(n, n) for n in operands.split()], [made], made, **attributes))
+        results.append(made)
+    return graph_model(nodes, {"x": x}, STORED, outputs or results[-1:])
+
+
+def calls(net):
+    return [(timing.algorithm, [node.type for node in timing.node.members()]) for timing in timings(net._trace)]
+
+
+back = st.sampled_from([0, 0, 0, 1, 2])
+graphs = st.lists(st.tuples(st.sampled_from(sorted(BLOCKS)), back, st.integers(0, 3)), min_size=2, max_size=7)
+
+
+@settings(max_examples=60)
+@given(graphs, st.integers(1, 2), st.data())
+def test_random_graphs_give_the_same_fused_or_not(blocks, batch, data):
+    x = randn(batch, CHANNELS, 7, 19)
+    model = build(x, blocks)
+    last = model.graph.output[0].name
+    inner = data.draw(st.sampled_from([node.output[0] for node in model.graph.node]))
+    truth = run_onnxruntime(build(x, blocks, list(dict.fromkeys([last, inner]))), {"x": x})
+    fused, plain = dnn.readNetFromONNX(model), dnn.readNetFromONNX(model)
+    plain.enableFusion(False)
+    assert_close(fused.forward(x), plain.forward(x), 1e-4)
+    for y, expected in zip(fused.forward(x, [last, inner]), (truth[0], truth[-1])):
+        assert_close(y, expected, 1e-4)
+
+
+def test_a_pad_a_norm_an_activation_and_a_residual_join_the_convolution():
+    x = randn(1, CHANNELS, 7, 19)
+    net = dnn.readNetFromONNX(
+        build(x, [("padded convolution", 0, 0), ("batch norm", 0, 0), ("relu", 0, 0), ("residual", 0, 3)])
+    )
+    net.forward(x)
+    assert [types for _, types in calls(net)] == [["Pad", "Convolution", "BatchNormalization", "Relu", "Add"]]
+    net.enableFusion(False)
+    net.forward(x)
+    assert len(calls(net)) == 5
+
+
+def test_a_spelled_out_layer_norm_takes_two_passes():
+    x = randn(1, CHANNELS, 7, 19)
+    net = dnn.readNetFromONNX(build(x, [("layer norm", 0, 0), ("gelu", 0, 0)]))
+    net.forward(x)
+    assert [algorithm for algorithm, _ in calls(net)] == ["moments, then elementwise"] * 2
+
+
+def test_producers_write_straight_into_a_concat():
+    x = randn(1, CHANNELS, 7, 19)
+    net = dnn.readNetFromONNX(build(x, [("pool", 0, 0), ("convolution", 1, 0), ("concat", 0, 1)]))
+    net.forward(x)
+    assert [types for _, types in calls(net)] == [["MaxPool"], ["Convolution"], ["Convolution"]]
+
+
+def test_a_long_chain_reuses_two_buffers():
+    x = randn(1, CHANNELS, 8, 16)
+    net = dnn.readNetFromONNX(build(x, [("convolution", 0, 0)] * 20))
+    net.forward(x)
+    assert net._trace[0][0].arena_bytes == 2 * x.nbytes
+
+
+def test_a_fused_node_is_refused_under_its_own_name():
+    x = randn(1, CHANNELS, 7, 19)
+    nodes = [helper.make_node("Conv", ["x", "w"], ["c"], "conv"), helper.make_node("Add", ["c", "x"], ["y"], "skip")]
+    with pytest.raises(dnn.error, match="'skip'.*broadcast"):
+        dnn.readNetFromONNX(graph_model(nodes, {"x": x}, STORED)).forward(x)
+
+
+@pytest.mark.parametrize("count", [2, 3, 7])
+def test_the_number_of_threads_does_not_change_a_bit(threads, count):
+    x = randn(2, CHANNELS, 150, 211)
+    net = dnn.readNetFromONNX(build(x, [(name, 0, 1) for name in BLOCKS]))
+    threads(1)
+    alone = net.forward(x)
+    threads(count)
+    for _ in range(5):
+        np.testing.assert_array_equal(net.forward(x), alone)
