@@ -1,0 +1,145 @@
+"""cvdnn-onnx beside OpenCV, onnxruntime, OpenVINO and torch. Prints Markdown tables and draws a chart."""
+
+import argparse
+import json
+import math
+import statistics
+import tempfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import engines
+import footprint
+import numpy as np
+import onnx
+from onnx import helper
+from rich.console import Console
+from rich.progress import track
+
+HERE = Path(__file__).parent
+ROUNDS, SECONDS_EACH = 4, 0.15
+
+
+class Result(NamedTuple):
+    name: str
+    seconds: dict[str, float]  # of the engines that were right
+
+    @property
+    def ratio(self) -> float:
+        return min(t for engine, t in self.seconds.items() if engine != "ours") / self.seconds.get("ours", math.inf)
+
+
+def write_layer(folder: Path, name: str, x: list[int], w: list[int], **attributes: Any) -> Path:
+    random = np.random.default_rng(0)
+    stored = {"w": random.normal(0, w[0] ** -0.5, w), "b": random.normal(0, 1, w[1] * attributes.get("group", 1))}
+    graph = helper.make_graph(
+        [helper.make_node("ConvTranspose", ["x", *stored], ["y"], kernel_shape=w[2:], **attributes)],
+        name,
+        [helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, x)],
+        [helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, [None] * len(x))],
+        [onnx.numpy_helper.from_array(array.astype(np.float32), key) for key, array in stored.items()],
+    )
+    onnx.save(
+        helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)]), folder / f"{name}.onnx"
+    )
+    np.savez(folder / f"{name}.npz", x=random.standard_normal(x, np.float32))
+    return folder / f"{name}.onnx"
+
+
+def progress(items: Sequence[Any], label: str) -> Iterable[Any]:
+    return track(items, label, console=Console(stderr=True), transient=True, auto_refresh=False)
+
+
+def measure(paths: Sequence[Path], names: Sequence[str], threads: int, tolerance: float) -> list[Result]:
+    """The engines take turns, and each keeps its best round. One that differs from onnxruntime gets no time."""
+    workers, results = {name: engines.Worker() for name in names}, []
+    for path in progress(paths, f"{threads} thread(s)"):
+        outputs = {name: worker(engines.load, name, path, threads) for name, worker in workers.items()}
+        truth = outputs["onnxruntime"]
+        bound = tolerance * np.abs(truth).max()
+        right = [name for name, y in outputs.items() if np.shape(y) == truth.shape and np.abs(y - truth).max() <= bound]
+        rounds = [[workers[name](engines.median_seconds, SECONDS_EACH) for name in right] for _ in range(ROUNDS)]
+        results.append(Result(path.stem, dict(zip(right, np.min(rounds, 0)))))
+    return results
+
+
+def table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    cells = [[f"{x:.3g}" if isinstance(x, float) else str(x) for x in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    cells.insert(1, ["-" * width for width in widths])
+    print(
+        f"\n{title}\n", *("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in cells), sep="\n", flush=True
+    )
+
+
+def mean_ratio(results: Sequence[Result]) -> float:
+    return statistics.geometric_mean(max(result.ratio, 1e-9) for result in results)
+
+
+def report(title: str, names: Sequence[str], results: Sequence[Result], **columns: Sequence[Any]) -> None:
+    rows = [
+        [r.name, *(r.seconds[name] * 1e3 if name in r.seconds else "fails" for name in names), f"{r.ratio:.2f}x", *more]
+        for r, *more in zip(results, *columns.values())
+    ]
+    table(f"{title}: geometric mean {mean_ratio(results):.2f}x", ["ms", *names, "best peer / ours", *columns], rows)
+
+
+def chart(panels: dict[str, dict[int, list[Result]]], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((5.5 * len(panels), 5.5), dpi=100, layout="constrained")
+    for axes, (title, runs) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items()):
+        for i, (threads, results) in enumerate(runs.items()):
+            label = f"{threads} thread{'s' * (threads > 1)}: mean {mean_ratio(results):.1f}x"
+            places = np.arange(len(results)) + (i - (len(runs) - 1) / 2) * 0.8 / len(runs)
+            bars = axes.barh(places, [r.ratio - 1 for r in results], 0.8 / len(runs), left=1, label=label)
+            axes.bar_label(bars, [f"{r.ratio:.1f}" for r in results], padding=2, fontsize=7)
+        axes.set(title=title, xlabel="times as fast as the fastest other engine", xscale="log")
+        axes.set_yticks(range(len(results)), [result.name for result in results])
+        ticks = [tick for tick in (0.5, 1, 2, 4, 8, 16) if tick < 2 * max(r.ratio for r in results)]
+        axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
+        axes.minorticks_off()
+        axes.axvline(1, color="black", linewidth=1)
+        axes.invert_yaxis()
+        axes.legend(loc="best")
+    figure.savefig(path)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layers", type=Path, default=HERE / "layers.json", help="deconvolution shapes")
+    parser.add_argument("--models", type=Path, help="a folder of NAME.onnx, each with its inputs in NAME.npz")
+    parser.add_argument("--resizable", nargs="*", default=["ppocrv6_det", "piper"], help="models to try at new sizes")
+    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--alone", action="store_true", help="leave out all peers but onnxruntime")
+    parser.add_argument("--chart", type=Path, default=Path("benchmark.png"))
+    args = parser.parse_args()
+
+    from peak import LANES, peak_gflops
+
+    peak, panels = peak_gflops(), dict[str, dict[int, list[Result]]]()
+    print(f"FMA peak: {peak:.0f} GFLOP/s a core, with {LANES} lanes")
+    names, specs = ["onnxruntime", "ours"] if args.alone else list(engines.ENGINES), json.loads(args.layers.read_text())
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [write_layer(Path(folder), **spec) for spec in specs]
+        for threads in args.threads:
+            results = panels.setdefault("Deconvolution layers", {})[threads] = measure(paths, names, threads, 1e-4)
+            flops = [2 * math.prod(spec["x"]) * math.prod(spec["w"][1:]) for spec in specs]
+            shares = [f"{f / r.seconds['ours'] / (peak * 1e9 * threads):.0%}" for f, r in zip(flops, results)]
+            report(f"Layers, {threads} thread(s)", names, results, **{"of peak": shares})
+    if args.models:
+        paths, names, most = sorted(args.models.glob("*.onnx")), [n for n in names if n != "torch"], max(args.threads)
+        for threads in args.threads:
+            results = panels.setdefault("Whole networks", {})[threads] = measure(paths, names, threads, 2e-3)
+            report(f"Networks, {threads} thread(s)", names, results)
+        rows = [[p.stem, *footprint.memory(p, most), *footprint.start_up(p)] for p in progress(paths, "start-up")]
+        table("Memory and start-up", ["", "MiB", "onnxruntime's MiB", "imports, s", "warm, s", "cold, s"], rows)
+        timed = {path.stem: footprint.new_sizes(path, most) for path in paths if path.stem in args.resizable}
+        rows = [[name, t[0] * 1e3, t[1] * 1e3, f"{t[0] / t[1]:.2f}x"] for name, t in timed.items() if t]
+        table("A new size on every call", ["ms", "new", "repeated", "ratio"], rows)
+    chart(panels, args.chart)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,109 @@
+"""Each engine behind one interface, in a process of its own, so that no thread pool spins against another."""
+
+import multiprocessing
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+Feeds = dict[str, np.ndarray]
+Forward = Callable[[Feeds], np.ndarray]
+
+
+def _ours(path: Path, threads: int, example: Feeds) -> Forward:
+    import cvdnn_onnx
+
+    cvdnn_onnx.setNumThreads(threads)
+    return cvdnn_onnx.readNetFromONNX(path).forward
+
+
+def _opencv(path: Path, threads: int, example: Feeds) -> Forward:
+    import cv2
+
+    cv2.setNumThreads(threads)
+    net = cv2.dnn.readNetFromONNX(str(path))
+
+    def forward(feeds: Feeds) -> np.ndarray:
+        for name in feeds:
+            net.setInput(feeds[name], name)
+        return net.forward()
+
+    return forward
+
+
+def _onnxruntime(path: Path, threads: int, example: Feeds) -> Forward:
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    onnxruntime.set_default_logger_severity(3)
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(path, settings)
+    return lambda feeds: session.run(None, feeds)[0]
+
+
+def _openvino(path: Path, threads: int, example: Feeds) -> Forward:
+    sys.modules["openvino_telemetry"] = None
+    import openvino
+
+    model = openvino.Core().read_model(path)
+    if min(x.ndim for x in example.values()) > 3:  # it is faster with fixed sizes, where a model allows them
+        model.reshape({name: x.shape for name, x in example.items()})
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+    request = openvino.compile_model(model, "CPU", settings).create_infer_request()
+    return lambda feeds: request.infer(feeds, share_inputs=True, share_outputs=True)[0]
+
+
+def _torch(path: Path, threads: int, example: Feeds) -> Forward:
+    """Only for a model that is one ConvTranspose with even pads."""
+    import onnx
+    import torch
+
+    torch.set_num_threads(threads)
+    graph = onnx.load(path).graph
+    stored = [torch.tensor(onnx.numpy_helper.to_array(tensor)) for tensor in graph.initializer]
+    rank, given = stored[0].ndim - 2, {a.name: a.ints[:] or a.i for a in graph.node[0].attribute}
+    window = given["strides"], given.get("pads", [0])[:rank], given.get("output_padding", 0)
+    rest = given.get("group", 1), given.get("dilations", 1)
+    function = (torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d)[rank - 1]
+    return lambda feeds: function(torch.from_numpy(feeds["x"]), *stored, *window, *rest).numpy()
+
+
+ENGINES = {"opencv": _opencv, "onnxruntime": _onnxruntime, "openvino": _openvino, "torch": _torch, "ours": _ours}
+_loaded: dict[str, Any] = {}
+
+
+def load(engine: str, path: Path, threads: int) -> np.ndarray:
+    """Load NAME.onnx, and give its first output for the inputs in NAME.npz."""
+    feeds = dict(np.load(path.with_suffix(".npz")))
+    _loaded.update(feeds=feeds, forward=ENGINES[engine](path, threads, feeds))
+    return np.array(_loaded["forward"](feeds))
+
+
+def median_seconds(duration: float) -> float:
+    forward, feeds, stamps = _loaded["forward"], _loaded["feeds"], [time.perf_counter()]
+    while len(stamps) < 5 or stamps[-1] - stamps[0] < duration:
+        forward(feeds)
+        stamps.append(time.perf_counter())
+    return statistics.median(np.diff(stamps))
+
+
+class Worker:
+    """A process that is started again if an engine takes it down."""
+
+    def __init__(self) -> None:
+        self._pool: ProcessPoolExecutor | None = None
+
+    def __call__(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """The function's result, or None if it failed."""
+        self._pool = self._pool or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        job = self._pool.submit(function, *arguments)
+        if isinstance(job.exception(), BrokenExecutor):
+            self._pool = None
+        time.sleep(0.06)  # until its threads are asleep
+        return None if job.exception() else job.result()

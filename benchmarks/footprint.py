@@ -1,0 +1,92 @@
+"""Start-up time, peak memory, and the cost of a new input size. Each measurement gets a fresh process."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from engines import ENGINES, Worker
+
+IMPORTS = {"ours": "numpy, onnx, numba, cvdnn_onnx", "onnxruntime": "numpy, onnxruntime"}
+_FIRST_RESULT = (
+    "import sys, numpy, cvdnn_onnx; cvdnn_onnx.readNetFromONNX(sys.argv[1]).forward(dict(numpy.load(sys.argv[2])))"
+)
+
+
+def _wall_seconds(repeats: int, code: str, *arguments: Path, **environment: str) -> float:
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        subprocess.run([sys.executable, "-c", code, *arguments], check=True, env=os.environ | environment)
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def start_up(path: Path) -> list[float]:
+    """Seconds for the bare imports, and for a first result with a warm and with an empty JIT cache."""
+    job = _FIRST_RESULT, path, path.with_suffix(".npz")
+    with tempfile.TemporaryDirectory() as cache:
+        cold = _wall_seconds(1, *job, NUMBA_CACHE_DIR=cache)
+        warm = _wall_seconds(5, *job, NUMBA_CACHE_DIR=cache)
+    return [_wall_seconds(5, "import numpy, onnx, numba"), warm, cold]
+
+
+def _status_mib(field: str) -> float:
+    return int(Path("/proc/self/status").read_text().partition(field + ":")[2].split()[0]) / 1024
+
+
+def _growth_mib(engine: str, path: Path, threads: int) -> float:
+    for module in IMPORTS[engine].split(", "):
+        __import__(module)
+    feeds = dict(np.load(path.with_suffix(".npz")))
+    before = _status_mib("VmRSS")
+    forward = ENGINES[engine](path, threads, feeds)
+    for _ in range(3):
+        forward(feeds)
+    return _status_mib("VmHWM") - before
+
+
+def memory(path: Path, threads: int) -> list[float]:
+    """Peak MiB beyond the imports, for a load and three passes: ours and onnxruntime's. Linux only."""
+    return [Worker()(_growth_mib, engine, path, threads) for engine in IMPORTS]
+
+
+def _resized(feeds: dict[str, np.ndarray], sizes: tuple[int, ...]) -> dict[str, np.ndarray]:
+    """The largest input with its last axes cut or repeated. An input that holds its length follows it."""
+    name = max(feeds, key=lambda name: feeds[name].size)
+    x = before = feeds[name]
+    for axis, size in enumerate(sizes, x.ndim - len(sizes)):
+        x = x.take(np.arange(size), axis, mode="wrap")
+    return {
+        key: np.array([x.shape[-1]]) if y.tolist() == [before.shape[-1]] else y
+        for key, y in feeds.items()
+        if key != name
+    } | {name: x}
+
+
+def _first_and_repeated(path: Path, threads: int, sizes: list[tuple[int, ...]]) -> list[float]:
+    feeds = dict(np.load(path.with_suffix(".npz")))
+    forward, times = ENGINES["ours"](path, threads, feeds), []
+    forward(feeds)
+    for size in sizes:
+        resized, stamps = _resized(feeds, size), [time.perf_counter()]
+        for _ in range(3):
+            forward(resized)
+            stamps.append(time.perf_counter())
+        times.append(np.diff(stamps)[[0, 2]])
+    return np.median(times, 0).tolist()
+
+
+def new_sizes(path: Path, threads: int) -> list[float] | None:
+    """Median seconds for the first and the third call at each of 24 sizes around the model's own."""
+    shape = max(np.load(path.with_suffix(".npz")).values(), key=np.size).shape
+    if len(shape) == 4:  # decoders want multiples of 32
+        sizes = [(shape[2] + 32 * i, shape[3] + 32 * j) for i in range(-2, 3) for j in range(-2, 3) if i or j]
+    else:
+        sizes = [(shape[-1] + 2 * i,) for i in range(-12, 13) if i]
+    sizes = [sizes[i] for i in np.random.default_rng(0).permutation(len(sizes))]
+    Worker()(_first_and_repeated, path, threads, sizes)  # fills the JIT cache
+    return Worker()(_first_and_repeated, path, threads, sizes)
