@@ -72,6 +72,10 @@ class Node:
 def check_size(spec: TensorSpec) -> None:
     if spec.shape and min(spec.shape) < 0:
         raise error(f"its output would have the shape {spec.shape}, but sizes cannot be negative")
+    if len(spec.shape) > 64:
+        raise error(f"its output would have {spec.rank} axes, but a tensor can have at most 64")
+    if 0 in spec.shape and spec._replace(shape=tuple(filter(None, spec.shape))).nbytes > LIMITS.tensor_bytes:
+        raise error(f"its output {spec.shape} is empty, but its other sizes are beyond the limit (see setLimits)")
     if spec.nbytes > LIMITS.tensor_bytes:
         raise error(
             f"a tensor of shape {spec.shape} needs {spec.nbytes:,} bytes, "
