@@ -80,6 +80,8 @@ class Net(Inspection):
         """
         if outputs is None:
             outputs = outputName if outBlobNames is None else outBlobNames
+            if outputBlobs is not None and blob is None and outBlobNames is None:  # this overload gives a tuple
+                outputs = [outputName] if outputName else []
         if type(blob) is Array:
             given = {self._first_input: blob}
         elif type(blob) is dict or isinstance(blob, Mapping):

@@ -69,6 +69,7 @@ def test_every_form_of_forward(dnn, net, _):
         net.forward(["mask", "y"]),
         net.forward(("y",)),
         net.forward(outBlobNames=["y", "mask"]),
+        net.forward(outputBlobs=[X], outputName="y"),
         net.forwardAndRetrieve(["y"]),
     ]
 
