@@ -187,6 +187,12 @@ def test_terabytes_are_refused(model):
         readNetFromONNX(model).forward(X)
 
 
+def test_more_than_the_machine_has_is_refused_even_without_limits():
+    setLimits(tensor_bytes=1 << 60, plan_bytes=1 << 60)
+    with pytest.raises(error, match="out of memory"):
+        readNetFromONNX(node_model("Tile", X.astype(float), HUGE * [1, 1, 128, 128])).forward(X)
+
+
 @pytest.mark.parametrize("limit", ["tensor_bytes", "plan_bytes"])
 def test_a_limit_can_be_lowered_and_raised_again(limit):
     net, defaults = readNetFromONNX(MODEL), getLimits()

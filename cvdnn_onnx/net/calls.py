@@ -116,6 +116,8 @@ class Net(Inspection):
                 if not ports[name].channels and str(x.shape) in str(refusal) and (hint := ports[name].hint(x.shape)):
                     raise error(f"{refusal}{hint}") from refusal.__cause__
             raise
+        except MemoryError as fault:
+            raise error(f"the forward pass is within the limits, but ran out of memory: {fault}") from fault
         self._thread.trace = trace
         if cuda and not any(map(on_device, feeds.values())):
             results = [engine.backend.to_host(y) for y in results]
