@@ -31,7 +31,8 @@ class error(Exception):
 
 @cache
 def _also(theirs: type) -> type[error]:
-    return type("error", (error, theirs), {"__module__": "cvdnn_onnx"})
+    text = property(str)  # OpenCV keeps its latest message in these, on its class
+    return type("error", (error, theirs), {"__module__": "cvdnn_onnx", "msg": text, "err": text})
 
 
 # What NumPy raises when a model asks for the impossible.

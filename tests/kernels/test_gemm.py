@@ -24,8 +24,8 @@ def test_direct_algorithms_match_the_reference(case):
 def forcing(data):
     """Have the planner take any algorithm and any box, whatever they cost."""
 
-    def choose(options, channels, outputs, sizes, winograd):
-        found = cost.algorithms(options, channels, outputs, winograd)
+    def choose(options, channels, outputs, sizes, winograd, packed=True):
+        found = cost.algorithms(options, channels, outputs, winograd, small=packed)
         box = tuple(data.draw(st.integers(1, size), label="box") for size in sizes)
         return data.draw(st.sampled_from(found[::-1]), label="algorithm"), box, 1.0
 
@@ -80,6 +80,9 @@ def test_large_layers_get_winograd_unless_it_is_off(case):
         upsampling((1, 6, 9, 21), 3, kernel=1, stride=3, pad=0),
         upsampling((1, 18, 11), 1, kernel=256, stride=64, pad=0),
         upsampling((2, 12, 19, 19), 1, group=12),
+        upsampling((1, 300, 2, 3), 70),
+        same_size((1, 200, 3, 3), 100),
+        Case("ConvTranspose", (1, 9, 70, 1), (9, 5, 8, 1), {"strides": [4, 1]}),
         same_size((3, 40, 1, 1), 50, kernel=1),
         same_size((1, 9, 50, 67), 17, kernel=1),
         Case("Conv", (2, 5, 3, 4), (19, 5, 3, 4), {}),

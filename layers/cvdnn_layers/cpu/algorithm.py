@@ -16,17 +16,35 @@ from cvdnn_layers.cpu.schemes import Scheme
 from cvdnn_layers.kernels.boxes import Job, Tap
 from cvdnn_layers.kernels.target import LANES, REGISTERS
 
-# The tile's rows, and how many vectors wide it can be: its sums, one row of inputs and a weight must fit in registers.
-_SPARE = 2 if LANES == 4 else 1  # SSE has no FMA, and needs a register for the product
-TILES = {rows: min((REGISTERS - _SPARE) // (rows + 1), 4 if rows > 2 else 6) for rows in (8, 6, 4, 9, 3, 2, 1)}
-TILES = {rows: width for rows, width in TILES.items() if width > 1}
 CACHE_BYTES = 512 << 10  # what a task may keep in the L2 cache
 _PACKED_AT_ONCE = 1 << 18  # weights
 
 
-def tile_cycles(rows: int, width: int) -> float:
-    """One step of the tile: two FMAs or two loads a cycle, and four cycles of latency."""
-    return max(rows * width / 2, (rows + 2 * width) / 2, 4) + 0.3
+class Tile(NamedTuple):
+    """The sums that stay in registers. Pixels run along the vectors; if it is `upright`, rows do."""
+
+    rows: int
+    pixels: int
+    upright: bool = False
+
+    def cycles(self, pixels: int) -> float:
+        """One step over this many pixels: two FMAs or two loads a cycle, and four cycles of latency."""
+        whole, rest = divmod(pixels, self.pixels)
+        total = 0.0
+        for count, width in ((whole, self.pixels), (rest > 0, rest)):
+            scalars, floats = (width, self.rows) if self.upright else (self.rows, width)
+            vectors = ceil_div(floats, LANES)
+            total += count * (max(scalars * vectors / 2, scalars / 2 + vectors, 4) + 0.3)
+        return total
+
+
+def _widest(scalars: int, most: int) -> int:
+    """Vectors, such that the sums, one row of vectors and a scalar fit in registers. SSE also needs one for products."""
+    return min((REGISTERS - 1 - (LANES == 4)) // (scalars + 1), most) * LANES
+
+
+TILES = [Tile(rows, _widest(rows, 4 if rows > 2 else 6)) for rows in (8, 6, 4, 9, 3, 2, 1) if _widest(rows, 2) > LANES]
+UPRIGHT = Tile(2 * LANES, REGISTERS * 3 // 8, upright=True)
 
 
 class _Tables(NamedTuple):
@@ -40,7 +58,7 @@ class _Tables(NamedTuple):
 class Algorithm:
     """`channels` and `outputs` are those of one group. Outputs are computed `block` at a time, in tiles of `rows`."""
 
-    def __init__(self, schemes: tuple[Scheme, ...], channels: int, outputs: int) -> None:
+    def __init__(self, schemes: tuple[Scheme, ...], channels: int, outputs: int, upright: bool) -> None:
         self.schemes, self.channels, self.outputs = schemes, channels, outputs
         self.planes = math.prod(len(scheme.offsets) * scheme.form.points for scheme in schemes)
         self.products = math.prod(len(scheme.products) for scheme in schemes)
@@ -54,12 +72,12 @@ class Algorithm:
         if (1, 0) in jobs:
             jobs[1, 0] = 1  # all products without taps share one block of zeros
         self.jobs = jobs
-        self.rows, self.block = _blocking(tuple(jobs.items()), channels, outputs, self.planes)
-        self.blocks, self.width = ceil_div(outputs, self.block), TILES[self.rows]
+        self.tile, self.block = _blocking(tuple(jobs.items()), channels, outputs, self.planes, upright)
+        self.rows, self.blocks = self.tile.rows, ceil_div(outputs, self.block)
         tiles = {job: ceil_div(job[0] * self.block, self.rows) * count for job, count in jobs.items()}
         self.tiles = sum(tiles.values())  # in a block
         self.steps = sum(count * taps for (_, taps), count in tiles.items()) * channels  # of those tiles together
-        self.key = (*[scheme.key for scheme in schemes], channels, outputs)
+        self.key = (*[scheme.key for scheme in schemes], channels, outputs, upright)
 
     @cached_property
     def name(self) -> str:
@@ -148,22 +166,24 @@ def _zero_padded(array: Array, axis: int, size: int) -> Array:
 
 
 @lru_cache(1024)
-def _blocking(
-    jobs: tuple[tuple[tuple[int, int], int], ...], channels: int, outputs: int, planes: int
-) -> tuple[int, int]:
-    """The tile's rows and the outputs per block that waste the least. With few outputs, phases fill the rows."""
+def _blocking(jobs: Any, channels: int, outputs: int, planes: int, upright: bool) -> tuple[Tile, int]:
+    """The tile and the outputs per block that waste the least. With few outputs, phases fill the rows."""
 
-    def cycles(choice: tuple[int, int]) -> float:
-        (rows, block), width = choice, TILES[choice[0]]
-        tiles = [(ceil_div(products * block, rows) * count, taps) for (products, taps), count in jobs]
-        work = sum(count * (taps * channels * tile_cycles(rows, width) / width + rows) for count, taps in tiles)
+    def cycles(choice: tuple[Tile, int]) -> float:
+        tile, block = choice
+        tiles = [(ceil_div(products * block, tile.rows) * count, taps) for (products, taps), count in jobs]
+        step = tile.cycles(tile.pixels) * LANES / tile.pixels
+        work = sum(count * (taps * channels * step + tile.rows) for count, taps in tiles)
         # Every block reads all of the staged input again, and a large block's sums leave the cache.
-        reread = planes * channels * (2.0 if planes * channels * width * LANES * 4 > CACHE_BYTES else 0.02)
-        sums = sum(count for count, _ in tiles) * rows
+        reread = planes * channels * (2.0 if planes * channels * tile.pixels * 4 > CACHE_BYTES else 0.02)
+        sums = sum(count for count, _ in tiles) * tile.rows
         return ceil_div(outputs, block) * (work + reread + sums * sums / 400)
 
-    choices = [(rows, block) for rows in TILES for block in (rows, 2 * rows, 4 * rows, 1, 2, 4, outputs)]
-    return min(((rows, min(block, outputs)) for rows, block in choices), key=cycles)
+    tiles = [UPRIGHT] if upright else TILES
+    blocks = [
+        (tile, block) for tile in tiles for block in (tile.rows, 2 * tile.rows, 4 * tile.rows, 1, 2, 4, 8, outputs)
+    ]
+    return min(((tile, min(block, outputs)) for tile, block in blocks), key=cycles)
 
 
 algorithm_for = lru_cache(2048)(Algorithm)

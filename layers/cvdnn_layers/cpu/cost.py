@@ -8,13 +8,14 @@ from functools import lru_cache
 from itertools import product
 
 from cvdnn_layers.base import Shape
-from cvdnn_layers.cpu.algorithm import CACHE_BYTES, Algorithm, algorithm_for, tile_cycles
+from cvdnn_layers.cpu.algorithm import CACHE_BYTES, Algorithm, algorithm_for
 from cvdnn_layers.cpu.launch import ceil_div
 from cvdnn_layers.cpu.schemes import Scheme
 from cvdnn_layers.kernels.target import LANES
 
 MOST_COMBINED = 110  # vectors that the output transform may hold
 MOST_PIXELS = 768
+FEW_OUTPUTS = 2048  # pixels; above this, an upright tile is not worth a thought
 FAR_BYTES_PER_CYCLE = 8  # for weights, which come from the last cache or from memory
 
 
@@ -34,7 +35,7 @@ def even(grid: Sequence[int], box: Sequence[int], algorithm: Algorithm) -> list[
 
 def _width_unit(algorithm: Algorithm) -> int:
     dilation = algorithm.schemes[-1].form.dilation
-    return LANES // dilation * dilation * algorithm.width
+    return LANES // dilation * dilation * ceil_div(algorithm.tile.pixels, LANES)
 
 
 def cycles(algorithm: Algorithm, grid: Sequence[int], box: Sequence[int]) -> float:
@@ -42,15 +43,15 @@ def cycles(algorithm: Algorithm, grid: Sequence[int], box: Sequence[int]) -> flo
     a, (along_d, along_h, along_w) = algorithm, algorithm.schemes
     n, d, h, w = box
     depth, height, width = d + along_d.halo, h + along_h.halo, w + along_w.halo
-    vectors = ceil_div((((n - 1) * depth + d - 1) * height + h - 1) * width + w, LANES)
-    whole, rest = divmod(vectors, a.width)
-    step = whole * tile_cycles(a.rows, a.width) + (rest and tile_cycles(a.rows, rest))
+    pixels = (((n - 1) * depth + d - 1) * height + h - 1) * width + w
+    vectors, step = ceil_div(pixels, LANES), a.tile.cycles(pixels)
+    stores = a.rows * (pixels if a.tile.upright else vectors) + 12 * ceil_div(pixels, a.tile.pixels)
     weights, staged = a.blocks * a.steps * a.rows * 4, a.planes * a.channels * n * depth * height * width * 4
     sums = a.tiles * a.rows * vectors * LANES * 4
     streamed = (weights + staged + sums > CACHE_BYTES * 1.5) * (
         weights + (staged > CACHE_BYTES * 1.5) * staged * a.blocks
     )
-    multiply = a.blocks * (a.steps * step + a.tiles * (a.rows * vectors + 12 * (whole + 1)) + 300) + streamed / 100
+    multiply = a.blocks * (a.steps * step + a.tiles * stores + 300) + streamed / 100
     stage = a.channels * a.planes * n * depth * height * (ceil_div(width, LANES) * 3 + (2 if a.winograd else 8))
     rows_out = n * d * h * along_d.phases * along_h.phases * along_h.form.tile
     finish = rows_out * (ceil_div(w * along_w.phases * along_w.form.tile, LANES) * 2 + 10)
@@ -62,7 +63,7 @@ def cycles(algorithm: Algorithm, grid: Sequence[int], box: Sequence[int]) -> flo
 
 def _boxes(a: Algorithm, grid: Sequence[int]) -> Iterator[list[int]]:
     """Boxes whose staged input and sums fit in the cache, or else are about one tile."""
-    tile, unit = a.width * LANES, _width_unit(a)
+    tile, unit = max(a.tile.pixels, LANES), _width_unit(a)
     room = min(max(CACHE_BYTES // (4 * (a.planes * a.channels + a.tiles * a.rows)), tile), MOST_PIXELS)
     _, halo_d, halo_h, halo_w = 0, *[scheme.halo for scheme in a.schemes]
     for pixels in (room, room * 2) if a.planes > 1 or halo_d or halo_h or halo_w else (room,):
@@ -82,11 +83,16 @@ def _boxes(a: Algorithm, grid: Sequence[int]) -> Iterator[list[int]]:
 
 @lru_cache(4096)
 def choose(
-    options: tuple[tuple[Scheme, ...], ...], channels: int, outputs: int, sizes: Shape, winograd: bool
+    options: tuple[tuple[Scheme, ...], ...],
+    channels: int,
+    outputs: int,
+    sizes: Shape,
+    winograd: bool,
+    packed: bool = True,
 ) -> tuple[Algorithm, Shape, float]:
     """The cheapest way to make an output of (batch, d, h, w), and its cycles for each pixel of the grid."""
     found = []
-    for algorithm in algorithms(options, channels, outputs, winograd):
+    for algorithm in algorithms(options, channels, outputs, winograd, packed and math.prod(sizes) <= FEW_OUTPUTS):
         grid = [sizes[0], *[scheme.grid(size) for scheme, size in zip(algorithm.schemes, sizes[1:])]]
         # The least that it can cost spares most algorithms the search for a box.
         floor = algorithm.blocks * algorithm.steps * algorithm.rows * math.prod(grid) / (2 * LANES)
@@ -110,7 +116,9 @@ def choose(
 
 
 @lru_cache(512)
-def algorithms(options: tuple[tuple[Scheme, ...], ...], channels: int, outputs: int, winograd: bool) -> list[Algorithm]:
+def algorithms(
+    options: tuple[tuple[Scheme, ...], ...], channels: int, outputs: int, winograd: bool, small: bool
+) -> list[Algorithm]:
     def allowed(d: Scheme, h: Scheme, w: Scheme) -> bool:
         points = h.form.points * w.form.points
         if points == 1:
@@ -119,4 +127,9 @@ def algorithms(options: tuple[tuple[Scheme, ...], ...], channels: int, outputs: 
         # A transform along H alone would need W's stride, so W comes first.
         return winograd and d.form.points == 1 and w.form.points > 1 and points * w.phases <= MOST_COMBINED
 
-    return [algorithm_for(schemes, channels, outputs) for schemes in product(*options) if allowed(*schemes)]
+    return [
+        algorithm_for(own, channels, outputs, upright)
+        for own in product(*options)
+        if allowed(*own)
+        for upright in {False, small}
+    ]

@@ -36,7 +36,7 @@ from cvdnn_layers.lowering import Lowering, Packed, Step
 
 MOST_INTERLEAVED = 16  # phases along W
 MOST_TABLE_ENTRIES = 1 << 17  # taps or phases; the reference takes anything larger
-FEW_PIXELS = 4  # below this, the weights fill the vectors better than the pixels do
+IN_PLACE_READS = 12
 
 
 class _Product(NamedTuple):
@@ -57,9 +57,11 @@ def _kernels(a: Algorithm, packed: bool, expression: Expression, kinds: Shape) -
     _, along_h, along_w = a.schemes
     forms = along_h.form, along_w.form
     phases = along_w.phases * (along_w.phases <= MOST_INTERLEAVED or a.winograd)
+    rows, pixels, upright = a.tile
+    multiply = (tiles.multiply_upright, rows, pixels) if upright else (tiles.multiply, rows, pixels // LANES, packed)
     return (
         compiled(staging.stage, *forms, along_w.step * (along_w.step <= MOST_SHUFFLED_STEP)).address,
-        compiled(tiles.multiply, a.rows, a.width, packed).address,
+        compiled(*multiply).address,
         compiled(staging.combine, *forms, phases).address if a.combined else 0,
         compiled(staging.finish, along_h.form.dilation, expression, kinds).address,
         *a.fields,
@@ -81,9 +83,8 @@ def _launch(p: _Product, a: Algorithm, target: Sequence[int], pixel_cycles: floa
     pitch_n = pitch_d * (d + along_d.halo)
     channel_pitch = _odd_lines(n * pitch_n)
     plane_pitch = _odd_lines(a.channels * channel_pitch + LANES)
-    sums_pitch = _odd_lines(
-        (n - 1) * pitch_n + (d - 1) * pitch_d + (h - 1) * pitch_h + w + LANES * (along_w.form.dilation > 1)
-    )
+    pixels = (n - 1) * pitch_n + (d - 1) * pitch_d + (h - 1) * pitch_h + w
+    sums_pitch = _odd_lines(pixels + (LANES if along_w.form.dilation > 1 else 2 * a.tile.upright))  # these overshoot
     sums_at = boxes.HEADER + a.planes * plane_pitch
     combined_at = sums_at + (a.tiles * a.rows + 1) * sums_pitch
     end = combined_at + (along_h.form.tile * along_w.form.tile * along_w.phases + 1) * sums_pitch
@@ -93,7 +94,7 @@ def _launch(p: _Product, a: Algorithm, target: Sequence[int], pixel_cycles: floa
         a.planes == 1 and all([s.step == 1 and s.halo == s.origin == 0 for s in schemes]) and grid[1:] == list(p.sizes)
     )
     # Staging pays when the box is read so often that aligned, nearby rows matter.
-    in_place = contiguous and plain and a.blocks * a.tiles <= IN_PLACE_READS
+    in_place = contiguous and plain and not a.tile.upright and a.blocks * a.tiles <= IN_PLACE_READS
     block = a.steps * a.rows
     w_strides = (
         (*p.w_strides[:2], a.block * p.w_strides[2], *p.w_strides[2:])
@@ -103,17 +104,8 @@ def _launch(p: _Product, a: Algorithm, target: Sequence[int], pixel_cycles: floa
     arguments = (
         *_kernels(a, not p.w_strides, p.expression, kinds_of(p.operand_strides)),
         *(p.groups, in_place, *p.x_strides, *w_strides, *p.sizes, *p.outs),
-        *(
-            along_d.origin,
-            along_h.origin,
-            along_w.origin,
-            along_d.lead,
-            along_h.lead,
-            along_w.lead,
-            *grid,
-            *box,
-            *counts,
-        ),
+        *(along_d.origin, along_h.origin, along_w.origin, along_d.lead, along_h.lead, along_w.lead),
+        *(*grid, *box, *counts),
         *(pitch_n, pitch_d, pitch_h, channel_pitch, plane_pitch, sums_pitch, sums_at, combined_at),
         *flat(p.operand_strides),
     )
@@ -121,78 +113,78 @@ def _launch(p: _Product, a: Algorithm, target: Sequence[int], pixel_cycles: floa
     return Launch.of(boxes.convolve, (), arguments, tasks, pixel_cycles * math.prod(grid) * p.groups, 4 * end, a)
 
 
-IN_PLACE_READS = 12
-
-
 def _pointwise(p: _Product, channels: int, outputs: int) -> Launch:
     sizes = tuple(map(rounded, (1, *p.outs)))
-    return _launch(p, *choose(((POINTWISE,),) * 3, channels, outputs, sizes, False))
+    return _launch(p, *choose(((POINTWISE,),) * 3, channels, outputs, sizes, False, False))
 
 
-def _grouped(weights: Array, groups: int, transposed: bool) -> Array:
-    """A view as (group, output, channel, d, h, w)."""
-    view = weights.reshape(groups, len(weights) // groups, weights.shape[1], *padded(weights.shape[2:], 3, 1))
-    return view.swapaxes(1, 2) if transposed else view
+def _pack(algorithm: Algorithm, groups: int, kernel: Sequence[int], transposed: bool, weights: Array) -> Array:
+    grouped = weights.reshape(groups, len(weights) // groups, weights.shape[1], *kernel)
+    return algorithm.pack(grouped.swapaxes(1, 2) if transposed else grouped)
 
 
-def _pack(algorithm: Algorithm, groups: int, transposed: bool, weights: Array) -> Array:
-    return algorithm.pack(_grouped(weights, groups, transposed))
+def _transposed(index: int, spec: TensorSpec) -> Packed:
+    shape = spec.size // spec.shape[0], spec.shape[0]
+    return Packed(
+        index, "transposed", lambda x: np.ascontiguousarray(x.reshape(len(x), -1).T), TensorSpec(shape, FLOAT32)
+    )
 
 
-def _transposed(index: int, spec: TensorSpec, groups: int = 1) -> Packed:
-    def pack(matrix: Array) -> Array:
-        return np.ascontiguousarray(matrix.reshape(groups, len(matrix) // groups, -1).mT)
+def _is_one_window(axis: Axis, transposed: bool) -> bool:
+    """Whether one side is a single pixel, and the other exactly the kernel."""
+    single, window = (axis.size, axis.out) if transposed else (axis.out, axis.size)
+    return single == 1 and window == axis.kernel == axis.span and not axis.begin
 
-    shape = groups, spec.size // spec.shape[0], spec.shape[0] // groups
-    return Packed(index, ("transposed", groups), pack, TensorSpec(shape, FLOAT32))
+
+def _over_the_batch(work: Work, epilogue: Epilogue) -> Lowering:
+    """With one window, the batch is the tile's rows and the weights are its image."""
+    (x, weights, *_), output = work.inputs, work.output
+    views = [strides_of(shape) for _, shape in epilogue.operands]
+    shape, merged = merge_axes(output.shape[1:], [own[1:] for own in views])
+    strides = [[0, 0, own[0], *padded(inner, 3)] for own, inner in zip(views, merged)]
+    batch, shape = x.shape[0], padded(shape, 3, 1)
+    x_strides, w_strides = (0, 0, output.size // batch), (0, 0, x.size // batch, 1)
+    launch = _pointwise(
+        _Product(1, 1, shape, shape, x_strides, w_strides, epilogue.expression, strides), x.size // batch, batch
+    )
+    image = 1 if work.head.transposed else _transposed(1, weights)
+    return Lowering("gemm over the batch", [Step(launch, (image, 0, work.result, *indices_of(epilogue)))])
 
 
 def convolution(work: Work, axes: Sequence[Axis], epilogue: Epilogue) -> Lowering | None:
-    layer, (x, weights, *_), output = work.head, work.inputs, work.output
-    batch, groups, transposed = x.shape[0], layer.group, layer.transposed
-    channels, outputs = x.shape[1] // groups, output.shape[1] // groups
-    pixels, strides = math.prod(x.shape[2:]), map_strides(epilogue, outputs)
-    axes, tail = padded(axes, 3, UNIT_AXIS), (work.result, *indices_of(epilogue))
+    x, groups, transposed = work.inputs[0], work.head.group, work.head.transposed
     if math.prod([axis.kernel * (axis.stride if transposed else 1) for axis in axes]) > MOST_TABLE_ENTRIES:
         return None
-    sizes, outs = [axis.size for axis in axes], [axis.out for axis in axes]
-    merged, merged_strides = merge_axes(outs, [own[3:] for own in strides])
-
-    one_to_kernel = (
-        transposed and pixels == 1 and all([axis.out == axis.kernel == axis.span and not axis.begin for axis in axes])
-    )
     if (
         groups == 1
-        and len(merged) <= 1
-        and (
-            one_to_kernel
-            or output.size == batch * outputs
-            and weights.size == outputs * x.size // batch
-            and not transposed
-            and not any([axis.begin or axis.span != axis.size for axis in axes])
-        )
+        and sum([axis.out > 1 for axis in axes]) < 3
+        and all([_is_one_window(axis, transposed) for axis in axes])
     ):
-        # One pixel in or out: the batch is the tile's rows, and the weights are its image.
-        along = [[0, 0, own[0], 0, own[2], *(inner or [0])] for own, inner in zip(strides, merged_strides)]
-        shape, inner_strides = merge_axes([outputs, math.prod(outs)], [own[4:] for own in along])
-        along = [own[:3] + padded(inner, 3) for own, inner in zip(along, inner_strides)]
-        depth, shape = x.size // batch, padded(shape, 3, 1)
-        p = _Product(1, 1, shape, shape, (0, 0, output.size // batch), (0, 0, depth, 1), epilogue.expression, along)
-        image = 1 if transposed else _transposed(1, weights)
-        return Lowering("gemm over the batch", [Step(_pointwise(p, depth, batch), (image, 0, *tail))])
-
+        return _over_the_batch(work, epilogue)
+    batch, channels, outputs = x.shape[0], x.shape[1] // groups, work.output.shape[1] // groups
+    strides, axes = map_strides(epilogue, outputs), padded(axes, 3, UNIT_AXIS)
+    # Rows should be long: an axis of one pixel goes first, and a pointwise layer's axes become one.
     if all([axis.kernel == axis.stride == 1 and axis.size == axis.out and not axis.begin for axis in axes]):
-        sizes = outs = padded(merged, 3, 1)
-        strides = [own[:3] + padded(inner, 3) for own, inner in zip(strides, merged_strides)]
+        sizes, inner = merge_axes([axis.out for axis in axes], [own[3:] for own in strides])
+        axes = [Axis(size, size, 1, 1, 1, 0, 0) for size in padded(sizes, 3, 1)]
+    else:
+        order = sorted(
+            range(3), key=lambda i: (axes[i].size, axes[i].out, axes[i].kernel, axes[i].begin) != (1, 1, 1, 0)
+        )
+        axes, inner = [axes[i] for i in order], [[own[3 + i] for i in order] for own in strides]
+    strides = [own[:3] + padded(rest, 3) for own, rest in zip(strides, inner)]
+    sizes, outs, kernel, *_ = map(list, zip(*axes))
+
     options = tuple([schemes_for(axis, transposed) for axis in axes])
     algorithm, box, cycles = choose(options, channels, outputs, tuple(map(rounded, (batch, *outs))), work.winograd)
-    x_strides = x.size // batch, channels * pixels, pixels
-    launch = _launch(
-        _Product(batch, groups, sizes, outs, x_strides, None, epilogue.expression, strides), algorithm, box, cycles
+    pixels = math.prod(sizes)
+    p = _Product(
+        batch, groups, sizes, outs, (x.size // batch, channels * pixels, pixels), None, epilogue.expression, strides
     )
     spec = TensorSpec((groups, algorithm.blocks, algorithm.steps * algorithm.rows), FLOAT32)
-    packed = Packed(1, (algorithm.key, groups, transposed), partial(_pack, algorithm, groups, transposed), spec)
-    return Lowering(algorithm.name, [Step(launch, (0, packed, *tail))])
+    packed = Packed(1, (algorithm.key, groups, transposed), partial(_pack, algorithm, groups, kernel, transposed), spec)
+    step = Step(_launch(p, algorithm, box, cycles), (0, packed, work.result, *indices_of(epilogue)))
+    return Lowering(algorithm.name, [step])
 
 
 def _matrices(

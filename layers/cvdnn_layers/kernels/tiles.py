@@ -2,14 +2,53 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 from cvdnn_layers.kernels.boxes import Box, Job, Problem, Tap
-from cvdnn_layers.kernels.ir import Pointer, Value, Variable, dot, least, loop, read, when
+from cvdnn_layers.kernels.ir import FLOAT, Pointer, Value, Variable, dot, least, loop, read, select, stack, when
 from cvdnn_layers.kernels.target import LANES
 from cvdnn_layers.kernels.vectors import load, prefetch, splat, store
 
 _WEIGHTS_AHEAD = 512  # floats
+
+
+def _jobs(p: Any, weights: Value) -> Iterator[tuple[Job, Pointer]]:
+    """Each job, and where its packed weights start."""
+    following = Variable(weights)
+    for index in loop(p.job_count):
+        job, first = read(Job, p.jobs + index * (8 * len(Job._fields))), Pointer(Value(following.raw))
+        following.set((first + job.rows * job.tap_count * p.channels).address)
+        yield job, first
+
+
+def _steps(p: Any, b: Any, job: Job, pixel: Any, first: Pointer, stride: Any) -> Iterator[tuple[Pointer, Pointer]]:
+    """The staged input and the weights, for each of a job's taps and each channel."""
+    weights = Variable(first.address)
+    for t in loop(job.tap_count):
+        tap = read(Tap, p.taps + (job.first_tap + t) * (8 * len(Tap._fields)))
+        source = Pointer(b.staged) + (pixel + dot(tap, (p.plane_pitch, p.pitch_d, p.pitch_h, 1)))
+        for channel in loop(p.channels):
+            yield source + channel * b.channel_pitch, Pointer(weights)
+            weights.set(weights + 4 * stride)
+
+
+def _widths(count: Any, widest: int, narrower: Sequence[int]) -> Iterator[tuple[Any, int]]:
+    """Where tiles start, and how wide they are. Each width emits the body once."""
+    whole = count // widest * widest
+    for start in loop(0, whole + select(count - whole > max(narrower, default=0), 1, 0), widest):
+        yield start, widest
+    for below, width in pairwise([0, *narrower]):
+        with when((count - whole > below) & (count - whole <= width)):
+            yield whole, width
+
+
+def _accumulate(sums: Sequence[Sequence[Variable]], scalars: Iterable[Any], vectors: Sequence[Any]) -> None:
+    for totals, scalar in zip(sums, scalars):
+        factor = splat(scalar)
+        for total, vector in zip(totals, vectors):
+            total.set(total + factor * vector)
 
 
 def multiply(problem: Value, box: Value, weights: Value, _: Value, rows: int, vectors: int, packed: bool) -> None:
@@ -18,38 +57,38 @@ def multiply(problem: Value, box: Value, weights: Value, _: Value, rows: int, ve
     Packed weights come in the order in which they are used. Others are a strided matrix, and have one tap.
     """
     p, b = read(Problem, problem), read(Box, box)
-    next_weights = Variable(weights)
-    for index in loop(p.job_count):
-        job = read(Job, p.jobs + index * (8 * len(Job._fields)))
-        first, depth = Pointer(Value(next_weights.raw)), job.tap_count * p.channels
-        next_weights.set((first + job.rows * depth).address)
-
-        def tiles(pixel: Any, width: int, job: Job = job, first: Pointer = first, depth: Any = depth) -> None:
+    for job, first in _jobs(p, weights):
+        for start, width in _widths((b.pixels + LANES - 1) // LANES, vectors, range(1, vectors)):
             for row in loop(0, job.rows if packed else b.outputs, rows):
                 sums = [[Variable(0.0) for _ in range(width)] for _ in range(rows)]
-                # Rows beyond the matrix repeat its last one.
+                # Rows beyond an unpacked matrix repeat its last one.
                 offsets = [r if packed else least(row + r, b.outputs - 1) * p.w_row for r in range(rows)]
-                weight = Variable((first + row * depth if packed else first).address)
-                for t in loop(job.tap_count):
-                    tap = read(Tap, p.taps + (job.first_tap + t) * (8 * len(Tap._fields)))
-                    source = Pointer(b.staged) + (pixel + dot(tap, (p.plane_pitch, p.pitch_d, p.pitch_h, 1)))
-                    for channel in loop(p.channels):
-                        pixels = [load(source + (channel * b.channel_pitch + v * LANES)) for v in range(width)]
-                        if packed:
-                            prefetch(Pointer(weight) + _WEIGHTS_AHEAD)
-                        for offset, totals in zip(offsets, sums):
-                            factor = splat(Pointer(weight)[offset])
-                            for total, values in zip(totals, pixels):
-                                total.set(total + factor * values)
-                        weight.set(weight + 4 * (rows if packed else p.w_column))
+                own, stride = (first + row * job.tap_count * p.channels, rows) if packed else (first, p.w_column)
+                for source, factors in _steps(p, b, job, start * LANES, own, stride):
+                    if packed:
+                        prefetch(factors + _WEIGHTS_AHEAD)
+                    _accumulate(sums, (factors[i] for i in offsets), [load(source + v * LANES) for v in range(width)])
                 for r, totals in enumerate(sums):
                     for v, total in enumerate(totals):
-                        store(Pointer(b.sums) + ((job.first_row + row + r) * p.sums_pitch + pixel + v * LANES), total)
+                        store(Pointer(b.sums) + ((job.first_row + row + r) * p.sums_pitch + (start + v) * LANES), total)
 
-        count = (b.pixels + LANES - 1) // LANES
-        whole = count // vectors * vectors
-        for start in loop(0, whole, vectors):
-            tiles(start * LANES, vectors)
-        for width in range(1, vectors):
-            with when(count - whole == width):
-                tiles(whole * LANES, width)
+
+def multiply_upright(problem: Value, box: Value, weights: Value, _: Value, rows: int, pixels: int) -> None:
+    """The same with rows along the vectors, for a map that has too few pixels to fill them."""
+    p, b, starts = read(Problem, problem), read(Box, box), range(0, rows, LANES)
+    for job, first in _jobs(p, weights):
+        for row in loop(0, job.rows, rows):
+            for start, width in _widths(b.pixels, pixels, [w for w in (1, 2, 4, 6, 9) if w < pixels]):
+                sums = [[Variable(0.0) for _ in starts] for _ in range(width)]
+                for source, factors in _steps(p, b, job, start, first + row * job.tap_count * p.channels, rows):
+                    for r in range(0, rows, 16):
+                        prefetch(factors + (2 * _WEIGHTS_AHEAD + r))
+                    _accumulate(sums, (source[i] for i in range(width)), [load(factors + r) for r in starts])
+                turned = stack(width * rows, FLOAT)
+                for i, totals in enumerate(sums):
+                    for r, total in zip(starts, totals):
+                        store(turned + (i * rows + r), total)
+                for r in loop(rows):
+                    target = Pointer(b.sums) + ((job.first_row + row + r) * p.sums_pitch + start)
+                    for i in range(width):
+                        target[i] = turned[i * rows + r]
