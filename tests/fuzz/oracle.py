@@ -4,13 +4,14 @@ import numpy as np
 
 from cvdnn_onnx import error, readNetFromONNX
 from cvdnn_onnx.importer import import_graph, load_model
+from kernels.guarded import guarded
 
 TOLERANCE = 1e-4  # of a tensor's largest value
 ROUNDING = 2e-6  # likewise: the noise that shows which results hang on the last bits
 
 
 def reference(graph, feeds, disturb=lambda array: array):
-    """Every tensor that the outputs need. A result that is random by design is None."""
+    """Every tensor that the outputs need."""
     needed, nodes = set(graph.outputs), []
     for node in reversed(graph.nodes):
         if not needed.isdisjoint(filter(None, node.outputs)):
@@ -59,10 +60,11 @@ def fragile(graph, feeds, name, expected):
 
 
 def judge(data, feeds):
-    """ "matched", "refused", "random" or "fragile". Anything that is raised instead is a fault."""
+    """A verdict, as docs/production.md lists them, and its detail. Anything that is raised instead is a fault."""
     try:
         graph = import_graph(load_model(data))
         feeds = {name: np.asarray(x, graph.inputs[name].dtype) for name, x in feeds.items() if name in graph.inputs}
+        feeds = {name: guarded(x, at_end=len(data) % 2) for name, x in feeds.items()}  # a stray read is a crash
         before = {name: x.tobytes() for name, x in feeds.items()}
         net = readNetFromONNX(data)
         runs = [net.forward(feeds, list(graph.outputs)) for _ in range(2)]  # the second meets a used arena
@@ -73,8 +75,12 @@ def judge(data, feeds):
         return ("refused", "") if cause is None else ("vague", f"{type(cause).__name__} in {refusal}")
     assert before == {name: x.tobytes() for name, x in feeds.items()}, "an input was modified"
     if not all(node.branches or node.layer.deterministic for node in graph.nodes):
-        return "random", ""
+        return "undefined", ""
     values, verdict = reference(graph, feeds), "matched"
+    # Padding may be skipped or multiplied, and ONNX does not say which. Only an Inf or NaN weight can tell.
+    weights = [values.get(node.inputs[1], 0) for node in graph.nodes if node.type in ("Convolution", "Deconvolution")]
+    if not all(np.isfinite(w).all() for w in weights):
+        return "undefined", ""
     for name, actual in [pair for results in runs for pair in zip(graph.outputs, results, strict=True)]:
         expected = values[name]
         assert actual.flags.writeable and not any(np.may_share_memory(actual, x) for x in feeds.values()), "not fresh"
