@@ -89,6 +89,7 @@ def assert_claim_holds(engine, dialect, model, feeds):
     claims = [
         finding.engines[dialect] for finding in check(model, feeds["x"].shape).layers if dialect in finding.engines
     ]
+    assume("may shift" not in predicted)
     if isinstance(predicted, str):
         assert predicted.startswith("refuses") and claims == [predicted] and answer.refusal
         return

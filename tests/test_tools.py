@@ -10,10 +10,11 @@ from onnx import helper
 
 import cvdnn_onnx as dnn
 from cvdnn_onnx.tools import check, compare, fix, fixing
-from cvdnn_onnx.tools.difference import find_shift, relative_error
-from misread import assert_claim_holds, assert_fix_is_read_right, deconvolution, deconvolutions, examples
+from cvdnn_onnx.tools.difference import find_shift, is_rounding, relative_error
+from misread import ask, assert_claim_holds, assert_fix_is_read_right, deconvolution, deconvolutions, examples
 from models import assert_close, graph_model, randn, run_onnxruntime
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*odd pixel")
 ENGINES = {"onnxruntime": "onnxruntime", "openvino": "OpenVINO"}
 X, W = randn(1, 2, 4, 4), randn(2, 2, 3, 3)
 KERAS = {"strides": [2, 2], "auto_pad": "SAME_LOWER", "output_shape": [-1, 2, 8, 8]}
@@ -46,6 +47,16 @@ def test_a_model_fixed_for_opencv_4_suits_the_others_and_needs_no_more(case):
     assert check(fix(case[0], opencv4=True).model).layers == []
 
 
+def test_a_dynamic_batch_is_enough_to_make_openvino_shift():
+    model, feeds = deconvolution(X, W, strides=[2, 2], output_shape=[8, 8])
+    expected = dnn.readNetFromONNX(model).forward(X)
+    assert_close(ask("openvino", model, feeds).tensors["y"], expected)
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch"
+    assert "may shift" in check(model).layers[0].engines["OpenVINO"]
+    assert find_shift(expected, ask("openvino", model, feeds).tensors["y"], 1e-4) == (1, 1)
+    assert_close(ask("openvino", fix(model).model, feeds).tensors["y"], expected)
+
+
 def test_check_lists_every_fault_even_behind_another():
     model = parse(
         """g (float[n, 2, h, w] x) => (float y) {
@@ -61,6 +72,11 @@ def test_check_lists_every_fault_even_behind_another():
     assert not report.ok
     assert [finding.name for finding in report.layers] == ["odd", "bias", "strides", "stranger"]
     assert "bias" in report.layers[1].message
+
+
+def test_check_reports_a_fault_in_the_wiring():
+    report = check(parse("g (float[2] x) => (float[2] y) { [sum] y = Add (x, nowhere) }"))
+    assert not report.ok and "nowhere" in report.layers[0].message
 
 
 def test_check_does_not_blame_the_model_for_a_size_that_it_picked():
@@ -132,6 +148,7 @@ def test_differences_are_told_apart():
     assert find_shift(y, np.roll(y, (2, -1), (2, 3)), 1e-3) == (2, -1)
     assert find_shift(y, y[..., :19, :19], 1e-3) == (0, 0)
     assert find_shift(y, y * 1.1, 1e-3) is None
+    assert is_rounding(y * 1e-8, y * 2e-8, 1e-3) and not is_rounding(y * 1e-8, np.roll(y, 1, 3) * 1e-8, 1e-3)
     with_nan = np.where(y > 2, np.nan, y)
     assert relative_error(with_nan, with_nan) == 0 and relative_error(y, with_nan) == np.inf
 

@@ -143,7 +143,7 @@ def compare(
     if plot:
         write_image(plot, drawing.plot(report))
         tell("note", f"wrote {plot}")
-    raise typer.Exit(not report.ok)
+    raise typer.Exit(0 if report.ok else 1)
 
 
 @app.command(epilog=_example("fix model.onnx -o fixed.onnx --for opencv4"))

@@ -11,6 +11,7 @@ import numpy as np
 from cvdnn_onnx.cli.terminal import Line, table
 from cvdnn_onnx.tools.checking import Check
 from cvdnn_onnx.tools.comparing import Comparison
+from cvdnn_onnx.tools.dialects import BEYOND_OPENCV4
 from cvdnn_onnx.tools.fixing import Fix
 from cvdnn_onnx.tools.profiling import Profile
 from cvdnn_onnx.tools.subject import Subject, spell
@@ -87,8 +88,10 @@ def check(name: str, report: Check) -> Iterator[Line]:
         yield ""
         yield f"{severity}: {', '.join(names[:MOST_ROWS])}{more} ({kind}): {message}", severity
         yield from (f"  {engine} {does}" for engine, does in engines)
-    if engines := tuple(engine for finding in report.layers for engine in finding.engines):
-        flag = " --for opencv4" * (set(engines) == {"OpenCV 4"})
+    claims = {claim for finding in report.layers for claim in finding.engines.items()}
+    old = {does for engine, does in claims if engine == "OpenCV 4"}
+    flag = " --for opencv4" if old and old.isdisjoint(BEYOND_OPENCV4) else ""
+    if report.ok and (flag or len(claims) > len(old)):
         yield ""
         yield f"For a model that they read alike: cvdnn-onnx fix {name} -o fixed.onnx{flag}"
 
@@ -105,8 +108,7 @@ def compare(report: Comparison, everything: bool) -> Iterator[Line]:
         yield f"{report.engine} refuses the model, although no single layer is to blame", "error"
     else:
         worst = max((layer.error or 0 for layer in layers), default=0)
-        summary = f"{count(len(layers), 'tensor')}, largest error {worst:.1e}, tolerance {report.tolerance:g}"
-        yield f"{report.engine} agrees: {summary}", "good"
+        yield f"{report.engine} agrees on {count(len(layers), 'tensor')}; the largest error is {worst:.1e}", "good"
     if report.refusal:
         yield f"  refusal {report.refusal}"
     if first:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from cvdnn_layers.base import TensorSpec, error
 from cvdnn_layers.ops.convolution import Convolution
 from cvdnn_onnx.graph import Graph, Node
-from cvdnn_onnx.importer import Source
+from cvdnn_onnx.importer import Source, load_model
 from cvdnn_onnx.tools.dialects import Case, misreadings
 from cvdnn_onnx.tools.subject import GUESSES, Shapes, Subject, fitting_input, walk
 
@@ -33,9 +33,16 @@ class Check:
 def check(model: Source, shapes: Shapes = None) -> Check:
     """List the nodes that cannot run, and the ConvTranspose nodes that other engines read differently.
 
-    `shapes` is the first input's shape, or a dict of shapes by input name. Only an unreadable model raises.
+    `shapes` is the first input's shape, or a dict of shapes by input name.
     """
-    subject = Subject(model, shapes)
+    loaded = load_model(model)
+    try:
+        subject = Subject(loaded)
+    except error as fault:  # such as a cycle, which leaves no graph to go through
+        graph = loaded.proto.graph
+        return Check(False, len(graph.node), [Finding(graph.name, "graph", "error", str(fault))], [])
+    if shapes is not None and len(shapes):
+        subject.resize(shapes)
     findings = sorted(_findings(subject, subject.graph, subject.specs), key=lambda finding: finding.severity)
     ok = all(finding.severity != "error" for finding in findings)
     return Check(ok, len(list(walk(subject.graph))), findings, subject.notes)

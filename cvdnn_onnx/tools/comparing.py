@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-import tempfile
-from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cache
-from pathlib import Path
+from itertools import takewhile
 from typing import Any
-
-import onnx
 
 from cvdnn_layers.base import Array, TensorSpec, error
 from cvdnn_onnx.graph import Node
 from cvdnn_onnx.importer import Source
-from cvdnn_onnx.importer.wiring import reads
 from cvdnn_onnx.tools import peers
 from cvdnn_onnx.tools.describing import describe_layer
 from cvdnn_onnx.tools.dialects import spell_shift
-from cvdnn_onnx.tools.difference import find_shift, relative_error
-from cvdnn_onnx.tools.editing import declaration, redeclare, serialized
+from cvdnn_onnx.tools.difference import find_shift, is_rounding, relative_error
+from cvdnn_onnx.tools.probing import Probe
 from cvdnn_onnx.tools.subject import Shapes, Subject, make_net, spell, walk
 
 
@@ -91,25 +85,34 @@ def compare(
     if outputs := [name for name in graph.outputs if name in makers]:
         ours.update(zip(outputs, net.forward(feeds, outputs)))
     subject.specs.update((name, TensorSpec(y.shape, y.dtype)) for name, y in ours.items())
-    whole, theirs, refused = _ask(subject, against, feeds, names)
-    theirs.update((name, y) for name, y in whole.tensors.items() if name in makers)
-    if refused and not whole.refusal:
-        notes.append(f"{against} runs the model, but does not give the inner tensors from {refused!r} on")
     if tolerance is None:
         tolerance = 1e-2 if any(y.dtype.name.endswith("float16") for y in ours.values()) else 1e-3
+    probe = Probe(subject, against, feeds)
+    whole, (theirs, refused) = probe.run(), probe.as_far_as_possible(names)
+    theirs.update(whole.tensors)
 
-    layers, first = [], None
-    for name in [name for name in names if name in theirs or (whole.refusal and name == refused)]:
-        node, y, other = makers[name], ours[name], theirs.get(name)
-        if other is not None and y.ndim < 2 and other.size == y.size:  # OpenCV 4 has no rank below 2
-            other = theirs[name] = other.reshape(y.shape)
-        their_shape = None if other is None else other.shape
-        apart = relative_error(y, theirs[name]) if their_shape == y.shape else None
-        layers.append(
-            Outcome(node.name, node.type, name, y.shape, their_shape, apart, apart is None or apart > tolerance)
-        )
-        if layers[-1].differs and not first:
-            first = Difference(describe_layer(subject, node), layers[-1], *_diagnose(y, other, tolerance))
+    def outcome(name: str) -> Outcome:
+        return _outcome(makers[name], name, ours[name], theirs.get(name), tolerance)
+
+    # An engine may fuse a tensor away even so. None can do that to a model's only output, so ask again that way.
+    for index, name in enumerate(names):
+        if name in theirs and outcome(name).differs:
+            theirs.update({} if name in outputs else probe.run([name]).tensors)
+            if outcome(name).differs:
+                for missing in takewhile(lambda earlier: earlier not in theirs, [] if refused else names[:index][::-1]):
+                    theirs.update(probe.run([missing]).tensors)
+                break
+    layers = [outcome(name) for name in names if name in theirs or (whole.refusal and name == refused)]
+    if not whole.refusal and len(layers) < len(names):
+        notes.append(f"{against} does not give {len(names) - len(layers)} of the inner tensors")
+    if tiny := [layer.name for layer in layers if not layer.differs and (layer.error or 0) > tolerance]:
+        notes.append(f"{len(tiny)} above the tolerance, such as {tiny[0]!r}, differ by less than 1e-6 and pass")
+
+    first = None
+    if found := next((layer for layer in layers if layer.differs), None):
+        other = None if found.their_shape is None else theirs[found.tensor].reshape(found.their_shape)
+        layer = describe_layer(subject, makers[found.tensor])
+        first = Difference(layer, found, *_diagnose(ours[found.tensor], other, tolerance))
     shown = first.outcome.tensor if first else layers[-1].tensor if layers else names[-1]
     ok, arrays = not (first or whole.refusal), (ours[shown], theirs.get(shown))
     return Comparison(ok, whole.engine or against, tolerance, first, whole.refusal, layers, notes, arrays)
@@ -130,52 +133,14 @@ def _comparable(subject: Subject) -> tuple[dict[str, Node], int]:
     return makers, skipped
 
 
-def _ask(
-    subject: Subject, engine: str, feeds: Mapping[str, Array], names: Sequence[str]
-) -> tuple[peers.Answer, dict[str, Array], str]:
-    """Their answer for the whole model, as many inner tensors as they give, and the first that they refuse."""
-    proto = subject.model.inlined()
-    if redeclare(proto.graph.input, subject.inputs, sized=True):
-        redeclare([*proto.graph.output, *proto.graph.value_info], subject.specs)
-    with tempfile.TemporaryDirectory() as folder:
-
-        def run(model: onnx.ModelProto) -> peers.Answer:
-            (path := Path(folder, "model.onnx")).write_bytes(serialized(model))
-            read = {value.name: feeds[value.name] for value in model.graph.input if value.name in feeds}
-            try:
-                return peers.run_apart(engine, path, read, [value.name for value in model.graph.output])
-            except ImportError as fault:
-                raise error(f"{engine} cannot be loaded ({fault}): pip install {peers.PACKAGES[engine]}") from None
-
-        @cache
-        def up_to(count: int) -> peers.Answer:
-            return run(_exposing(proto, subject, names[:count])) if count else peers.Answer({})
-
-        whole, count = run(proto), len(names)
-        if up_to(count).refusal:
-            count = bisect_left(range(1, count), True, key=lambda count: bool(up_to(count).refusal))
-        whole = whole._replace(engine=whole.engine or up_to(count).engine)
-        return whole, dict(up_to(count).tensors), "".join(names[count : count + 1])
-
-
-def _exposing(proto: onnx.ModelProto, subject: Subject, names: Sequence[str]) -> onnx.ModelProto:
-    """The part of the model that computes these tensors, with them as its outputs."""
-    part = onnx.ModelProto()
-    part.CopyFrom(proto)
-    graph, needed, pending = part.graph, set(), list(names)
-    makers = {name: node for node in proto.graph.node for name in node.output}
-    while pending:
-        if (name := pending.pop()) and name not in needed:
-            needed.add(name)
-            pending += reads(makers[name]) if name in makers else []
-    del graph.node[:]
-    graph.node.extend(node for node in proto.graph.node if not needed.isdisjoint(node.output))
-    for values in graph.input, graph.initializer:
-        for index in reversed([index for index, value in enumerate(values) if value.name not in needed]):
-            del values[index]
-    del graph.output[:], graph.value_info[:]
-    graph.output.extend(declaration(name, subject.specs[name]) for name in names)
-    return part
+def _outcome(node: Node, tensor: str, ours: Array, theirs: Array | None, tolerance: float) -> Outcome:
+    if theirs is not None and ours.ndim < 2 and theirs.size == ours.size:  # OpenCV 4 has no rank below 2
+        theirs = theirs.reshape(ours.shape)
+    if theirs is None or theirs.shape != ours.shape:
+        return Outcome(node.name, node.type, tensor, ours.shape, getattr(theirs, "shape", None), None, True)
+    apart = relative_error(ours, theirs)
+    differs = apart > tolerance and not is_rounding(ours, theirs, tolerance)
+    return Outcome(node.name, node.type, tensor, ours.shape, theirs.shape, apart, differs)
 
 
 def _diagnose(ours: Array, theirs: Array | None, tolerance: float) -> tuple[str, str, tuple[int, ...] | None]:

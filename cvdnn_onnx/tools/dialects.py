@@ -13,6 +13,8 @@ from cvdnn_onnx.tools.subject import spell
 
 Window = tuple[int, int]  # on one axis: the output's size, and where in the uncropped result it begins
 
+BEYOND_OPENCV4 = "does not support 3-D", "refuses weights or a bias that are not constant"  # no rewrite helps
+
 
 class Case(NamedTuple):
     geometry: Geometry
@@ -62,8 +64,10 @@ def _onnxruntime(case: Case) -> Reading:
 
 
 def _openvino(case: Case) -> Reading:
+    if case.geometry.output_shape and (case.dynamic or case.overpadded):
+        return "may shift the result or refuse it"
     if case.geometry.output_shape:
-        return [(axis.out, 0) for axis in case.axes] if case.grouped or case.dynamic else case.cut(odd_from_end=False)
+        return [(axis.out, 0) for axis in case.axes] if case.grouped else case.cut(odd_from_end=False)
     if case.same and case.dynamic:
         return [(a.begin + a.out + a.end + padding, 0) for a, padding in zip(case.axes, case.geometry.output_padding)]
     return case.ungrown() if case.same else case.windows
@@ -77,10 +81,10 @@ def _opencv5(case: Case) -> Reading:
 
 def _opencv4(case: Case) -> Reading:
     geometry, asked = case.geometry, case.geometry.output_shape
-    if len(case.axes) != 2:
-        return f"does not support {len(case.axes)}-D"
-    if case.fed_weights:
-        return "refuses weights or a bias that are not constant"
+    if len(case.axes) == 3 or case.fed_weights:
+        return BEYOND_OPENCV4[case.fed_weights]
+    if len(case.axes) == 1:
+        return "does not support 1-D"
     if any(axis.span > axis.kernel for axis in case.axes):
         return "does not support dilation: it gives wrong values, refuses or crashes"
     if asked and not geometry.full_rank and geometry.auto_pad != "NOTSET":
@@ -129,7 +133,7 @@ def misreadings(case: Case) -> dict[str, str]:
         elif reading != case.windows:
             shift = [axis.begin - begin for axis, (_, begin) in zip(case.axes, reading)]
             found[engine] = f"gives the right size, but {spell_shift(shift)}"
-    if case.dynamic:  # OpenVINO's users may or may not fix the shapes before they compile
+    if case.dynamic:  # OpenVINO's users may or may not set the shapes before they compile
         static = misreadings(case._replace(dynamic=False))
         found = static | {k: f"{v}, while an input size is dynamic" for k, v in found.items() if v != static.get(k)}
     if "onnxruntime" not in found and _misinferred(case):

@@ -27,6 +27,11 @@ def relative_error(ours: Array, theirs: Array) -> float:
     return float(deviation(ours, theirs).max(initial=0)) / (largest or 1)
 
 
+def is_rounding(ours: Array, theirs: Array, tolerance: float) -> bool:
+    """Whether they differ as little as two engines' sigmoids do near zero, and not by a shift."""
+    return tolerance > 0 and deviation(ours, theirs).max() < 1e-6 and not find_shift(ours, theirs, tolerance)
+
+
 def overlap(ours: Array, theirs: Array, shift: Sequence[int] = ()) -> tuple[Array, Array]:
     """The parts that lie on each other once theirs is moved back by `shift`, which is for the last axes."""
     here, there = [], []
@@ -49,5 +54,6 @@ def find_shift(ours: Array, theirs: Array, tolerance: float) -> tuple[int, ...] 
         a, b = overlap(ours, theirs, shift)
         sample = tuple(slice(None, None, size // 16 + 1) for size in a.shape)  # most shifts fail on a few pixels
         if a.size and relative_error(a[sample], b[sample]) <= 100 * tolerance and relative_error(a, b) <= tolerance:
-            return shift if np.any(a != a[(..., *[slice(1)] * rank)]) or not any(shift) else None
+            planes = a.reshape(*a.shape[:2], -1)
+            return shift if not any(shift) or np.any(planes != planes[..., :1]) else None  # flat maps match anywhere
     return None

@@ -18,7 +18,7 @@ from cvdnn_onnx.net import Net
 from cvdnn_onnx.optimize import optimize
 from cvdnn_onnx.runtime.shapes import infer_specs
 from cvdnn_onnx.tools.checking import case_of, with_constants
-from cvdnn_onnx.tools.dialects import misreadings
+from cvdnn_onnx.tools.dialects import BEYOND_OPENCV4, misreadings
 from cvdnn_onnx.tools.difference import relative_error
 from cvdnn_onnx.tools.editing import declaration, redeclare, refuse_overwrite, serialized, write_whole
 from cvdnn_onnx.tools.rewriting import Chain, rewrite
@@ -104,8 +104,8 @@ class _Fixer:
             return []
         if case.geometry.output_shape:
             self.pin(node)
-        if self.opencv4 and (case.fed_weights or len(case.axes) == 3):
-            raise error(f"OpenCV 4 {engines['OpenCV 4']}, in any form")
+        if self.opencv4 and engines.get("OpenCV 4") in BEYOND_OPENCV4:
+            raise error(f"OpenCV 4 {engines['OpenCV 4']}, and no rewrite can change that")
         weights = specs[node.inputs[1]].value
         if weights is None and self.opencv4:
             weights = optimize(graph, node.inputs[1:2], False, {}).constants.get(node.inputs[1])

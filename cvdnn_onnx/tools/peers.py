@@ -48,7 +48,7 @@ def run_here(engine: str, path: Path, feeds: Mapping[str, Any], outputs: Sequenc
             engine = f"OpenVINO {openvino.__version__.partition('-')[0]}"
             found = openvino.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(dict(feeds))
             results = [found[name] for name in outputs]
-        return Answer(dict(zip(outputs, results, strict=True)), "", engine)
+        return Answer({name: y for name, y in zip(outputs, results) if y is not None}, "", engine)
     except ImportError:
         raise
     except Exception as fault:  # each engine has its own exceptions

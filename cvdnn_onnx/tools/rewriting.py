@@ -61,7 +61,7 @@ def rewrite(
     if lifted or dilated:
         assert weights is not None
         dense = np.zeros((*weights.shape[:2], *[axis.span for axis in axes]), weights.dtype)
-        dense[(..., *[slice(None, None, axis.dilation) for axis in axes])] = weights
+        dense[tuple(slice(None, None, step) for step in (1, 1, *[axis.dilation for axis in axes]))] = weights
         operands[0] = chain.constant("weights", dense[:, :, None] if lifted else dense)
         said += ["baked the dilation into the kernel"] * dilated + ["made it 2-D, with a height of 1"] * lifted
     if opencv4:

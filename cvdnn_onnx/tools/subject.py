@@ -12,6 +12,7 @@ from cvdnn_layers.base import Array, Shape, TensorSpec, error
 from cvdnn_layers.ops.convolution import Convolution
 from cvdnn_onnx.graph import Graph, Node, check_size
 from cvdnn_onnx.importer import Source, import_graph, load_model
+from cvdnn_onnx.importer.loading import Model
 from cvdnn_onnx.net import Net
 from cvdnn_onnx.net.blobs import convert
 from cvdnn_onnx.net.devices import TARGETS
@@ -23,8 +24,8 @@ GUESSES = (64, 224, 48, 256, 28)  # tried in turn for the sizes that nothing tel
 
 
 class Subject:
-    def __init__(self, source: Source, shapes: Shapes = None) -> None:
-        self.model = load_model(source)
+    def __init__(self, source: Source | Model, shapes: Shapes = None) -> None:
+        self.model = source if isinstance(source, Model) else load_model(source)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             self.graph = import_graph(self.model, lenient=True)
@@ -110,7 +111,7 @@ class Subject:
             check_size(spec := self.inputs[name])
             if spec.dtype.kind in "biu":
                 top = 127 if spec.dtype.kind != "b" and spec.dtype.itemsize == 1 else 1
-                values = rng.integers(int(spec.size == 1), top, spec.shape, endpoint=True)
+                values: Any = rng.integers(int(spec.size == 1), top, spec.shape, endpoint=True)
             else:
                 values = rng.random(spec.shape, np.float32)
             feeds[name] = np.asarray(values).astype(spec.dtype)
@@ -155,5 +156,4 @@ def walk(graph: Graph) -> Iterator[Node]:
 def spell(shape: Sequence[int | str | None] | None) -> str:
     if shape is None:
         return "of unknown shape"
-    sizes = ["?" if size is None else str(size) for size in shape]
-    return ("x" if all(size.isdecimal() for size in sizes) else " x ").join(sizes) or "scalar"
+    return "x".join("?" if size is None or isinstance(size, str) else str(size) for size in shape) or "scalar"

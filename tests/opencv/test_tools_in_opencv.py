@@ -4,12 +4,14 @@ import cv2
 import numpy as np
 import pytest
 from hypothesis import assume, given
+from onnx import helper
 
 import cvdnn_onnx as dnn
 from cvdnn_onnx.tools import check, compare, peers
 from misread import ask, assert_claim_holds, assert_fix_is_read_right, deconvolution, deconvolutions, examples, reading
-from models import randn
+from models import declare, graph_model, randn
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*odd pixel")
 OPENCV4 = cv2.__version__.startswith("4.")
 DIALECT = "OpenCV 4" if OPENCV4 else "OpenCV 5"
 FIXABLE = {"ranks": (1, 2, 2), "fed": (False,)} if OPENCV4 else {}
@@ -45,6 +47,14 @@ def test_what_only_opencv_4_does_not_support(x, weights, attributes):
 @given(deconvolutions(**FIXABLE) | deconvolutions(dynamic=True, output_shape=False, **FIXABLE))
 def test_opencv_reads_a_fixed_model_right(case):
     assert_fix_is_read_right("opencv", *case, opencv4=OPENCV4)
+
+
+def test_a_tensor_that_opencv_fuses_away_is_no_difference():
+    nodes = [helper.make_node("MatMul", ["x", "w"], ["t"]), helper.make_node("Add", ["t", "b"], ["y"])]
+    model = graph_model(nodes, {"x": randn(2, 3)}, {"w": randn(3, 4), "b": randn(4)})
+    model.graph.output[0].CopyFrom(declare("y", randn(2, 4)))
+    report = compare(model, "opencv")
+    assert report.ok and report.layers[-1].tensor == "y"
 
 
 def test_compare_tells_a_size_in_opencv_4_and_a_shift_in_5():

@@ -1,0 +1,70 @@
+"""Getting inner tensors out of another engine, which may refuse some and fuse others away."""
+
+from __future__ import annotations
+
+import tempfile
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
+from functools import cache
+from pathlib import Path
+
+import onnx
+
+from cvdnn_layers.base import Array, error
+from cvdnn_onnx.importer.wiring import reads
+from cvdnn_onnx.tools import peers
+from cvdnn_onnx.tools.editing import declaration, redeclare, serialized
+from cvdnn_onnx.tools.subject import Subject
+
+
+class Probe:
+    """Every tensor that is asked for needs a spec in the subject."""
+
+    def __init__(self, subject: Subject, engine: str, feeds: Mapping[str, Array]) -> None:
+        self.subject, self.engine, self.feeds, self.proto = subject, engine, feeds, subject.model.inlined()
+        if redeclare(self.proto.graph.input, subject.inputs, sized=True):
+            redeclare([*self.proto.graph.output, *self.proto.graph.value_info], subject.specs)
+
+    def run(self, names: Sequence[str] | None = None) -> peers.Answer:
+        """The part of the model that computes these tensors, or else the model as it is."""
+        model = self.proto if names is None else _exposing(self.proto, self.subject, names)
+        feeds = {value.name: self.feeds[value.name] for value in model.graph.input if value.name in self.feeds}
+        with tempfile.TemporaryDirectory() as folder:
+            (path := Path(folder, "model.onnx")).write_bytes(serialized(model))
+            try:
+                return peers.run_apart(self.engine, path, feeds, [value.name for value in model.graph.output])
+            except ImportError as fault:
+                remedy = f"pip install {peers.PACKAGES[self.engine]}"
+                raise error(f"{self.engine} cannot be loaded ({fault}): {remedy}") from None
+
+    def as_far_as_possible(self, names: Sequence[str]) -> tuple[dict[str, Array], str]:
+        """The tensors before the first one that the engine refuses, and that one's name."""
+
+        @cache
+        def up_to(count: int) -> peers.Answer:
+            return self.run(names[:count]) if count else peers.Answer({})
+
+        count = len(names)
+        if up_to(count).refusal:
+            count = bisect_left(range(1, count), True, key=lambda count: bool(up_to(count).refusal))
+        return dict(up_to(count).tensors), "".join(names[count : count + 1])
+
+
+def _exposing(proto: onnx.ModelProto, subject: Subject, names: Sequence[str]) -> onnx.ModelProto:
+    """The part of the model that computes these tensors, with them as its outputs."""
+    part = onnx.ModelProto()
+    part.CopyFrom(proto)
+    graph, needed, pending = part.graph, set(), list(names)
+    makers = {name: node for node in proto.graph.node for name in node.output}
+    while pending:
+        if (name := pending.pop()) and name not in needed:
+            needed.add(name)
+            pending += reads(makers[name]) if name in makers else []
+    del graph.node[:]
+    graph.node.extend(node for node in proto.graph.node if not needed.isdisjoint(node.output))
+    for values in graph.input, graph.initializer:
+        for index in reversed([index for index, value in enumerate(values) if value.name not in needed]):
+            del values[index]
+    del graph.output[:], graph.value_info[:]
+    graph.output.extend(declaration(name, subject.specs[name]) for name in names)
+    return part
