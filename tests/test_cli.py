@@ -157,7 +157,7 @@ def test_profile_and_plan_show_algorithms_and_fusion(cli):
 
 
 def test_target_cuda_runs_on_a_gpu_or_warns_once(cli):
-    status, _, err = cli("profile", KERAS, "--target", "cuda")
+    status, _, err = cli("demo", "--target", "cuda")
     assert status == 0 and err.count("warning: CUDA") == (not len(dnn.getAvailableTargets(dnn.DNN_BACKEND_CUDA)))
 
 

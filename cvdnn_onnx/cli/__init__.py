@@ -6,6 +6,7 @@ import io
 import sys
 import warnings
 from collections.abc import Sequence
+from functools import cache
 
 from cvdnn_layers.base import error
 from cvdnn_onnx.cli.commands import app
@@ -19,7 +20,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: tell("warning", str(message))
+        tell_once = cache(tell)
+        warnings.showwarning = lambda message, *_, **__: tell_once("warning", str(message))
         try:
             app(arguments, prog_name="cvdnn-onnx")
         except (error, OSError, MemoryError) as refusal:
