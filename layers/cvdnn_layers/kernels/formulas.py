@@ -10,7 +10,7 @@ from typing import Any
 
 from cvdnn_layers.kernels.ir import INDICES, VECTOR, Pointer, Value, dot, intrinsic, ints, least, most, select
 from cvdnn_layers.kernels.target import LANES
-from cvdnn_layers.kernels.vectors import gather, lanes, load, splat
+from cvdnn_layers.kernels.vectors import gather, lanes, load, prefetch, splat
 
 
 def _builtin(name: str, x: Any) -> Any:
@@ -95,7 +95,8 @@ BROADCAST, DENSE, STRIDED = range(3)  # how an operand runs along the last axis
 class Operands:
     """An expression's strided operands. `strides` is the address of RANK element strides for each."""
 
-    def __init__(self, pointers: Pointer, strides: Value, kinds: Sequence[int]) -> None:
+    def __init__(self, pointers: Pointer, strides: Value, kinds: Sequence[int], prefetching: bool = False) -> None:
+        self.prefetching = prefetching
         self.kinds, self.bases = kinds, [Pointer(pointers[i]) for i in range(len(kinds))]
         self.strides = [[ints(strides)[i * RANK + axis] for axis in range(RANK)] for i in range(len(kinds))]
 
@@ -107,6 +108,8 @@ class Operands:
         def vector(i: int, x: Any, mask: Any) -> Any:
             if self.kinds[i] == STRIDED:
                 return gather(starts[i] + x * self.strides[i][-1], lanes() * splat(self.strides[i][-1]), mask)
+            if self.kinds[i] == DENSE and self.prefetching:
+                prefetch(starts[i] + (x + 2 * self.strides[i][2]))
             return load(starts[i] + x, mask) if self.kinds[i] == DENSE else fixed[i]
 
         return lambda x, mask: [vector(i, x, mask) for i in range(len(starts))]

@@ -9,7 +9,7 @@ from cvdnn_layers.kernels.formulas import Operands, evaluate, maximum
 from cvdnn_layers.kernels.ir import FLOAT, Pointer, Value, Variable, ints, least, loop, read, stack, unravel, when
 from cvdnn_layers.kernels.strided import Tasks
 from cvdnn_layers.kernels.target import LANES
-from cvdnn_layers.kernels.vectors import lanes, load, row_reader, splat, store
+from cvdnn_layers.kernels.vectors import lanes, load, prefetch, row_reader, splat, store
 
 # Each axis has geometry.Axis's fields. `shares` holds, per axis, the address of 1 / count for each output.
 Window: Any = namedtuple(  # type: ignore[misc]
@@ -49,6 +49,9 @@ def slide(
                 corner = x + ((plane // p.multiplier * p.size_d + z) * p.size_h + top) * p.size_w
                 taps = weights + (channel * p.kernel_d + tap_d) * kernel_h * p.kernel_w
                 with when(z.within(p.size_d)):
+                    for line in range(max(uses) + 1, max(uses) + 1 + rows * stride_h):  # what the next band adds
+                        for i in range(0, LANES * stride_w, 16):
+                            prefetch(corner + (line * p.size_w + column * stride_w + i))
                     for tap_w in loop(p.kernel_w):
                         position = column * p.stride_w + tap_w * p.dilation_w - p.begin_w
                         reader = row_reader(position, stride_w or p.stride_w, p.size_w, identity)
@@ -77,4 +80,5 @@ def slide(
                     value = value * splat(share) * load(Pointer(p.shares_w) + column, mask)
                 inputs = others.row((n, 0, channel, depth, line, column))(0, mask)
                 target = y + (((plane * p.out_d + depth) * p.out_h + line) * p.out_w + column)
+                prefetch(target + rows * p.out_w, write=True)
                 store(target, evaluate(expression, [value, *inputs]), mask)

@@ -10,7 +10,18 @@ from cvdnn_layers.kernels.boxes import Box, Piece, Problem
 from cvdnn_layers.kernels.formulas import Operands, evaluate
 from cvdnn_layers.kernels.ir import Pointer, Value, Variable, ints, least, loop, most, read, select, when
 from cvdnn_layers.kernels.target import LANES
-from cvdnn_layers.kernels.vectors import deinterleave, interleave, lanes, load, row_reader, scatter, span, splat, store
+from cvdnn_layers.kernels.vectors import (
+    deinterleave,
+    interleave,
+    lanes,
+    load,
+    prefetch,
+    row_reader,
+    scatter,
+    span,
+    splat,
+    store,
+)
 from cvdnn_layers.kernels.winograd import Form
 
 
@@ -25,11 +36,11 @@ def stage(problem: Value, box: Value, x: Value, _: Value, rows: Form, columns: F
     Stores are whole vectors: what spills over a row's end is overwritten by the next row.
     """
     p, b = read(Problem, problem), read(Box, box)
-    for plane in loop(p.plane_count):
-        offset_d, offset_h, offset_w = (ints(p.planes)[3 * plane + i] for i in range(3))
-        first = Pointer(b.staged) + plane * (rows.points * columns.points) * p.plane_pitch
-        left = b.start_w * p.step_w + p.origin_w + offset_w
-        for channel in loop(p.channels):
+    for channel in loop(p.channels):
+        for plane in loop(p.plane_count):
+            offset_d, offset_h, offset_w = (ints(p.planes)[3 * plane + i] for i in range(3))
+            first = Pointer(b.staged) + plane * (rows.points * columns.points) * p.plane_pitch
+            left = b.start_w * p.step_w + p.origin_w + offset_w
             for n in loop(b.count_n):
                 for d in loop(b.count_d + p.halo_d):
                     depth = (b.start_d + d) * p.step_d + p.origin_d + offset_d
@@ -40,6 +51,10 @@ def stage(problem: Value, box: Value, x: Value, _: Value, rows: Form, columns: F
                         target = first + (channel * p.channel_pitch + n * p.pitch_n + d * p.pitch_d + h * p.pitch_h)
                         for w in loop(0, b.count_w + p.halo_w, LANES // columns.dilation * columns.dilation):
                             start = left + w * (step or p.step_w)
+                            for i in range(rows.points):
+                                ahead = image + ((top + i * rows.dilation) * p.size_w + start + 2 * p.x_channel)
+                                for j in range(0, LANES * max(step, 1), 16):
+                                    prefetch(ahead + j)
                             window = [
                                 _window_row(
                                     image, top + i * rows.dilation, height, start, p.size_w, columns, step or p.step_w
@@ -108,7 +123,7 @@ def finish(
 ) -> None:
     """`dilation` is that of the Winograd tiles along H."""
     p, b, part = read(Problem, problem), read(Box, box), read(Piece, piece)
-    y, others = Pointer(ints(operands)[2]), Operands(ints(operands) + 3, problem + 8 * len(p), kinds)
+    y, others = Pointer(ints(operands)[2]), Operands(ints(operands) + 3, problem + 8 * len(p), kinds, prefetching=True)
     widening = p.tile_w * p.phases_w
     left = b.start_w * widening - p.lead_w
     start = most(left, 0)
@@ -131,4 +146,5 @@ def finish(
                             target = y + (((plane * p.out_d + depth) * p.out_h + row) * p.out_w + start)
                             inputs = others.row((b.start_n + n, b.group, channel, depth, row, start))
                             for w, mask in span(width):
+                                prefetch(target + (w + 2 * p.out_d * p.out_h * p.out_w), write=True)
                                 store(target + w, evaluate(expression, [load(source + w), *inputs(w, mask)]), mask)

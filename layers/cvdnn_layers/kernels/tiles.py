@@ -57,6 +57,7 @@ def multiply(problem: Value, box: Value, weights: Value, _: Value, rows: int, ve
     Packed weights come in the order in which they are used. Others are a strided matrix, and have one tap.
     """
     p, b = read(Problem, problem), read(Box, box)
+    ahead = select(p.in_place != 0, vectors * LANES, 8 * b.channel_pitch)
     for job, first in _jobs(p, weights):
         for start, width in _widths((b.pixels + LANES - 1) // LANES, vectors, range(1, vectors)):
             for row in loop(0, job.rows if packed else b.outputs, rows):
@@ -67,6 +68,8 @@ def multiply(problem: Value, box: Value, weights: Value, _: Value, rows: int, ve
                 for source, factors in _steps(p, b, job, start * LANES, own, stride):
                     if packed:
                         prefetch(factors + _WEIGHTS_AHEAD)
+                    for v in range(0, width * LANES, 16):
+                        prefetch(source + (ahead + v))
                     _accumulate(sums, (factors[i] for i in offsets), [load(source + v * LANES) for v in range(width)])
                 for r, totals in enumerate(sums):
                     for v, total in enumerate(totals):
