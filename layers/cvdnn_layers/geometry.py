@@ -46,6 +46,12 @@ class Axis(NamedTuple):
     def span(self) -> int:
         return (self.kernel - 1) * self.dilation + 1
 
+    def reach(self, tap: int, transposed: bool) -> range:
+        """The positions i for which both i and `i*stride + tap*dilation - begin` lie inside their maps."""
+        count, limit = (self.size, self.out) if transposed else (self.out, self.size)
+        shift = tap * self.dilation - self.begin
+        return range(max(0, -(shift // self.stride)), min(count, (limit - 1 - shift) // self.stride + 1))
+
 
 UNIT_AXIS = Axis(1, 1, 1, 1, 1, 0, 0)
 

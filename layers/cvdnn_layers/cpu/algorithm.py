@@ -17,6 +17,7 @@ from cvdnn_layers.kernels.boxes import Job, Tap
 from cvdnn_layers.kernels.target import LANES, REGISTERS
 
 CACHE_BYTES = 512 << 10  # what a task may keep in the L2 cache
+LARGEST_BLOCK = 36  # outputs; a block is a task, and threads need many
 _PACKED_AT_ONCE = 1 << 18  # weights
 
 
@@ -39,7 +40,7 @@ class Tile(NamedTuple):
 
 
 def _widest(scalars: int, most: int) -> int:
-    """Vectors, such that the sums, one row of vectors and a scalar fit in registers. SSE also needs one for products."""
+    """The floats for which the sums, a row of vectors and a scalar fit in registers. SSE needs one for products too."""
     return min((REGISTERS - 1 - (LANES == 4)) // (scalars + 1), most) * LANES
 
 
@@ -183,7 +184,7 @@ def _blocking(jobs: Any, channels: int, outputs: int, planes: int, upright: bool
     blocks = [
         (tile, block) for tile in tiles for block in (tile.rows, 2 * tile.rows, 4 * tile.rows, 1, 2, 4, 8, outputs)
     ]
-    return min(((tile, min(block, outputs)) for tile, block in blocks), key=cycles)
+    return min(((tile, min(block, outputs)) for tile, block in blocks if block <= LARGEST_BLOCK), key=cycles)
 
 
 algorithm_for = lru_cache(2048)(Algorithm)

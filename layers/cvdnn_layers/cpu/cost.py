@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import product
 
+from cvdnn_layers import threads
 from cvdnn_layers.base import Shape
 from cvdnn_layers.cpu.algorithm import CACHE_BYTES, Algorithm, algorithm_for
 from cvdnn_layers.cpu.launch import ceil_div
@@ -15,6 +16,7 @@ from cvdnn_layers.kernels.target import LANES
 
 MOST_COMBINED = 110  # vectors that the output transform may hold
 MOST_PIXELS = 768
+TASKS_EACH = 4  # for each thread, at least
 FEW_OUTPUTS = 2048  # pixels; above this, an upright tile is not worth a thought
 FAR_BYTES_PER_CYCLE = 8  # for weights, which come from the last cache or from memory
 
@@ -31,6 +33,23 @@ def even(grid: Sequence[int], box: Sequence[int], algorithm: Algorithm) -> list[
     unit = _width_unit(algorithm)
     sizes[-1] = min(ceil_div(sizes[-1], unit) * unit, grid[-1])
     return sizes
+
+
+def shared(grid: Sequence[int], box: Sequence[int], a: Algorithm, groups: int) -> list[int]:
+    """The box, halved until the threads have enough to do. This changes no result: every sum keeps its order."""
+    box = even(grid, box, a)
+    while threads.count > 1 and (pixels := math.prod(box)) >= 2 * max(a.tile.pixels, 2 * LANES):
+        boxes = groups * math.prod(map(ceil_div, grid, box))
+        # Threads that share a box each read all of its input. With a box each, they each read all the weights.
+        input_is_larger = pixels * a.planes * a.channels > a.blocks * a.steps * a.rows
+        if boxes * a.blocks >= TASKS_EACH * threads.count and not (boxes < threads.count and input_is_larger):
+            break
+        axis = next(i for i, size in enumerate(box) if size > 1)
+        halved = even(grid, [*box[:axis], ceil_div(box[axis], 2), *box[axis + 1 :]], a)
+        if halved == box:
+            break
+        box = halved
+    return box
 
 
 def _width_unit(algorithm: Algorithm) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 
 from cvdnn_layers.base import FLOAT32, Array, Shape, TensorSpec
 from cvdnn_layers.cpu.algorithm import Algorithm
-from cvdnn_layers.cpu.cost import choose, even, rounded
+from cvdnn_layers.cpu.cost import choose, rounded, shared
 from cvdnn_layers.cpu.launch import (
     Launch,
     Work,
@@ -76,7 +76,7 @@ def _odd_lines(floats: int) -> int:
 def _launch(p: _Product, a: Algorithm, target: Sequence[int], pixel_cycles: float) -> Launch:
     along_d, along_h, along_w = schemes = a.schemes
     grid = [p.batch, *[scheme.grid(out) for scheme, out in zip(schemes, p.outs)]]
-    n, d, h, w = box = even(grid, (1, *target[1:]) if p.w_strides else target, a)
+    n, d, h, w = box = shared(grid, target, a, p.groups)
     counts = list(map(ceil_div, grid, box))
     pitch_h = w + along_w.halo
     pitch_d = pitch_h * (h + along_h.halo)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from cvdnn_layers.base import Array, Shape, TensorSpec
 from cvdnn_layers.fused import Epilogue
-from cvdnn_layers.kernels.formulas import BROADCAST, DENSE, STRIDED
+from cvdnn_layers.kernels.formulas import BROADCAST, DENSE, FIXED, STRIDED
 from cvdnn_layers.kernels.jit import compiled
 from cvdnn_layers.kernels.strided import Tasks
 from cvdnn_layers.kernels.target import LANES
@@ -63,7 +63,7 @@ def strides_of(shape: Shape) -> list[int]:
 
 
 def kinds_of(strides: Sequence[Sequence[int]]) -> tuple[int, ...]:
-    return tuple([BROADCAST if own[-1] == 0 else DENSE if own[-1] == 1 else STRIDED for own in strides])
+    return tuple([{0: BROADCAST, 1: DENSE}.get(own[-1], STRIDED) if any(own[-3:]) else FIXED for own in strides])
 
 
 def merge_axes(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> tuple[list[int], list[list[int]]]:

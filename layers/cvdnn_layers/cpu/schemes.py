@@ -108,12 +108,14 @@ def _winograd(phases: Sequence[Phase], kernel: int, lead: int, tile: int) -> Sch
 
 
 @lru_cache(512)
-def _schemes(kernel: int, stride: int, dilation: int, begin: int, transposed: bool) -> tuple[Scheme, ...]:
+def _schemes(
+    kernel: int, stride: int, dilation: int, begin: int, transposed: bool, taps: Sequence[int]
+) -> tuple[Scheme, ...]:
     found: list[Scheme | None] = []
     # Starting the grid where the uncropped output starts makes all phases read the same inputs, for one more position.
     for lead in sorted({0, begin % stride}) if transposed else [0]:
         phases: list[list[tuple[int, int]]] = [[] for _ in range(stride if transposed else 1)]
-        for tap in range(kernel):
+        for tap in taps:
             back, phase = divmod(tap * dilation + lead - begin, stride)
             phases[phase if transposed else 0].append((tap, -back if transposed else tap * dilation - begin))
         ordered = [tuple(sorted(phase, key=lambda tap: tap[1])) for phase in phases]
@@ -127,7 +129,10 @@ def _schemes(kernel: int, stride: int, dilation: int, begin: int, transposed: bo
 
 
 def schemes_for(axis: Axis, transposed: bool) -> tuple[Scheme, ...]:
-    return _schemes(axis.kernel, axis.stride, axis.dilation, axis.begin, transposed)
+    taps: Sequence[int] = range(axis.kernel)
+    if min(axis.size, axis.out) < axis.span:  # on so small a map, some taps may meet nothing but padding
+        taps = tuple([tap for tap in taps if axis.reach(tap, transposed)]) or taps
+    return _schemes(axis.kernel, axis.stride, axis.dilation, axis.begin, transposed, taps)
 
 
-POINTWISE = _schemes(1, 1, 1, 0, False)[0]
+POINTWISE = _schemes(1, 1, 1, 0, False, range(1))[0]

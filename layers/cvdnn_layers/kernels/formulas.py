@@ -88,28 +88,36 @@ def evaluate(expression: Sequence[tuple[Any, ...]], inputs: Sequence[Any]) -> An
     return values[-1]
 
 
-RANK = 6  # of every strided view that a kernel is given
-BROADCAST, DENSE, STRIDED = range(3)  # how an operand runs along the last axis
+RANK = 6  # of every strided view that a kernel is given: three axes pick a plane, and three a place in it
+FIXED, BROADCAST, DENSE, STRIDED = range(4)  # an operand is one value per plane, one per row, or runs along the row
+PLANES_AHEAD = 2  # a box touches too little of each channel for the hardware to see the next one coming
+
+Row = Callable[[Any, Any], list[Any]]  # from an offset and a mask to one vector per operand
 
 
 class Operands:
     """An expression's strided operands. `strides` is the address of RANK element strides for each."""
 
-    def __init__(self, pointers: Pointer, strides: Value, kinds: Sequence[int], prefetching: bool = False) -> None:
-        self.prefetching = prefetching
+    def __init__(self, pointers: Pointer, strides: Value, kinds: Sequence[int]) -> None:
         self.kinds, self.bases = kinds, [Pointer(pointers[i]) for i in range(len(kinds))]
         self.strides = [[ints(strides)[i * RANK + axis] for axis in range(RANK)] for i in range(len(kinds))]
 
-    def row(self, coordinates: Sequence[Any]) -> Callable[[Any, Any], list[Any]]:
-        """A reader for the row that starts at these coordinates: (offset, mask) to one vector per operand."""
-        starts = [base + dot(coordinates, strides) for base, strides in zip(self.bases, self.strides)]
-        fixed = [splat(start[0]) if kind == BROADCAST else None for start, kind in zip(starts, self.kinds)]
+    def plane(self, *outer: Any, prefetching: bool = False) -> Callable[..., Row]:
+        """What takes the other three coordinates, and gives a reader of the row that starts there."""
+        corners = [base + dot(outer, strides) for base, strides in zip(self.bases, self.strides)]
+        fixed = {i: splat(corners[i][0]) for i, kind in enumerate(self.kinds) if kind == FIXED}
 
-        def vector(i: int, x: Any, mask: Any) -> Any:
-            if self.kinds[i] == STRIDED:
-                return gather(starts[i] + x * self.strides[i][-1], lanes() * splat(self.strides[i][-1]), mask)
-            if self.kinds[i] == DENSE and self.prefetching:
-                prefetch(starts[i] + (x + 2 * self.strides[i][2]))
-            return load(starts[i] + x, mask) if self.kinds[i] == DENSE else fixed[i]
+        def row(*inner: Any) -> Row:
+            starts = [corner + dot(inner, strides[3:]) for corner, strides in zip(corners, self.strides)]
+            same = fixed | {i: splat(starts[i][0]) for i, kind in enumerate(self.kinds) if kind == BROADCAST}
 
-        return lambda x, mask: [vector(i, x, mask) for i in range(len(starts))]
+            def vector(i: int, x: Any, mask: Any) -> Any:
+                if self.kinds[i] == STRIDED:
+                    return gather(starts[i] + x * self.strides[i][-1], lanes() * splat(self.strides[i][-1]), mask)
+                if prefetching:
+                    prefetch(starts[i] + (x + PLANES_AHEAD * self.strides[i][2]))
+                return load(starts[i] + x, mask)
+
+            return lambda x, mask: [same[i] if i in same else vector(i, x, mask) for i in range(len(starts))]
+
+        return row

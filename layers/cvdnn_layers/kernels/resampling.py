@@ -49,7 +49,7 @@ def resample(
             splat(select(offsets[0] < 0, 0, p.size_w)),
         )
         factors = [splat(Pointer(p.line_weights)[line * down + i]) for i in range(down)] if down > 1 else [1.0]
-        inputs = others.row((n, 0, channel, *unravel(line, [p.out_h]), 0))
+        inputs = others.plane(n, 0, channel)(*unravel(line, [p.out_h]), 0)
         for column in loop(left, left + width, LANES):
             sources = [load(Pointer(p.sources, INT32) + (column * across + i * LANES)) for i in range(across)]
             if windowed:

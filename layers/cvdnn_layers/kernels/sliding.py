@@ -41,6 +41,7 @@ def slide(
     for index in loop(first, stop):
         plane, depth, band = unravel(index, [p.out_d, p.bands])
         n, channel = unravel(plane, [p.channels])
+        rows_of = others.plane(n, 0, channel)
         top = band * (rows * stride_h) - p.begin_h
         for column in loop(left, left + width, LANES):
             totals = [Variable(identity) for _ in range(rows)]
@@ -78,7 +79,7 @@ def slide(
                 if operation == "average":
                     share = Pointer(p.shares_d)[depth] * Pointer(p.shares_h)[line]
                     value = value * splat(share) * load(Pointer(p.shares_w) + column, mask)
-                inputs = others.row((n, 0, channel, depth, line, column))(0, mask)
+                inputs = rows_of(depth, line, column)(0, mask)
                 target = y + (((plane * p.out_d + depth) * p.out_h + line) * p.out_w + column)
                 prefetch(target + rows * p.out_w, write=True)
                 store(target, evaluate(expression, [value, *inputs]), mask)

@@ -7,7 +7,7 @@ from typing import Any
 
 from cvdnn_layers.kernels import winograd
 from cvdnn_layers.kernels.boxes import Box, Piece, Problem
-from cvdnn_layers.kernels.formulas import Operands, evaluate
+from cvdnn_layers.kernels.formulas import PLANES_AHEAD, Operands, evaluate
 from cvdnn_layers.kernels.ir import Pointer, Value, Variable, ints, least, loop, most, read, select, when
 from cvdnn_layers.kernels.target import LANES
 from cvdnn_layers.kernels.vectors import (
@@ -52,7 +52,9 @@ def stage(problem: Value, box: Value, x: Value, _: Value, rows: Form, columns: F
                         for w in loop(0, b.count_w + p.halo_w, LANES // columns.dilation * columns.dilation):
                             start = left + w * (step or p.step_w)
                             for i in range(rows.points):
-                                ahead = image + ((top + i * rows.dilation) * p.size_w + start + 2 * p.x_channel)
+                                ahead = image + (
+                                    (top + i * rows.dilation) * p.size_w + start + PLANES_AHEAD * p.x_channel
+                                )
                                 for j in range(0, LANES * max(step, 1), 16):
                                     prefetch(ahead + j)
                             window = [
@@ -123,7 +125,7 @@ def finish(
 ) -> None:
     """`dilation` is that of the Winograd tiles along H."""
     p, b, part = read(Problem, problem), read(Box, box), read(Piece, piece)
-    y, others = Pointer(ints(operands)[2]), Operands(ints(operands) + 3, problem + 8 * len(p), kinds, prefetching=True)
+    y, others = Pointer(ints(operands)[2]), Operands(ints(operands) + 3, problem + 8 * len(p), kinds)
     widening = p.tile_w * p.phases_w
     left = b.start_w * widening - p.lead_w
     start = most(left, 0)
@@ -132,6 +134,7 @@ def finish(
         channel = b.first_output + part.channel + c
         for n in loop(b.count_n):
             plane = ((b.start_n + n) * p.groups + b.group) * p.outputs + channel
+            rows = others.plane(b.start_n + n, b.group, channel, prefetching=True)
             for d in loop(b.count_d):
                 depth = (b.start_d + d) * p.phases_d + part.phase_d - p.lead_d
                 for h in loop(select(depth.within(p.out_d) & (width > 0), b.count_h, 0)):
@@ -144,7 +147,7 @@ def finish(
                         with when(row.within(p.out_h)):
                             source = Pointer(part.source) + (tiles + i * _combined_pitch(p))
                             target = y + (((plane * p.out_d + depth) * p.out_h + row) * p.out_w + start)
-                            inputs = others.row((b.start_n + n, b.group, channel, depth, row, start))
+                            inputs = rows(depth, row, start)
                             for w, mask in span(width):
-                                prefetch(target + (w + 2 * p.out_d * p.out_h * p.out_w), write=True)
+                                prefetch(target + (w + PLANES_AHEAD * p.out_d * p.out_h * p.out_w), write=True)
                                 store(target + w, evaluate(expression, [load(source + w), *inputs(w, mask)]), mask)

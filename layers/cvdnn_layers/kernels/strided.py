@@ -36,9 +36,10 @@ def elementwise(arguments: Value, operands: Value, task: Value, _: Value, expres
     with repeat(lambda: row < stop):
         *outer, top = unravel(row, sizes[1:-1])
         count = least(sizes[-2] - top, stop - row)
+        rows = views.plane(*outer[:3])
         for line in loop(top, top + count):
             target: Pointer = y + dot((*outer, line, left), y_strides)
-            inputs = views.row((*outer, line, left))
+            inputs = rows(outer[3], line, left)
             for x, mask in span(width):
                 value = evaluate(expression, [None, *inputs(x, mask)])
                 if kinds[-1] == DENSE:

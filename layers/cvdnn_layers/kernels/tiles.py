@@ -57,6 +57,7 @@ def multiply(problem: Value, box: Value, weights: Value, _: Value, rows: int, ve
     Packed weights come in the order in which they are used. Others are a strided matrix, and have one tap.
     """
     p, b = read(Problem, problem), read(Box, box)
+    # In place, the next tile is what is far away. Staged, it is only the next few channels.
     ahead = select(p.in_place != 0, vectors * LANES, 8 * b.channel_pitch)
     for job, first in _jobs(p, weights):
         for start, width in _widths((b.pixels + LANES - 1) // LANES, vectors, range(1, vectors)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -106,16 +107,14 @@ class Deconvolution(Convolution):
 
 
 def _taps(axes: Sequence[Axis], transposed: bool) -> Iterator[tuple[Any, Any, Any]]:
-    """For each tap, the positions i and `i*stride + tap*dilation - begin` at which both lie inside their maps."""
-    for tap in np.ndindex(*[axis.kernel for axis in axes]):
-        dense, strided = [], []
-        for j, axis in zip(tap, axes):
-            count, limit = (axis.size, axis.out) if transposed else (axis.out, axis.size)
-            shift = j * axis.dilation - axis.begin
-            first, stop = max(0, -(shift // axis.stride)), min(count, (limit - 1 - shift) // axis.stride + 1)
-            if first >= stop:
-                break
-            dense.append(slice(first, stop))
-            strided.append(slice(first * axis.stride + shift, (stop - 1) * axis.stride + shift + 1, axis.stride))
-        else:
-            yield (..., *tap), (..., *dense), (..., *strided)
+    """For each tap: its index in the weights, and the pixels that it joins, on the dense side and the strided one."""
+
+    def along(axis: Axis) -> Iterator[tuple[int, slice, slice]]:
+        for tap in range(axis.kernel):
+            if reach := axis.reach(tap, transposed):
+                first = reach.start * axis.stride + tap * axis.dilation - axis.begin
+                yield tap, slice(reach.start, reach.stop), slice(first, first + len(reach) * axis.stride, axis.stride)
+
+    for per_axis in itertools.product(*map(along, axes)):
+        tap, dense, strided = ((..., *index) for index in zip(*per_axis))
+        yield tap, dense, strided
