@@ -70,6 +70,8 @@ class Node:
 
 
 def check_size(spec: TensorSpec) -> None:
+    if 0 < spec.nbytes <= LIMITS.tensor_bytes and len(spec.shape) <= 64 and min(spec.shape, default=1) > 0:
+        return
     if spec.shape and min(spec.shape) < 0:
         raise error(f"its output would have the shape {spec.shape}, but sizes cannot be negative")
     if len(spec.shape) > 64:

@@ -36,7 +36,8 @@ FOLD, VIEW, JOIN, LOWER, PARTS = range(5)
 class Decision(NamedTuple):
     action: int
     outputs: Sequence[Fact] = ()
-    detail: Any = None  # JOIN: where each input starts in the output. LOWER: the Lowering, and each step's specs.
+    # FOLD: the outputs' buffers. JOIN: where each input starts. LOWER: the Lowering, and each step's specs.
+    detail: Any = None
 
 
 class Decider:
@@ -61,6 +62,10 @@ class Decider:
         key = spec if value is None else (spec.shape, spec.dtype, value.tobytes())
         return self._facts.get(key) or self._facts.setdefault(key, Fact(spec))
 
+    def _folded(self, specs: Sequence[TensorSpec]) -> Decision:
+        facts = [self.fact(spec) for spec in specs]
+        return Decision(FOLD, facts, [fact.buffer for fact in facts])
+
     def decide(self, node: Node, facts: Sequence[Fact], must_fold: bool) -> Decision:
         layer, inputs = node.layer, [fact.spec for fact in facts]
         known = layer.deterministic and all(fact.buffer for fact in facts)
@@ -74,10 +79,10 @@ class Decider:
             raise
         try:
             if layer.shape_only:
-                return Decision(FOLD, [self.fact(spec) for spec in outputs])
+                return self._folded(outputs)
             if known and (must_fold or all(spec.size <= SMALL for spec in outputs)):
                 results = layer.evaluate(*[spec and spec.value for spec in inputs])[: len(outputs)]
-                return Decision(FOLD, [self.fact(TensorSpec.of(np.asarray(y, order="C"))) for y in results])
+                return self._folded([TensorSpec.of(np.asarray(y, order="C")) for y in results])
             made = [self.fact(spec if spec.value is None else spec._replace(value=None)) for spec in outputs]
             if len(outputs) == 1 and layer.is_view(inputs, outputs):
                 return Decision(VIEW, made)

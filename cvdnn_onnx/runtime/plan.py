@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from cvdnn_layers.base import Array, TensorSpec, error
-from cvdnn_layers.lowering import ARENA, FIRST_INPUT, STORED, Buffer, Call, Host, Packed, Schedule
+from cvdnn_layers.lowering import ARENA, FIRST_INPUT, STORED, Buffer, Call, Host, Lowering, Schedule
 from cvdnn_onnx.graph import Graph, Node
 from cvdnn_onnx.limits import LIMITS
-from cvdnn_onnx.runtime.decide import FOLD, JOIN, LOWER, OMITTED, PARTS, VIEW, Decider, Fact
+from cvdnn_onnx.runtime.decide import FOLD, JOIN, OMITTED, PARTS, VIEW, Decider, Fact
 from cvdnn_onnx.runtime.memory import is_movable, place
 from cvdnn_onnx.runtime.segments import Segment, value_inputs
 
@@ -20,9 +21,14 @@ PackedWeights = dict[tuple[int, Hashable], tuple[Buffer, Array]]
 class _Task(NamedTuple):
     node: Node
     kind: int  # equal for nodes that are decided alike, given equal facts
-    reads: Sequence[Hashable]  # keys of its operands' facts
+    facts_of: Callable[[Any], Any]  # picks its operands' facts from a dict of all
+    buffers_of: Callable[[Any], Any]
     must_fold: bool
     parts: Sequence[_Task]
+
+
+def _picker(keys: Sequence[Hashable]) -> Callable[[Any], tuple[Any, ...]]:
+    return itemgetter(*keys) if len(keys) > 1 else lambda found: (found[keys[0]],) if keys else ()
 
 
 class Planner:
@@ -49,7 +55,7 @@ class Planner:
             shown = node.inputs if folds else ["", *value_inputs(node)]
             reads = [(name, "spec") if name in self.stored and name not in shown else name for name in node.inputs]
             kind = decider.kind((node.layer.signature, len(node.outputs), must_fold))
-            return _Task(node, kind, reads, must_fold, parts)
+            return _Task(node, kind, _picker(reads), _picker(node.inputs), must_fold, parts)
 
         self.tasks = [task(node) for node in segment.nodes]
 
@@ -85,28 +91,28 @@ class _Draft:
 
     def add(self, tasks: Sequence[_Task]) -> None:
         facts, buffers, decider = self.facts, self.buffers, self.planner.decider
-        for node, kind, reads, must_fold, parts in tasks:
-            key: Any = (kind, *[facts[name] for name in reads])
-            decision = decider.decisions.get(key)
-            if decision is None:
-                decision = decider.decisions[key] = decider.decide(node, key[1:], must_fold)
-            action, outputs, detail = decision
+        decisions = decider.decisions
+        for node, kind, facts_of, buffers_of, must_fold, parts in tasks:
+            key = kind, facts_of(facts)
+            action, outputs, detail = decisions.get(key) or decisions.setdefault(
+                key, decider.decide(node, key[1], must_fold)
+            )
             if action == PARTS:
                 self.add(parts)
                 continue
             if action == FOLD:
-                results: list[Any] = [fact.buffer for fact in outputs]
+                results = detail
             elif action == VIEW:
-                results = [buffers[node.inputs[0]]]
+                results = (buffers[node.inputs[0]],)
             else:
                 results = [self.new(fact.nbytes) for fact in outputs]
                 if action == JOIN:
                     self.join(node, results[0], detail)
-                elif action == LOWER:
-                    self.lower(node, results, *detail)
-            for name, fact, buffer in zip(node.outputs, outputs, results):
+                else:
+                    self.lower(node, [*buffers_of(buffers), *results], *detail)
+            for index, name in enumerate(node.outputs):
                 if name:
-                    facts[name], buffers[name] = fact, buffer
+                    facts[name], buffers[name] = outputs[index], results[index]
 
     def new(self, nbytes: int) -> Buffer:
         self.made.append(buffer := Buffer(ARENA, nbytes, len(self.calls)))
@@ -131,14 +137,16 @@ class _Draft:
             piece.parent, piece.offset = whole, offset
         self.made.append(whole)
 
-    def lower(self, node: Node, outputs: list[Buffer], lowering: Any, placed: Sequence[Any]) -> None:
-        buffers = [self.buffers[name] for name in node.inputs] + outputs
-        buffers += [self.new(spec.nbytes) for spec in lowering.temporaries]
-        for step, specs in zip(lowering.steps, placed):
-            operands = [buffers[i] if isinstance(i, int) else self.pack(node, i) for i in step.operands]
-            self.call(node, lowering.algorithm, step.kernel, operands, specs)
+    def lower(self, node: Node, buffers: list[Buffer], lowering: Lowering, placed: Sequence[Any]) -> None:
+        algorithm, steps, temporaries = lowering
+        for spec in temporaries:
+            buffers.append(self.new(spec.nbytes))
+        for (kernel, operands), specs in zip(steps, placed):
+            self.call(
+                node, algorithm, kernel, [buffers[i] if type(i) is int else self.pack(node, i) for i in operands], specs
+            )
 
-    def pack(self, node: Node, packed: Packed) -> Buffer:
+    def pack(self, node: Node, packed: Any) -> Buffer:
         name, cache = node.inputs[packed.operand], self.planner.packed
         source = self.buffers[name]
         if name in self.planner.stored:

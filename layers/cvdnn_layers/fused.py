@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -28,16 +29,17 @@ class Fused(Layer):
         self.head = None if isinstance(first, Elementwise) else first
         self.value_inputs = [i for i in first.value_inputs if i < len(members[0][1])]
         self.signature = tuple((layer.signature, operands) for layer, operands in members)
-
-    def specs(self, inputs: Sequence[Any]) -> list[Any]:
-        """The specs of the inputs, and then of each member's result."""
-        specs = list(inputs)
-        for layer, operands in self.members:
-            specs.append(layer.infer(*[None if i is None else specs[i] for i in operands])[0])
-        return specs
+        self._latest: tuple[Sequence[Any], TensorSpec, Epilogue | None] | None = None
 
     def infer(self, *inputs: Any) -> list[TensorSpec]:
-        return self.specs(inputs)[-1:]
+        return [self.analyse(inputs)[0]]
+
+    def analyse(self, inputs: Sequence[Any]) -> tuple[TensorSpec, Epilogue | None]:
+        """The result's spec and the epilogue. The planner asks twice running, so the latest answer is kept."""
+        if not (latest := self._latest) or not all(map(operator.is_, inputs, latest[0])):
+            made = [self.head.infer(*inputs[: len(self.members[0][1])])[0]] if self.head else []
+            self._latest = latest = inputs, *_analyse(self.members[len(made) :], inputs, made)
+        return latest[1:]
 
 
 class Standardize(Layer):
@@ -98,41 +100,47 @@ class Split(NamedTuple):
 def split(layer: Layer, inputs: Sequence[Any], output: TensorSpec) -> Split | None:
     """Any layer as a head and an epilogue. None if it has an epilogue that one float32 pass cannot compute."""
     if isinstance(layer, Fused):
-        specs, members, head = layer.specs(inputs), layer.members, layer.head
-    elif isinstance(layer, Elementwise):
-        specs, members, head = (
-            [*inputs, output],
-            ((layer, tuple([i if x else None for i, x in enumerate(inputs)])),),
-            None,
+        head, (_, epilogue) = layer.head, layer.analyse(inputs)
+        return epilogue and Split(head, inputs[: len(layer.members[0][1])] if head else (), epilogue)
+    if isinstance(layer, Elementwise):
+        _, epilogue = _analyse(((layer, tuple([i if x else None for i, x in enumerate(inputs)])),), inputs, [])
+        return epilogue and Split(None, (), epilogue)
+    return Split(layer, inputs, Epilogue())
+
+
+def _analyse(
+    members: tuple[Member, ...], inputs: Sequence[Any], made: list[TensorSpec]
+) -> tuple[TensorSpec, Epilogue | None]:
+    """Broadcasting cares only which sizes are equal or 1, so with the sizes renumbered one trace serves them all."""
+    numbers, given = {0: 0, 1: 1}, (*inputs, *made)
+    pattern = [
+        spec and (tuple([numbers.setdefault(size, len(numbers)) for size in spec[0]]), spec[1]) for spec in given
+    ]
+    output, epilogue = _trace(members, len(inputs), *pattern)
+    size = list(numbers).__getitem__
+    if epilogue:
+        epilogue = Epilogue(
+            epilogue.expression, tuple([(i, tuple(map(size, shape))) for i, shape in epilogue.operands])
         )
-    else:
-        return Split(layer, inputs, Epilogue())
-    made, rank = len(inputs), output.rank
-    if output.dtype != FLOAT32 or head and specs[made].shape != output.shape:
-        return None
-    operands: dict[tuple[int, Shape], int] = {}
-    chain = []
-    for member, indices in members[bool(head) :]:
-        assert isinstance(member, Elementwise)
-        given = [i for i in indices if i is not None]
-        sources = []  # an input of the expression, or ~i for member i's result
-        for i, shape in zip(given, member.aligned([specs[i].shape for i in given])):
-            if specs[i].dtype != FLOAT32 or (i >= made and shape != specs[i].shape):
-                return None
-            sources.append(
-                ~(i - made)
-                if i >= made
-                else operands.setdefault((i, (1,) * (rank - len(shape)) + shape), len(operands) + 1)
-            )
-        chain.append((member, indices, tuple(sources)))
-    epilogue = Epilogue(_traced(bool(head), tuple(chain)), tuple(operands))
-    return Split(head, inputs[: len(members[0][1])] if head else (), epilogue)
+    return TensorSpec(tuple(map(size, output.shape)), output.dtype), epilogue
 
 
-@lru_cache(1024)
-def _traced(has_head: bool, chain: tuple[tuple[Elementwise, tuple[int | None, ...], Shape], ...]) -> Expression:
-    results = [Term("input", 0)] if has_head else []
-    for member, indices, sources in chain:
-        terms = (results[~source] if source < 0 else Term("input", source) for source in sources)
-        results.append(member.formula(TRACER, *[i if i is None else next(terms) for i in indices]))
-    return results[-1].flatten()
+@lru_cache(4096)
+def _trace(members: tuple[Member, ...], inputs: int, *pattern: Any) -> tuple[TensorSpec, Epilogue | None]:
+    specs = [own and TensorSpec(*own) for own in pattern]
+    terms = dict.fromkeys(range(inputs, len(specs)), Term("input", 0))  # the head's result, and then each member's
+    for layer, indices in members:
+        specs.append(layer.infer(*[i if i is None else specs[i] for i in indices])[0])
+    output, operands = specs[-1], dict[tuple[int, Shape], Term]()
+    if output.dtype != FLOAT32 or any(specs[i].shape != output.shape for i in terms):
+        return output, None
+    for result, (layer, indices) in enumerate(members, len(pattern)):
+        assert isinstance(layer, Elementwise)
+        given, arguments = [i for i in indices if i is not None], []
+        for i, shape in zip(given, layer.aligned([specs[i].shape for i in given])):
+            if specs[i].dtype != FLOAT32 or (i in terms and shape != specs[i].shape):
+                return output, None
+            key = i, (1,) * (output.rank - len(shape)) + shape
+            arguments.append(terms.get(i) or operands.setdefault(key, Term("input", len(operands) + 1)))
+        terms[result] = layer.formula(TRACER, *[i if i is None else arguments.pop(0) for i in indices])
+    return output, Epilogue(terms[len(specs) - 1].flatten(), tuple(operands))

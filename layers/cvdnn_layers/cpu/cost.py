@@ -16,15 +16,10 @@ from cvdnn_layers.kernels.target import LANES
 
 MOST_COMBINED = 110  # vectors that the output transform may hold
 MOST_PIXELS = 768
+EXACT_SIZE = 32  # up to this, a pixel more or less changes how well tiles and vectors fit
 TASKS_EACH = 4  # for each thread, at least
 FEW_OUTPUTS = 2048  # pixels; above this, an upright tile is not worth a thought
 FAR_BYTES_PER_CYCLE = 8  # for weights, which come from the last cache or from memory
-
-
-def rounded(size: int) -> int:
-    """Sizes are rounded up to three significant bits, so that a new size seldom needs a new search."""
-    unit = 1 << max(size.bit_length() - 3, 0)
-    return size if size <= 32 else ceil_div(size, unit) * unit
 
 
 def even(grid: Sequence[int], box: Sequence[int], algorithm: Algorithm) -> list[int]:
@@ -100,7 +95,6 @@ def _boxes(a: Algorithm, grid: Sequence[int]) -> Iterator[list[int]]:
                 yield even(grid, (max(planes // (grid[1] + halo_d), 1), planes - halo_d, grid[2], w), a)
 
 
-@lru_cache(4096)
 def choose(
     options: tuple[tuple[Scheme, ...], ...],
     channels: int,
@@ -109,29 +103,48 @@ def choose(
     winograd: bool,
     packed: bool = True,
 ) -> tuple[Algorithm, Shape, float]:
-    """The cheapest way to make an output of (batch, d, h, w), and its cycles for each pixel of the grid."""
-    found = []
-    for algorithm in algorithms(options, channels, outputs, winograd, packed and math.prod(sizes) <= FEW_OUTPUTS):
-        grid = [sizes[0], *[scheme.grid(size) for scheme, size in zip(algorithm.schemes, sizes[1:])]]
-        # The least that it can cost spares most algorithms the search for a box.
-        floor = algorithm.blocks * algorithm.steps * algorithm.rows * math.prod(grid) / (2 * LANES)
-        found.append(
-            (
-                floor + (algorithm.planes * channels * 3 + algorithm.products * outputs * 2) * math.prod(grid) / LANES,
-                algorithm,
-                grid,
-            )
-        )
-    best: tuple[float, Algorithm, Shape, list[int]] | None = None
-    for floor, algorithm, grid in sorted(found, key=lambda entry: entry[0]):
-        if best and floor > best[0]:
-            break
-        for box in dict.fromkeys(map(tuple, _boxes(algorithm, grid))):
-            cost = cycles(algorithm, grid, box)
-            if not best or cost < best[0]:
-                best = cost, algorithm, box, grid
-    assert best
-    return best[1], best[2], best[0] / math.prod(best[3])
+    """The cheapest way to make an output of (batch, d, h, w), and its cycles for each pixel of the grid.
+
+    Sizes are rounded up, so that a new one seldom needs a new search. For the algorithm they are rounded
+    further than for the box, since another algorithm means packing the weights again.
+    """
+    algorithm = _best_algorithm(options, channels, outputs, _rounded(sizes, 1), winograd, packed)
+    return algorithm, *_best_box(algorithm, _rounded(sizes, 3))[1:]
+
+
+def _rounded(sizes: Shape, bits: int) -> Shape:
+    """Up, to this many significant bits."""
+    return tuple(
+        [size if size <= EXACT_SIZE else -(-size >> (cut := size.bit_length() - bits)) << cut for size in sizes]
+    )
+
+
+def _grid(algorithm: Algorithm, sizes: Shape) -> list[int]:
+    return [sizes[0], *[scheme.grid(size) for scheme, size in zip(algorithm.schemes, sizes[1:])]]
+
+
+@lru_cache(4096)
+def _best_box(algorithm: Algorithm, sizes: Shape) -> tuple[float, Shape, float]:
+    grid = _grid(algorithm, sizes)
+    cost, box = min((cycles(algorithm, grid, box), box) for box in set(map(tuple, _boxes(algorithm, grid))))
+    return cost, box, cost / math.prod(grid)
+
+
+@lru_cache(4096)
+def _best_algorithm(
+    options: tuple[tuple[Scheme, ...], ...], channels: int, outputs: int, sizes: Shape, winograd: bool, packed: bool
+) -> Algorithm:
+    def floor(a: Algorithm) -> float:
+        """The least that it can cost, which spares most algorithms the search for a box."""
+        per_vector = a.blocks * a.steps * a.rows / 2 + a.planes * channels * 3 + a.products * outputs * 2
+        return per_vector * math.prod(_grid(a, sizes)) / LANES
+
+    small = packed and math.prod(sizes) <= FEW_OUTPUTS
+    best, *others = sorted(algorithms(options, channels, outputs, winograd, small), key=floor)
+    for other in others:
+        if floor(other) < (cost := _best_box(best, sizes)[0]) and _best_box(other, sizes)[0] < cost:
+            best = other
+    return best
 
 
 @lru_cache(512)

@@ -11,7 +11,7 @@ import numpy as np
 
 from cvdnn_layers.base import FLOAT32, Array, Shape, TensorSpec
 from cvdnn_layers.cpu.algorithm import Algorithm
-from cvdnn_layers.cpu.cost import choose, rounded, shared
+from cvdnn_layers.cpu.cost import choose, shared
 from cvdnn_layers.cpu.launch import (
     Launch,
     Work,
@@ -114,8 +114,7 @@ def _launch(p: _Product, a: Algorithm, target: Sequence[int], pixel_cycles: floa
 
 
 def _pointwise(p: _Product, channels: int, outputs: int) -> Launch:
-    sizes = tuple(map(rounded, (1, *p.outs)))
-    return _launch(p, *choose(((POINTWISE,),) * 3, channels, outputs, sizes, False, False))
+    return _launch(p, *choose(((POINTWISE,),) * 3, channels, outputs, (1, *p.outs), False, False))
 
 
 def _pack(algorithm: Algorithm, groups: int, kernel: Sequence[int], transposed: bool, weights: Array) -> Array:
@@ -176,7 +175,7 @@ def convolution(work: Work, axes: Sequence[Axis], epilogue: Epilogue) -> Lowerin
     sizes, outs, kernel, *_ = map(list, zip(*axes))
 
     options = tuple([schemes_for(axis, transposed) for axis in axes])
-    algorithm, box, cycles = choose(options, channels, outputs, tuple(map(rounded, (batch, *outs))), work.winograd)
+    algorithm, box, cycles = choose(options, channels, outputs, (batch, *outs), work.winograd)
     pixels = math.prod(sizes)
     p = _Product(
         batch, groups, sizes, outs, (x.size // batch, channels * pixels, pixels), None, epilogue.expression, strides

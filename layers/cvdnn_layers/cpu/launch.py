@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 from array import array
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from cvdnn_layers.base import Array, Shape, TensorSpec
@@ -53,13 +54,14 @@ def cut_rows(rows: int, width: int, vector_cycles: float) -> tuple[Tasks, int, f
     return Tasks(rows, each, pieces, piece), ceil_div(rows, each) * pieces, rows * row_cycles
 
 
-def strides_of(shape: Shape) -> list[int]:
+@lru_cache(1024)
+def strides_of(shape: Shape) -> Shape:
     """Of a contiguous tensor, in elements. An axis of size 1 gets 0, so that it broadcasts."""
     strides, step = [], 1
     for size in reversed(shape):
         strides.append(0 if size == 1 else step)
         step *= size
-    return strides[::-1]
+    return tuple(strides[::-1])
 
 
 def kinds_of(strides: Sequence[Sequence[int]]) -> tuple[int, ...]:

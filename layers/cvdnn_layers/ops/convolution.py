@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, ClassVar
 
 import numpy as np
@@ -42,8 +43,7 @@ class Convolution(Windowed):
     takes_epilogue = True
 
     def axes(self, x: Shape, weights: Shape) -> tuple[Axis, ...]:
-        geometry = self.geometry(len(x) - 2)
-        return (geometry.transposed if self.transposed else geometry.sliding)(x[2:], weights[2:])
+        return _axes(self.geometry(len(x) - 2), self.transposed, x[2:], weights[2:])
 
     def channels(self, weights: Shape) -> tuple[int, int]:
         """The input and output channels that these weights stand for."""
@@ -104,6 +104,11 @@ class Deconvolution(Convolution):
 
     keys = TRANSPOSED_KEYS
     transposed = True
+
+
+@lru_cache(256)
+def _axes(geometry: Geometry, transposed: bool, sizes: Shape, kernel: Shape) -> tuple[Axis, ...]:
+    return (geometry.transposed if transposed else geometry.sliding)(sizes, kernel)
 
 
 def _taps(axes: Sequence[Axis], transposed: bool) -> Iterator[tuple[Any, Any, Any]]:
