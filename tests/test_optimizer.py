@@ -19,6 +19,8 @@ STORED = {
     "shift": randn(CHANNELS),
     "gain": abs(randn(CHANNELS, seed=1)) + 0.5,
     "column": randn(CHANNELS, 1, 1),
+    "double": np.float32([1, 1, 2, 2]),
+    "half": np.float32([1, 1, 0.5, 0.5]),
     "two": np.float32(2),
     "small": np.float32(0.1),
     "border": np.array([0, 0, 1, 1, 0, 0, 1, 1]),
@@ -41,6 +43,12 @@ BLOCKS = {
     "gelu": [("Div", "a two", {}), ("Erf", "0", {}), ("Add", "1 two", {}), ("Mul", "a 2", {})],
     "gate": [("GlobalAveragePool", "a", {}), ("Conv", "0 w", SAME), ("Sigmoid", "1", {}), ("Mul", "b 2", {})],
     "concat": [("Concat", "a b", {"axis": 1}), ("Conv", "0 halving", {})],
+    "channels last": [
+        ("Transpose", "a", {"perm": [0, 2, 3, 1]}),
+        ("Mul", "0 two", {}),
+        ("Transpose", "1", {"perm": [0, 3, 1, 2]}),
+    ],
+    "up and down": [("Resize", "a - double", {}), ("Tanh", "0", {}), ("Resize", "1 - half", {}), ("Add", "2 b", {})],
     "identity": [("Identity", "a", {})],
     "pool": [("MaxPool", "a", SAME | {"kernel_shape": [3, 3]})],
     "layer norm": [
@@ -59,7 +67,7 @@ def build(x, blocks, outputs=None):
     """`blocks` holds each block's name, and how many blocks back its "a" and its "b" come from."""
     nodes, results = [], ["x"]
     for index, (name, *back) in enumerate(blocks):
-        names = {role: results[max(len(results) - 1 - steps, 0)] for role, steps in zip("ab", back)}
+        names = {role: results[max(len(results) - 1 - steps, 0)] for role, steps in zip("ab", back)} | {"-": ""}
         for step, (op, operands, attributes) in enumerate(BLOCKS[name]):
             made = names[str(step)] = f"t{index}_{step}"
             nodes.append(helper.make_node(op, [names.get(n, n) for n in operands.split()], [made], made, **attributes))
@@ -107,6 +115,13 @@ def test_a_spelled_out_layer_norm_takes_two_passes():
     net = dnn.readNetFromONNX(build(x, [("layer norm", 0, 0), ("gelu", 0, 0)]))
     net.forward(x)
     assert [algorithm for algorithm, _ in calls(net)] == ["moments, then elementwise"] * 2
+
+
+def test_transposes_that_undo_each_other_are_dropped():
+    x = randn(1, CHANNELS, 7, 19)
+    net = dnn.readNetFromONNX(build(x, [("convolution", 0, 0), ("channels last", 0, 0)]))
+    net.forward(x)
+    assert [types for _, types in calls(net)] == [["Convolution", "Transpose", "Mul", "Transpose"]]
 
 
 def test_producers_write_straight_into_a_concat():

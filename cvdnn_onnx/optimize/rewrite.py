@@ -16,6 +16,8 @@ import numpy as np
 from cvdnn_layers.base import FLOAT32, LAYERS, Array, Layer, create, error
 from cvdnn_layers.fused import Standardize
 from cvdnn_layers.geometry import per_side
+from cvdnn_layers.ops.convolution import Convolution
+from cvdnn_layers.ops.elementwise import Elementwise
 from cvdnn_onnx.graph import Graph, Node
 
 Offer = tuple[Layer, Sequence[str | Array]] | None  # a layer and its operands: tensors, or new constants
@@ -105,12 +107,35 @@ def _softmax(m: _Match) -> Offer:
     return create("LogSoftmax" if logarithm else "Softmax", {"axis": axes[0]}), [x]
 
 
+def _there_and_back(m: _Match) -> Offer:
+    """Exporters of channels-last models put a Transpose on both sides of every convolution."""
+    between = m.makers.get(tensor := m.node.inputs[0])
+    if (
+        between
+        and isinstance(between.layer, Elementwise)
+        and all(m.scalar(name) is not None for name in between.inputs[1:])
+    ):
+        m.passed.add(between)
+        tensor, layer, scalars = between.inputs[0], between.layer, between.inputs[1:]
+    else:
+        layer, scalars = create("Identity", {}), ()
+    first, back = m.maker(tensor, "Transpose"), m.node.layer.perm
+    source = first and m.makers.get(first.inputs[0])
+    if not first or not source or not isinstance(source.layer, Convolution) or source.inputs[1] not in m.constants:
+        return None
+    rank = m.constants[source.inputs[1]].ndim  # without it, a wrong perm would go unrefused
+    if len(first.layer.perm or ()) != rank or sorted(back or ()) != list(range(rank)):
+        return None
+    return (layer, [first.inputs[0], *scalars]) if [first.layer.perm[axis] for axis in back] == sorted(back) else None
+
+
 _RULES: dict[str, Sequence[Callable[[_Match], Offer]]] = {
     "BatchNormalization": [_scale],
     "Convolution": [_padded_convolution],
     "Div": [_standardization, _softmax],
     "Pow": [_square],
     "Sub": [_softmax],
+    "Transpose": [_there_and_back],
 }
 
 

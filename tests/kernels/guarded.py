@@ -47,7 +47,10 @@ def run_guarded(layer, *inputs, winograd=True):
     assert lowering, "there is no native kernel for this"
     runs = []
     for at_end in (False, True):
-        blank = [np.full(spec.shape, np.nan, np.float32) for spec in (*outputs, *lowering.temporaries)]
+        blank = [
+            np.full(spec.nbytes, 0xFF, np.uint8).view(spec.dtype).reshape(spec.shape)
+            for spec in (*outputs, *lowering.temporaries)
+        ]
         arrays = [x if x is None else guarded(x, at_end) for x in (*inputs, *blank)]
         for launch, operands in lowering.steps:
             used = [

@@ -71,6 +71,14 @@ def test_reductions_and_normalizations(shape, axis):
     check_op("LayerNormalization", x, randn(*shape[axis:]), axis=axis, epsilon=0.1)
 
 
+@settings(max_examples=30)
+@given(shapes, st.integers(-1, 2), st.sampled_from([0, np.nan, -np.inf]))
+def test_argmax_takes_the_first_of_equals(shape, axis, odd):
+    x = randn(*shape).round()
+    x[x < -1] = odd
+    check_op("ArgMax", x, axis=axis)
+
+
 def test_group_normalization():
     check_op("GroupNormalization", randn(2, 6, 5, 19), randn(6), randn(6, seed=1), num_groups=2, opset=21)
 

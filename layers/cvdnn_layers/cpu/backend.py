@@ -28,6 +28,7 @@ _LOWERINGS: dict[str, Callable[[Work], Lowering | None]] = {
         "InstanceNormalization GroupNormalization": passes.group_normalization,
         "LayerNormalization": passes.layer_normalization,
         "Standardize": passes.standardization,
+        "ArgMax": passes.argmax,
         "Softmax": passes.softmax,
     }.items()
     for name in names.split()
@@ -39,7 +40,7 @@ class CpuBackend:
         self.winograd, self._workspaces = winograd, Workspaces()
 
     def lower(self, layer: Layer, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> Lowering | None:
-        if outputs[0].dtype != FLOAT32 or (len(outputs) > 1 and not layer.strided):
+        if (outputs[0].dtype != FLOAT32 and layer.type != "ArgMax") or (len(outputs) > 1 and not layer.strided):
             return None
         parts = split(layer, inputs, outputs[0])
         if parts is None or len(parts.epilogue.operands) > MOST_OPERANDS - 8:
@@ -47,7 +48,11 @@ class CpuBackend:
         head, own, epilogue = parts
         lowering = _LOWERINGS.get(head.type) if head else passes.chain
         data = [spec for i, spec in enumerate(own) if spec and i not in head.value_inputs]
-        if not lowering or any([spec.dtype != FLOAT32 or 0 in spec.shape for spec in (*data, *outputs)]):
+        if (
+            not lowering
+            or any([spec.dtype != FLOAT32 or 0 in spec.shape for spec in data])
+            or any([0 in y.shape for y in outputs])
+        ):
             return None
         return lowering(Work(head, own, outputs[0], epilogue, len(inputs), self.winograd))
 

@@ -15,6 +15,7 @@ from cvdnn_layers.cpu.launch import (
     Launch,
     Work,
     address,
+    ceil_div,
     cut_rows,
     flat,
     float_bits,
@@ -28,10 +29,11 @@ from cvdnn_layers.expression import Expression
 from cvdnn_layers.fused import Epilogue
 from cvdnn_layers.kernels.formulas import RANK, STRIDED
 from cvdnn_layers.kernels.statistics import Extents, statistics
-from cvdnn_layers.kernels.strided import elementwise
+from cvdnn_layers.kernels.strided import elementwise, transpose
 from cvdnn_layers.kernels.target import LANES
 from cvdnn_layers.lowering import Lowering, Step
 
+MOST_WOVEN = 4  # rows that are interleaved whole, as in a pixel shuffle or an RGB image
 _COPY = (("input", 1),)
 _NOTHING = np.empty(1, np.float32)
 
@@ -45,6 +47,9 @@ def _pass(
         sizes, views = [1], [[1] for _ in strides]
     if len(sizes) > RANK:
         return None
+    turned = expression is _COPY and views[0][-1] > 1 and views[1][-1] == 1 and 1 in views[0]
+    if turned and (launch := _transposition(sizes, views, offsets)):
+        return launch
     if len(sizes) > 1 and sizes[-1] * 4 <= min(sizes[-2], LANES):  # rows so short that a scatter is the lesser evil
         for own in (sizes, *views):
             own[-2:] = own[-1], own[-2]
@@ -61,6 +66,24 @@ def _pass(
         *(offsets or [0] * len(views)),
     )
     return Launch.of(elementwise, (expression, kinds), arguments, count, cycles)
+
+
+def _transposition(sizes: list[int], views: Sequence[list[int]], offsets: Sequence[int]) -> Launch | None:
+    """For a copy whose source runs along another axis than its target does."""
+    dense = views[0].index(1)
+    woven = sizes[-1] <= MOST_WOVEN and views[1][dense] == sizes[-1]
+    if sizes[dense] < LANES // 2 or (sizes[-1] < LANES // 2 and not woven):
+        return None
+    order = [*range(dense), *range(dense + 1, len(sizes) - 1), len(sizes) - 1, dense]
+    (*outer, across, along), *strides = ([own[i] for i in order] for own in (sizes, *views))
+    tasks, count, cycles = cut_rows(math.prod(outer) * ceil_div(across, LANES), along, 6 * min(across, LANES))
+    arguments = (
+        *tasks,
+        *padded([*outer, across, along], RANK, 1),
+        *flat([padded(own, RANK) for own in strides]),
+        *offsets,
+    )
+    return Launch.of(transpose, (across * woven,), arguments, count, cycles)
 
 
 def _steps(
@@ -126,6 +149,14 @@ def reduction(work: Work) -> Lowering | None:
         "max" if "Max" in layer.type else "sum", x.shape, axes[0], axes[-1] + 1, "Sum" not in layer.type
     )
     return _steps("reduction", (launch, (0, work.result)))
+
+
+def argmax(work: Work) -> Lowering | None:
+    shape = work.inputs[0].shape
+    axis = work.head.axis % len(shape)
+    if work.head.select_last_index or shape[axis] > 2**24:  # the kernel counts in floats
+        return None
+    return _steps("reduction", (_statistics("argmax", shape, axis, axis + 1), (0, work.result)))
 
 
 def _two_passes(

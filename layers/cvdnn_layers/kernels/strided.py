@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from cvdnn_layers.kernels.formulas import DENSE, RANK, Operands, evaluate
-from cvdnn_layers.kernels.ir import Pointer, Value, Variable, dot, ints, least, loop, read, repeat, unravel
-from cvdnn_layers.kernels.vectors import lanes, scatter, span, splat, store
+from cvdnn_layers.kernels.ir import Pointer, Value, Variable, dot, ints, least, loop, read, repeat, unravel, when
+from cvdnn_layers.kernels.target import LANES
+from cvdnn_layers.kernels.vectors import interleave, lanes, load, scatter, span, splat, store
 
 
 class Tasks(NamedTuple):
@@ -47,3 +48,31 @@ def elementwise(arguments: Value, operands: Value, task: Value, _: Value, expres
                 else:
                     scatter(target + x * y_strides[-1], lanes() * splat(y_strides[-1]), value, mask)
         row.set(row + count)
+
+
+def transpose(arguments: Value, operands: Value, task: Value, _: Value, woven: int) -> None:
+    """A copy, with `elementwise`'s arguments, whose source runs along the last axis and whose target along the one before.
+
+    It turns squares of LANES by LANES. If that axis has only `woven` elements, and the target leaves no gaps,
+    it interleaves that many rows.
+    """
+    tasks, fields = read(Tasks, arguments), ints(arguments) + len(Tasks._fields)
+    sizes, x_strides, y_strides = ([fields[i * RANK + axis] for axis in range(RANK)] for i in range(3))
+    x, y = (Pointer(ints(operands)[i]) + fields[3 * RANK + i] for i in range(2))
+    first, stop, left, width = tasks.bounds(task, sizes[-1])
+    for index in loop(first, stop):
+        *outer, band = unravel(index, [*sizes[1:-2], (sizes[-2] + LANES - 1) // LANES])
+        height = least(sizes[-2] - band * LANES, LANES)
+        for column in loop(left, left + width, LANES):
+            corner, count = (*outer, band * LANES, column), least(left + width - column, LANES)
+            source, target = x + dot(corner, x_strides), y + dot(corner, y_strides)
+            rows = [
+                load(source + least(i, height - 1) * x_strides[-2], lanes() < splat(count))
+                for i in range(woven or LANES)
+            ]
+            for i, turned in enumerate(interleave(rows)):
+                if woven:
+                    store(target + i * LANES, turned, lanes(i * LANES) < splat(count * woven))
+                    continue
+                with when(count > i):
+                    store(target + i * y_strides[-1], turned, lanes() < splat(height))

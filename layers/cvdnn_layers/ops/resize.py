@@ -92,6 +92,7 @@ class Resize(Checked):
         "exclude_outside": FLAG,
     }
     value_inputs = (1, 2, 3)
+    takes_epilogue = True
 
     @property
     def extrapolates(self) -> bool:
