@@ -109,6 +109,7 @@ def _softmax(m: _Match) -> Offer:
 
 def _there_and_back(m: _Match) -> Offer:
     """Exporters of channels-last models put a Transpose on both sides of every convolution."""
+    layer: Layer
     between = m.makers.get(tensor := m.node.inputs[0])
     if (
         between

@@ -5,12 +5,12 @@ from unittest import mock
 import numpy as np
 import pytest
 from guarded import check, run_guarded
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import cvdnn_layers.ops  # noqa: F401
 from cvdnn_layers.base import create
-from cvdnn_layers.cpu import cost, gemm
+from cvdnn_layers.cpu import convolution, cost
 from geometries import Case, cases
 from models import randn
 
@@ -27,9 +27,9 @@ def forcing(data):
     def choose(options, channels, outputs, sizes, winograd, packed=True):
         found = cost.algorithms(options, channels, outputs, winograd, small=packed)
         box = tuple(data.draw(st.integers(1, size), label="box") for size in sizes)
-        return data.draw(st.sampled_from(found[::-1]), label="algorithm"), box, 1.0
+        return data.draw(st.sampled_from(found[::-1]), label="algorithm"), box, 1e-9
 
-    return mock.patch.object(gemm, "choose", choose)
+    return mock.patch.object(convolution, "choose", choose)
 
 
 @settings(max_examples=50)
@@ -37,6 +37,14 @@ def forcing(data):
 def test_every_algorithm_and_box_matches_the_reference(case, data):
     with forcing(data):
         check(case.layer(), *case.arrays())
+
+
+@settings(max_examples=60)
+@given(cases("ConvTranspose"))
+def test_overlap_add_matches_the_reference(case):
+    assume(any(k > s for k, s in zip(case.weights[2:], case.attributes["strides"])) and max(case.x[2:]) > 1)
+    with mock.patch.object(convolution, "cycles_of", lambda way: "overlap" not in way.algorithm):
+        assert "overlap" in check(case.layer(), *case.arrays())
 
 
 def upsampling(x, outputs, kernel=4, stride=2, pad=1, **more):

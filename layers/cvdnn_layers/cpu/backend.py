@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from cvdnn_layers.base import FLOAT32, Array, Layer, TensorSpec
-from cvdnn_layers.cpu import gemm, passes, windows
+from cvdnn_layers.cpu import convolution, matrices, passes, windows
 from cvdnn_layers.cpu.launch import Work
 from cvdnn_layers.cpu.runner import CpuRunner, Workspaces
 from cvdnn_layers.fused import split
@@ -16,9 +16,9 @@ from cvdnn_layers.lowering import Host, Lowering, Schedule
 _LOWERINGS: dict[str, Callable[[Work], Lowering | None]] = {
     name: lowering
     for names, lowering in {
-        "Convolution Deconvolution": windows.convolution,
-        "MatMul": gemm.matmul,
-        "Gemm": gemm.gemm,
+        "Convolution Deconvolution": convolution.convolution,
+        "MatMul": matrices.matmul,
+        "Gemm": matrices.gemm,
         "MaxPool AveragePool": windows.pooling,
         "Resize": windows.resize,
         "Pad": windows.pad,

@@ -67,6 +67,7 @@ def cycles(algorithm: Algorithm, grid: Sequence[int], box: Sequence[int]) -> flo
     )
     multiply = a.blocks * (a.steps * step + a.tiles * stores + 300) + streamed / 100
     stage = a.channels * a.planes * n * depth * height * (ceil_div(width, LANES) * 3 + (2 if a.winograd else 8))
+    stage += (staged > 3 * CACHE_BYTES) * staged // FAR_BYTES_PER_CYCLE
     rows_out = n * d * h * along_d.phases * along_h.phases * along_h.form.tile
     finish = rows_out * (ceil_div(w * along_w.phases * along_w.form.tile, LANES) * 2 + 10)
     combine = a.combined * (a.products * vectors * 2 + 60 * along_d.phases * along_h.phases)
@@ -78,9 +79,14 @@ def cycles(algorithm: Algorithm, grid: Sequence[int], box: Sequence[int]) -> flo
 def _boxes(a: Algorithm, grid: Sequence[int]) -> Iterator[list[int]]:
     """Boxes whose staged input and sums fit in the cache, or else are about one tile."""
     tile, unit = max(a.tile.pixels, LANES), _width_unit(a)
-    room = min(max(CACHE_BYTES // (4 * (a.planes * a.channels + a.tiles * a.rows)), tile), MOST_PIXELS)
+    fitting = CACHE_BYTES // (4 * (a.planes * a.channels + a.tiles * a.rows))
+    room = min(max(fitting, tile), MOST_PIXELS)
     _, halo_d, halo_h, halo_w = 0, *[scheme.halo for scheme in a.schemes]
-    for pixels in (room, room * 2) if a.planes > 1 or halo_d or halo_h or halo_w else (room,):
+    for pixels in (
+        sorted({min(max(fitting, LANES), room), room, room * 2})
+        if a.planes > 1 or halo_d or halo_h or halo_w
+        else (room,)
+    ):
         widths = {
             min(grid[3], max(limit // unit, 1) * unit)
             for limit in (pixels + unit // 2, pixels // (1 + 2 * halo_h + 2 * halo_d))

@@ -44,12 +44,12 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def cut_rows(rows: int, width: int, vector_cycles: float) -> tuple[Tasks, int, float]:
-    """How to cut rows into tasks, how many those are, and their cycles."""
-    vectors = ceil_div(width, LANES)
+def cut_rows(rows: int, width: int, vector_cycles: float, unit: int = LANES) -> tuple[Tasks, int, float]:
+    """How to cut rows into tasks, how many those are, and their cycles. A vector is `unit` elements."""
+    vectors = ceil_div(width, unit)
     row_cycles = vectors * vector_cycles + 10
     pieces = min(int(row_cycles // TASK_CYCLES) + 1, vectors)
-    piece, each = ceil_div(vectors, pieces) * LANES, max(int(TASK_CYCLES // row_cycles), 1)
+    piece, each = ceil_div(vectors, pieces) * unit, max(int(TASK_CYCLES // row_cycles), 1)
     pieces = ceil_div(width, piece)
     return Tasks(rows, each, pieces, piece), ceil_div(rows, each) * pieces, rows * row_cycles
 

@@ -107,6 +107,14 @@ def _winograd(phases: Sequence[Phase], kernel: int, lead: int, tile: int) -> Sch
     return Scheme(form, tile, lead, origin, (0,), tuple(products), np.concatenate(filters))
 
 
+def phases_of(taps: Sequence[int], stride: int, dilation: int, begin: int, transposed: bool) -> list[Phase]:
+    phases: list[list[tuple[int, int]]] = [[] for _ in range(stride if transposed else 1)]
+    for tap in taps:
+        back, phase = divmod(tap * dilation - begin, stride)
+        phases[phase if transposed else 0].append((tap, -back if transposed else tap * dilation - begin))
+    return [tuple(sorted(phase, key=lambda tap: tap[1])) for phase in phases]
+
+
 @lru_cache(512)
 def _schemes(
     kernel: int, stride: int, dilation: int, begin: int, transposed: bool, taps: Sequence[int]
@@ -114,12 +122,7 @@ def _schemes(
     found: list[Scheme | None] = []
     # Starting the grid where the uncropped output starts makes all phases read the same inputs, for one more position.
     for lead in sorted({0, begin % stride}) if transposed else [0]:
-        phases: list[list[tuple[int, int]]] = [[] for _ in range(stride if transposed else 1)]
-        for tap in taps:
-            back, phase = divmod(tap * dilation + lead - begin, stride)
-            phases[phase if transposed else 0].append((tap, -back if transposed else tap * dilation - begin))
-        ordered = [tuple(sorted(phase, key=lambda tap: tap[1])) for phase in phases]
-        step = 1 if transposed else stride
+        ordered, step = phases_of(taps, stride, dilation, begin - lead, transposed), 1 if transposed else stride
         found.append(shifted := _direct(ordered, step, lead, unfolded=False))
         if shifted.halo:
             found.append(_direct(ordered, step, lead, unfolded=True))

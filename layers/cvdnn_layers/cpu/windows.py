@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from cvdnn_layers.base import Array
-from cvdnn_layers.cpu import gemm
 from cvdnn_layers.cpu.launch import (
     LONGEST_AXIS,
     Launch,
@@ -24,7 +23,6 @@ from cvdnn_layers.cpu.launch import (
     map_strides,
     padded,
 )
-from cvdnn_layers.fused import Epilogue
 from cvdnn_layers.geometry import UNIT_AXIS, Axis
 from cvdnn_layers.kernels.resampling import Tables, resample
 from cvdnn_layers.kernels.sliding import slide
@@ -36,35 +34,22 @@ TALLEST_WINDOW = 32  # its rows are unrolled
 MOST_BLENDED = 16  # taps of a Resize along W, or along D and H together
 
 
-def _in_range(axes: Sequence[Axis]) -> bool:
+def in_range(axes: Sequence[Axis]) -> bool:
     return all([(axis.size + axis.out + LANES) * axis.stride + axis.span + axis.begin < LONGEST_AXIS for axis in axes])
-
-
-def convolution(work: Work) -> Lowering | None:
-    layer, (x, weights, bias, *_) = work.head, work.given
-    axes, epilogue = layer.axes(x.shape, weights.shape), work.epilogue
-    if bias:
-        epilogue = epilogue.after_adding(2, (1, bias.size, *[1] * len(axes)))
-    if not _in_range(axes):
-        return None
-    depthwise = layer.group == x.shape[1] > 1 and not layer.transposed
-    return depthwise and _slide(work, "weigh", axes, epilogue) or gemm.convolution(work, axes, epilogue)
 
 
 def pooling(work: Work) -> Lowering | None:
     axes = work.head.axes(work.inputs[0].shape)
-    if not _in_range(axes) or max([axis.kernel for axis in axes]) > 4 * max([axis.size for axis in axes]):
+    if not in_range(axes) or max([axis.kernel for axis in axes]) > 4 * max([axis.size for axis in axes]):
         return None
     if work.head.type == "MaxPool":
-        return _slide(work, "max", axes, work.epilogue)
+        return slide_window(work, "max", axes)
     counts = padded(work.head.divisors(axes), 3, np.ones(1))
-    return _slide(work, "average", axes, work.epilogue, [(1 / count).astype(np.float32) for count in counts])
+    return slide_window(work, "average", axes, [(1 / count).astype(np.float32) for count in counts])
 
 
-def _slide(
-    work: Work, operation: str, axes: Sequence[Axis], epilogue: Epilogue, shares: Sequence[Array] = ()
-) -> Lowering | None:
-    d, h, w = padded(axes, 3, UNIT_AXIS)
+def slide_window(work: Work, operation: str, axes: Sequence[Axis], shares: Sequence[Array] = ()) -> Lowering | None:
+    (d, h, w), epilogue = padded(axes, 3, UNIT_AXIS), work.epilogue
     if h.kernel > TALLEST_WINDOW:
         return None
     batch, channels = work.output.shape[:2]

@@ -51,7 +51,7 @@ def elementwise(arguments: Value, operands: Value, task: Value, _: Value, expres
 
 
 def transpose(arguments: Value, operands: Value, task: Value, _: Value, woven: int) -> None:
-    """A copy, with `elementwise`'s arguments, whose source runs along the last axis and whose target along the one before.
+    """A copy with `elementwise`'s arguments. The source runs along the last axis, the target along the one before.
 
     It turns squares of LANES by LANES. If that axis has only `woven` elements, and the target leaves no gaps,
     it interleaves that many rows.
