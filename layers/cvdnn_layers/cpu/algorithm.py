@@ -18,6 +18,7 @@ from cvdnn_layers.kernels.target import LANES, REGISTERS
 
 CACHE_BYTES = 512 << 10  # what a task may keep in the L2 cache
 LARGEST_BLOCK = 36  # outputs; a block is a task, and threads need many
+VECTOR_LOAD = 1.7  # cycles: most vectors come from the L2 cache, and have a prefetch
 _PACKED_AT_ONCE = 1 << 18  # weights
 
 
@@ -29,13 +30,13 @@ class Tile(NamedTuple):
     upright: bool = False
 
     def cycles(self, pixels: int) -> float:
-        """One step over this many pixels: two FMAs or two loads a cycle, and four cycles of latency."""
+        """One step over this many pixels: two FMAs or two scalar loads a cycle, and four cycles of latency."""
         whole, rest = divmod(pixels, self.pixels)
         total = 0.0
         for count, width in ((whole, self.pixels), (rest > 0, rest)):
             scalars, floats = (width, self.rows) if self.upright else (self.rows, width)
             vectors = ceil_div(floats, LANES)
-            total += count * (max(scalars * vectors / 2, scalars / 2 + vectors, 4) + 0.3)
+            total += count * (max(scalars * vectors / 2, scalars / 2 + vectors * VECTOR_LOAD, 4) + 0.3)
         return total
 
 

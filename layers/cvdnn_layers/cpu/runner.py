@@ -19,7 +19,7 @@ from cvdnn_layers.kernels import team
 from cvdnn_layers.lowering import ARENA, FIRST_INPUT, Call, Host, Schedule
 
 SHARED_CYCLES = 6_000  # a smaller step costs more to share than to do
-WAKING_CYCLES = 150_000  # a smaller schedule is over before a helper is up
+WAKING_CYCLES = 30_000  # a smaller schedule is over before a helper is up
 UNINTERRUPTED_CYCLES = 5e8  # Python hears Ctrl-C only between tables
 _LINE = 64
 _SLOTS = len(team.Workspace._fields)
