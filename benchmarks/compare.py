@@ -110,7 +110,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=Path, default=HERE / "layers.json", help="deconvolution shapes")
     parser.add_argument("--models", type=Path, help="a folder of NAME.onnx, each with its inputs in NAME.npz")
-    parser.add_argument("--resizable", nargs="*", default=["ppocrv6_det", "piper"], help="models to try at new sizes")
+    parser.add_argument("--resizable", nargs="*", default=["ppocrv6_det", "piper"], help="models to try at other sizes")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--alone", action="store_true", help="leave out all peers but onnxruntime")
     parser.add_argument("--chart", type=Path, default=Path("benchmark.png"))
@@ -133,11 +133,15 @@ def main() -> None:
         for threads in args.threads:
             results = panels.setdefault("Whole networks", {})[threads] = measure(paths, names, threads, 2e-3)
             report(f"Networks, {threads} thread(s)", names, results)
-        rows = [[p.stem, *footprint.memory(p, most), *footprint.start_up(p)] for p in progress(paths, "start-up")]
-        table("Memory and start-up", ["", "MiB", "onnxruntime's MiB", "imports, s", "warm, s", "cold, s"], rows)
-        timed = {path.stem: footprint.new_sizes(path, most) for path in paths if path.stem in args.resizable}
-        rows = [[name, t[0] * 1e3, t[1] * 1e3, f"{t[0] / t[1]:.2f}x"] for name, t in timed.items() if t]
-        table("A new size on every call", ["ms", "new", "repeated", "ratio"], rows)
+        rows = [[path.stem, *footprint.memory(path, most)] for path in progress(paths, "memory")]
+        table("Peak memory beyond the imports", ["MiB", "ours", "onnxruntime"], rows)
+        for title, header, figures in [
+            ("Process start to first result, s", ["imports alone", "warm cache", "empty cache"], footprint.start_up),
+            ("One call, ms", ["new size", "repeated size"], lambda path: footprint.new_sizes(path, most)),
+            ("Growth for ten times the input", ["memory", "time"], lambda path: footprint.tenfold(path, most)),
+        ]:
+            chosen = [path for path in paths if path.stem in args.resizable]
+            table(title, ["", *header], [[path.stem, *figures(path)] for path in progress(chosen, title)])
     chart(panels, args.chart)
 
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from pathlib import Path
 
 import numpy as np
@@ -38,20 +39,31 @@ def _status_mib(field: str) -> float:
     return int(Path("/proc/self/status").read_text().partition(field + ":")[2].split()[0]) / 1024
 
 
-def _growth_mib(engine: str, path: Path, threads: int) -> float:
+def _mib_and_seconds(engine: str, path: Path, threads: int, sizes: tuple[int, ...] = ()) -> tuple[float, float]:
     for module in IMPORTS[engine].split(", "):
         __import__(module)
-    feeds = dict(np.load(path.with_suffix(".npz")))
+    feeds = _resized(dict(np.load(path.with_suffix(".npz"))), sizes)
     before = _status_mib("VmRSS")
     forward = ENGINES[engine](path, threads, feeds)
-    for _ in range(3):
-        forward(feeds)
-    return _status_mib("VmHWM") - before
+    seconds = min(timeit.repeat(lambda: forward(feeds), number=1, repeat=8))
+    return _status_mib("VmHWM") - before, seconds
 
 
 def memory(path: Path, threads: int) -> list[float]:
-    """Peak MiB beyond the imports, for a load and three passes: ours and onnxruntime's. Linux only."""
-    return [Worker()(_growth_mib, engine, path, threads) for engine in IMPORTS]
+    """Peak MiB beyond the imports, for a load and some passes: ours and onnxruntime's. Linux only."""
+    return [Worker()(_mib_and_seconds, engine, path, threads)[0] for engine in IMPORTS]
+
+
+def tenfold(path: Path, threads: int) -> list[float]:
+    """How many times the memory and the time grow for ten times the input."""
+    shape = _largest_shape(path)
+    sizes = [(480, 480), (1440, 1600)] if len(shape) == 4 else [(shape[-1],), (10 * shape[-1],)]
+    small, large = ([Worker()(_mib_and_seconds, "ours", path, threads, size) for _ in range(2)][-1] for size in sizes)
+    return np.divide(large, small).tolist()  # of the second processes: the first may have compiled
+
+
+def _largest_shape(path: Path) -> tuple[int, ...]:
+    return max(np.load(path.with_suffix(".npz")).values(), key=np.size).shape
 
 
 def _resized(feeds: dict[str, np.ndarray], sizes: tuple[int, ...]) -> dict[str, np.ndarray]:
@@ -77,12 +89,12 @@ def _first_and_repeated(path: Path, threads: int, sizes: list[tuple[int, ...]]) 
             forward(resized)
             stamps.append(time.perf_counter())
         times.append(np.diff(stamps)[[0, 2]])
-    return np.median(times, 0).tolist()
+    return (np.median(times, 0) * 1e3).tolist()
 
 
-def new_sizes(path: Path, threads: int) -> list[float] | None:
-    """Median seconds for the first and the third call at each of 24 sizes around the model's own."""
-    shape = max(np.load(path.with_suffix(".npz")).values(), key=np.size).shape
+def new_sizes(path: Path, threads: int) -> list[float]:
+    """Median milliseconds for the first and the third call at each of 24 sizes around the model's own."""
+    shape = _largest_shape(path)
     if len(shape) == 4:  # decoders want multiples of 32
         sizes = [(shape[2] + 32 * i, shape[3] + 32 * j) for i in range(-2, 3) for j in range(-2, 3) if i or j]
     else:
