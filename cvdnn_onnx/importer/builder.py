@@ -75,11 +75,17 @@ class _Builder:
     def build(self, graph: GraphProto, place: _Place) -> Graph:
         stored = [(tensor.name, self.model.array(tensor)) for tensor in graph.initializer]
         stored += [(sparse.values.name, values.dense(self.model, sparse)) for sparse in graph.sparse_initializer]
-        for kind, names in ("initializer", [name for name, _ in stored]), ("input", [x.name for x in graph.input]):
-            for name, count in Counter(names).items():
-                if count > 1 or not name:
-                    raise error(f"the {kind} {name!r} is listed twice" if name else f"an {kind} has no name")
         self.constants.update(stored)
+        # Exporters list a shared weight once for each use.
+        for name, array in stored:
+            last = self.constants[name]
+            if last is not array and (last.dtype != array.dtype or not np.array_equal(last, array)):
+                raise error(f"the initializer {name!r} is listed twice, with different values")
+        if "" in wiring.given(graph):
+            raise error("an input or initializer has no name")
+        for name, count in Counter(x.name for x in graph.input if x.name not in self.constants).items():
+            if count > 1:
+                raise error(f"the input {name!r} is listed twice")
         self.inputs.update((x.name, values.declared(x)) for x in graph.input if x.name not in self.constants)
         for name, tensor in (self.inputs | self.constants).items():
             self.dtypes.setdefault(name, tensor.dtype)
@@ -100,7 +106,7 @@ class _Builder:
         ]
         labels = [f"node {name!r} ({node.op_type})" for name, node in zip(names, nodes)]
         for index in wiring.in_order(nodes, labels, start, outputs):
-            self.add(nodes[index], names[index], place)
+            self.add(values.tidied(nodes[index]), names[index], place)
 
     def add(self, proto: NodeProto, name: str, place: _Place) -> None:
         domain, inputs, outputs = functions.standard(proto.domain), _trimmed(proto.input), _trimmed(proto.output)
@@ -130,16 +136,23 @@ class _Builder:
         node.opset = max(node.opset, schema.since)
         if op == "Split":  # an output that is omitted still takes its share
             node.outputs = list(proto.output)
-        if not (convert := find(op, node.opset)) and op != "Constant":
-            return self.expand(schema, proto, node, place)
-        types = self.check(schema, proto, node)
-        if convert is None:
+        if not (op == "Constant" or find(op, node.opset) or schema.expands):
+            raise _unsupported(node)
+        if (fitted := schema.fitted(proto.attribute, node.inputs, node.outputs)) is not schema:
+            schema, node.opset = fitted, fitted.since
+        types = schema.output_types(tuple(map(self.dtypes.get, node.inputs)), len(node.outputs))
+        if op == "Constant":
             array = self.constants[node.outputs[0]] = values.constant_value(node.attributes)
             self.dtypes[node.outputs[0]] = array.dtype
             return None
         if op == "If":
             return self.add_if(proto, node, place)
+        if not (convert := find(op, node.opset)):
+            return self.expand(schema, proto, node, place)
         node.take("consumed_inputs")  # a hint about memory, in the first opsets
+        for name, value in list(node.attributes.items()):
+            if isinstance(value, tuple | str) and not value and name not in (*schema.required, "shape"):
+                node.take(name)  # an empty list or text stands for the default
         params = convert(node)
         if node.attributes:
             raise error(f"the attribute {next(iter(node.attributes))!r} is not supported")
@@ -147,10 +160,6 @@ class _Builder:
         if isinstance(layer, Retyping):
             types = (layer.result_type(*map(self.dtypes.get, node.inputs)),)
         return self.keep(node, layer, types)
-
-    def check(self, schema: Schema, proto: NodeProto, node: OnnxNode) -> Types:
-        schema.check(proto.attribute, node.inputs, node.outputs)
-        return schema.output_types(tuple(map(self.dtypes.get, node.inputs)), len(node.outputs))
 
     def keep(self, node: OnnxNode, layer: Layer, types: Types = (), branches: tuple[Graph, ...] = ()) -> None:
         self.dtypes.update((name, dtype) for name, dtype in zip(node.outputs, types) if name)
@@ -195,12 +204,10 @@ class _Builder:
 
     def expand(self, schema: Schema, proto: NodeProto, node: OnnxNode, place: _Place) -> None:
         """Put ONNX's definition in place of an op that has no layer. If that cannot run, the op takes the blame."""
-        definition = schema.definition
-        if not (definition.has_function or definition.has_context_dependent_function):
+        if not schema.expands:
             raise _unsupported(node)
-        self.check(schema, proto, node)
         first = len(self.nodes)
-        self.inline(functions.definition(definition, node.opset, proto, self.guesses(node)), proto, node, place)
+        self.inline(functions.definition(schema.definition, node.opset, proto, self.guesses(node)), proto, node, place)
         if failed := next((part for part in self.nodes[first:] if part.problem), None):
             del self.nodes[first:]
             raise _unsupported(node, f": its definition needs {failed.type}: {failed.problem}")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
@@ -18,6 +18,8 @@ _DTYPES = {
     f"tensor({onnx.TensorProto.DataType.Name(code).lower()})": numpy_type(code)
     for code in onnx.helper.get_all_tensor_dtypes()
 }
+# 6 is as good as 6.0.
+_WHOLE: dict[int, int] = {AttributeProto.FLOAT: AttributeProto.INT, AttributeProto.FLOATS: AttributeProto.INTS}
 
 
 class Operand(NamedTuple):
@@ -34,31 +36,48 @@ class Schema:
         self.definition, self.op, self.since = definition, definition.name, definition.since_version
         self.kinds = {name: int(attribute.type) for name, attribute in definition.attributes.items()}
         self.required = [name for name, attribute in definition.attributes.items() if attribute.required]
-        self.inputs, self.outputs = _operands(definition.inputs), _operands(definition.outputs)
+        # Exporters use types before an op's version allows them, and int32 for sizes. The layers take both.
+        later = {formal.name: formal.types for formal in defs.get_schema(self.op).inputs}
+        self.inputs = [_operand(formal, later.get(formal.name, set())) for formal in definition.inputs]
+        self.outputs = [_operand(formal) for formal in definition.outputs]
         self.counts = (definition.min_input, definition.max_input), (1, definition.max_output)
+        self.expands = definition.has_function or definition.has_context_dependent_function
         self.output_types = lru_cache(256)(self._output_types)
 
-    def check(self, attributes: Sequence[AttributeProto], inputs: Sequence[str], outputs: Sequence[str]) -> None:
+    def fitted(self, attributes: Sequence[AttributeProto], inputs: Sequence[str], outputs: Sequence[str]) -> Schema:
+        """This version or, since exporters mix them up, the nearest one that has these attributes and operands."""
+        if not (misfit := self._misfit(attributes, inputs, outputs)):
+            if missing := self._missing(attributes):
+                raise error(f"the required attribute {missing!r} is missing")
+            return self
+        for opset in sorted(range(1, defs.onnx_opset_version() + 1), key=lambda opset: abs(opset - self.since)):
+            other = find_schema(self.op, opset)
+            if other and not other._misfit(attributes, inputs, outputs) and not other._missing(attributes):
+                return other
+        raise error(misfit)
+
+    def _missing(self, attributes: Sequence[AttributeProto]) -> str:
+        return next((name for name in self.required if all(given.name != name for given in attributes)), "")
+
+    def _misfit(self, attributes: Sequence[AttributeProto], inputs: Sequence[str], outputs: Sequence[str]) -> str:
         names = [attribute.name for attribute in attributes]
         for name, attribute in zip(names, attributes):
-            if name not in self.kinds:
+            if (kind := self.kinds.get(name)) is None:
                 known = ", ".join(sorted(self.kinds)) or "none"
-                raise error(f"unknown attribute {name!r}: version {self.since} of {self.op} takes {known}")
+                return f"unknown attribute {name!r}: version {self.since} of {self.op} takes {known}"
             if names.count(name) > 1:
-                raise error(f"the attribute {name!r} is given twice")
-            if attribute.type != self.kinds[name]:
-                found, needed = map(AttributeProto.AttributeType.Name, (attribute.type, self.kinds[name]))
-                raise error(f"the attribute {name!r} has the type {found}, but must be {needed}")
-        for name in self.required:
-            if name not in names:
-                raise error(f"the required attribute {name!r} is missing")
+                return f"the attribute {name!r} is given twice"
+            if attribute.type not in (kind, _WHOLE.get(kind)):
+                found, needed = map(AttributeProto.AttributeType.Name, (attribute.type, kind))
+                return f"the attribute {name!r} has the type {found}, but must be {needed}"
         for side, found_names, (least, most) in zip(("inputs", "outputs"), (inputs, outputs), self.counts):
             if not least <= len(found_names) <= most:
                 span = least if least == most else f"at least {least}" if most > 1000 else f"{least} to {most}"
-                raise error(f"it has {len(found_names)} {side}, but version {self.since} of {self.op} takes {span}")
+                return f"it has {len(found_names)} {side}, but version {self.since} of {self.op} takes {span}"
         for index, name in enumerate(inputs):
             if not name and not (operand := _at(self.inputs, index)).optional:
-                raise error(f"its input {index} ({operand.name}) is omitted, but is required")
+                return f"its input {index} ({operand.name}) is omitted, but is required"
+        return ""
 
     def _output_types(self, inputs: Types, count: int) -> Types:
         """Check the operands' types, and give those of the outputs as far as they follow from them."""
@@ -68,10 +87,8 @@ class Schema:
             if dtype is None:
                 continue
             if dtype not in operand.dtypes:
-                raise error(
-                    f"its input {index} ({operand.name}) is {dtype}, but version {self.since} of {self.op} "
-                    f"takes {', '.join(map(str, operand.dtypes))}"
-                )
+                allowed = ", ".join(map(str, operand.dtypes))
+                raise error(f"its input {index} ({operand.name}) is {dtype}, but {self.op} takes {allowed}")
             if operand.variable and (first := bound.setdefault(operand.variable, dtype)) != dtype:
                 raise error(f"its input {index} ({operand.name}) is {dtype}, but must be {first} like an earlier one")
         outputs = [_at(self.outputs, index) for index in range(count)]
@@ -82,16 +99,14 @@ def _at(operands: Sequence[Operand], index: int) -> Operand:
     return operands[min(index, len(operands) - 1)]  # the last may be variadic
 
 
-def _operands(formals: Sequence[defs.OpSchema.FormalParameter]) -> list[Operand]:
-    return [
-        Operand(
-            formal.name,
-            formal.option == defs.OpSchema.FormalParameterOption.Optional,
-            formal.type_str if formal.is_homogeneous else "",
-            tuple(dtype for name, dtype in _DTYPES.items() if name in formal.types),
-        )
-        for formal in formals
-    ]
+def _operand(formal: defs.OpSchema.FormalParameter, more_types: Iterable[str] = ()) -> Operand:
+    types, sizes = {*formal.types, *more_types}, formal.types == {"tensor(int64)"} and bool(more_types)
+    return Operand(
+        formal.name,
+        formal.option == defs.OpSchema.FormalParameterOption.Optional,
+        formal.type_str if formal.is_homogeneous and not sizes else "",
+        tuple(dtype for name, dtype in _DTYPES.items() if name in types or (sizes and dtype == np.int32)),
+    )
 
 
 @cache

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from cvdnn_onnx.graph import Declared, check_size
 from cvdnn_onnx.importer.loading import Model
 
 _CONSTANT_TYPES = {"float": np.float32, "floats": np.float32, "int": np.int64, "ints": np.int64}
+_FIELDS = {"f": "FLOAT", "i": "INT", "s": "STRING", "t": "TENSOR", "g": "GRAPH"}
+_KINDS = frozenset(AttributeProto.AttributeType.keys())
 
 
 def numpy_type(code: int) -> np.dtype:
@@ -29,6 +32,20 @@ def declared(value: onnx.ValueInfoProto) -> Declared:
     return Declared(
         numpy_type(kind.elem_type) if kind.elem_type else FLOAT32, shape if kind.HasField("shape") else None
     )
+
+
+def tidied(node: onnx.NodeProto) -> onnx.NodeProto:
+    """The node without tools' private attributes, and with the attribute types that ONNX's first releases omit."""
+    if all(attribute.type and attribute.name[:2] != "__" for attribute in node.attribute):
+        return node
+    node = copy.deepcopy(node)
+    for index, attribute in reversed(list(enumerate(node.attribute))):
+        for field, _ in attribute.ListFields():
+            if not attribute.type and (kind := _FIELDS.get(field.name, field.name.upper())) in _KINDS:
+                attribute.type = getattr(AttributeProto, kind)
+        if not attribute.type or attribute.name[:2] == "__":
+            del node.attribute[index]
+    return node
 
 
 def attribute_value(model: Model, value: Any) -> Any:

@@ -164,6 +164,8 @@ class Geometry:
                 out = (n + begin + end - span + (s - 1 if ceil_mode else 0)) // s + 1
                 if ceil_mode and (out - 1) * s >= n + begin:  # a window may not start in the end pad
                     out -= 1
+                if weights is None and span - s < n + begin + end < span:  # as in onnxruntime, it pools what there is
+                    out = 1
             if out < 1 or n < 1:
                 raise error(
                     f"the input's size {list(sizes)}, with pads {begin} and {end}, is less than the kernel's {span}"

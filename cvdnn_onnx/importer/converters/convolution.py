@@ -1,4 +1,4 @@
-"""Conv and ConvTranspose, as OpenCV's parameter dicts."""
+"""Conv, ConvTranspose and Col2Im, as OpenCV's parameter dicts."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import warnings
 
 from cvdnn_layers.base import Params, error
 from cvdnn_layers.geometry import Geometry, adj_for, per_axis, per_side
-from cvdnn_onnx.importer.registry import OnnxNode, converter
+from cvdnn_onnx.importer.registry import OnnxNode, as_written, converter
 
 
 def spatial_rank(node: OnnxNode, weights: tuple[int | None, ...] | None = None) -> int | None:
@@ -35,7 +35,7 @@ def window_params(node: OnnxNode, weights: tuple[int | None, ...] | None = None)
         params |= per_axis("stride", node.take("strides", [1] * rank))
         params |= per_axis("dilation", node.take("dilations", [1] * rank))
         params |= per_side(node.take("pads", []))
-    if (auto_pad := node.take("auto_pad") or "NOTSET") != "NOTSET":
+    if (auto_pad := node.take("auto_pad", "NOTSET")) != "NOTSET":
         params |= {"pad_mode": auto_pad.partition("_")[0], "auto_pad": auto_pad}
     return params
 
@@ -85,3 +85,8 @@ def _warn_of_odd_pixel(node: OnnxNode, g: Geometry, spans: list[int]) -> None:
                 stacklevel=2,
             )
             return
+
+
+@converter("Col2Im")
+def col2im(node: OnnxNode) -> Params:
+    return {name.removesuffix("s"): values for name, values in as_written(node).items()}

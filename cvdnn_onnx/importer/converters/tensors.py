@@ -34,6 +34,8 @@ def with_operands(node: OnnxNode) -> Params:
     for index, name in enumerate(_BECAME_OPERANDS[node.type], 1):
         if (value := node.take(name)) is not None:
             node.add_input(index, np.array(value, np.float32 if name == "value" else np.int64))
+    if node.type == "Reshape" and not node.operand(1):
+        raise error("it has 1 input, but needs a shape too")
     return as_written(node)
 
 
@@ -57,6 +59,8 @@ def scatter(node: OnnxNode) -> Params:
 
 @converter("MaxPool", "AveragePool", "MaxUnpool")
 def pool(node: OnnxNode) -> Params:
+    if node.attributes.get("auto_pad", "").startswith("SAME"):
+        node.take("pads")  # some exporters add the pads that it came to at their own input size
     rank, params = spatial_rank(node), window_params(node) | as_written(node)
     if rank:
         Geometry.from_params(params, rank)
@@ -74,15 +78,15 @@ def resize(node: OnnxNode) -> Params:
     node.type, node.inputs = "Resize", [node.inputs[0], "", *node.inputs[1:]]
     if scales is not None:
         node.add_input(2, np.array(scales, np.float32))
-    mode = node.take("mode", "nearest").replace("bilinear", "linear")
+    mode = node.take("mode", "nearest").lower().replace("bilinear", "linear")
     return {"mode": mode, "coordinate_transformation_mode": "asymmetric", "nearest_mode": rounding}
 
 
 @converter("BatchNormalization")
 def batch_normalization(node: OnnxNode) -> Params:
     """Before opset 14, only asking for the statistics tells that a node trains."""
-    training = {"training_mode": 1} if node.opset < 14 and any(node.outputs[1:]) else {}
-    return _without(node, "is_test", "spatial") | training
+    training = {"training_mode": 1} if node.opset < 14 and not node.take("is_test") and any(node.outputs[1:]) else {}
+    return _without(node, "spatial") | training
 
 
 @converter("GroupNormalization", "Gemm", "LSTM", "GRU", "RNN")

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from cvdnn_layers.base import FLOAT32, Array, Layer, Shape, TensorSpec, error, register
+from cvdnn_layers.ops.operands import along, axis_index
 
 # The integers that are quantised to, with their ranges. The narrow ones come from ml_dtypes, which onnx brings.
 _RANGES = {f"uint{bits}": (0, 2**bits - 1) for bits in (2, 4, 8, 16)}
@@ -74,9 +75,7 @@ class Quantising(Retyping):
         if self.block_size < 0:
             raise error(f"block_size is {self.block_size}, but cannot be negative")
         if scale.size != 1:
-            if not -x.rank <= self.axis < x.rank:
-                raise error(f"axis is {self.axis}, but the input has shape {x.shape}")
-            needed = [x.shape[self.axis]]
+            needed = [x.shape[axis_index(self.axis, x.rank)]]
             if self.block_size:
                 needed = list(x.shape)
                 needed[self.axis] = math.ceil(needed[self.axis] / self.block_size)
@@ -90,7 +89,7 @@ class Quantising(Retyping):
             return values.reshape(())
         if self.block_size:
             return values.take(np.arange(x.shape[self.axis]) // self.block_size, self.axis)
-        return values.reshape(values.size, *[1] * (x.ndim - 1 - self.axis % x.ndim))
+        return along(values, self.axis % x.ndim, x.ndim)
 
 
 @register("QuantizeLinear")

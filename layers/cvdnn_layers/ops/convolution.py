@@ -1,8 +1,9 @@
-"""Convolution and Deconvolution."""
+"""Convolution, Deconvolution and Col2Im."""
 
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, ClassVar
@@ -11,6 +12,7 @@ import numpy as np
 
 from cvdnn_layers.base import Array, Layer, Shape, TensorSpec, error, register
 from cvdnn_layers.geometry import SLIDING_KEYS, TRANSPOSED_KEYS, Axis, Geometry
+from cvdnn_layers.ops.operands import integers
 
 
 class Windowed(Layer):
@@ -104,6 +106,34 @@ class Deconvolution(Convolution):
 
     keys = TRANSPOSED_KEYS
     transposed = True
+
+
+@register("Col2Im")
+class Col2Im(Windowed):
+    """Adds up overlapping blocks. Operands: the blocks (N, C * taps, count), the image's size and a block's."""
+
+    value_inputs = (1, 2)
+
+    def axes(self, image: Array, block: Array) -> tuple[Axis, ...]:
+        sizes, kernel = integers("image_shape", image), integers("block_shape", block)
+        if len(sizes) != len(kernel) or not 1 <= len(sizes) <= 3:
+            raise error(f"image_shape is {sizes} and block_shape {kernel}, but both need one length, 1 to 3")
+        return self.geometry(len(sizes)).sliding(tuple(sizes), tuple(kernel))
+
+    def infer(self, x: TensorSpec, image: TensorSpec, block: TensorSpec) -> list[TensorSpec]:
+        sizes, places, kernel, *_ = zip(*self.axes(image.value, block.value))
+        taps, count = math.prod(kernel), math.prod(places)
+        if x.rank != 3 or x.shape[1] % taps or x.shape[2] != count:
+            raise error(f"the input has shape {x.shape}, but these blocks need (N, C * {taps}, {count})")
+        return [TensorSpec((x.shape[0], x.shape[1] // taps, *sizes), x.dtype)]
+
+    def reference(self, x: Array, image: Array, block: Array) -> Array:
+        sizes, places, kernel, *_ = zip(*(axes := self.axes(image, block)))
+        y = np.zeros((len(x), x.shape[1] // math.prod(kernel), *sizes), x.dtype)
+        blocks = x.reshape(*y.shape[:2], *kernel, *places)
+        for tap, dense, strided in _taps(axes, transposed=False):
+            y[strided] += blocks[:, :, *tap[1:]][dense]
+        return y
 
 
 @lru_cache(256)

@@ -32,6 +32,23 @@ class Indexed(Checked):
     def reference(self, x: Array, indices: Array, *_: Any) -> Array:
         return x[self.places(x.shape, indices)]
 
+    def indexed_axes(self, x: Shape, indices: Shape) -> Sequence[int]:
+        """The axis of the data that all indices refer to, or one for each coordinate."""
+        return [self.params.get("axis", 0) % len(x)]
+
+    def evaluate(self, *inputs: Any) -> list[Array]:
+        try:
+            return super().evaluate(*inputs)
+        except IndexError:  # NumPy checks as it goes, so only a failure pays for a search
+            x, indices = inputs[:2]
+            axes = self.indexed_axes(x.shape, indices.shape)
+            for axis, column in zip(axes, indices.reshape(-1, len(axes)).T):
+                size = x.shape[axis]
+                if (outside := column[(column < -size) | (column >= size)]).size:
+                    rule = f"it must be from {-size} to {size - 1}" if size else "that axis is empty"
+                    raise error(f"index {outside[0]} is out of range for axis {axis} of {x.shape}: {rule}") from None
+            raise
+
     def flops(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> int:
         return 0
 
@@ -82,6 +99,9 @@ class GatherND(Indexed):
     def places(self, x: Shape, indices: Array) -> tuple[Any, ...]:
         batches = _positions(indices.shape[: self.batch_dims], indices.ndim - 1)
         return *batches, *[indices[..., i] for i in range(indices.shape[-1])], ...
+
+    def indexed_axes(self, x: Shape, indices: Shape) -> Sequence[int]:
+        return range(self.batch_dims, self.batch_dims + indices[-1])
 
 
 class Scattering(Indexed):

@@ -19,6 +19,7 @@ from cvdnn_layers.ops.operands import (
     axis_indices,
     check_same_type,
     integers,
+    scalar,
     values,
 )
 from cvdnn_layers.ops.shape import Arranging
@@ -113,7 +114,7 @@ class Tile(Repeating):
             counts = integers("repeats", repeats)
         else:
             counts = [1] * rank
-            counts[axis_index(int(axis.item()), rank)] = int(repeats.item())
+            counts[axis_index(int(scalar("axis", axis)), rank)] = int(scalar("tiles", repeats))
         if len(counts) != rank or min(counts, default=0) < 0:
             raise error(f"repeats is {counts}, but needs a count of 0 or more for each of the input's {rank} axes")
         return counts

@@ -22,7 +22,7 @@ class Pad(Checked):
     def widths(self, x: TensorSpec, pads: TensorSpec, value: Any = None, axes: Any = None) -> list[tuple[int, int]]:
         """What each axis gains at its start and at its end."""
         which = axis_indices(integers("axes", axes.value), x.rank) if axes else range(x.rank)
-        given, widths = integers("pads", pads.value), [(0, 0)] * x.rank
+        given, widths = integers("pads", pads.value.ravel()), [(0, 0)] * x.rank
         if len(given) != 2 * len(which):
             raise error(f"pads is {given}, but {len(which)} axes need {2 * len(which)} values")
         for axis, begin, end in zip(which, given, given[len(which) :]):

@@ -64,13 +64,23 @@ def _mean(x: Array, axes: tuple[int, ...]) -> Array:
     return (total - np.fmod(total, count)) // count if x.dtype.kind in "iu" else total / count
 
 
+def _log_sum_exp(x: Array, axes: tuple[int, ...]) -> Array:
+    x = x.astype(np.promote_types(x.dtype, np.float32), copy=False)
+    top = np.nan_to_num(x.max(axes, keepdims=True, initial=-np.inf), posinf=0, neginf=0)
+    return np.log(_sum(np.exp(x - top), axes)) + top
+
+
 _REDUCTIONS: dict[str, Callable[..., Any]] = {
+    "ReduceL1": lambda x, axes: _sum(np.abs(x), axes),
     "ReduceL2": lambda x, axes: np.sqrt(_sum(np.square(x, dtype=float if x.dtype.kind in "iu" else None), axes)),
+    "ReduceLogSum": lambda x, axes: np.log(_sum(x, axes)),
+    "ReduceLogSumExp": _log_sum_exp,
     "ReduceMax": lambda x, axes: np.maximum.reduce(x, axes, keepdims=True, initial=_extremes(x.dtype)[0]),
     "ReduceMean": _mean,
     "ReduceMin": lambda x, axes: np.minimum.reduce(x, axes, keepdims=True, initial=_extremes(x.dtype)[1]),
     "ReduceProd": lambda x, axes: np.multiply.reduce(x, axes, keepdims=True),
     "ReduceSum": _sum,
+    "ReduceSumSquare": lambda x, axes: _sum(np.square(x), axes),
 }
 for _name, _function in _REDUCTIONS.items():
     define(_name, (Reduce,), {}, function=_function)
