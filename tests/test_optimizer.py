@@ -1,5 +1,8 @@
 """Graph rewrites and memory planning change the speed, and never the result."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -143,6 +146,29 @@ def test_a_fused_node_is_refused_under_its_own_name():
     nodes = [helper.make_node("Conv", ["x", "w"], ["c"], "conv"), helper.make_node("Add", ["c", "x"], ["y"], "skip")]
     with pytest.raises(dnn.error, match="'skip'.*broadcast"):
         dnn.readNetFromONNX(graph_model(nodes, {"x": x}, STORED)).forward(x)
+
+
+def test_a_rewritten_node_and_a_plain_one_like_it_are_decided_apart():
+    x = randn(3, 4, dtype=np.float64)  # the square becomes a Mul, and then falls back on its parts
+    nodes = [helper.make_node("Pow", ["x", "two"], ["a"]), helper.make_node("Mul", ["a", "x"], ["y"])]
+    net = dnn.readNetFromONNX(graph_model(nodes, {"x": x}, {"two": np.float64(2)}, ["a", "y"]))
+    assert_close(net.forward(x, ["a", "y"])[1], x**3)
+
+
+def test_a_dropped_net_frees_its_weights_without_the_garbage_collector():
+    x = randn(1, CHANNELS, 7, 19)
+    model = build(x, [(name, 0, 1) for name in BLOCKS])
+    dnn.readNetFromONNX(model).forward(x)  # the compiler makes cycles of its own
+    gc.disable()
+    try:
+        net = dnn.readNetFromONNX(model)
+        net.forward(x)
+        stored = [b.array for call in net._trace[0][0].calls for b in call.buffers if b.array is not None]
+        weights = [weakref.ref(array) for array in stored if array.size > 8]
+        del net, stored
+        assert weights and all(array() is None for array in weights)
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("count", [2, 3, 7])

@@ -44,20 +44,19 @@ class Planner:
             self.facts[name] = decider.fact(TensorSpec.of(array))
             self.facts[name, "spec"] = decider.fact(TensorSpec(array.shape, array.dtype))
         foldable = {*self.stored, *segment.by_value}
+        self.tasks = [self._task(node, foldable) for node in segment.nodes]
 
-        def task(node: Node, within: bool = False) -> _Task:
-            must_fold = within or not segment.by_value.isdisjoint(node.outputs)
-            parts = [task(part, must_fold) for part in node.parts]
-            folds = node.layer.shape_only or foldable.issuperset(node.inputs)
-            if folds:
-                foldable.update(node.outputs)
-            # Hiding the weights' values lets equal layers with different weights share one decision.
-            shown = node.inputs if folds else ["", *value_inputs(node)]
-            reads = [(name, "spec") if name in self.stored and name not in shown else name for name in node.inputs]
-            kind = decider.kind((node.layer.signature, len(node.outputs), must_fold))
-            return _Task(node, kind, _picker(reads), _picker(node.inputs), must_fold, parts)
-
-        self.tasks = [task(node) for node in segment.nodes]
+    def _task(self, node: Node, foldable: set[str], within: bool = False) -> _Task:
+        must_fold = within or not self.segment.by_value.isdisjoint(node.outputs)
+        parts = [self._task(part, foldable, must_fold) for part in node.parts]
+        folds = node.layer.shape_only or foldable.issuperset(node.inputs)
+        if folds:
+            foldable.update(node.outputs)
+        # Hiding the weights' values lets equal layers with different weights share one decision.
+        shown = node.inputs if folds else ["", *value_inputs(node)]
+        reads = [(name, "spec") if name in self.stored and name not in shown else name for name in node.inputs]
+        kind = self.decider.kind((node.layer.signature, len(node.outputs), must_fold, bool(parts)))
+        return _Task(node, kind, _picker(reads), _picker(node.inputs), must_fold, parts)
 
     def schedule(self, inputs: Sequence[TensorSpec]) -> Schedule:
         self.decider.trim()
