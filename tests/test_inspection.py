@@ -107,3 +107,8 @@ def test_names_in_a_dump_stay_text(tmp_path):
     lines = (tmp_path / "net.dot").read_text(encoding="utf-8").splitlines()
     assert lines[0] == "digraph G {" and "\tlayer1 -> output0" in lines
     assert "\t" + r'layer1 [label="é\"]; a -> b\\n\\N&amp;lt;\\\nReLU"]' in lines
+
+
+def test_a_misnamed_shape_argument_is_not_ignored(net):
+    with pytest.raises(dnn.error, match="'shape'.*netInputShapes"):
+        net.getFLOPS(shape=(1, 3, 8, 8))

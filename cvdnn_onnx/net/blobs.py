@@ -18,7 +18,7 @@ COLOURS = (1, 3, 4)  # the channel counts of images
 def convert(what: str, value: Any, dtype: np.dtype | None = None) -> Array:
     """`value` as a C-contiguous, aligned array of `dtype`. It is copied only if it is not one already."""
     try:
-        array = np.asarray(value)
+        array = np.asarray(value.get() if type(value).__name__ == "UMat" else value)
     except (ValueError, TypeError, RuntimeError) as fault:
         raise error(f"{what} is a {type(value).__name__} that is not an array of numbers: {fault}") from fault
     dtype = array.dtype.newbyteorder("=") if dtype is None else dtype
@@ -43,7 +43,7 @@ class Port:
     def __init__(self, graph: Graph, name: str) -> None:
         self.label, self.dtype = f"input {name!r}", graph.inputs[name].dtype
         self.declared = graph.inputs[name].shape or ()
-        self.channel_axis = _channel_axis(graph, name)
+        self.channel_axis = find_channel_axis(graph, name)
         # Below rank 4, axis 1 is often a length, so it is left to the layers.
         channels = self.declared[self.channel_axis] if len(self.declared) >= 4 else None
         self.channels = channels if isinstance(channels, int) else None
@@ -87,8 +87,8 @@ class Port:
 
     def normalize(self, blob: Any, scalefactor: Any, mean: Any) -> Any:
         """`(blob - mean) * scalefactor`. As in OpenCV, `mean` is filled up to four channels with zeros."""
-        scale = convert("scalefactor", scalefactor, np.dtype(float))
-        means = convert("mean", mean, np.dtype(float)).ravel().tolist()
+        scale = convert("scalefactor", 1 if scalefactor is None else scalefactor, np.dtype(float))
+        means = convert("mean", 0 if mean is None else mean, np.dtype(float)).ravel().tolist()
         if scale.size != 1:
             raise error(f"scalefactor is {scalefactor!r}, but must be one number")
         if scale == 1 and not any(means):
@@ -105,7 +105,7 @@ class Port:
         return result * scale.item()
 
 
-def _channel_axis(graph: Graph, name: str) -> int:
+def find_channel_axis(graph: Graph, name: str) -> int:
     """1, or -1 for a model that takes its channels last. The first layer that cares tells; failing that, the sizes."""
     same_layout = {name}
     for node in graph.nodes:

@@ -66,7 +66,7 @@ class Net(Inspection):
 
     def forward(
         self,
-        blob: Any = None,
+        blob: Any = ...,
         outputs: Any = None,
         *,
         outputName: str | None = None,
@@ -80,14 +80,17 @@ class Net(Inspection):
         """
         if outputs is None:
             outputs = outputName if outBlobNames is None else outBlobNames
-            if outputBlobs is not None and blob is None and outBlobNames is None:  # this overload gives a tuple
-                outputs = [outputName] if outputName else []
-        if type(blob) is Array:
+        if type(blob) is Array and blob.dtype.kind != "U":
             given = {self._first_input: blob}
         elif type(blob) is dict or isinstance(blob, Mapping):
             given = blob  # type: ignore[assignment]
-        elif blob is None or outputs is None and _are_names(blob):
-            given, outputs = self._latest_inputs | self._thread.inputs, outputs if blob is None else blob
+        elif outputs is None and _are_names(blob):
+            given, outputs = self._latest_inputs | self._thread.inputs, blob
+        elif blob is ... or blob is None or isinstance(blob, list | tuple) and not blob:
+            given = self._latest_inputs | self._thread.inputs
+            # OpenCV's forward(outputBlobs, outputName) gives a tuple.
+            if isinstance(outputs, str | None) and (outputBlobs is not None or outputs and blob is not ...):
+                outputs = [outputs] if outputs else []
         else:
             given = {self._first_input: blob}
 
@@ -198,4 +201,6 @@ class Net(Inspection):
 
 
 def _are_names(value: Any) -> bool:
+    if isinstance(value, Array):
+        return value.ndim == 1 and value.dtype.kind == "U"
     return isinstance(value, str) or isinstance(value, list | tuple) and (not value or isinstance(value[0], str))

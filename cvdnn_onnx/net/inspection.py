@@ -168,6 +168,8 @@ class Inspection:
         self, *args: Any, layerId: Any = None, netInputShape: Any = None, netInputShapes: Any = None, **types: Any
     ) -> tuple[list[Node], dict[str, TensorSpec]]:
         """The layers asked about and every spec, from any of OpenCV's overloads. The model knows the input types."""
+        if unknown := types.keys() - {"netInputType", "netInputTypes"}:
+            raise error(f"there is no argument {min(unknown)!r}: the shapes are called netInputShapes")
         if args and isinstance(args[0], Integral | str):
             layerId, args = args[0], args[1:]
         declared = [port.declared for port in self._ports.values()]

@@ -26,7 +26,13 @@ def readNetFromONNX(onnxFile: Source | None = None, engine: int = 0, *, buffer: 
 
 
 def readNet(
-    model: Any = None, config: Any = "", framework: Any = "", engine: int = 0, *, bufferModel: Any = None
+    model: Any = None,
+    config: Any = "",
+    framework: Any = "",
+    engine: int = 0,
+    *,
+    bufferModel: Any = None,
+    bufferConfig: Any = None,
 ) -> Net:
     """OpenCV's `readNet(model, config, framework)` and `readNet(framework, bufferModel)`, for ONNX models."""
     if isinstance(model, str) and not isinstance(config, str | os.PathLike | None):

@@ -55,6 +55,7 @@ def test_every_way_to_read(dnn, _, path):
     buffer = np.fromfile(path, np.uint8)
     nets = [dnn.readNet(model=path), dnn.readNet(path, "", "onnx"), dnn.readNet("onnx", buffer)]
     nets += [dnn.readNet(framework="onnx", bufferModel=buffer), dnn.readNetFromONNX(buffer=buffer)]
+    nets += [dnn.readNet(framework="onnx", bufferModel=buffer, bufferConfig=buffer[:0])]
     for net in nets:
         net.setInput(X)
     return [net.forward("y") for net in nets], dnn.Net().empty()
@@ -70,8 +71,17 @@ def test_every_form_of_forward(dnn, net, _):
         net.forward(("y",)),
         net.forward(outBlobNames=["y", "mask"]),
         net.forward(outputBlobs=[X], outputName="y"),
+        net.forward(None, "y"),
+        net.forward([], "y"),
+        net.forward(np.array(["y", "mask"])),
         net.forwardAndRetrieve(["y"]),
     ]
+
+
+@on_both
+def test_a_umat_and_none_for_the_defaults(dnn, net, _):
+    net.setInput(cv2.UMat(X), scalefactor=None, mean=None)
+    return net.forward("y")
 
 
 @on_both
