@@ -83,6 +83,13 @@ def test_a_shape_is_taken_however_it_is_typed(cli, shape):
     assert layer["arithmetic"] == ["2 * (6 - 1) + 3 - 1 - 1 = 11", "2 * (5 - 1) + 3 = 11"]
 
 
+def test_shapes_go_to_the_unnamed_inputs_and_to_sizes_of_the_same_name(cli):
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["" : 17]>
+        g (float[n, 2] a, float[m, 2] b, float[n, 2] c) => (y) { y = Concat <axis = 0> (a, b, c) }""")
+    report = cli("dump", model, "--shape", "b=3,2", "--shape", "5,2", "--json").json
+    assert report["layers"][0]["input_shapes"] == [[5, 2], [3, 2], [5, 2]]
+
+
 def test_a_dynamic_size_is_picked_aloud(cli):
     assert "1x3x64x64 was picked" in cli("dump", dynamic_model()).err
 
@@ -109,6 +116,11 @@ def test_a_closed_pipe_is_quiet():
     run = subprocess.run([sys.executable, "-m", "cvdnn_onnx", "dump", KERAS], stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
     assert (run.returncode, run.stderr) == (0, b"")
+
+
+def test_a_closed_stdout_is_quiet(cli, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", None)
+    assert cli("check", identity(2)) == (0, "", "")
 
 
 @pytest.mark.parametrize(
@@ -180,6 +192,36 @@ def test_run_feeds_several_inputs_in_order_or_by_name(cli):
     for files, difference in (["5.npy", "2.npy"], 3), (["b=5.npy", "2.npy"], -3):
         assert cli("run", model, *files, "-o", "y.npy").status == 0
         assert np.load("y.npy") == difference
+    assert "b=FILE" in cli("run", model, "5.npy", "-o", "y.npy").err
+
+
+def test_a_format_is_never_ignored(cli):
+    np.save("x.npy", randn(2))
+    assert cli("run", identity(2), "x.npy", "-o", "y.npy", "--format", "npz").status == 2
+    assert cli("run", identity(2), "x.npy", "-o", "out", "--format", "npz").status == 0
+    assert os.listdir("out") == ["x.npz"]
+
+
+def test_run_knows_nhwc_by_the_layers_where_the_sizes_do_not_tell(cli):
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["" : 17]> g (float[n, h, w, c] x) => (y) {
+        t = Transpose <perm = [0, 3, 1, 2]> (x)
+        y = Transpose <perm = [0, 2, 3, 1]> (t)
+    }""")
+    cv2.imwrite("in.png", PIXELS[:4])
+    assert "(1x4x12x3)" in cli("run", model, "in.png", "-o", "out.png").out
+    np.testing.assert_array_equal(cv2.imread("out.png"), PIXELS[:4])
+    cv2.imwrite("in.png", PIXELS[:3, :4])
+    cli("run", model, "in.png", "-o", "out.png")
+    np.testing.assert_array_equal(cv2.imread("out.png"), PIXELS[:3, :4])
+
+
+def test_a_link_or_a_pipe_is_written_to_and_not_replaced(cli):
+    os.symlink("real.onnx", "link")
+    os.mkfifo("pipe")
+    with open(os.open("pipe", os.O_RDONLY | os.O_NONBLOCK), "rb") as pipe:
+        for output in "link", "pipe":
+            assert cli("fix", identity(2), "-o", output).status == 0
+        assert pipe.read() == Path("real.onnx").read_bytes()
 
 
 def test_run_prepares_an_image_as_blob_from_image_does(cli):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cvdnn_layers.base import Array, Shape, error
+from cvdnn_layers.base import Array, error
 from cvdnn_onnx.cli import images
 from cvdnn_onnx.cli.images import Preprocessing
 from cvdnn_onnx.tools.editing import read_tensor, write_whole
@@ -75,16 +75,14 @@ def _read(file: InputFile, unfed: Sequence[str], subject: Subject, preprocessing
     return feeds
 
 
-def write_results(path: Path, results: Mapping[str, Array], preprocessing: Preprocessing, fed: Shape | None) -> None:
-    """A .npz file gets every result, and any other the first."""
-    first, data = next(iter(results.values())), io.BytesIO()
-    if path.suffix.lower() in images.SUFFIXES:
-        return images.write_image(path, preprocessing.image(first, fed))
+def write_tensors(path: Path, results: Mapping[str, Array]) -> None:
+    """A .npz file gets every result, and a .npy file the first."""
+    data = io.BytesIO()
     if path.suffix.lower() == ".npy":
-        np.save(data, first)
+        np.save(data, next(iter(results.values())))
     else:
         with zipfile.ZipFile(data, "w") as archive:  # np.savez would take an output called "file" for its argument
             for name, y in results.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.save(member, y)
-    return write_whole(path, data.getvalue())
+    write_whole(path, data.getvalue())

@@ -11,16 +11,21 @@ from cvdnn_layers.base import Array, Shape, TensorSpec, error
 from cvdnn_onnx.cli import options
 from cvdnn_onnx.cli.terminal import tell
 from cvdnn_onnx.graph import check_size
+from cvdnn_onnx.net.blobs import COLOURS, find_channel_axis
 from cvdnn_onnx.opencv import import_cv2
 from cvdnn_onnx.tools.editing import write_whole
 from cvdnn_onnx.tools.subject import Subject, spell
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".pnm", ".jp2", ".gif", ".avif")
-CHANNELS = (1, 3, 4)
 
 
-def channels_last(shape: Shape) -> bool:
-    return shape[-1] in CHANNELS and shape[-3] not in CHANNELS
+def channel_axis(shape: Shape, nhwc: bool) -> int:
+    """-1 or -3. Where the sizes allow both, the layout of the model's input decides."""
+    return -1 if len(shape) > 2 and shape[-1] in COLOURS and (nhwc or shape[-3] not in COLOURS) else -3
+
+
+def takes_nhwc(subject: Subject, name: str) -> bool:
+    return find_channel_axis(subject.graph, name) == -1
 
 
 def read_image(path: Path, channels: int = 3) -> Array:
@@ -62,7 +67,7 @@ class Preprocessing:
     @classmethod
     def parse(cls, scale: str | None, mean: str | None, size: str | None, swap_rb: bool) -> Preprocessing:
         [factor] = options.numbers("--scale", scale or "1", "1/255 or --scale 0.5")
-        means = options.numbers("--mean", mean or "0", "127.5 or --mean 104,117,123", CHANNELS)
+        means = options.numbers("--mean", mean or "0", "127.5 or --mean 104,117,123", COLOURS)
         sizes = options.sizes("--size", size, "640x480") if size else None
         if factor == 0:
             raise error("--scale is 0, which would erase the image")
@@ -74,8 +79,9 @@ class Preprocessing:
         """The image, laid out as that input wants it."""
         dtype = subject.graph.inputs[name].dtype
         shape = subject.inputs[name].shape if name in subject.inputs else (1, 3, 0, 0)
-        channel, height, width = (-1, -3, -2) if len(shape) > 2 and channels_last(shape) else (-3, -2, -1)
-        if len(shape) not in (3, 4) or shape[channel] not in CHANNELS:
+        channel = channel_axis(shape, takes_nhwc(subject, name))
+        height, width = (-3, -2) if channel == -1 else (-2, -1)
+        if len(shape) not in (3, 4) or shape[channel] not in COLOURS:
             raise error(f"the input {name!r} is {spell(shape)}, but an image has two axes and 1, 3 or 4 channels")
         if len(self.mean) not in (1, shape[channel]):
             raise error(f"--mean has {len(self.mean)} values, but the input {name!r} has {shape[channel]} channels")
@@ -91,14 +97,14 @@ class Preprocessing:
         blob = blob.transpose(0, 2, 3, 1) if channel == -1 else blob
         return (blob.round() if dtype.kind in "iu" else blob).reshape(blob.shape[-len(shape) :])
 
-    def image(self, y: Array, fed: Shape | None) -> Array:
+    def image(self, y: Array, fed: Shape | None, nhwc: bool) -> Array:
         """An output as 8-bit pixels. If it has the channels of the image blob `fed`, the preprocessing is undone."""
-        picture = _channels_to_end(y)
+        picture = _channels_to_end(y, nhwc)
         if picture is None:
             raise error(f"the output is {spell(y.shape)}, which is not one picture of 1, 3 or 4 channels: use .npy")
         picture = np.nan_to_num(picture.astype(np.float32))
         low, high = float(picture.min()), float(picture.max())
-        if fed and picture.shape[2] == fed[-1 if channels_last(fed) else -3] and (self.scale != 1 or high > 1):
+        if fed and picture.shape[2] == fed[channel_axis(fed, nhwc)] and (self.scale != 1 or high > 1):
             picture = picture / self.scale + self.mean
         elif low >= 0 and high <= 1:
             picture = picture * 255
@@ -110,8 +116,10 @@ class Preprocessing:
         return picture.round().clip(0, 255).astype(np.uint8)
 
 
-def _channels_to_end(y: Array) -> Array | None:
-    y = y[0] if y.ndim == 4 and len(y) == 1 else y[None] if y.ndim == 2 else y
+def _channels_to_end(y: Array, nhwc: bool) -> Array | None:
+    if y.ndim == 2 and y.size:
+        return y[..., None]
+    y = y[0] if y.ndim == 4 and len(y) == 1 else y
     if y.ndim != 3 or not y.size:
         return None
-    return y if channels_last(y.shape) else y.transpose(1, 2, 0) if len(y) in CHANNELS else None
+    return y if channel_axis(y.shape, nhwc) == -1 else y.transpose(1, 2, 0) if len(y) in COLOURS else None

@@ -98,11 +98,12 @@ def numbers(option: str, text: str, example: str, counts: Sequence[int] = (1,)) 
 
 
 def shapes(texts: Sequence[str] | None) -> dict[str | int, Shape]:
-    """By input name, or else by position."""
+    """By input name, or else by position among those without a name."""
     found: dict[str | int, Shape] = {}
-    for position, text in enumerate(texts or ()):
+    for text in texts or ():
         name, _, shape = text.rpartition("=")
         if name.strip() in found:
             raise error(f"--shape is given twice for the input {name.strip()!r}")
+        position = sum(isinstance(key, int) for key in found)
         found[name.strip() or position] = sizes("--shape", shape, "1,3,224,224")
     return found

@@ -84,9 +84,8 @@ def check(name: str, report: Check) -> Iterator[Line]:
     for finding in report.layers:
         alike[finding.severity, finding.type, finding.message, tuple(finding.engines.items())].append(finding.name)
     for (severity, kind, message, engines), names in alike.items():
-        more = f" and {len(names) - MOST_ROWS:,} more (see --json)" * (len(names) > MOST_ROWS)
         yield ""
-        yield f"{severity}: {', '.join(names[:MOST_ROWS])}{more} ({kind}): {message}", severity
+        yield f"{severity}: {_some(names)} ({kind}): {message}", severity
         yield from (f"  {engine} {does}" for engine, does in engines)
     claims = {claim for finding in report.layers for claim in finding.engines.items()}
     old = {does for engine, does in claims if engine == "OpenCV 4"}
@@ -139,11 +138,14 @@ def fix(output: str, report: Fix) -> Iterator[Line]:
     changed = f"changed {count(len(report.layers), 'node')}" if report.layers else "no node needed a change"
     yield f"Wrote {output}: {changed}; it matches the original (largest error {report.error:.1e})", "good"
     yield from (f"  {change}" for change in report.other_changes)
+    alike = defaultdict(list)
     for layer in report.layers:
+        alike[tuple(layer.engines.items()), tuple(layer.changes)].append(layer.name)
+    for (engines, changes), names in alike.items():
         yield ""
-        yield layer.name, "bold"
-        yield from (f"  before: {engine} {does}" for engine, does in layer.engines.items())
-        yield from (f"  change: {change}" for change in layer.changes)
+        yield _some(names), "bold"
+        yield from (f"  before: {engine} {does}" for engine, does in engines)
+        yield from (f"  change: {change}" for change in changes)
 
 
 def profile(report: Profile, everything: bool) -> Iterator[Line]:
@@ -170,6 +172,12 @@ def profile(report: Profile, everything: bool) -> Iterator[Line]:
     yield ""
     yield from table(("layer", "type", "ms", "share", "GFLOP/s", "algorithm", "fused"), rows, right=(2, 3, 4))
     yield from _rest(len(report.layers) - len(rows))
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:MOST_ROWS]) + f" and {len(names) - MOST_ROWS:,} more (see --json)" * (
+        len(names) > MOST_ROWS
+    )
 
 
 def _rest(hidden: int) -> list[Line]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from cvdnn_layers.base import error
 from cvdnn_onnx.cli import images
-from cvdnn_onnx.cli.files import TENSORS, WRITABLE, InputFile, read_feeds, write_results
+from cvdnn_onnx.cli.files import TENSORS, WRITABLE, InputFile, read_feeds, write_tensors
 from cvdnn_onnx.cli.images import Preprocessing
 from cvdnn_onnx.cli.terminal import progress, tell
 from cvdnn_onnx.net import Net
@@ -24,13 +24,13 @@ def run_files(
     """One record per forward pass. A pass that fails has an "error", and the others still run."""
     files, output = [InputFile.parse(text, subject) for text in texts], Path(place).expanduser()
     passes = _passes(files, len(subject.graph.inputs))
-    to_folder = (
-        len(passes) > 1 or place.endswith(("/", os.sep)) or any(p.is_dir() for p in [output, *[f.path for f in files]])
-    )
+    suffix = suffix and f".{suffix.lower().lstrip('.')}"
+    many = len(passes) > 1 or any(file.path.is_dir() for file in files)
+    to_folder = many or place.endswith(("/", os.sep)) or output.is_dir() or suffix not in (None, output.suffix.lower())
     if to_folder:
         if output.suffix.lower() in WRITABLE and not output.is_dir() or output.is_file():
-            raise error(f"there are several inputs, so -o must name a folder, not {str(output)!r}; see --format")
-        suffix = f".{suffix.lower().lstrip('.')}" if suffix else ".npz" if len(subject.graph.outputs) > 1 else ".npy"
+            raise error(f"with several inputs, or with --format, -o must name a folder, not {str(output)!r}")
+        suffix = suffix or (".npz" if len(subject.graph.outputs) > 1 else ".npy")
         targets = [output / name for name in _names([inputs[0].path for inputs in passes], suffix)]
     else:
         suffix, targets = output.suffix.lower(), [output]
@@ -47,15 +47,22 @@ def run_files(
     if preprocessing != Preprocessing() and not any(file.is_image for inputs in passes for file in inputs):
         tell("note", "--scale, --mean, --size and --swap-rb act on input images only, and there is none")
 
-    records = []
+    records, needed = [], net._engine.program(tuple(names)).graph.inputs
     with progress("running", len(passes) if to_folder else None) as advance:
         for inputs, target in zip(passes, targets):
             record: dict[str, Any] = {"inputs": [str(file.path) for file in inputs]}
             try:
                 feeds = read_feeds(inputs, subject, preprocessing)
+                if unfed := [name for name in subject.graph.inputs if name not in feeds and name in needed]:
+                    raise error(f"the input {unfed[0]!r} has no file: add one, as in {unfed[0]}=FILE")
                 results = dict(zip(names, net.forward(feeds, names)))
-                fed = next(iter(feeds.values())).shape if inputs[0].is_image else None
-                write_results(target, results, preprocessing, fed if fed and len(fed) > 2 else None)
+                if suffix in images.SUFFIXES:
+                    name, x = next(iter(feeds.items()))
+                    fed = x.shape if inputs[0].is_image and x.ndim > 2 else None
+                    picture = preprocessing.image(results[names[0]], fed, images.takes_nhwc(subject, name))
+                    images.write_image(target, picture)
+                else:
+                    write_tensors(target, results)
                 record |= {"output": str(target), "shapes": {name: y.shape for name, y in results.items()}}
                 record["input_shapes"] = {name: x.shape for name, x in feeds.items()}
             except error as refusal:

@@ -34,7 +34,9 @@ def tell(kind: str, *messages: str) -> None:
     _write(sys.stderr, [(f"{kind}: {line}", kind) for message in messages for line in message.split("\n")])
 
 
-def _write(stream: TextIO, lines: Iterable[Line]) -> None:
+def _write(stream: TextIO | None, lines: Iterable[Line]) -> None:
+    if stream is None:  # the shell closed it
+        return
     coloured = stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     pairs = [(line, "") if isinstance(line, str) else line for line in lines]
     texts = [f"\x1b[{STYLES[s]}m{escaped(text)}\x1b[0m" if s and coloured else escaped(text) for text, s in pairs]
@@ -78,7 +80,7 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]], right: Sequence[
 @contextmanager
 def progress(activity: str, total: int | None = None) -> Iterator[Callable[[], None]]:
     """On a terminal, a bar that also names each kernel while it compiles. Gives the call that advances it."""
-    if not sys.stderr.isatty():
+    if not (sys.stderr and sys.stderr.isatty()):
         yield lambda: None
         return
     from rich import progress as rich

@@ -71,7 +71,7 @@ def compare(
         raise error(f"the engine is {against!r}, but must be one of {', '.join(peers.PACKAGES)}")
     subject = Subject(model, shapes)
     keyed: Mapping[Any, Any] = inputs if isinstance(inputs, Mapping) else {} if inputs is None else {0: inputs}
-    feeds = subject.feeds({subject.input_name(key): x for key, x in keyed.items()}, seed)
+    feeds = subject.feeds({subject.input_name(key, keyed): x for key, x in keyed.items()}, seed)
     graph, notes = subject.graph, subject.warnings + subject.notes
     makers, random = _comparable(subject)
     if random:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from pathlib import Path
 
 import onnx
@@ -38,6 +38,13 @@ def redeclare(values: Iterable[onnx.ValueInfoProto], specs: Mapping[str, TensorS
     return [value.name for value in stale]
 
 
+def remove_inputs(graph: onnx.GraphProto, names: Container[str]) -> None:
+    """Both the fed and the stored ones."""
+    for values in graph.input, graph.initializer:
+        for index in reversed([index for index, value in enumerate(values) if value.name in names]):
+            del values[index]
+
+
 def read_tensor(data: bytes) -> tuple[str, Array]:
     """The name and the value in a .pb file."""
     try:
@@ -49,10 +56,14 @@ def read_tensor(data: bytes) -> tuple[str, Array]:
 
 def write_whole(path: Path, data: bytes) -> None:
     """The file appears complete or not at all."""
-    partial = path.parent / f".{os.getpid()}.partial"
+    real = Path(os.path.realpath(path))
+    partial = real.parent / f".{os.getpid()}.partial"
     try:
-        partial.write_bytes(data)
-        partial.replace(path)
+        if path.exists() and not path.is_file():  # a pipe or a device, such as /dev/null, must not be replaced
+            path.write_bytes(data)
+        else:
+            partial.write_bytes(data)
+            partial.replace(real)
     except OSError as fault:
         raise error(f"cannot write {str(path)!r}: {fault.strerror}") from None
     finally:

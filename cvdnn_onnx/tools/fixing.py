@@ -6,6 +6,7 @@ import os
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 import onnx
@@ -20,7 +21,7 @@ from cvdnn_onnx.runtime.shapes import infer_specs
 from cvdnn_onnx.tools.checking import case_of, with_constants
 from cvdnn_onnx.tools.dialects import BEYOND_OPENCV4, misreadings
 from cvdnn_onnx.tools.difference import relative_error
-from cvdnn_onnx.tools.editing import declaration, redeclare, refuse_overwrite, serialized, write_whole
+from cvdnn_onnx.tools.editing import declaration, redeclare, refuse_overwrite, remove_inputs, serialized, write_whole
 from cvdnn_onnx.tools.rewriting import Chain, rewrite
 from cvdnn_onnx.tools.subject import Shapes, Subject, spell
 
@@ -74,9 +75,17 @@ class _Fixer:
         self.taken.update(subject.specs)
         self.changes: list[Change] = []
         self.other_changes: list[str] = []
+        self.doubled = cache(self._doubled)
+
+    def _doubled(self, name: str, axis: int) -> Mapping[str, TensorSpec]:
+        """Every spec, were this size of this input twice as large."""
+        spec = self.subject.inputs[name]
+        spec = spec._replace(shape=tuple(n * 2 if i == axis else n for i, n in enumerate(spec.shape)))
+        return infer_specs(self.subject.graph, self.subject.inputs | {name: spec})[0]
 
     def mend(self, proto: onnx.GraphProto, graph: Graph, outer: Mapping[str, TensorSpec]) -> None:
         specs, makers = with_constants(graph, outer), {name: node for node in graph.nodes for name in node.outputs}
+        old_weights = set()
         for index, original in reversed(list(enumerate(proto.node))):
             node = makers.get(original.output[0])
             if node and node.branches:
@@ -92,7 +101,8 @@ class _Fixer:
                     del proto.node[index]
                     for new in reversed(replacement):
                         proto.node.insert(index, new)
-                    _drop_if_unread(proto, node.inputs[1])
+                    old_weights.add(node.inputs[1])
+        _drop_if_unread(proto, old_weights)
 
     def replacement(
         self, original: onnx.NodeProto, node: Node, graph: Graph, specs: Mapping[str, TensorSpec]
@@ -123,8 +133,7 @@ class _Fixer:
         for value in [value for value in self.proto.graph.input if value.name in subject.inputs]:
             spec, axes = subject.inputs[value.name], subject.open_axes(value.name)
             for axis in range(spec.rank) if axes is None else axes:
-                doubled = spec._replace(shape=tuple(n * 2 if i == axis else n for i, n in enumerate(spec.shape)))
-                x = infer_specs(subject.graph, subject.inputs | {value.name: doubled})[0].get(node.inputs[0])
+                x = self.doubled(value.name, axis).get(node.inputs[0])
                 if x.shape[2:] == subject.specs[node.inputs[0]].shape[2:] if x else axis == 0:
                     continue
                 if value.name in subject.picked:
@@ -176,12 +185,9 @@ def _nodes(graph: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.NodePro
             yield from _nodes(attribute.g)
 
 
-def _drop_if_unread(graph: onnx.GraphProto, name: str) -> None:
+def _drop_if_unread(graph: onnx.GraphProto, names: set[str]) -> None:
     read = {name for node in _nodes(graph) for name in node.input} | {value.name for value in graph.output}
-    if name not in read and any(tensor.name == name for tensor in graph.initializer):
-        for values in graph.initializer, graph.input:
-            for index in [index for index, value in enumerate(values) if value.name == name]:
-                del values[index]
+    remove_inputs(graph, names & {tensor.name for tensor in graph.initializer} - read)
 
 
 def _external(subject: Subject) -> Iterator[str]:

@@ -13,7 +13,7 @@ import onnx
 from cvdnn_layers.base import Array, error
 from cvdnn_onnx.importer.wiring import reads
 from cvdnn_onnx.tools import peers
-from cvdnn_onnx.tools.editing import declaration, redeclare, serialized
+from cvdnn_onnx.tools.editing import declaration, redeclare, remove_inputs, serialized
 from cvdnn_onnx.tools.subject import Subject
 
 
@@ -62,9 +62,7 @@ def _exposing(proto: onnx.ModelProto, subject: Subject, names: Sequence[str]) ->
             pending += reads(makers[name]) if name in makers else []
     del graph.node[:]
     graph.node.extend(node for node in proto.graph.node if not needed.isdisjoint(node.output))
-    for values in graph.input, graph.initializer:
-        for index in reversed([index for index, value in enumerate(values) if value.name not in needed]):
-            del values[index]
+    remove_inputs(graph, {value.name for value in [*graph.input, *graph.initializer]} - needed)
     del graph.output[:], graph.value_info[:]
     graph.output.extend(declaration(name, subject.specs[name]) for name in names)
     return part

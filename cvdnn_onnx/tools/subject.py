@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,9 @@ from cvdnn_onnx.graph import Graph, Node, check_size
 from cvdnn_onnx.importer import Source, import_graph, load_model
 from cvdnn_onnx.importer.loading import Model
 from cvdnn_onnx.net import Net
-from cvdnn_onnx.net.blobs import convert
+from cvdnn_onnx.net.blobs import convert, find_channel_axis
 from cvdnn_onnx.net.devices import TARGETS
+from cvdnn_onnx.net.inspection import as_shape
 from cvdnn_onnx.runtime.shapes import infer_specs
 
 # The first input's shape, or shapes by input name or position.
@@ -39,27 +40,32 @@ class Subject:
     def resize(self, shapes: Shapes) -> None:
         """Infer every spec from these shapes, from the declared ones, and from the first guess that the model takes."""
         keyed = shapes if isinstance(shapes, Mapping) else {} if shapes is None else {0: shapes}
-        self.given = {self.input_name(key): tuple(map(int, shape)) for key, shape in keyed.items()}
+        self.given = {self.input_name(key, keyed): as_shape(shape) for key, shape in keyed.items()}
+        symbols: dict[Any, int] = {}  # inputs that call a size by the same name share it
         for name, shape in self.given.items():
             if (declared := self.graph.inputs[name].shape) is not None and len(declared) != len(shape):
                 raise error(
                     f"the shape {spell(shape)} has {len(shape)} axes, but the input {name!r} is {spell(declared)}"
                 )
+            pairs = zip(declared or (), shape)
+            symbols.update((key, size) for key, size in pairs if key and (declared or ()).count(key) == 1)
         self.picked = [name for name in self.graph.inputs if name not in self.given and self.open_axes(name) != []]
         self.attempts = []
         for guess in GUESSES:
-            inputs = {name: spec for name in self.graph.inputs if (spec := self._input(name, guess))}
+            inputs = {name: spec for name in self.graph.inputs if (spec := self._input(name, guess, symbols))}
             self.attempts.append((inputs, *infer_specs(self.graph, inputs)))
             if not (self.picked and self.attempts[-1][2]):
                 break
         self.inputs, self.specs, self.refusals = min(self.attempts, key=lambda attempt: len(attempt[2]))
 
-    def input_name(self, key: str | int) -> str:
+    def input_name(self, key: str | int, named: Container[Any] = ()) -> str:
+        """A position counts the inputs that are not `named`."""
         names = list(self.graph.inputs)
-        if isinstance(key, int) and key < len(names):
-            return names[key]
+        others = [name for name in names if name not in named]
+        if isinstance(key, int) and key < len(others):
+            return others[key]
         if key not in names:
-            which = f"number {key + 1}" if isinstance(key, int) else repr(key)
+            which = f"number {key + 1 + len(names) - len(others)}" if isinstance(key, int) else repr(key)
             raise error(f"the model has no input {which}: its inputs are {', '.join(map(repr, names)) or 'none'}")
         return str(key)
 
@@ -68,7 +74,7 @@ class Subject:
         shape = self.graph.inputs[name].shape
         return None if shape is None else [axis for axis, size in enumerate(shape) if not isinstance(size, int)]
 
-    def _input(self, name: str, guess: int) -> TensorSpec | None:
+    def _input(self, name: str, guess: int, symbols: Mapping[Any, int]) -> TensorSpec | None:
         declared = self.graph.inputs[name]
         shape: Any = self.given.get(name, declared.shape)
         if name in self.picked:
@@ -78,8 +84,10 @@ class Subject:
             if shape is None:
                 return None
             if len(fitting) != len(shape):
-                fitting = (1, 3 if len(shape) == 4 and shape[3] not in (1, 3) else guess, *[guess] * len(shape))
-            shape = [size if isinstance(size, int) else other for size, other in zip(shape, fitting)]
+                fitting = (1, *[guess] * len(shape))
+                if len(shape) == 4:
+                    fitting = (1, 3, guess, guess) if find_channel_axis(self.graph, name) == 1 else (1, guess, guess, 3)
+            shape = [size if isinstance(size, int) else symbols.get(size, other) for size, other in zip(shape, fitting)]
         return TensorSpec(tuple(shape), declared.dtype)
 
     @property
