@@ -12,7 +12,7 @@ from cvdnn_layers.lowering import Backend
 from cvdnn_onnx.graph import Graph, Node
 from cvdnn_onnx.optimize import optimize
 from cvdnn_onnx.runtime.decide import Decider
-from cvdnn_onnx.runtime.plan import PackedWeights
+from cvdnn_onnx.runtime.packing import PackedWeights
 from cvdnn_onnx.runtime.program import PLANNING, Program, Trace
 
 MOST_PROGRAMS = 8
@@ -29,7 +29,7 @@ class Engine:
     def __init__(self, graph: Graph, settings: Settings) -> None:
         self.graph, self.settings = graph, settings
         self._folded: dict[str, Array] = {}
-        self._packed: PackedWeights = {}
+        self._packed = PackedWeights()
         self._programs: dict[tuple[str, ...], Program] = {}
 
     @cached_property

@@ -11,6 +11,7 @@ from onnx import helper
 
 import cvdnn_onnx as dnn
 from cvdnn_onnx.engine import timings
+from cvdnn_onnx.runtime import packing
 from models import assert_close, graph_model, randn, run_onnxruntime
 
 CHANNELS = 4
@@ -169,6 +170,20 @@ def test_a_dropped_net_frees_its_weights_without_the_garbage_collector():
         assert weights and all(array() is None for array in weights)
     finally:
         gc.enable()
+
+
+def test_spare_packings_are_dropped_and_made_again(monkeypatch):
+    monkeypatch.setattr(packing, "SPARE_BYTES", 0)
+    monkeypatch.setattr(packing, "SPARE_SETS", 0)
+    tiny, large = randn(1, CHANNELS, 1, 1), randn(1, CHANNELS, 7, 19)  # one pixel needs only the middle tap
+    model = build(large, [("convolution", 0, 0)])
+    model.graph.input[0].type.tensor_type.ClearField("shape")
+    net = dnn.readNetFromONNX(model)
+    expected = net.forward(tiny)
+    packed = weakref.ref(net._trace[0][0].calls[0].buffers[1].array)
+    net.forward(large)
+    assert packed() is None
+    np.testing.assert_array_equal(net.forward(tiny), expected)
 
 
 @pytest.mark.parametrize("count", [2, 3, 7])

@@ -6,16 +6,14 @@ from collections.abc import Callable, Hashable, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from cvdnn_layers.base import Array, TensorSpec, error
+from cvdnn_layers.base import TensorSpec, error
 from cvdnn_layers.lowering import ARENA, FIRST_INPUT, STORED, Buffer, Call, Host, Lowering, Schedule
 from cvdnn_onnx.graph import Graph, Node
 from cvdnn_onnx.limits import LIMITS
 from cvdnn_onnx.runtime.decide import FOLD, JOIN, OMITTED, PARTS, VIEW, Decider, Fact
 from cvdnn_onnx.runtime.memory import is_movable, place
+from cvdnn_onnx.runtime.packing import PackedWeights
 from cvdnn_onnx.runtime.segments import Segment, value_inputs
-
-# A Net's packed weights. The source array is kept too, so that its id stays its own.
-PackedWeights = dict[tuple[int, Hashable], tuple[Buffer, Array]]
 
 
 class _Task(NamedTuple):
@@ -146,12 +144,9 @@ class _Draft:
             )
 
     def pack(self, node: Node, packed: Any) -> Buffer:
-        name, cache = node.inputs[packed.operand], self.planner.packed
-        source = self.buffers[name]
+        source = self.buffers[name := node.inputs[packed.operand]]
         if name in self.planner.stored:
-            if (key := (id(source.array), packed.key)) not in cache:
-                cache[key] = Buffer(STORED, array=packed.pack(source.array)), source.array
-            return cache[key][0]
+            return self.planner.packed.get(source.array, packed)
         target = self.new(packed.spec.nbytes)
         kernel = Host(lambda array: [packed.pack(array)], 1)
         self.call(node, "pack weights", kernel, [source, target], [self.facts[name].spec, packed.spec])

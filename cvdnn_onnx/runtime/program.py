@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from cvdnn_layers.base import Array, TensorSpec, error
+from cvdnn_layers.base import TensorSpec, error
 from cvdnn_layers.lowering import Call, Runner, Schedule
 from cvdnn_onnx.graph import Graph, Node
 from cvdnn_onnx.runtime.decide import Decider
-from cvdnn_onnx.runtime.plan import PackedWeights, Planner
+from cvdnn_onnx.runtime.packing import PackedWeights
+from cvdnn_onnx.runtime.plan import Planner
 from cvdnn_onnx.runtime.segments import Segment, cut
 
 MOST_PLANS = 16  # per segment
@@ -38,11 +39,7 @@ class Program:
         self.graph, self._to_host = graph, decider.backend.to_host
         self._compile_branch = lru_cache(None)(compile_branch)
         self._stages = [
-            (
-                work,
-                _Plans(Planner(work, graph, decider, packed)) if isinstance(work, Segment) else None,
-                spent,
-            )
+            (work, _Plans(Planner(work, graph, decider, packed)) if isinstance(work, Segment) else None, spent)
             for work, spent in cut(graph)
         ]
 
@@ -90,29 +87,29 @@ class _Plans:
     """One segment's most recent plans."""
 
     def __init__(self, planner: Planner) -> None:
-        backend, segment = planner.decider.backend, planner.segment
-        self._to_host = backend.to_host
-        self._by_value = [name in segment.by_value for name in segment.inputs]
-
-        @lru_cache(MOST_PLANS)
-        def plan(*keys: Any) -> tuple[Schedule, Runner]:
-            specs = [
-                TensorSpec(shape, dtype, data if data is None else _value(shape, dtype, data))
-                for shape, dtype, data in keys
-            ]
-            with PLANNING:
-                schedule = planner.schedule(specs)
-                return schedule, backend.link(schedule)
-
-        self._plan = plan
+        self._planner, self._backend = planner, planner.decider.backend
+        self._by_value = [name in planner.segment.by_value for name in planner.segment.inputs]
+        self._plans: dict[Hashable, tuple[Schedule, Runner]] = {}
 
     def get(self, inputs: Sequence[Any]) -> tuple[Schedule, Runner]:
-        keys: list[Hashable] = [
-            (x.shape, x.dtype, self._to_host(x).tobytes() if by_value else None)
-            for x, by_value in zip(inputs, self._by_value)
+        key = tuple(
+            [
+                (x.shape, x.dtype, self._backend.to_host(x).tobytes() if by_value else None)
+                for x, by_value in zip(inputs, self._by_value)
+            ]
+        )
+        return self._plans.get(key) or self._plan(key)
+
+    def _plan(self, key: tuple[Any, ...]) -> tuple[Schedule, Runner]:
+        specs = [
+            TensorSpec(shape, dtype, data if data is None else np.frombuffer(data, dtype).reshape(shape))
+            for shape, dtype, data in key
         ]
-        return self._plan(*keys)
-
-
-def _value(shape: tuple[int, ...], dtype: np.dtype, data: bytes) -> Array:
-    return np.frombuffer(data, dtype).reshape(shape)
+        with PLANNING:
+            schedule = self._planner.schedule(specs)
+            if self._planner.packed.trim():
+                self._plans.clear()  # they would keep what was dropped alive
+            elif len(self._plans) >= MOST_PLANS:
+                del self._plans[next(iter(self._plans))]
+            plan = self._plans[key] = schedule, self._backend.link(schedule)
+        return plan
