@@ -168,6 +168,15 @@ def test_profile_and_plan_show_algorithms_and_fusion(cli):
     assert layer["algorithm"] in cli("profile", dynamic_model()).out
 
 
+def test_a_padded_convolution_is_charged_for_its_group(cli):
+    nodes = [helper.make_node("Pad", ["x", "p"], ["t"], "pad"), helper.make_node("Conv", ["t", "w"], ["y"], "conv")]
+    model = graph_model(nodes, {"x": randn(1, 2, 6, 6)}, {"p": [0, 0, 1, 1] * 2, "w": randn(2, 2, 3, 3)})
+    (layer,) = cli("profile", model, "--json").json["layers"]
+    assert (layer["name"], layer["fused"]) == ("conv", ["pad"]) and layer["gflops"] > 0
+    (net := dnn.readNetFromONNX(model)).forward(randn(1, 2, 6, 6))
+    assert (net.getPerfProfile()[1] > 0).tolist() == [False, True]
+
+
 def test_target_cuda_runs_on_a_gpu_or_warns_once(cli):
     status, _, err = cli("demo", "--target", "cuda")
     assert status == 0 and err.count("warning: CUDA") == (not len(dnn.getAvailableTargets(dnn.DNN_BACKEND_CUDA)))

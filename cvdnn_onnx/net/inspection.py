@@ -19,7 +19,7 @@ from cvdnn_onnx.graph import Graph, Node
 from cvdnn_onnx.net.blobs import Port, convert
 from cvdnn_onnx.net.editing import with_blobs
 from cvdnn_onnx.net.graphviz import to_dot
-from cvdnn_onnx.net.names import Names, listing, opencv_type
+from cvdnn_onnx.net.names import Names, leader, listing, opencv_type
 from cvdnn_onnx.runtime.program import Trace
 from cvdnn_onnx.runtime.shapes import infer_specs
 
@@ -130,12 +130,12 @@ class Inspection:
         return blobs
 
     def getPerfProfile(self) -> tuple[int, Array]:
-        """The ticks of this thread's latest forward pass: in all, and per layer. A fused group's go to its first."""
+        """The ticks of this thread's latest forward pass: in all, and per layer."""
         frequency = sys.modules["cv2"].getTickFrequency() if sys.modules.get("cv2") else 1e9
         ids = {node.name: i for i, node in enumerate(self._graph.nodes, 1)}
         ticks = np.zeros(len(self._names.layers))
         for timing in timings(self._trace):
-            ticks[ids.get(timing.node.members()[0].name, 0)] += round(timing.seconds * frequency)
+            ticks[ids.get(leader(timing.node).name, 0)] += round(timing.seconds * frequency)
         return int(ticks.sum()), ticks[1:]
 
     def getLayersShapes(self, *args: Any, **named: Any) -> tuple[Array, tuple[Any, ...], tuple[Any, ...]]:

@@ -8,6 +8,7 @@ from numbers import Integral
 from typing import Any
 
 from cvdnn_layers.base import error
+from cvdnn_layers.ops.convolution import Convolution
 from cvdnn_onnx.graph import Graph, Node
 
 # OpenCV 4.14's type for each of ours that it calls otherwise.
@@ -47,6 +48,12 @@ MOST_LISTED = 12
 
 def opencv_type(node: Node) -> str:
     return OPENCV_TYPES.get(node.type, node.type.removeprefix(CUSTOM))
+
+
+def leader(node: Node) -> Node:
+    """The layer of a fused group that its time is charged to: its convolution, or else its first."""
+    members = node.members()
+    return next((member for member in members if isinstance(member.layer, Convolution)), members[0])
 
 
 def listing(names: Collection[str]) -> str:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from cvdnn_layers.base import Array
 from cvdnn_onnx.engine import timings
 from cvdnn_onnx.graph import Node
+from cvdnn_onnx.net.names import leader
 from cvdnn_onnx.tools.subject import Subject, make_net
 
 
@@ -51,9 +52,10 @@ def profile(subject: Subject, feeds: dict[str, Array], target: str, runs: int) -
     medians = {node: statistics.median(values) for node, values in seconds.items()}
     total, layers = sum(medians.values()) or 1, []
     for node, median in medians.items():
-        first, *rest = members = node.members()
-        flops = [_flops(subject, member) for member in members]
-        rate = sum(flops) / median / 1e9 if all(flops) and median else None
+        first, members = leader(node), node.members()
+        rest = [member for member in members if member is not first]
+        flops = sum(_flops(subject, member) for member in members)
+        rate = flops / median / 1e9 if _flops(subject, first) and median else None
         algorithm, names, types = " + ".join(used[node]), [n.name for n in rest], [n.type for n in rest]
         layers.append(Cost(first.name, first.type, median * 1e3, median / total, rate, algorithm, names, types))
     return Profile(statistics.median(walls) * 1e3, runs, layers)
