@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from onnx import AttributeProto, numpy_helper
+from onnx import AttributeProto, helper, numpy_helper
 
 import cvdnn_onnx as dnn
-from models import assert_close, node_model, randn
+from cvdnn_onnx.importer import import_graph, load_model
+from models import assert_close, graph_model, node_model, randn
 from one_node import assert_like_onnxruntime, assert_refused, floats, ints, run
 
 X, W, C = randn(2, 4, 6, 6), randn(4, 4, 3, 3), abs(randn(4))
@@ -53,6 +54,19 @@ def test_attributes_need_no_type():
         attribute.ClearField("type")
     assert_array_equal(forward(model), run("ConvTranspose", X, W, **attributes))
     assert not model.graph.node[0].attribute[0].type
+
+
+def test_computed_weights_give_the_same_parameters_as_stored_ones():
+    attributes = {"auto_pad": "VALID", "strides": [3, 3], "output_shape": [19, 19]}
+    nodes = [
+        helper.make_node("Cast", ["half"], ["single"], to=1),
+        helper.make_node("Transpose", ["single"], ["w"], perm=[3, 2, 0, 1]),
+        helper.make_node("ConvTranspose", ["x", "w"], ["y"], **attributes),
+    ]
+    computed = graph_model(nodes, {"x": X}, {"half": randn(3, 3, 4, 4, dtype=np.float16)})
+    stored = node_model("ConvTranspose", X, W, **attributes)
+    first, second = (import_graph(load_model(model)).nodes[-1].params for model in (computed, stored))
+    assert first == second
 
 
 def test_a_weight_may_be_listed_twice_with_one_value():

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import ChainMap, Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from contextlib import suppress
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from onnx import FunctionProto, GraphProto, NodeProto, TypeProto, helper
 
 import cvdnn_layers.ops  # noqa: F401  (registers the layers)
-from cvdnn_layers.base import FAULTS, FLOAT32, Array, Layer, create, error
+from cvdnn_layers.base import FAULTS, FLOAT32, Array, Layer, Shape, TensorSpec, create, error
 from cvdnn_layers.ops.casting import Retyping
 from cvdnn_onnx.graph import Declared, Graph, Node
 from cvdnn_onnx.importer import functions, values, wiring
@@ -69,6 +70,7 @@ class _Builder:
         self.nodes: list[Node] = []
         self.inputs: dict[str, Declared] = {}
         self.constants: dict[str, Array] = {}
+        self.derived: dict[str, Declared] = {}  # what follows from constants alone, such as dequantized weights
         self.dtypes: dict[str, np.dtype | None] = {}
         self.tensors, self.node_names = wiring.Names(), wiring.Names()
 
@@ -111,7 +113,7 @@ class _Builder:
     def add(self, proto: NodeProto, name: str, place: _Place) -> None:
         domain, inputs, outputs = functions.standard(proto.domain), _trimmed(proto.input), _trimmed(proto.output)
         opset, attributes = place.opsets.get(domain, 0), dict[str, Any]()
-        known = self.constants, self.inputs, self.dtypes, self.tensors
+        known = self.constants, ChainMap(self.inputs, self.derived), self.dtypes, self.tensors
         node = OnnxNode(name, proto.op_type, opset, {}, list(inputs), list(outputs), *known, domain)
         try:
             for attribute in proto.attribute:
@@ -159,7 +161,23 @@ class _Builder:
         layer = create(node.type, params)
         if isinstance(layer, Retyping):
             types = (layer.result_type(*map(self.dtypes.get, node.inputs)),)
-        return self.keep(node, layer, types)
+        self.keep(node, layer, types)
+        return self.measure(self.nodes[-1])
+
+    def measure(self, node: Node) -> None:
+        """Note the shapes of computed weights, so that their layer's dict is as full as with stored ones."""
+        specs: list[TensorSpec | None] = []
+        for index, name in enumerate(node.inputs):
+            if name in self.derived and index not in node.layer.value_inputs:
+                specs.append(TensorSpec(cast(Shape, self.derived[name].shape), self.derived[name].dtype))
+            elif name and name not in self.constants:
+                return
+            else:
+                specs.append(TensorSpec.of(self.constants[name]) if name else None)
+        if not node.layer.data_dependent:
+            with suppress(error):  # it may never run, and is refused if it does
+                made = zip(node.outputs, node.infer(specs))
+                self.derived.update((name, Declared(spec.dtype, spec.shape)) for name, spec in made if name)
 
     def keep(self, node: OnnxNode, layer: Layer, types: Types = (), branches: tuple[Graph, ...] = ()) -> None:
         self.dtypes.update((name, dtype) for name, dtype in zip(node.outputs, types) if name)

@@ -51,7 +51,7 @@ class OnnxNode:
         self.constants[self.inputs[index]] = np.asarray(array, order="C")
 
     def shape(self, index: int) -> tuple[int | None, ...] | None:
-        """An operand's shape, if it is stored or is a graph input that declares one."""
+        """An operand's shape, if it is stored, follows from stored ones, or is a graph input that declares one."""
         name = self.operand(index)
         if name in self.constants:
             return self.constants[name].shape

@@ -251,6 +251,7 @@ OTHERS = [
     lambda g: g.add("OneHot", g.on("ArgMax", axis=g.axis(), keepdims=0), 4, np.float32([0, 1])),
     lambda g: g.on("Einsum", g.floats(g.size(-1), 3), equation="...i,ij->...j"),
     lambda g: g.on("LRN", size=3),
+    lambda g: g.add("Col2Im", g.on("Reshape", [1, -1, g.size(-1)]), [2 * g.size(-1)], [1], strides=[2]),
     lambda g: g.on("GroupNormalization", *g.floats(2, g.size(1)), num_groups=math.gcd(g.size(1), 2)),
     lambda g: g.on("RMSNormalization", g.floats(g.size(-1))),
     lambda g: g.on("GridSample", g.floats(g.size(0), *[3] * g.space, g.space), padding_mode=g.pick(["border", None])),
