@@ -78,9 +78,13 @@ def judge(data, feeds):
         return "undefined", ""
     values, verdict = reference(graph, feeds), "matched"
     # Padding may be skipped or multiplied, and ONNX does not say which. Only an Inf or NaN weight can tell.
-    weights = [values.get(node.inputs[1], 0) for node in graph.nodes if node.type in ("Convolution", "Deconvolution")]
-    if not all(np.isfinite(w).all() for w in weights):
+    convolutions = [node for node in graph.nodes if node.type in ("Convolution", "Deconvolution")]
+    if not all(np.isfinite(values.get(node.inputs[1], 0)).all() for node in convolutions):
         return "undefined", ""
+    # Winograd spreads an Inf or NaN in the data over its tile, so we do as the docs advise.
+    if not all(np.isfinite(values.get(node.inputs[0], 0)).all() for node in convolutions):
+        net.enableWinograd(False)
+        runs = [net.forward(feeds, list(graph.outputs)) for _ in range(2)]
     for name, actual in [pair for results in runs for pair in zip(graph.outputs, results, strict=True)]:
         expected = values[name]
         assert actual.flags.writeable and not any(np.may_share_memory(actual, x) for x in feeds.values()), "not fresh"
