@@ -101,6 +101,10 @@ def test_depthwise(kernel, stride, dilation, sizes, multiplier):
     assert check(case.layer(), *case.arrays()) == "depthwise"
 
 
+def test_a_huge_stride_is_not_unrolled():
+    check_op("MaxPool", randn(1, 2, 9, 9), kernel_shape=[2, 2], strides=[10**6, 2])
+
+
 @pytest.mark.parametrize("op", ["MaxPool", "AveragePool"])
 @pytest.mark.parametrize(("kernel", "stride", "pad"), [(2, 2, 0), (3, 2, 1), (3, 1, 1), (7, 7, 0)])
 @settings(max_examples=8)

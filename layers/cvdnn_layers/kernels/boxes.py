@@ -12,7 +12,6 @@ cpu/schemes.py explains the grid, planes and products.
 from __future__ import annotations
 
 from collections import namedtuple
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from cvdnn_layers.kernels.ir import Pointer, Value, call, dot, ints, least, loop, read, select, unravel, when, write
@@ -23,7 +22,7 @@ def _each(axes: str, *names: str) -> list[str]:
     return [f"{name}_{axis}" for name in names for axis in axes]
 
 
-def along(record: Any, name: str, axes: str = "dhw") -> list[Any]:
+def _along(record: Any, name: str, axes: str = "ndhw") -> list[Any]:
     return [getattr(record, f"{name}_{axis}") for axis in axes]
 
 
@@ -78,13 +77,11 @@ HEADER = 16  # floats of scratch before the staged input: its first word says wh
 def convolve(problem: Value, operands: Value, task: Value, scratch: Value) -> None:
     """Operands: the input, the weights, the output, and then the epilogue's."""
     p, addresses = read(Problem, problem), ints(operands)
-    n, group, d, h, w, block = unravel(task, [p.groups, *along(p, "boxes"), p.blocks])
-    starts: Sequence[Any] = [i * size for i, size in zip((n, d, h, w), along(p, "box", "ndhw"))]
-    counts = [
-        least(size, grid - start)
-        for size, grid, start in zip(along(p, "box", "ndhw"), along(p, "grid", "ndhw"), starts)
-    ]
-    pixels = dot([count - 1 for count in counts], (*along(p, "pitch", "ndh"), 1)) + 1
+    n, group, d, h, w, block = unravel(task, [p.groups, *_along(p, "boxes", "dhw"), p.blocks])
+    sizes, grid = _along(p, "box"), _along(p, "grid")
+    starts = [i * size for i, size in zip((n, d, h, w), sizes)]
+    counts = [least(size, total - start) for size, total, start in zip(sizes, grid, starts)]
+    pixels = dot([count - 1 for count in counts], (*_along(p, "pitch", "ndh"), 1)) + 1
     x = Pointer(addresses[0]) + (starts[0] * p.x_n + group * p.x_group)
     # The tile reads whole vectors, so a ragged box is staged even where the others are read in place.
     in_place = (p.in_place != 0) & (pixels % LANES == 0)

@@ -13,7 +13,7 @@ from cvdnn_layers.kernels.target import LANES
 from cvdnn_layers.kernels.vectors import gather, lanes, load, prefetch, splat
 
 
-def _builtin(name: str, x: Any) -> Any:
+def builtin(name: str, x: Any) -> Any:
     return intrinsic(f"llvm.{name}.v{LANES}f32", VECTOR, x.raw)
 
 
@@ -52,7 +52,7 @@ def sigmoid(x: Any) -> Any:
 
 def _saturating(above: Sequence[float], below: Sequence[float], limit: float, x: Any) -> Any:
     """An odd function that has reached 1 at `limit`: x times a rational function of its square."""
-    size, square = _builtin("fabs", x), x * x
+    size, square = builtin("fabs", x), x * x
     ratio = least(size * _polynomial(square, above) / _polynomial(square, below), 1.0)
     return intrinsic(f"llvm.copysign.v{LANES}f32", VECTOR, select(size > limit, 1.0, ratio).raw, x.raw)
 
@@ -67,9 +67,9 @@ def minimum(a: Any, b: Any) -> Any:
 
 _PRIMITIVES: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "neg", "lt")},
-    **{name: partial(_builtin, name) for name in ("sqrt", "floor", "ceil")},
+    **{name: partial(builtin, name) for name in ("sqrt", "floor", "ceil")},
     **{function.__name__: function for function in (exp, sigmoid, maximum, minimum)},
-    "abs": partial(_builtin, "fabs"),
+    "abs": partial(builtin, "fabs"),
     "tanh": partial(_saturating, *_TANH, 9.0),
     "erf": partial(_saturating, *_ERF, 4.0),
     "where": select,

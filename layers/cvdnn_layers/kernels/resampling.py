@@ -44,14 +44,13 @@ def resample(
         plane, line = unravel(index, [p.out_d * p.out_h])
         n, channel = unravel(plane, [p.channels])
         offsets = [ints(p.line_sources)[line * down + i] for i in range(down)]
-        rows, size = (
-            [x + (plane * p.plane_size + offset) for offset in offsets],
-            splat(select(offsets[0] < 0, 0, p.size_w)),
-        )
+        rows = [x + (plane * p.plane_size + offset) for offset in offsets]
+        size = splat(select(offsets[0] < 0, 0, p.size_w))
         factors = [splat(Pointer(p.line_weights)[line * down + i]) for i in range(down)] if down > 1 else [1.0]
         inputs = others.plane(n, 0, channel)(*unravel(line, [p.out_h]), 0)
         for column in loop(left, left + width, LANES):
-            sources = [load(Pointer(p.sources, INT32) + (column * across + i * LANES)) for i in range(across)]
+            entries = [column * across + i * LANES for i in range(across)]
+            sources = [load(Pointer(p.sources, INT32) + entry) for entry in entries]
             if windowed:
                 window = ints(p.windows)[column // LANES]
                 blend = dot([load(row + window, lanes(window) < size) for row in rows], factors)
@@ -60,11 +59,7 @@ def resample(
                 picked = [
                     dot([gather(row, source, source.within(size)) for row in rows], factors) for source in sources
                 ]
-            weights = (
-                [load(Pointer(p.weights) + (column * across + i * LANES)) for i in range(across)]
-                if across > 1
-                else [1.0]
-            )
+            weights = [load(Pointer(p.weights) + entry) for entry in entries] if across > 1 else [1.0]
             value = select(sources[0].within(size), dot(picked, weights), splat(p.fill).bits_as(VECTOR))
             mask = lanes() < splat(left + width - column)
             store(y + (index * p.out_w + column), evaluate(expression, [value, *inputs(column, mask)]), mask)

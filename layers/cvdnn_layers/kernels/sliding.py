@@ -36,6 +36,10 @@ def slide(
     for row in range(rows):
         for tap in range(kernel_h):
             uses.setdefault(row * stride_h + tap * dilation_h, []).append((row, tap))
+    next_band = sorted({line + rows * stride_h for line in uses} - uses.keys())
+
+    def gathered(total: Any, values: Any, factor: Any) -> Any:
+        return maximum(total, values) if operation == "max" else total + values * factor
 
     first, stop, left, width = tasks.bounds(task, p.out_w)
     for index in loop(first, stop):
@@ -50,7 +54,7 @@ def slide(
                 corner = x + ((plane // p.multiplier * p.size_d + z) * p.size_h + top) * p.size_w
                 taps = weights + (channel * p.kernel_d + tap_d) * kernel_h * p.kernel_w
                 with when(z.within(p.size_d)):
-                    for line in range(max(uses) + 1, max(uses) + 1 + rows * stride_h):  # what the next band adds
+                    for line in next_band:
                         for i in range(0, LANES * stride_w, 16):
                             prefetch(corner + (line * p.size_w + column * stride_w + i))
                     for tap_w in loop(p.kernel_w):
@@ -64,10 +68,7 @@ def slide(
                             with when((top + line).within(p.size_h)):
                                 values = reader(corner + line * p.size_w)
                                 for row, tap in users:
-                                    total = totals[row]
-                                    total.set(
-                                        maximum(total, values) if operation == "max" else total + values * factors[tap]
-                                    )
+                                    totals[row].set(gathered(totals[row], values, factors[tap]))
 
             # Through the stack, so that the epilogue is compiled once rather than once for each row.
             results = stack(rows * LANES, FLOAT)

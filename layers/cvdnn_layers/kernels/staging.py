@@ -51,21 +51,19 @@ def stage(problem: Value, box: Value, x: Value, _: Value, rows: Form, columns: F
                         target = first + (channel * p.channel_pitch + n * p.pitch_n + d * p.pitch_d + h * p.pitch_h)
                         for w in loop(0, b.count_w + p.halo_w, LANES // columns.dilation * columns.dilation):
                             start = left + w * (step or p.step_w)
-                            for i in range(rows.points):
-                                ahead = image + (
-                                    (top + i * rows.dilation) * p.size_w + start + PLANES_AHEAD * p.x_channel
-                                )
-                                for j in range(0, LANES * max(step, 1), 16):
-                                    prefetch(ahead + j)
-                            window = [
-                                _window_row(
-                                    image, top + i * rows.dilation, height, start, p.size_w, columns, step or p.step_w
-                                )
-                                for i in range(rows.points)
-                            ]
+                            window = _window(p, image, top, height, start, rows, columns, step)
                             for j, column in enumerate(zip(*window)):
                                 for i, value in enumerate(winograd.to_points(rows, column)):
                                     store(target + ((i * columns.points + j) * p.plane_pitch + w), value)
+
+
+def _window(p: Any, image: Pointer, top: Any, height: Any, left: Any, rows: Form, columns: Form, step: int) -> Any:
+    """The input rows under a vector of tiles. The same rows of a later channel are prefetched."""
+    lines = [top + i * rows.dilation for i in range(rows.points)]
+    for y in lines:
+        for j in range(0, LANES * max(step, 1), 16):
+            prefetch(image + (y * p.size_w + left + PLANES_AHEAD * p.x_channel) + j)
+    return [_window_row(image, y, height, left, p.size_w, columns, step or p.step_w) for y in lines]
 
 
 def _window_row(image: Pointer, y: Any, height: Any, start: Any, width: Any, form: Form, step: Any) -> list[Any]:
@@ -77,9 +75,8 @@ def _window_row(image: Pointer, y: Any, height: Any, start: Any, width: Any, for
     with when(y.within(height)):
         reach = (LANES // form.dilation * form.tile + form.taps - 1) * form.dilation
         parts = [load(row + (start + i), (lanes(start) + i).within(splat(width))) for i in range(0, reach, LANES)]
-        for result, value in zip(
-            results, winograd.to_points(form, deinterleave(parts, form.tile, form.points, form.dilation))
-        ):
+        inputs = deinterleave(parts, form.tile, form.points, form.dilation)
+        for result, value in zip(results, winograd.to_points(form, inputs)):
             result.set(value)
     return results
 
@@ -139,9 +136,8 @@ def finish(
                 depth = (b.start_d + d) * p.phases_d + part.phase_d - p.lead_d
                 for h in loop(select(depth.within(p.out_d) & (width > 0), b.count_h, 0)):
                     top = _spread(b.start_h + h, p.tile_h, dilation)
-                    tiles = (
-                        (n * p.pitch_n + d * p.pitch_d + h * p.pitch_h) * widening + c * p.sums_pitch + (start - left)
-                    )
+                    pixel = n * p.pitch_n + d * p.pitch_d + h * p.pitch_h
+                    tiles = pixel * widening + c * p.sums_pitch + (start - left)
                     for i in loop(p.tile_h):
                         row = (top + i * dilation) * p.phases_h + part.phase_h - p.lead_h
                         with when(row.within(p.out_h)):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any, NamedTuple
 
-from cvdnn_layers.kernels.formulas import evaluate, exp, maximum
+from cvdnn_layers.kernels.formulas import builtin, exp, maximum
 from cvdnn_layers.kernels.ir import INT, VECTOR, Pointer, Value, Variable, emit, ints, least, loop, read, select
 from cvdnn_layers.kernels.strided import Tasks
 from cvdnn_layers.kernels.target import LANES
@@ -16,7 +16,6 @@ from cvdnn_layers.kernels.vectors import across, lanes, load, splat, store
 
 _RUN = 4096  # elements that are summed apart, which keeps the rounding error of a long sum small
 _CHAINS = 4  # independent sums, to hide the latency of an addition
-_ROOT = (("input", 0), ("sqrt", 0))
 
 Fold = Callable[..., Any]  # (combine, identity, term) gives the combination of term(x, its index) over the axis
 
@@ -28,23 +27,21 @@ class Extents(NamedTuple):
     epsilon: Any  # the same
 
 
+def _as_floats(indices: Any) -> Any:
+    return Value(emit().sitofp(indices.raw, VECTOR))
+
+
 def _results(statistic: str, fold: Fold, scale: Any, epsilon: Any) -> list[Any]:
     if statistic in ("max", "argmax", "softmax"):
         peak = fold(maximum, -math.inf, lambda x, _: x)
         if statistic == "argmax":
-            return [
-                fold(
-                    least,
-                    math.inf,
-                    lambda x, i: select((x == peak) | (x != x), Value(emit().sitofp(i.raw, VECTOR)), math.inf),
-                )
-            ]
+            return [fold(least, math.inf, lambda x, i: select((x == peak) | (x != x), _as_floats(i), math.inf))]
         return [peak] if statistic == "max" else [peak, 1.0 / fold(operator.add, 0.0, lambda x, _: exp(x - peak))]
     mean = fold(operator.add, 0.0, lambda x, _: x) * scale
     if statistic == "sum":
         return [mean]
     variance = fold(operator.add, 0.0, lambda x, _: (x - mean) * (x - mean)) * scale
-    return [mean, 1.0 / evaluate(_ROOT, [variance + epsilon])]
+    return [mean, 1.0 / builtin("sqrt", variance + epsilon)]
 
 
 def _along_row(row: Pointer, length: Any) -> Fold:
@@ -94,15 +91,11 @@ def statistics(arguments: Value, operands: Value, task: Value, _: Value, statist
     scale, epsilon = (splat(bits).bits_as(VECTOR) for bits in (e.scale, e.epsilon))
     for row in loop(first, stop):
         for column in loop(left, left + width, LANES):
-            mask, source = (
-                lanes() < splat(left + width - column),
-                Pointer(ints(operands)[0]) + (row * e.length * e.inner + column),
-            )
+            count, place = least(left + width - column, LANES), row * e.inner + column
+            mask, source = lanes() < splat(count), Pointer(ints(operands)[0]) + (row * e.length * e.inner + column)
             fold = _along_row(source, e.length) if contiguous else _down_columns(source, e.length, e.inner, mask)
             for i, result in enumerate(_results(statistic, fold, scale, epsilon), 1):
                 if statistic == "argmax":
-                    _store_integers(
-                        ints(ints(operands)[i]) + (row * e.inner + column), result, least(left + width - column, LANES)
-                    )
+                    _store_integers(ints(ints(operands)[i]) + place, result, count)
                 else:
-                    store(Pointer(ints(operands)[i]) + (row * e.inner + column), result, mask)
+                    store(Pointer(ints(operands)[i]) + place, result, mask)
