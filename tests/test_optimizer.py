@@ -174,7 +174,7 @@ def test_a_dropped_net_frees_its_weights_without_the_garbage_collector():
 
 def test_spare_packings_are_dropped_and_made_again(monkeypatch):
     monkeypatch.setattr(packing, "SPARE_BYTES", 0)
-    monkeypatch.setattr(packing, "SPARE_SETS", 0)
+    monkeypatch.setattr(packing, "SPARE_FACTOR", 0)
     tiny, large = randn(1, CHANNELS, 1, 1), randn(1, CHANNELS, 7, 19)  # one pixel needs only the middle tap
     model = build(large, [("convolution", 0, 0)])
     model.graph.input[0].type.tensor_type.ClearField("shape")

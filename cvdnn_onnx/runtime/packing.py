@@ -9,8 +9,9 @@ from itertools import count
 from cvdnn_layers.base import Array
 from cvdnn_layers.lowering import STORED, Buffer, Packed
 
-# Beside each array's latest packing, older ones may take this many bytes, or this many times the latest ones' bytes.
-SPARE_BYTES, SPARE_SETS = 32 << 20, 2
+# Beside each array's latest packing, older ones may take this many bytes, or this many times the weights' own.
+# With less, a speech model would pack again for most sentences, which takes as long as running it.
+SPARE_BYTES, SPARE_FACTOR = 32 << 20, 5
 
 
 @dataclass
@@ -39,8 +40,7 @@ class PackedWeights:
         self._grown, before = False, len(self._entries)
         by_age = sorted(self._entries.items(), key=lambda item: item[1].used)
         latest = {id(entry.source): entry for _, entry in by_age}
-        needed = sum(entry.buffer.array.nbytes for entry in latest.values())
-        room = max(SPARE_BYTES, SPARE_SETS * needed)
+        room = max(SPARE_BYTES, SPARE_FACTOR * sum(entry.source.nbytes for entry in latest.values()))
         for key, entry in reversed(by_age):
             if entry is not latest[id(entry.source)] and (room := room - entry.buffer.array.nbytes) < 0:
                 del self._entries[key]

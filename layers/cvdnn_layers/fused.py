@@ -73,6 +73,10 @@ class Epilogue(NamedTuple):
         """The same, with a bias first added to the head's result."""
         return self.after(_biased, (index, shape))
 
+    def viewed(self, reshape: Callable[[Shape], Shape]) -> Epilogue:
+        """The same, for a head that sees its output in another shape."""
+        return Epilogue(self.expression, tuple([(i, reshape(shape)) for i, shape in self.operands]))
+
 
 def _biased(m: Any, result: Any, bias: Any) -> Any:
     return result + bias
@@ -118,11 +122,11 @@ def _analyse(
     ]
     output, epilogue = _trace(members, len(inputs), *pattern)
     size = list(numbers).__getitem__
-    if epilogue:
-        epilogue = Epilogue(
-            epilogue.expression, tuple([(i, tuple(map(size, shape))) for i, shape in epilogue.operands])
-        )
-    return TensorSpec(tuple(map(size, output.shape)), output.dtype), epilogue
+
+    def restored(shape: Shape) -> Shape:
+        return tuple(map(size, shape))
+
+    return TensorSpec(restored(output.shape), output.dtype), epilogue and epilogue.viewed(restored)
 
 
 @lru_cache(4096)

@@ -86,14 +86,8 @@ class Algorithm:
         forms = [scheme.form for scheme in self.schemes if scheme.form.points > 1]
         phases = math.prod(scheme.phases for scheme in self.schemes)
         tiles, taps = ("x".join(str(form[i]) for form in forms) for i in (0, 1))
-        method = (
-            f"winograd F({tiles}, {taps})"
-            if forms
-            else "gemm"
-            if self.steps <= self.tiles * self.channels
-            else "direct"
-        )
-        return method + (f", {phases} phases" if phases > 1 else "")
+        plain = "gemm" if self.steps <= self.tiles * self.channels else "direct"
+        return (f"winograd F({tiles}, {taps})" if forms else plain) + (f", {phases} phases" if phases > 1 else "")
 
     @cached_property
     def tables(self) -> _Tables:
@@ -154,10 +148,10 @@ class Algorithm:
             for reads in self.tables.reads:
                 rows = part[reads].transpose(2, 3, 0, 4, 1, 5).reshape(groups, count, len(reads) * self.block, -1)
                 tiles = ceil_div(rows.shape[2], self.rows)
-                rows = (
-                    _zero_padded(rows, 2, tiles * self.rows).reshape(groups, count, tiles, self.rows, -1).swapaxes(3, 4)
-                )
-                target[:, :, start : (start := start + rows[0, 0].size)] = rows.reshape(groups, count, -1)
+                rows = _zero_padded(rows, 2, tiles * self.rows).reshape(groups, count, tiles, self.rows, -1)
+                stop = start + rows[0, 0].size
+                target[:, :, start:stop] = rows.swapaxes(3, 4).reshape(groups, count, -1)
+                start = stop
         return packed
 
 

@@ -48,11 +48,7 @@ class CpuBackend:
         head, own, epilogue = parts
         lowering = _LOWERINGS.get(head.type) if head else passes.chain
         data = [spec for i, spec in enumerate(own) if spec and i not in head.value_inputs]
-        if (
-            not lowering
-            or any([spec.dtype != FLOAT32 or 0 in spec.shape for spec in data])
-            or any([0 in y.shape for y in outputs])
-        ):
+        if not lowering or any([x.dtype != FLOAT32 for x in data]) or any([0 in x.shape for x in (*data, *outputs)]):
             return None
         return lowering(Work(head, own, outputs[0], epilogue, len(inputs), self.winograd))
 

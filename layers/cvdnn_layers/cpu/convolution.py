@@ -49,11 +49,8 @@ def convolution(work: Work) -> Lowering | None:
         return None
     if layer.group == x.shape[1] > 1 and not layer.transposed and (depthwise := slide_window(work, "weigh", axes)):
         return depthwise
-    if (
-        layer.group == 1
-        and sum([axis.out > 1 for axis in axes]) < 3
-        and all([_is_one_window(axis, layer.transposed) for axis in axes])
-    ):
+    one_window = all([_is_one_window(axis, layer.transposed) for axis in axes])
+    if one_window and layer.group == 1 and sum([axis.out > 1 for axis in axes]) < 3:
         return _over_the_batch(work)
     axes = padded(axes, 3, UNIT_AXIS)
     ways = [_on_the_grid(work, axes, work.output.shape[1], work.epilogue, work.result)]

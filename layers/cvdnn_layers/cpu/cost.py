@@ -62,9 +62,9 @@ def cycles(algorithm: Algorithm, grid: Sequence[int], box: Sequence[int]) -> flo
     stores = a.rows * (pixels if a.tile.upright else vectors) + 12 * ceil_div(pixels, a.tile.pixels)
     weights, staged = a.blocks * a.steps * a.rows * 4, a.planes * a.channels * n * depth * height * width * 4
     sums = a.tiles * a.rows * vectors * LANES * 4
-    streamed = (weights + staged + sums > CACHE_BYTES * 1.5) * (
-        weights + (staged > CACHE_BYTES * 1.5) * staged * a.blocks
-    )
+    streamed = weights if weights + staged + sums > CACHE_BYTES * 1.5 else 0
+    if staged > CACHE_BYTES * 1.5:
+        streamed += staged * a.blocks
     multiply = a.blocks * (a.steps * step + a.tiles * stores + 300) + streamed / 100
     stage = a.channels * a.planes * n * depth * height * (ceil_div(width, LANES) * 3 + (2 if a.winograd else 8))
     stage += (staged > 3 * CACHE_BYTES) * staged // FAR_BYTES_PER_CYCLE
@@ -81,12 +81,9 @@ def _boxes(a: Algorithm, grid: Sequence[int]) -> Iterator[list[int]]:
     tile, unit = max(a.tile.pixels, LANES), _width_unit(a)
     fitting = CACHE_BYTES // (4 * (a.planes * a.channels + a.tiles * a.rows))
     room = min(max(fitting, tile), MOST_PIXELS)
-    _, halo_d, halo_h, halo_w = 0, *[scheme.halo for scheme in a.schemes]
-    for pixels in (
-        sorted({min(max(fitting, LANES), room), room, room * 2})
-        if a.planes > 1 or halo_d or halo_h or halo_w
-        else (room,)
-    ):
+    halo_d, halo_h, halo_w = halos = [scheme.halo for scheme in a.schemes]
+    pointwise = a.planes == 1 and not any(halos)
+    for pixels in {room} if pointwise else {min(max(fitting, LANES), room), room, room * 2}:
         widths = {
             min(grid[3], max(limit // unit, 1) * unit)
             for limit in (pixels + unit // 2, pixels // (1 + 2 * halo_h + 2 * halo_d))

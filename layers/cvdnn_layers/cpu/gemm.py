@@ -12,12 +12,7 @@ import numpy as np
 from cvdnn_layers.base import FLOAT32, Shape, TensorSpec
 from cvdnn_layers.cpu.algorithm import Algorithm
 from cvdnn_layers.cpu.cost import choose, shared
-from cvdnn_layers.cpu.launch import (
-    Launch,
-    ceil_div,
-    flat,
-    kinds_of,
-)
+from cvdnn_layers.cpu.launch import Launch, ceil_div, flat, kinds_of
 from cvdnn_layers.cpu.schemes import POINTWISE
 from cvdnn_layers.expression import Expression
 from cvdnn_layers.kernels import boxes, staging, tiles
@@ -85,12 +80,10 @@ def launch_product(p: Product, a: Algorithm, target: Sequence[int], pixel_cycles
         a.planes == 1 and all([s.step == 1 and s.halo == s.origin == 0 for s in schemes]) and grid[1:] == list(p.sizes)
     )
     in_place = contiguous and plain and not a.tile.upright and a.blocks * a.tiles <= IN_PLACE_READS
-    block = a.steps * a.rows
-    w_strides = (
-        (*p.w_strides[:2], a.block * p.w_strides[2], *p.w_strides[2:])
-        if p.w_strides
-        else (0, a.blocks * block, block, 0, 0)
-    )
+    if p.w_strides:
+        w_strides = *p.w_strides[:2], a.block * p.w_strides[2], *p.w_strides[2:]
+    else:
+        w_strides = 0, a.blocks * a.steps * a.rows, a.steps * a.rows, 0, 0
     arguments = (
         *_kernels(a, not p.w_strides, p.expression, kinds_of(p.operand_strides)),
         *(p.groups, in_place, *p.x_strides, *w_strides, *p.sizes, *p.outs),

@@ -6,13 +6,7 @@ from typing import Any
 
 from cvdnn_layers.base import Shape
 from cvdnn_layers.cpu.gemm import Product, pointwise, transposition
-from cvdnn_layers.cpu.launch import (
-    Work,
-    indices_of,
-    merge_axes,
-    padded,
-    strides_of,
-)
+from cvdnn_layers.cpu.launch import Work, indices_of, merge_axes, padded, strides_of
 from cvdnn_layers.fused import Epilogue
 from cvdnn_layers.lowering import Lowering, Packed, Step
 

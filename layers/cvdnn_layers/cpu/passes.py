@@ -38,6 +38,10 @@ _COPY = (("input", 1),)
 _NOTHING = np.empty(1, np.float32)
 
 
+def _described(sizes: Sequence[int], views: Sequence[Sequence[int]]) -> list[int]:
+    return padded(sizes, RANK, 1) + flat([padded(own, RANK) for own in views])
+
+
 def _pass(
     shape: Sequence[int], expression: Expression, strides: Sequence[Sequence[int]], offsets: Sequence[int] = ()
 ) -> Launch | None:
@@ -56,15 +60,9 @@ def _pass(
     if max([abs(own[-1]) for own in views]) * LANES >= LONGEST_AXIS:
         return None
     kinds = kinds_of(views)
-    tasks, count, cycles = cut_rows(
-        math.prod(sizes[:-1]), sizes[-1], len(expression) + 2 + 2 * LANES * kinds.count(STRIDED)
-    )
-    arguments = (
-        *tasks,
-        *padded(sizes, RANK, 1),
-        *flat([padded(own, RANK) for own in views]),
-        *(offsets or [0] * len(views)),
-    )
+    vector_cycles = len(expression) + 2 + 2 * LANES * kinds.count(STRIDED)
+    tasks, count, cycles = cut_rows(math.prod(sizes[:-1]), sizes[-1], vector_cycles)
+    arguments = *tasks, *_described(sizes, views), *(offsets or [0] * len(views))
     return Launch.of(elementwise, (expression, kinds), arguments, count, cycles)
 
 
@@ -77,23 +75,16 @@ def _transposition(sizes: list[int], views: Sequence[list[int]], offsets: Sequen
     order = [*range(dense), *range(dense + 1, len(sizes) - 1), len(sizes) - 1, dense]
     (*outer, across, along), *strides = ([own[i] for i in order] for own in (sizes, *views))
     tasks, count, cycles = cut_rows(math.prod(outer) * ceil_div(across, LANES), along, 6 * min(across, LANES))
-    arguments = (
-        *tasks,
-        *padded([*outer, across, along], RANK, 1),
-        *flat([padded(own, RANK) for own in strides]),
-        *offsets,
-    )
+    arguments = *tasks, *_described([*outer, across, along], strides), *offsets
     return Launch.of(transpose, (across * woven,), arguments, count, cycles)
 
 
 def _steps(
     algorithm: str, *steps: tuple[Launch | None, Sequence[int]], temporaries: Sequence[TensorSpec] = ()
 ) -> Lowering | None:
-    return (
-        Lowering(algorithm, [Step(*step) for step in steps], temporaries)
-        if all([launch for launch, _ in steps])
-        else None
-    )
+    if not all([launch for launch, _ in steps]):
+        return None
+    return Lowering(algorithm, [Step(*step) for step in steps], temporaries)
 
 
 def _apply(work: Work, shape: Shape, epilogue: Epilogue) -> tuple[Launch | None, Sequence[int]]:
@@ -188,10 +179,8 @@ def group_normalization(work: Work) -> Lowering | None:
         return own[0], *((groups, own[1] // groups) if own[1] > 1 else (1, 1)), *own[2:]
 
     stored = [(i, grouped((1, work.inputs[i].size, *[1] * (len(shape) - 2)))) for i in (1, 2)]
-    epilogue = work.epilogue._replace(operands=tuple([(i, grouped(own)) for i, own in work.epilogue.operands]))
-    return _two_passes(
-        work._replace(epilogue=epilogue), grouped(shape), 2, len(shape) + 1, "moments", _normalized, *stored
-    )
+    work = work._replace(epilogue=work.epilogue.viewed(grouped))
+    return _two_passes(work, grouped(shape), 2, len(shape) + 1, "moments", _normalized, *stored)
 
 
 def layer_normalization(work: Work) -> Lowering | None:

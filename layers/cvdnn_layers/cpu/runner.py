@@ -44,10 +44,8 @@ class _Workspace:
     def __init__(self, needs: tuple[int, int, int, int]) -> None:
         self.needs = arena_bytes, scratch_bytes, slots, count = needs
         self.arena, self._scratch = _aligned(arena_bytes), _aligned(scratch_bytes * count)
-        self._counters, self.ticks = (
-            np.empty((count + 1) * team.MOST_STEPS, np.int64),
-            array("q", [0] * (team.MOST_STEPS + 1)),
-        )
+        self._counters = np.empty((count + 1) * team.MOST_STEPS, np.int64)
+        self.ticks = array("q", [0] * (team.MOST_STEPS + 1))
         fields = team.Workspace(
             count, address(self._scratch), scratch_bytes, address(self._counters), self.ticks.buffer_info()[0]
         )

@@ -105,9 +105,7 @@ def _resample(work: Work, taps: Sequence[Any], fill: float) -> Lowering | None:
     tasks, count, cycles = cut_rows(
         batch * channels * out_d * out_h, out_w, (down + across + 2) * (1 if windowed else LANES)
     )
-    strides = map_strides(
-        epilogue._replace(operands=tuple((i, tuple(padded(own, 5, 1))) for i, own in epilogue.operands))
-    )
+    strides = map_strides(epilogue.viewed(lambda own: tuple(padded(own, 5, 1))))
     variant = (down, across), windowed, epilogue.expression, kinds_of(strides)
     launch = Launch.of(resample, variant, (*tasks, *tables, *flat(strides)), count, cycles, 0, arrays)
     return Lowering("resample", [Step(launch, (0, work.result, *indices_of(epilogue)))])
