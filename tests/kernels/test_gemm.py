@@ -131,6 +131,12 @@ def test_matmul_broadcasts_its_leading_axes(data):
     check(create("MatMul", {}), randn(*a, rows, depth), randn(*b, depth, columns, seed=1))
 
 
+def test_long_sums_keep_their_precision():
+    check(create("MatMul", {}), abs(randn(3, 500_000)), abs(randn(500_000, 5)))
+    case = Case("Conv", (1, 100_000, 3), (32, 100_000, 2), {})
+    check(case.layer(), *map(abs, case.arrays()), winograd=False)
+
+
 @pytest.mark.parametrize("trans_a", [0, 1])
 @pytest.mark.parametrize("trans_b", [0, 1])
 @pytest.mark.parametrize("c", [None, (), (35,), (11, 1), (11, 35)])

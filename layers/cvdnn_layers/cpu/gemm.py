@@ -22,6 +22,7 @@ from cvdnn_layers.kernels.vectors import MOST_SHUFFLED_STEP
 from cvdnn_layers.lowering import Packed
 
 MOST_INTERLEAVED = 16  # phases along W
+LONG_SUM = 1 << 14  # terms; beyond this, the error of one running sum nears 1e-5
 IN_PLACE_READS = 12  # an input that is read more often is worth staging in aligned, nearby rows
 
 
@@ -47,7 +48,7 @@ def _kernels(a: Algorithm, packed: bool, expression: Expression, kinds: Shape) -
     multiply = (tiles.multiply_upright, rows, pixels) if upright else (tiles.multiply, rows, pixels // LANES, packed)
     return (
         compiled(staging.stage, *forms, along_w.step * (along_w.step <= MOST_SHUFFLED_STEP)).address,
-        compiled(*multiply).address,
+        compiled(*multiply, a.channels * max(taps for _, taps in a.jobs) > LONG_SUM).address,
         compiled(staging.combine, *forms, phases).address if a.combined else 0,
         compiled(staging.finish, along_h.form.dilation, expression, kinds).address,
         *a.fields,

@@ -12,6 +12,7 @@ from cvdnn_layers.kernels.target import LANES
 from cvdnn_layers.kernels.vectors import load, prefetch, splat, store
 
 _WEIGHTS_AHEAD = 512  # floats
+_RUN = 1024  # terms
 
 
 def _jobs(p: Any, weights: Value) -> Iterator[tuple[Job, Pointer]]:
@@ -34,6 +35,20 @@ def _steps(p: Any, b: Any, job: Job, pixel: Any, first: Pointer, stride: Any) ->
             weights.set(weights + 4 * stride)
 
 
+def _in_runs(steps: Iterator[Any], sums: Sequence[Sequence[Variable]]) -> Iterator[Any]:
+    """The same steps, with the sums put aside now and then, which keeps the rounding error of a long sum small."""
+    pairs, count = [(total, Variable(0.0)) for totals in sums for total in totals], Variable(0)
+    for step in steps:
+        yield step
+        count.set(count + 1)
+        with when(count % _RUN == 0):
+            for total, aside in pairs:
+                aside.set(aside + total)
+                total.set(0.0)
+    for total, aside in pairs:
+        total.set(aside + total)
+
+
 def _widths(count: Any, widest: int, narrower: Sequence[int]) -> Iterator[tuple[Any, int]]:
     """Where tiles start, and how wide they are. Each width emits the body once."""
     whole = count // widest * widest
@@ -51,7 +66,9 @@ def _accumulate(sums: Sequence[Sequence[Variable]], scalars: Iterable[Any], vect
             total.set(total + factor * vector)
 
 
-def multiply(problem: Value, box: Value, weights: Value, _: Value, rows: int, vectors: int, packed: bool) -> None:
+def multiply(
+    problem: Value, box: Value, weights: Value, _: Value, rows: int, vectors: int, packed: bool, long: bool
+) -> None:
     """sums[row, pixel] = the sum over taps and channels of weight[row, tap, channel] * staged[tap, channel, pixel].
 
     Packed weights come in the order in which they are used. Others are a strided matrix, and have one tap.
@@ -66,7 +83,8 @@ def multiply(problem: Value, box: Value, weights: Value, _: Value, rows: int, ve
                 # Rows beyond an unpacked matrix repeat its last one.
                 offsets = [r if packed else least(row + r, b.outputs - 1) * p.w_row for r in range(rows)]
                 own, stride = (first + row * job.tap_count * p.channels, rows) if packed else (first, p.w_column)
-                for source, factors in _steps(p, b, job, start * LANES, own, stride):
+                steps = _steps(p, b, job, start * LANES, own, stride)
+                for source, factors in _in_runs(steps, sums) if long else steps:
                     if packed:
                         prefetch(factors + _WEIGHTS_AHEAD)
                     for v in range(0, width * LANES, 16):
@@ -77,14 +95,15 @@ def multiply(problem: Value, box: Value, weights: Value, _: Value, rows: int, ve
                         store(Pointer(b.sums) + ((job.first_row + row + r) * p.sums_pitch + (start + v) * LANES), total)
 
 
-def multiply_upright(problem: Value, box: Value, weights: Value, _: Value, rows: int, pixels: int) -> None:
+def multiply_upright(problem: Value, box: Value, weights: Value, _: Value, rows: int, pixels: int, long: bool) -> None:
     """The same with rows along the vectors, for a map that has too few pixels to fill them."""
     p, b, starts = read(Problem, problem), read(Box, box), range(0, rows, LANES)
     for job, first in _jobs(p, weights):
         for row in loop(0, job.rows, rows):
             for start, width in _widths(b.pixels, pixels, [w for w in (1, 2, 4, 6, 9) if w < pixels]):
                 sums = [[Variable(0.0) for _ in starts] for _ in range(width)]
-                for source, factors in _steps(p, b, job, start, first + row * job.tap_count * p.channels, rows):
+                steps = _steps(p, b, job, start, first + row * job.tap_count * p.channels, rows)
+                for source, factors in _in_runs(steps, sums) if long else steps:
                     for r in range(0, rows, 16):
                         prefetch(factors + (2 * _WEIGHTS_AHEAD + r))
                     _accumulate(sums, (source[i] for i in range(width)), [load(factors + r) for r in starts])
