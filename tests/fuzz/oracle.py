@@ -8,6 +8,7 @@ from kernels.guarded import guarded
 
 TOLERANCE = 1e-4  # of a tensor's largest value
 ROUNDING = 2e-6  # likewise: the noise that shows which results hang on the last bits
+HUGE = 1e34  # Winograd's transforms can take larger values beyond float32
 
 
 def reference(graph, feeds, disturb=lambda array: array):
@@ -81,8 +82,9 @@ def judge(data, feeds):
     convolutions = [node for node in graph.nodes if node.type in ("Convolution", "Deconvolution")]
     if not all(np.isfinite(values.get(node.inputs[1], 0)).all() for node in convolutions):
         return "undefined", ""
-    # Winograd spreads an Inf or NaN in the data over its tile, so we do as the docs advise.
-    if not all(np.isfinite(values.get(node.inputs[0], 0)).all() for node in convolutions):
+    # Winograd spreads an Inf, a NaN or an overflow over its tile, so we do as the docs advise.
+    operands = [values.get(name, 0) for node in convolutions for name in node.inputs[:2]]
+    if not all((np.abs(np.float64(x)) < HUGE).all() for x in operands):
         net.enableWinograd(False)
         runs = [net.forward(feeds, list(graph.outputs)) for _ in range(2)]
     for name, actual in [pair for results in runs for pair in zip(graph.outputs, results, strict=True)]:
