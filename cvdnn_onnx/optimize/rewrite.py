@@ -61,7 +61,8 @@ def _scale(m: _Match) -> Offer:
         return None
     scale, bias, mean, variance = (x.astype(np.float64) for x in stored)
     factor = scale / np.sqrt(variance + m.node.layer.epsilon)
-    return create("Scale", {}), [m.node.inputs[0], factor.astype(FLOAT32), (bias - mean * factor).astype(FLOAT32)]
+    folded = [factor.astype(FLOAT32), (bias - mean * factor).astype(FLOAT32)]
+    return (create("Scale", {}), [m.node.inputs[0], *folded]) if np.isfinite(folded).all() else None
 
 
 def _square(m: _Match) -> Offer:

@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 import cvdnn_layers.ops  # noqa: F401
 from cvdnn_layers.base import create
 from cvdnn_layers.cpu import convolution, cost
+from cvdnn_layers.cpu.schemes import schemes_for
+from cvdnn_layers.geometry import UNIT_AXIS, Axis
 from geometries import Case, cases
 from models import randn
 
@@ -24,12 +26,12 @@ def test_direct_algorithms_match_the_reference(case):
 def forcing(data):
     """Have the planner take any algorithm and any box, whatever they cost."""
 
-    def choose(options, channels, outputs, sizes, winograd, packed=True):
-        found = cost.algorithms(options, channels, outputs, winograd, small=packed)
+    def choose(_, options, channels, outputs, sizes, packed=True):
+        found = cost.algorithms(options, channels, outputs, winograd=True, small=packed)
         box = tuple(data.draw(st.integers(1, size), label="box") for size in sizes)
         return data.draw(st.sampled_from(found[::-1]), label="algorithm"), box, 1e-9
 
-    return mock.patch.object(convolution, "choose", choose)
+    return mock.patch.object(cost.Chooser, "choose", choose)
 
 
 @settings(max_examples=50)
@@ -51,6 +53,18 @@ def upsampling(x, outputs, kernel=4, stride=2, pad=1, **more):
     rank = len(x) - 2
     attributes = {"strides": [stride] * rank, "pads": [pad] * 2 * rank, **more}
     return Case("ConvTranspose", x, (x[1], outputs, *[kernel] * rank), attributes)
+
+
+def test_a_large_layer_is_packed_again_only_for_a_real_gain():
+    options = tuple(schemes_for(axis, False) for axis in (UNIT_AXIS, UNIT_AXIS, Axis(99, 99, 5, 1, 1, 2, 2)))
+
+    def algorithms(chooser, *lengths):
+        return {chooser.choose(options, 192, 384, (1, 1, 1, length))[0] for length in lengths}
+
+    lengths = range(500, 5, -7)
+    afresh = set().union(*(algorithms(cost.Chooser(True), length) for length in lengths))
+    assert len(algorithms(cost.Chooser(True), *lengths)) < len(afresh)
+    assert any(a.winograd for a in algorithms(cost.Chooser(True), 1, 5000))
 
 
 def same_size(x, outputs, kernel=3, dilation=1):

@@ -7,6 +7,7 @@ from typing import Any
 
 from cvdnn_layers.base import FLOAT32, Array, Layer, TensorSpec
 from cvdnn_layers.cpu import convolution, matrices, passes, windows
+from cvdnn_layers.cpu.cost import Chooser
 from cvdnn_layers.cpu.launch import Work
 from cvdnn_layers.cpu.runner import CpuRunner, Workspaces
 from cvdnn_layers.fused import split
@@ -37,7 +38,7 @@ _LOWERINGS: dict[str, Callable[[Work], Lowering | None]] = {
 
 class CpuBackend:
     def __init__(self, winograd: bool = True) -> None:
-        self.winograd, self._workspaces = winograd, Workspaces()
+        self._chooser, self._workspaces = Chooser(winograd), Workspaces()
 
     def lower(self, layer: Layer, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> Lowering | None:
         if (outputs[0].dtype != FLOAT32 and layer.type != "ArgMax") or (len(outputs) > 1 and not layer.strided):
@@ -50,7 +51,7 @@ class CpuBackend:
         data = [spec for i, spec in enumerate(own) if spec and i not in head.value_inputs]
         if not lowering or any([x.dtype != FLOAT32 for x in data]) or any([0 in x.shape for x in (*data, *outputs)]):
             return None
-        return lowering(Work(head, own, outputs[0], epilogue, len(inputs), self.winograd))
+        return lowering(Work(head, own, outputs[0], epilogue, len(inputs), self._chooser))
 
     def copy(self, spec: TensorSpec) -> Any:
         return spec.dtype == FLOAT32 and spec.size and passes.copy(spec) or Host(lambda x: [x], 1)

@@ -11,7 +11,7 @@ import numpy as np
 
 from cvdnn_layers.base import FLOAT32, Array, TensorSpec
 from cvdnn_layers.cpu.algorithm import Algorithm
-from cvdnn_layers.cpu.cost import FAR_BYTES_PER_CYCLE, choose
+from cvdnn_layers.cpu.cost import FAR_BYTES_PER_CYCLE
 from cvdnn_layers.cpu.gemm import Product, launch_product, pointwise, transposition
 from cvdnn_layers.cpu.launch import (
     Launch,
@@ -79,7 +79,10 @@ def _over_the_batch(work: Work) -> Lowering:
     batch, shape = x.shape[0], padded(shape, 3, 1)
     x_strides, w_strides = (0, 0, output.size // batch), (0, 0, x.size // batch, 1)
     launch = pointwise(
-        Product(1, 1, shape, shape, x_strides, w_strides, epilogue.expression, strides), x.size // batch, batch
+        work.chooser,
+        Product(1, 1, shape, shape, x_strides, w_strides, epilogue.expression, strides),
+        x.size // batch,
+        batch,
     )
     image = 1 if work.head.transposed else transposition(1, weights)
     return Lowering("gemm over the batch", [Step(launch, (image, 0, work.result, *indices_of(epilogue)))])
@@ -102,7 +105,7 @@ def _on_the_grid(work: Work, axes: Sequence[Axis], all_outputs: int, epilogue: E
     sizes, outs, kernel, *_ = map(list, zip(*axes))
 
     options = tuple([schemes_for(axis, transposed) for axis in axes])
-    algorithm, box, cycles = choose(options, channels, outputs, (batch, *outs), work.winograd)
+    algorithm, box, cycles = work.chooser.choose(options, channels, outputs, (batch, *outs))
     pixels = math.prod(sizes)
     p = Product(
         batch, groups, sizes, outs, (x.size // batch, channels * pixels, pixels), None, epilogue.expression, strides

@@ -16,6 +16,7 @@ from cvdnn_layers.kernels.target import LANES
 
 MOST_COMBINED = 110  # vectors that the output transform may hold
 MOST_PIXELS = 768
+MANY_WEIGHTS, WORTH_PACKING = 1 << 15, 1.25  # so many are packed anew only for such a speed-up
 EXACT_SIZE = 32  # up to this, a pixel more or less changes how well tiles and vectors fit
 TASKS_EACH = 4  # for each thread, at least
 FEW_OUTPUTS = 2048  # pixels; above this, an upright tile is not worth a thought
@@ -98,21 +99,33 @@ def _boxes(a: Algorithm, grid: Sequence[int]) -> Iterator[list[int]]:
                 yield even(grid, (max(planes // (grid[1] + halo_d), 1), planes - halo_d, grid[2], w), a)
 
 
-def choose(
-    options: tuple[tuple[Scheme, ...], ...],
-    channels: int,
-    outputs: int,
-    sizes: Shape,
-    winograd: bool,
-    packed: bool = True,
-) -> tuple[Algorithm, Shape, float]:
-    """The cheapest way to make an output of (batch, d, h, w), and its cycles for each pixel of the grid.
+Options = tuple[tuple[Scheme, ...], ...]  # for each of D, H and W
 
-    Sizes are rounded up, so that a new one seldom needs a new search. For the algorithm they are rounded
-    further than for the box, since another algorithm means packing the weights again.
+
+class Chooser:
+    """One Net's choices. Sizes are rounded up, so that a new one seldom needs a new search.
+
+    Another algorithm means packing the weights again, and keeping both packings. So sizes are rounded further
+    for the algorithm than for the box, and a large layer stays with one that it has unless a new one pays.
     """
-    algorithm = _best_algorithm(options, channels, outputs, _rounded(sizes, 1), winograd, packed)
-    return algorithm, *_best_box(algorithm, _rounded(sizes, 3))[1:]
+
+    def __init__(self, winograd: bool) -> None:
+        self._winograd = winograd
+        self._chosen: dict[tuple[Options, int, int, bool], dict[Shape, Algorithm]] = {}
+
+    def choose(
+        self, options: Options, channels: int, outputs: int, sizes: Shape, packed: bool = True
+    ) -> tuple[Algorithm, Shape, float]:
+        """The algorithm and the box for an output of (batch, d, h, w), and the cycles for each pixel of the grid."""
+        chosen, rough = self._chosen.setdefault((options, channels, outputs, packed), {}), _rounded(sizes, 1)
+        if rough not in chosen:
+            best = _best_algorithm(options, channels, outputs, rough, self._winograd, packed)
+            if chosen and (weights := best.blocks * best.steps * best.rows) > MANY_WEIGHTS:
+                kept = min(dict.fromkeys(chosen.values()), key=lambda known: _best_box(known, rough)[0])
+                if _best_box(kept, rough)[0] < WORTH_PACKING * _best_box(best, rough)[0] + weights / 2:
+                    best = kept
+            chosen[rough] = best
+        return chosen[rough], *_best_box(chosen[rough], _rounded(sizes, 3))[1:]
 
 
 def _rounded(sizes: Shape, bits: int) -> Shape:
@@ -135,7 +148,7 @@ def _best_box(algorithm: Algorithm, sizes: Shape) -> tuple[float, Shape, float]:
 
 @lru_cache(4096)
 def _best_algorithm(
-    options: tuple[tuple[Scheme, ...], ...], channels: int, outputs: int, sizes: Shape, winograd: bool, packed: bool
+    options: Options, channels: int, outputs: int, sizes: Shape, winograd: bool, packed: bool
 ) -> Algorithm:
     def floor(a: Algorithm) -> float:
         """The least that it can cost, which spares most algorithms the search for a box."""
@@ -151,9 +164,7 @@ def _best_algorithm(
 
 
 @lru_cache(512)
-def algorithms(
-    options: tuple[tuple[Scheme, ...], ...], channels: int, outputs: int, winograd: bool, small: bool
-) -> list[Algorithm]:
+def algorithms(options: Options, channels: int, outputs: int, winograd: bool, small: bool) -> list[Algorithm]:
     def allowed(d: Scheme, h: Scheme, w: Scheme) -> bool:
         points = h.form.points * w.form.points
         if points == 1:

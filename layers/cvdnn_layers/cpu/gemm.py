@@ -11,7 +11,7 @@ import numpy as np
 
 from cvdnn_layers.base import FLOAT32, Shape, TensorSpec
 from cvdnn_layers.cpu.algorithm import Algorithm
-from cvdnn_layers.cpu.cost import choose, shared
+from cvdnn_layers.cpu.cost import Chooser, shared
 from cvdnn_layers.cpu.launch import Launch, ceil_div, flat, kinds_of
 from cvdnn_layers.cpu.schemes import POINTWISE
 from cvdnn_layers.expression import Expression
@@ -97,8 +97,8 @@ def launch_product(p: Product, a: Algorithm, target: Sequence[int], pixel_cycles
     return Launch.of(boxes.convolve, (), arguments, tasks, pixel_cycles * math.prod(grid) * p.groups, 4 * end, a)
 
 
-def pointwise(p: Product, channels: int, outputs: int) -> Launch:
-    return launch_product(p, *choose(((POINTWISE,),) * 3, channels, outputs, (1, *p.outs), False, False))
+def pointwise(chooser: Chooser, p: Product, channels: int, outputs: int) -> Launch:
+    return launch_product(p, *chooser.choose(((POINTWISE,),) * 3, channels, outputs, (1, *p.outs), packed=False))
 
 
 def transposition(index: int, spec: TensorSpec) -> Packed:

@@ -109,7 +109,7 @@ class Work(NamedTuple):
     output: TensorSpec
     epilogue: Epilogue
     result: int  # the index of the first output among a step's operands
-    winograd: bool
+    chooser: Any  # the Net's cost.Chooser
 
     @property
     def given(self) -> Sequence[Any]:

@@ -31,7 +31,9 @@ def _matrices(
     p = Product(
         batch, groups, shape, shape, (*found[0][:2], columns), (*found[1], a_strides[1]), epilogue.expression, strides
     )
-    return Lowering("gemm", [Step(pointwise(p, depth, rows), (image, 0, work.result, *indices_of(epilogue)))])
+    return Lowering(
+        "gemm", [Step(pointwise(work.chooser, p, depth, rows), (image, 0, work.result, *indices_of(epilogue)))]
+    )
 
 
 def matmul(work: Work) -> Lowering | None:
