@@ -13,21 +13,15 @@ from onnx.backend import base
 from cvdnn_layers.base import error
 from cvdnn_onnx.importer import Source, import_graph, load_model
 from cvdnn_onnx.net import Net
-from cvdnn_onnx.net.devices import CONSTANTS, getAvailableTargets
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
-_CUDA = CONSTANTS["DNN_BACKEND_CUDA"]
-
 
 class _Prepared(base.BackendRep):
-    def __init__(self, model: Source, device: str) -> None:
+    def __init__(self, model: Source) -> None:
         graph = import_graph(load_model(model))
         self.net, self._inputs, self._outputs = Net(graph), list(graph.inputs), list(graph.outputs)
         self._results = base.namedtupledict("Outputs", self._outputs)
-        if device.startswith("CUDA"):
-            self.net.setPreferableBackend(_CUDA)
-            self.net.setPreferableTarget(CONSTANTS["DNN_TARGET_CUDA"])
 
     def run(self, inputs: Any, **_: Any) -> tuple[Any, ...]:
         """Takes one array, a list in the model's order or a dict. The results go by position or by name."""
@@ -40,13 +34,13 @@ class _Prepared(base.BackendRep):
 
 
 def supports_device(device: str) -> bool:
-    return device in ("CPU", "CPU:0") or (device in ("CUDA", "CUDA:0") and len(getAvailableTargets(_CUDA)) > 0)
+    return device in ("CPU", "CPU:0")
 
 
 def prepare(model: Source, device: str = "CPU", **_: Any) -> base.BackendRep:
     if not supports_device(device):
-        raise error(f"the device {device!r} is not available: use 'CPU' or, with CuPy and a GPU, 'CUDA'")
-    return _Prepared(model, device)
+        raise error(f"the device {device!r} is not available: use 'CPU'")
+    return _Prepared(model)
 
 
 def is_compatible(model: Source, device: str = "CPU", **_: Any) -> bool:

@@ -22,7 +22,6 @@ MOST_PROGRAMS = 8
 class Settings:
     fusion: bool = True
     winograd: bool = True
-    cuda: bool = False
 
 
 class Engine:

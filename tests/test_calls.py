@@ -204,15 +204,14 @@ def test_settings_leave_the_result_alone(net):
 @pytest.mark.parametrize(
     "backend, target, cause",
     [
-        (dnn.DNN_BACKEND_CUDA, dnn.DNN_TARGET_CUDA, r'pip install "\.\[cuda12\]"'),
+        (dnn.DNN_BACKEND_CUDA, dnn.DNN_TARGET_CUDA, "no GPU back end"),
         (dnn.DNN_BACKEND_CUDA, dnn.DNN_TARGET_CUDA_FP16, "CUDA is not available"),
-        (dnn.DNN_BACKEND_CUDA, dnn.DNN_TARGET_CPU, "needs both"),
+        (dnn.DNN_BACKEND_CUDA, dnn.DNN_TARGET_CPU, "CUDA is not available"),
         (dnn.DNN_BACKEND_OPENCV, dnn.DNN_TARGET_OPENCL, "OPENCL"),
         (dnn.DNN_BACKEND_INFERENCE_ENGINE, dnn.DNN_TARGET_MYRIAD, "INFERENCE_ENGINE"),
     ],
 )
-def test_a_missing_device_warns_once_and_runs_on_the_cpu(net, monkeypatch, backend, target, cause):
-    monkeypatch.setitem(sys.modules, "cupy", None)
+def test_a_missing_device_warns_once_and_runs_on_the_cpu(net, backend, target, cause):
     with pytest.warns(UserWarning, match=cause) as caught:
         warnings.simplefilter("always")
         for _ in range(2):

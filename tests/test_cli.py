@@ -177,9 +177,9 @@ def test_a_padded_convolution_is_charged_for_its_group(cli):
     assert (net.getPerfProfile()[1] > 0).tolist() == [False, True]
 
 
-def test_target_cuda_runs_on_a_gpu_or_warns_once(cli):
+def test_target_cuda_warns_once_and_runs_on_the_cpu(cli):
     status, _, err = cli("demo", "--target", "cuda")
-    assert status == 0 and err.count("warning: CUDA") == (not len(dnn.getAvailableTargets(dnn.DNN_BACKEND_CUDA)))
+    assert status == 0 and err.count("warning: CUDA") == 1
 
 
 def test_run_reads_every_kind_of_tensor_file(cli):

@@ -195,3 +195,9 @@ def test_the_number_of_threads_does_not_change_a_bit(threads, count):
     threads(count)
     for _ in range(5):
         np.testing.assert_array_equal(net.forward(x), alone)
+
+
+def test_a_batch_norm_with_an_infinite_scale_is_left_as_it_is():
+    x, stored = randn(1, CHANNELS, 2, 2), STORED | {"infinite": np.full(CHANNELS, np.inf, np.float32)}
+    node = helper.make_node("BatchNormalization", ["x", "infinite", "shift", "shift", "gain"], ["y"])
+    assert np.isinf(dnn.readNetFromONNX(graph_model([node], {"x": x}, stored)).forward(x)).all()

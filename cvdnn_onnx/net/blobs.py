@@ -32,11 +32,6 @@ def convert(what: str, value: Any, dtype: np.dtype | None = None) -> Array:
     return result
 
 
-def on_device(blob: Any) -> bool:
-    cuda, cuda_managed = 2, 13  # DLPack's device types
-    return hasattr(blob, "__dlpack_device__") and blob.__dlpack_device__()[0] in (cuda, cuda_managed)
-
-
 class Port:
     """One input of a model. Its declared rank and channel count bind; the other sizes are hints."""
 

@@ -12,7 +12,7 @@ from cvdnn_layers.base import Array, error
 from cvdnn_onnx.engine import Engine, Settings
 from cvdnn_onnx.graph import Declared, Graph
 from cvdnn_onnx.net import devices, pickling
-from cvdnn_onnx.net.blobs import Port, convert, on_device
+from cvdnn_onnx.net.blobs import Port, convert
 from cvdnn_onnx.net.inspection import Inspection, as_shape
 from cvdnn_onnx.net.names import listing
 from cvdnn_onnx.runtime.program import Trace
@@ -53,9 +53,9 @@ class Net(Inspection):
         """Keep a copy of `(blob - mean) * scalefactor`: for this thread, and for any thread that has set none."""
         name = name or self._first_input
         port = self._port(name)
-        exact = port.dtype.kind in "biu" and not on_device(blob)  # only the result need fit an integer input
-        blob = port.normalize(convert(port.label, blob) if exact else self._take(port, blob), scalefactor, mean)
-        self._thread.inputs[name] = self._latest_inputs[name] = self._take(port, blob).copy()
+        exact = port.dtype.kind in "biu"  # only the result need fit an integer input
+        blob = port.normalize(convert(port.label, blob) if exact else port.take(blob), scalefactor, mean)
+        self._thread.inputs[name] = self._latest_inputs[name] = port.take(blob).copy()
 
     def setInputShape(self, inputName: str, shape: Sequence[int]) -> None:
         """Declare an input's shape anew. No forward pass needs this: each takes its sizes from its blobs."""
@@ -100,10 +100,9 @@ class Net(Inspection):
         except (KeyError, TypeError):
             many = many or getattr(outputs, "ndim", 0) > 0
             tensors = self._resolve(tuple(outputs) if many else outputs)
-        ports, feeds, cuda = self._ports, {}, engine.settings.cuda
+        ports, feeds = self._ports, {}
         for name in given:
-            port = ports.get(name) or self._port(name)
-            feeds[name] = self._take(port, given[name]) if cuda else port.take(given[name])
+            feeds[name] = (ports.get(name) or self._port(name)).take(given[name])
         program = engine.program(tensors)
         if len(feeds) < len(ports) and (unset := [name for name in program.graph.inputs if name not in feeds]):
             raise error(
@@ -122,8 +121,6 @@ class Net(Inspection):
         except MemoryError as fault:
             raise error(f"the forward pass is within the limits, but ran out of memory: {fault}") from fault
         self._thread.trace = trace
-        if cuda and not any(map(on_device, feeds.values())):
-            results = [engine.backend.to_host(y) for y in results]
         if not many:
             return results[0]
         if len(results) == 1:
@@ -145,7 +142,7 @@ class Net(Inspection):
             tensors = self._graph.outputs[:1] if asked in (None, "") else (self._names.tensor(asked),)
         # Scripts set the two one after the other, so half a wish shows only now.
         if (self._backend == "CUDA") != self._target.startswith("CUDA") and self._backend != "DEFAULT":
-            self._warn("CUDA needs both DNN_BACKEND_CUDA and DNN_TARGET_CUDA")
+            self._warn(devices.NO_CUDA)
         if len(self._requests) < MOST_REQUESTS:
             self._requests[asked] = tensors
         return tensors
@@ -154,13 +151,6 @@ class Net(Inspection):
         if not isinstance(name, str) or name not in self._ports:
             raise error(f"there is no input {name!r}; the inputs are {listing(self._ports)}")
         return self._ports[name]
-
-    def _take(self, port: Port, blob: Any) -> Any:
-        if not (self._engine.settings.cuda and on_device(blob)):
-            return port.take(blob)
-        blob = self._engine.backend.adopt(blob, port.dtype)  # type: ignore[attr-defined]
-        port.check(blob.shape)
-        return blob
 
     def enableFusion(self, fusion: bool) -> None:
         self._configure(fusion=bool(fusion))
@@ -175,10 +165,8 @@ class Net(Inspection):
         self._prefer(self._backend, devices.named("TARGET", devices.TARGETS, targetId))
 
     def _prefer(self, backend: str, target: str) -> None:
-        cuda, complaint = devices.choose(backend, target)
         self._backend, self._target, self._requests = backend, target, {}
-        self._configure(cuda=cuda)
-        if complaint:
+        if complaint := devices.complaint(backend, target):
             self._warn(complaint)
 
     def _configure(self, **changes: bool) -> None:
@@ -197,7 +185,7 @@ class Net(Inspection):
     def __setstate__(self, state: dict[str, Any]) -> None:
         graph, settings, backend, target = pickling.restore(state)
         self._start(graph, settings)
-        self._prefer(backend, target)  # this machine may lack the GPU that the other had
+        self._prefer(backend, target)
 
 
 def _are_names(value: Any) -> bool:

@@ -16,6 +16,7 @@ CONSTANTS = {
     for prefix, names in [("DNN_BACKEND", BACKENDS), ("DNN_TARGET", TARGETS), ("ENGINE", ["AUTO", "OPENCV", "ORT"])]
     for value, name in enumerate(names)
 }
+NO_CUDA = "CUDA is not available (this release has no GPU back end)"
 
 
 def named(kind: str, names: list[str], value: Any) -> str:
@@ -24,22 +25,16 @@ def named(kind: str, names: list[str], value: Any) -> str:
     return names[int(value)]
 
 
-def choose(backend: str, target: str) -> tuple[bool, str | None]:
-    """Whether to run on CUDA, and why the wish cannot be met, if it cannot."""
+def complaint(backend: str, target: str) -> str | None:
+    """Why this wish cannot be met, if it cannot. Half a wish for CUDA may yet be completed or taken back."""
     if backend not in ("DEFAULT", "OPENCV", "CUDA"):
-        return False, f"DNN_BACKEND_{backend} is not available"
-    if target.startswith("CUDA") and backend != "OPENCV":
-        from cvdnn_layers.cuda import unavailable
-
-        if not (reason := unavailable()):
-            return True, None
-        remedy = "" if "pip install" in reason else '; it needs a GPU and pip install ".[cuda12]"'
-        return False, f"CUDA is not available ({reason}{remedy})"
-    return False, None if target.startswith(("CPU", "CUDA")) else f"DNN_TARGET_{target} is not available"
+        return f"DNN_BACKEND_{backend} is not available"
+    if target.startswith("CUDA"):
+        return None if backend == "OPENCV" else NO_CUDA
+    return None if target.startswith("CPU") else f"DNN_TARGET_{target} is not available"
 
 
 def getAvailableTargets(be: int) -> Array:
-    """The targets that this backend can run on here."""
-    backend = named("BACKEND", BACKENDS, be)
-    target = "CUDA" if backend == "CUDA" else "CPU"
-    return np.array([] if choose(backend, target)[1] else [TARGETS.index(target)], np.int32)
+    """The targets that this backend can run on."""
+    ours = named("BACKEND", BACKENDS, be) in ("DEFAULT", "OPENCV")
+    return np.array([TARGETS.index("CPU")] if ours else [], np.int32)

@@ -36,7 +36,7 @@ class Program:
     def __init__(
         self, graph: Graph, decider: Decider, packed: PackedWeights, compile_branch: Callable[[Graph], Program]
     ) -> None:
-        self.graph, self._to_host = graph, decider.backend.to_host
+        self.graph = graph
         self._compile_branch = lru_cache(None)(compile_branch)
         self._stages = [
             (work, _Plans(Planner(work, graph, decider, packed)) if isinstance(work, Segment) else None, spent)
@@ -61,9 +61,11 @@ class Program:
         return [tensors[name] for name in self.graph.outputs]
 
     def _run_alone(self, node: Node, tensors: Mapping[str, Any], trace: Trace) -> list[Any]:
-        inputs = [self.graph.constants.get(name, tensors.get(name)) if name else None for name in node.inputs]
+        inputs: list[Any] = [
+            self.graph.constants.get(name, tensors.get(name)) if name else None for name in node.inputs
+        ]
         if node.branches:
-            condition = self._to_host(inputs[0])
+            condition = inputs[0]
             if condition.size != 1:
                 raise error(f"{node.label}: the condition has shape {condition.shape}, but must be a single value")
             branch = node.branches[0 if condition.item() else 1]
@@ -75,9 +77,7 @@ class Program:
                 for i, (name, y) in enumerate(zip(branch.outputs, results))
             ]
         start = time.perf_counter()
-        results = [
-            np.array(y, order="C") for y in node.evaluate([x if x is None else self._to_host(x) for x in inputs])
-        ]
+        results = [np.array(y, order="C") for y in node.evaluate(inputs)]
         seconds = [time.perf_counter() - start]
         trace.append((Schedule([Call(node, "numpy", None, (), ())], 0, ()), lambda: seconds))
         return results
@@ -93,10 +93,7 @@ class _Plans:
 
     def get(self, inputs: Sequence[Any]) -> tuple[Schedule, Runner]:
         key = tuple(
-            [
-                (x.shape, x.dtype, self._backend.to_host(x).tobytes() if by_value else None)
-                for x, by_value in zip(inputs, self._by_value)
-            ]
+            [(x.shape, x.dtype, x.tobytes() if by_value else None) for x, by_value in zip(inputs, self._by_value)]
         )
         return self._plans.get(key) or self._plan(key)
 

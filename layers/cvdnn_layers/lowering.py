@@ -86,6 +86,3 @@ class Backend(Protocol):
         """The kernel that copies its first operand to its second."""
 
     def link(self, schedule: Schedule) -> Runner: ...
-
-    def to_host(self, array: Any) -> Array:
-        """A runner's input or output as a NumPy array."""

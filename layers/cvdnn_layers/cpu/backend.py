@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cvdnn_layers.base import FLOAT32, Array, Layer, TensorSpec
+from cvdnn_layers.base import FLOAT32, Layer, TensorSpec
 from cvdnn_layers.cpu import convolution, matrices, passes, windows
 from cvdnn_layers.cpu.cost import Chooser
 from cvdnn_layers.cpu.launch import Work
@@ -58,6 +58,3 @@ class CpuBackend:
 
     def link(self, schedule: Schedule) -> CpuRunner:
         return CpuRunner(schedule, self._workspaces)
-
-    def to_host(self, array: Any) -> Array:
-        return array

@@ -60,7 +60,7 @@ def cycles(algorithm: Algorithm, grid: Sequence[int], box: Sequence[int]) -> flo
     depth, height, width = d + along_d.halo, h + along_h.halo, w + along_w.halo
     pixels = (((n - 1) * depth + d - 1) * height + h - 1) * width + w
     vectors, step = ceil_div(pixels, LANES), a.tile.cycles(pixels)
-    stores = a.rows * (pixels if a.tile.upright else vectors) + 12 * ceil_div(pixels, a.tile.pixels)
+    stores = a.rows * (pixels if a.tile.upright else vectors) + 20 * ceil_div(pixels, a.tile.pixels)
     weights, staged = a.blocks * a.steps * a.rows * 4, a.planes * a.channels * n * depth * height * width * 4
     sums = a.tiles * a.rows * vectors * LANES * 4
     streamed = weights if weights + staged + sums > CACHE_BYTES * 1.5 else 0
@@ -71,7 +71,9 @@ def cycles(algorithm: Algorithm, grid: Sequence[int], box: Sequence[int]) -> flo
     stage += (staged > 3 * CACHE_BYTES) * staged // FAR_BYTES_PER_CYCLE
     rows_out = n * d * h * along_d.phases * along_h.phases * along_h.form.tile
     finish = rows_out * (ceil_div(w * along_w.phases * along_w.form.tile, LANES) * 2 + 10)
-    combine = a.combined * (a.products * vectors * 2 + 60 * along_d.phases * along_h.phases)
+    woven = along_w.phases * along_w.form.tile
+    shuffles = along_d.phases * along_h.phases * along_h.form.tile * woven * math.log2(woven) / 2
+    combine = a.combined * ((a.products * 2 + shuffles) * vectors + 60 * along_d.phases * along_h.phases)
     boxes = math.prod(map(ceil_div, grid, box))
     share = (1 + math.prod(grid) / (boxes * n * d * h * w)) / 2  # the last boxes are smaller
     return boxes * share * (multiply + stage + a.outputs * (finish + combine)) + weights / FAR_BYTES_PER_CYCLE

@@ -26,8 +26,9 @@ _SLOTS = len(team.Workspace._fields)
 
 
 def _address(tensor: Array) -> int:
+    """Thrice as fast as `address`, which a tiny layer feels."""
     try:
-        return addressof(c_char.from_buffer(tensor.data))  # thrice as fast, and a tiny layer feels it
+        return addressof(c_char.from_buffer(tensor))  # type: ignore[arg-type]
     except (TypeError, ValueError):  # read-only, empty, or of a type that has no buffer format
         return address(tensor)
 
