@@ -102,7 +102,7 @@ def chart(panels: dict[str, dict[int, list[Result]]], path: Path) -> None:
         axes.minorticks_off()
         axes.axvline(1, color="black", linewidth=1)
         axes.invert_yaxis()
-        axes.legend(loc="best")
+        axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.1), ncols=2, frameon=False)
     figure.savefig(path)
 
 
