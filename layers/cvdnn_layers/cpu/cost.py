@@ -67,7 +67,8 @@ def cycles(algorithm: Algorithm, grid: Sequence[int], box: Sequence[int]) -> flo
     if staged > CACHE_BYTES * 1.5:
         streamed += staged * a.blocks
     multiply = a.blocks * (a.steps * step + a.tiles * stores + 300) + streamed / 100
-    stage = a.channels * a.planes * n * depth * height * (ceil_div(width, LANES) * 3 + (2 if a.winograd else 8))
+    row_cycles = ceil_div(width, LANES) * 5 if a.winograd else ceil_div(width, LANES) * 3 + 8
+    stage = a.channels * a.planes * n * depth * height * row_cycles
     stage += (staged > 3 * CACHE_BYTES) * staged // FAR_BYTES_PER_CYCLE
     rows_out = n * d * h * along_d.phases * along_h.phases * along_h.form.tile
     finish = rows_out * (ceil_div(w * along_w.phases * along_w.form.tile, LANES) * 2 + 10)
