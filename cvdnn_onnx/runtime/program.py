@@ -45,16 +45,17 @@ class Program:
 
     def run(self, feeds: Mapping[str, Any], trace: Trace) -> list[Any]:
         """The graph's outputs, fresh, from C-contiguous feeds of the declared types."""
+        if len(self._stages) == 1:  # the usual case, and a tiny layer feels the bookkeeping below
+            work, plans, _ = self._stages[0]
+            if plans and work.outputs == self.graph.outputs:
+                return plans.run([feeds[name] for name in work.inputs], trace)
         tensors = dict(feeds)
         for work, plans, spent in self._stages:
             if plans is None:
                 assert isinstance(work, Node)
                 results = self._run_alone(work, tensors, trace)
             else:
-                inputs = [tensors[name] for name in work.inputs]
-                schedule, runner = plans.get(inputs)
-                results, seconds = runner(inputs)
-                trace.append((schedule, seconds))
+                results = plans.run([tensors[name] for name in work.inputs], trace)
             tensors.update(zip(work.outputs, results))
             for name in spent:
                 tensors.pop(name, None)
@@ -91,11 +92,14 @@ class _Plans:
         self._by_value = [name in planner.segment.by_value for name in planner.segment.inputs]
         self._plans: dict[Hashable, tuple[Schedule, Runner]] = {}
 
-    def get(self, inputs: Sequence[Any]) -> tuple[Schedule, Runner]:
-        key = tuple(
-            [(x.shape, x.dtype, x.tobytes() if by_value else None) for x, by_value in zip(inputs, self._by_value)]
-        )
-        return self._plans.get(key) or self._plan(key)
+    def run(self, inputs: Sequence[Any], trace: Trace) -> list[Any]:
+        key: tuple[Any, ...] = ()
+        for index, x in enumerate(inputs):
+            key += ((x.shape, x.dtype, x.tobytes() if self._by_value[index] else None),)
+        schedule, runner = self._plans.get(key) or self._plan(key)
+        results, seconds = runner(inputs)
+        trace.append((schedule, seconds))
+        return results
 
     def _plan(self, key: tuple[Any, ...]) -> tuple[Schedule, Runner]:
         specs = [

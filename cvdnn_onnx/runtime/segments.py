@@ -74,4 +74,4 @@ def _segment(graph: Graph, nodes: Sequence[Node], outputs: Sequence[str]) -> Seg
     inside = {"", *(name for node in nodes for name in node.outputs)}
     read = dict.fromkeys([*(name for node in nodes for name in node.inputs), *outputs])
     inputs = [name for name in read if name not in inside and name not in graph.constants]
-    return Segment(nodes, inputs, list(dict.fromkeys(outputs)), frozenset(by_value))
+    return Segment(nodes, inputs, tuple(dict.fromkeys(outputs)), frozenset(by_value))
