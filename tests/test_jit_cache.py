@@ -1,16 +1,21 @@
 """The kernels' cache on disk, seen from new processes that run a copy of the installed packages."""
 
+import ctypes
 import os
 import platform
 import shutil
+import struct
 import subprocess
 import sys
 from pathlib import Path
 
+import llvmlite
+import numpy as np
 import pytest
 
 import cvdnn_layers
 import cvdnn_onnx
+from cvdnn_layers.kernels import compiler, elf, ir, jit
 from models import node_model, randn
 
 SCRIPT = """
@@ -25,11 +30,14 @@ for op in sys.argv[1:]:
     assert (cvdnn_onnx.readNetFromONNX(op + ".onnx").forward(x) == expected).all(), op
 """
 OPS = ["Relu", "Neg", "Abs"]  # variants of one kernel
+WITHOUT_THE_COMPILER = "import sys; sys.modules['numba.core'] = sys.modules['llvmlite.binding'] = None"
+PLAINEST_X86 = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": "+sse2"}
+on_x86_linux = pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="needs x86 Linux")
 
 
-def start(install, *ops, **variables):
+def start(install, *ops, first="", **variables):
     environment = {key: value for key, value in os.environ.items() if not key.startswith("NUMBA_")} | variables
-    command = [sys.executable, "-c", SCRIPT, *(ops or OPS[:1])]
+    command = [sys.executable, "-c", first + SCRIPT, *(ops or OPS[:1])]
     return subprocess.Popen(command, cwd=install, env=environment, stdout=subprocess.PIPE, text=True)
 
 
@@ -46,7 +54,7 @@ def filled(tmp_path_factory):
     folder = tmp_path_factory.mktemp("installed")
     for package in cvdnn_onnx, cvdnn_layers:
         source = Path(package.__file__).parent
-        shutil.copytree(source, folder / source.name, ignore=shutil.ignore_patterns("*.nb?"))
+        shutil.copytree(source, folder / source.name, ignore=shutil.ignore_patterns("*.jit"))
     for op in OPS:
         (folder / f"{op}.onnx").write_bytes(node_model(op, randn(4096)).SerializeToString())
     racers = [start(folder, *OPS[i:], *OPS[:i]) for i in range(len(OPS))]
@@ -69,16 +77,67 @@ def test_an_upgrade_of_a_helpers_source_compiles_anew(install):
     assert compiled(start(install))
 
 
-def test_a_damaged_entry_compiles_anew(install):
-    for entry in install.rglob("*.nbc"):
-        entry.write_bytes(entry.read_bytes()[:100])
+def test_an_upgrade_of_the_compiler_compiles_anew(install):
+    shutil.copytree(Path(llvmlite.__file__).parent, install / "llvmlite", copy_function=os.symlink)
+    text = (version := install / "llvmlite/_version.py").read_text()
+    version.unlink()
+    version.write_text(text + "# a new release\n")
     assert compiled(start(install))
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:100], lambda data: data[:-9] + bytes([data[-9] ^ 1]) + data[-8:]], ids=["cut", "bit"]
+)
+def test_a_damaged_entry_compiles_anew(install, damage):
+    for entry in install.rglob("*.jit"):
+        entry.write_bytes(damage(entry.read_bytes()))
+    assert {"lead", "serve"} < set(compiled(start(install)))
+    assert compiled(start(install)) == []
+
+
+@on_x86_linux
+def test_a_warm_start_needs_neither_numba_nor_llvm(install):
+    assert compiled(start(install, *OPS, first=WITHOUT_THE_COMPILER)) == []
+
+
+def test_numba_loads_what_our_loader_declines(install):
+    declining = "from cvdnn_layers.kernels import elf; elf.load = lambda name, code: None"
+    assert compiled(start(install, *OPS, first=declining)) == []
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the other CPU is the plainest x86")
 def test_two_kinds_of_cpu_share_a_folder(install):
-    assert compiled(start(install, NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES="+sse2"))
+    assert compiled(start(install, **PLAINEST_X86))
+    assert compiled(start(install, **PLAINEST_X86)) == []
     assert compiled(start(install)) == []
+
+
+@on_x86_linux
+def test_a_cache_from_another_cpu_is_not_run(install):
+    another_cpu = """
+import builtins, io, llvmlite.binding as llvm
+llvm.get_host_cpu_name = lambda: "x86-64"
+builtins.open = lambda file, *args, **options: (
+    io.StringIO("model: 1\\nflags: sse2\\n") if file == "/proc/cpuinfo" else io.open(file, *args, **options)
+)"""
+    assert {"lead", "serve"} < set(compiled(start(install, first=another_cpu)))
+
+
+@on_x86_linux
+def test_code_for_a_cpu_that_the_program_chose_is_not_kept_as_this_ones(install):
+    next(install.rglob("lead_*.jit")).unlink()
+    assert compiled(start(install, first="import numba; numba.config.CPU_NAME = 'x86-64'")) == ["lead"]
+    assert not any(install.rglob("lead_*.jit"))
+
+
+def test_a_chosen_folder_is_the_only_one_used(install, tmp_path):
+    assert compiled(start(install, NUMBA_CACHE_DIR=str(tmp_path / "chosen")))
+    assert any((tmp_path / "chosen").rglob("*.jit"))
+
+
+def test_a_read_only_cache_is_read(install, tmp_path):
+    read_only = "import tempfile; tempfile.TemporaryFile = lambda dir: open(dir, 'w')"
+    assert compiled(start(install, first=read_only, XDG_CACHE_HOME=str(tmp_path))) == []
 
 
 def test_nowhere_to_write(install):
@@ -86,4 +145,40 @@ def test_nowhere_to_write(install):
     shutil.rmtree(blocked := install / "cvdnn_layers/kernels/__pycache__")
     blocked.touch()
     assert compiled(start(install, HOME=str(blocked), XDG_CACHE_HOME=str(blocked)))
-    assert not any(install.rglob("*.nb?"))
+    assert not any(install.rglob("*.jit"))
+
+
+def clear(address, count, *_):
+    ir.intrinsic("memset", ir.INT, address.raw, ir.INT32(0), count.raw)
+
+
+@pytest.fixture(scope="module")
+def code():
+    """The object file of a kernel that calls the C library."""
+    _, (_, _, (code, _)) = compiler.build("clear", lambda module: ir.define(module, "clear", clear, ()))
+    return code
+
+
+@on_x86_linux
+def test_loaded_code_runs_and_is_not_writable(code):
+    address, data = elf.load("clear", code), np.full(4, 7, np.uint8)
+    jit.Compiled(address).ctypes(data.ctypes.data, 3, 0, 0)
+    assert data.tolist() == [0, 0, 0, 7]
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        first, stop = (int(bound, 16) for bound in line.split()[0].split("-"))
+        assert line.split()[1] == "r-xp" or not first <= address < stop
+
+
+@on_x86_linux
+def test_the_loader_declines_what_it_does_not_know(code):
+    assert elf.load("clear", code[:18] + struct.pack("<H", 183) + code[20:]) is None  # for ARM
+    assert elf.load("clear", code.replace(b"memset", b"absent")) is None
+    table = struct.unpack_from("<Q", code, 40)[0]
+    first = next(offset for kind, offset in struct.iter_unpack("<4xI16xQ32x", code[table:]) if kind == 4)
+    assert elf.load("clear", code[: first + 8] + b"\x02" + code[first + 9 :]) is None  # a relative relocation
+
+
+@on_x86_linux
+def test_the_loader_declines_where_executable_memory_is_refused(code, monkeypatch):
+    monkeypatch.setattr(ctypes.CDLL, "mprotect", lambda *_: -1, raising=False)
+    assert elf.load("clear", code) is None

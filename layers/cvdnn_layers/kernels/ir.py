@@ -13,7 +13,6 @@ from functools import reduce
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils
 
 from cvdnn_layers.kernels.target import LANES
 
@@ -109,7 +108,7 @@ class Variable(Value):
 
     def __init__(self, initial: Any) -> None:
         self.kind = initial.kind if isinstance(initial, Value) else VECTOR if isinstance(initial, float) else INT
-        self._slot = cgutils.alloca_once(emit(), self.kind)
+        self._slot = stack(1, self.kind).raw
         self.set(initial)
 
     @property
@@ -148,7 +147,8 @@ def ints(address: Any) -> Pointer:
 
 
 def stack(count: int, element: Any = INT) -> Pointer:
-    return Pointer(cgutils.alloca_once(emit(), element, size=count), element)
+    with emit().goto_entry_block():  # or a loop would take more of the stack on each turn
+        return Pointer(emit().alloca(element, count), element)
 
 
 def read(record: Any, address: Any) -> Any:
@@ -171,7 +171,8 @@ def call(address: Any, *arguments: Any) -> None:
 
 
 def intrinsic(name: str, result: Any, *arguments: Any) -> Any:
-    function = cgutils.get_or_insert_function(emit().module, ir.FunctionType(result, [x.type for x in arguments]), name)
+    module, kind = emit().module, ir.FunctionType(result, [x.type for x in arguments])
+    function = module.globals.get(name) or ir.Function(module, kind, name)
     return Value(emit().call(function, arguments))
 
 

@@ -1,71 +1,38 @@
-"""Compiling a kernel variant, and keeping it on disk. This is the only place that touches Numba's cache."""
+"""A kernel variant as machine code: from the cache if it is there, and else compiled and put there."""
 
 from __future__ import annotations
 
-import contextlib
-import hashlib
 from collections.abc import Callable
+from ctypes import CFUNCTYPE, c_int64
 from functools import cache
-from pathlib import Path
-from typing import Any
-
-from numba import types
-from numba.core.caching import FunctionCache
-from numba.core.ccallback import CFunc
-from numba.extending import intrinsic
+from typing import Any, NamedTuple
 
 from cvdnn_layers import compiling
-from cvdnn_layers.kernels import ir, target
-
-# Numba looks only at the file of the function that it caches, so a variant's name carries all of the sources.
-_SOURCES = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))).digest()
-_VARIANTS: dict[str, tuple[Callable[..., None], tuple[Any, ...]]] = {}
+from cvdnn_layers.kernels import elf, ir, store, target
 
 
-@intrinsic(prefer_literal=True)
-def _emit(typing_context: Any, name: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        kernel, variant = _VARIANTS[name.literal_value]
-        builder.call(ir.define(builder.module, name.literal_value, kernel, variant), arguments[1:])
+class Compiled(NamedTuple):
+    address: int
 
-    return types.void(name, a, b, c, d), generate
-
-
-class _Cache(FunctionCache):
-    def load_overload(self, signature: Any, context: Any) -> Any:
-        # Numba's own method first loads its whole compiler, which would double the start-up time.
-        with contextlib.suppress(Exception):  # a damaged entry is a missing one
-            return self._load_overload(signature, context)
-        with contextlib.suppress(OSError):
-            self.flush()
-        return None
-
-    def save_overload(self, signature: Any, result: Any) -> None:
-        with contextlib.suppress(OSError):  # a full disk costs only the next start's time
-            super().save_overload(signature, result)
-
-
-class _Function(CFunc):
-    def _compile_uncached(self) -> Any:
-        for observer in compiling.observers:
-            observer(self.__name__)
-        return super()._compile_uncached()
+    @property
+    def ctypes(self) -> Callable[[int, int, int, int], None]:
+        return CFUNCTYPE(None, *[c_int64] * 4)(self.address)
 
 
 @cache
-def compiled(kernel: Callable[..., None], *variant: Any) -> Any:
-    """The kernel as a Numba C callback, with an `address` and a `ctypes` form."""
-    key = repr((kernel.__module__, variant, target.TRIPLE, target.NAME, target.FEATURES)).encode()
-    name = f"{kernel.__name__}_{hashlib.sha256(_SOURCES + key).hexdigest()[:16]}"
-    _VARIANTS[name] = kernel, variant
+def compiled(kernel: Callable[..., None], *variant: Any) -> Compiled:
+    name = store.entry_name(kernel.__name__, kernel.__module__, variant, target.CPU)
+    library = store.read(name)
+    if library and (address := elf.load(name, library[2][0])):
+        return Compiled(address)
 
-    def entry(a: int, b: int, c: int, d: int) -> None:
-        _emit(name, a, b, c, d)
+    from cvdnn_layers.kernels import compiler
 
-    # With an index file for each variant, processes that compile at once cannot mix their entries up.
-    entry.__name__, entry.__qualname__ = kernel.__name__, name
-    function = _Function(entry, ((types.int64,) * 4, types.void), locals={}, options={})
-    with contextlib.suppress(RuntimeError):  # no folder is writable
-        function._cache = _Cache(entry)
-    function.compile()
-    return function
+    if library:
+        return Compiled(compiler.load(name, library))
+    for observer in compiling.observers:
+        observer(kernel.__name__)
+    address, library = compiler.build(name, lambda module: ir.define(module, name, kernel, variant))
+    if target.ask_numba() == target.CPU:  # or the program has changed Numba's settings, and the name would lie
+        store.write(name, library)
+    return Compiled(address)

@@ -1,0 +1,42 @@
+"""All use of Numba. It is slow to import and large, so nothing imports this module until the cache falls short."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from numba import cfunc, types
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic
+
+Library = tuple[str, str, tuple[bytes, bytes]]  # as Numba saves one: a name, a form, and object code with its bitcode
+
+
+def cpu() -> tuple[str, str, str]:
+    """The triple, the model and the features."""
+    return cpu_target.target_context.codegen().magic_tuple()
+
+
+def build(name: str, define: Callable[[Any], Any]) -> tuple[int, Library]:
+    """Compile the function `name`, which `define` adds to an LLVM module. Give its address, and what to keep."""
+
+    @intrinsic
+    def emit(typing_context: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+            builder.call(define(builder.module), arguments)
+
+        return types.void(a, b, c, d), generate
+
+    def entry(a: int, b: int, c: int, d: int) -> None:
+        emit(a, b, c, d)
+
+    entry.__qualname__ = name  # libraries from different processes must not share a symbol
+    with global_compiler_lock:
+        library = cfunc(types.void(*[types.int64] * 4))(entry)._library
+        return library.get_pointer_to_function(name), library.serialize_using_object_code()
+
+
+def load(name: str, library: Library) -> int:
+    with global_compiler_lock:
+        return cpu_target.target_context.codegen().unserialize_library(library).get_pointer_to_function(name)
