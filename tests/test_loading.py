@@ -2,7 +2,10 @@
 
 import gzip
 import io
+import os
 import pickle
+import threading
+import tracemalloc
 import zipfile
 
 import numpy as np
@@ -197,6 +200,43 @@ def test_external_data_needs_a_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(error, match="external data.*given as bytes"):
         readNetFromONNX(save_external(tmp_path).read_bytes())
+
+
+def test_a_files_weights_are_in_memory_once(tmp_path):
+    w = randn(512, 512)
+    path = write(tmp_path / "model.onnx", node_model("Add", w, w).SerializeToString())
+    tracemalloc.start()
+    model = load_model(path)
+    array = model.array(model.proto.graph.initializer[0])
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 1.1 * w.nbytes and model.proto.ByteSize() < 1000  # tracemalloc does not see protobuf's memory
+    np.testing.assert_array_equal(array, w)
+
+
+@pytest.mark.parametrize("unknown", [b"", b"\xa5\x06four", b"\xa3\x06\xa4\x06"], ids=["plain", "fixed", "group"])
+def test_a_file_reads_as_protobuf_reads_it(tmp_path, unknown):
+    stored = {"large": randn(40, 40), "small": W, "empty": randn(0), "later": randn(40, 40, seed=1)}
+    model = graph_model([helper.make_node("Add", ["x", "small"], ["y"])], {"x": X}, stored)
+    model.graph.initializer.insert(1, helper.make_tensor("listed", TensorProto.FLOAT, [400], range(400)))
+    data = model.SerializeToString() + unknown
+    assert load_model(write(tmp_path / "model.onnx", data)).inlined() == onnx.load_from_string(data)
+
+
+def test_a_file_that_is_cut_anywhere_is_refused_like_its_bytes(tmp_path):
+    for size in range(len(DATA)):
+        with pytest.raises(error) as of_bytes:
+            load_model(DATA[:size])
+        with pytest.raises(error) as of_file:
+            load_model(write(tmp_path / "cut.onnx", DATA[:size]))
+        assert str(of_file.value).endswith(str(of_bytes.value).removeprefix("the buffer"))
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_a_model_from_a_pipe(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    threading.Thread(target=pipe.write_bytes, args=[DATA], daemon=True).start()
+    assert_adds(pipe)
 
 
 def test_inlining_reaches_attributes_of_subgraphs(tmp_path):

@@ -5,7 +5,8 @@ from __future__ import annotations
 import io
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path, PureWindowsPath
 from typing import Any, BinaryIO, NamedTuple
@@ -17,10 +18,12 @@ from onnx import TensorProto, helper, numpy_helper
 
 from cvdnn_layers.base import FAULTS, Array, TensorSpec, blame, error
 from cvdnn_onnx.graph import check_size
+from cvdnn_onnx.importer import wire
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview | Array | BinaryIO | onnx.ModelProto
 
 MOST_PROTOBUF_BYTES = 2**31 - 1
+MOST_INLINE_BYTES = 1024  # ONNX's shape inference reads the values of small tensors
 _LFS_POINTER = rb"version https://git-lfs"
 # What gets mistaken for a model, by its first bytes. They only explain a failure, and never cause one.
 _LOOKALIKES = {
@@ -41,10 +44,15 @@ _LOOKALIKES = {
 }
 
 
+# The raw data of tensors that no longer hold it, by their id. Each tensor is listed too, which keeps that id its own.
+Detached = Mapping[int, tuple[TensorProto, bytes]]
+
+
 class Model(NamedTuple):
-    proto: onnx.ModelProto  # external data is still outside it
+    proto: onnx.ModelProto  # external and detached data are outside it, so copy it with `inlined`
     folder: str | None  # where external data lies; None for a model that came from memory
     linked: tuple[str, ...] = ()  # the folders that the model's file leads to, if it is a link, as in a hub's cache
+    detached: Detached = {}
 
     def array(self, tensor: TensorProto) -> Array:
         """The tensor's value: aligned, C-contiguous, read-only, and tied to no file or buffer."""
@@ -52,6 +60,8 @@ class Model(NamedTuple):
             spec = _spec(tensor)
             if tensor.data_location == TensorProto.EXTERNAL:
                 array = _from_bytes(tensor, spec, self._external(tensor, spec))
+            elif id(tensor) in self.detached:
+                array = _from_bytes(tensor, spec, self.detached[id(tensor)][1])
             elif tensor.HasField("raw_data") and (data := tensor.raw_data):
                 array = _from_bytes(tensor, spec, data)
             else:
@@ -66,6 +76,9 @@ class Model(NamedTuple):
         """A copy of the model that needs no other file."""
         proto = onnx.ModelProto()
         proto.CopyFrom(self.proto)
+        for original, tensor in zip(self.proto.graph.initializer, proto.graph.initializer):
+            if id(original) in self.detached:
+                tensor.raw_data = self.detached[id(original)][1]
         for tensor in _messages(proto):
             if isinstance(tensor, TensorProto) and tensor.data_location == TensorProto.EXTERNAL:
                 tensor.CopyFrom(numpy_helper.from_array(self.array(tensor), tensor.name))
@@ -122,9 +135,9 @@ def load_model(source: Source) -> Model:
         return Model(source, None)
     if isinstance(source, str | os.PathLike):
         path = os.path.expanduser(os.fsdecode(source))
-        proto = _parse(_read(path), f"the file {path!r}")
+        proto, detached = _read(path)
         folder, *linked = _folders(Path(path))
-        return Model(proto, folder, tuple(linked))
+        return Model(proto, folder, tuple(linked), detached)
     data: Any = source.read() if isinstance(source, io.BufferedIOBase | io.RawIOBase) else source
     if isinstance(data, bytes | bytearray | memoryview) or (isinstance(data, Array) and data.dtype.itemsize == 1):
         view = memoryview(data)  # type: ignore[arg-type]
@@ -141,17 +154,33 @@ def _folders(path: Path) -> Iterator[str]:
         yield from _folders(folder / path.readlink())
 
 
-def _read(path: str) -> bytes:
+def _read(path: str) -> tuple[onnx.ModelProto, Detached]:
     if os.path.isdir(path):
         raise error(f"{path!r} is a folder (a directory), not a model's file")
     try:
-        if os.path.getsize(path) > MOST_PROTOBUF_BYTES:
+        if (size := os.path.getsize(path)) > MOST_PROTOBUF_BYTES:
             raise error(f"the file {path!r} is over 2 GB, which no ONNX file can be: save the weights as external data")
-        return Path(path).read_bytes()
+        with open(path, "rb") as file:
+            if file.seekable():
+                with suppress(ValueError, error):  # the whole file is a better witness of what is wrong
+                    return _parse_lean(*wire.split(file, size))
+                file.seek(0)
+            data = file.read()
     except FileNotFoundError:
         raise error(f"no such file: {os.path.abspath(path) if path else path!r} does not exist") from None
     except (OSError, ValueError) as fault:
         raise error(f"the file {path[:300]!r} cannot be read: {getattr(fault, 'strerror', fault)}") from None
+    return _parse(data, f"the file {path!r}"), {}
+
+
+def _parse_lean(data: bytes, weights: list[bytes | None]) -> tuple[onnx.ModelProto, Detached]:
+    proto, detached = _parse(data, "the file"), {}
+    for tensor, raw in zip(proto.graph.initializer, weights):
+        if raw and len(raw) > MOST_INLINE_BYTES:
+            detached[id(tensor)] = tensor, raw
+        elif raw is not None:
+            tensor.raw_data = raw
+    return proto, detached
 
 
 def _parse(data: Any, what: str) -> onnx.ModelProto:
