@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import hashlib
 import marshal
 import os
-import sys
 import tempfile
 from contextlib import suppress
 from functools import cache
-from importlib.util import find_spec
+from importlib.util import find_spec, source_hash  # 64 bits; hashlib would load 3.6 MiB of OpenSSL
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +18,14 @@ def _sources() -> bytes:
     """All that decides a kernel's code, but for the CPU. The compiler's version is read without importing it."""
     packages = [Path(spec.origin).parent for spec in map(find_spec, ("numba", "llvmlite")) if spec and spec.origin]
     files = [*sorted(_HERE.glob("*.py")), *(file for package in packages for file in package.glob("_version.py"))]
-    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).digest()
+    return source_hash(b"".join(map(Path.read_bytes, files)))
 
 
 _SOURCES = _sources()
 
 
 def entry_name(label: str, *key: Any) -> str:
-    return f"{label}_{hashlib.sha256(_SOURCES + repr((sys.version_info[:2], key)).encode()).hexdigest()[:16]}"
+    return f"{label}_{source_hash(_SOURCES + repr(key).encode()).hex()}"
 
 
 @cache
@@ -46,7 +44,7 @@ def _folders() -> list[Path]:
 
 
 def _checksum(name: str, data: bytes) -> bytes:
-    return hashlib.sha256(name.encode() + data).digest()
+    return source_hash(name.encode() + data)
 
 
 def read(name: str) -> Any:
@@ -54,7 +52,7 @@ def read(name: str) -> Any:
     for folder in _folders():
         with suppress(OSError):
             content = (folder / f"{name}.jit").read_bytes()
-            if content[:32] == _checksum(name, data := content[32:]):
+            if content[:8] == _checksum(name, data := content[8:]):
                 return marshal.loads(data)
     return None
 
