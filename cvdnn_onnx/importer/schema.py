@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from functools import cache, lru_cache
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ import onnx
 from onnx import AttributeProto, defs
 
 from cvdnn_layers.base import error
+from cvdnn_layers.kernels import store
 from cvdnn_onnx.importer.values import numpy_type
 
 Types = tuple[np.dtype | None, ...]  # None where the type is not known at import
@@ -18,6 +20,7 @@ _DTYPES = {
     f"tensor({onnx.TensorProto.DataType.Name(code).lower()})": numpy_type(code)
     for code in onnx.helper.get_all_tensor_dtypes()
 }
+_FORMAT = 1  # of the schemas on disk: raise it whenever _read_out changes
 # 6 is as good as 6.0.
 _WHOLE: dict[int, int] = {AttributeProto.FLOAT: AttributeProto.INT, AttributeProto.FLOATS: AttributeProto.INTS}
 
@@ -29,20 +32,25 @@ class Operand(NamedTuple):
     dtypes: tuple[np.dtype, ...]
 
 
+@dataclass(eq=False)
 class Schema:
-    """One version of an op. It is read out once, since every access to an OpSchema crosses into C++."""
+    """One version of an op."""
 
-    def __init__(self, definition: Any) -> None:  # an OpSchema, whose type stubs are incomplete
-        self.definition, self.op, self.since = definition, definition.name, definition.since_version
-        self.kinds = {name: int(attribute.type) for name, attribute in definition.attributes.items()}
-        self.required = [name for name, attribute in definition.attributes.items() if attribute.required]
-        # Exporters use types before an op's version allows them, and int32 for sizes. The layers take both.
-        later = {formal.name: formal.types for formal in defs.get_schema(self.op).inputs}
-        self.inputs = [_operand(formal, later.get(formal.name, set())) for formal in definition.inputs]
-        self.outputs = [_operand(formal) for formal in definition.outputs]
-        self.counts = (definition.min_input, definition.max_input), (1, definition.max_output)
-        self.expands = definition.has_function or definition.has_context_dependent_function
+    op: str
+    since: int
+    kinds: dict[str, int]  # of the attributes
+    required: list[str]
+    counts: tuple[tuple[int, int], ...]  # the least and the most inputs, and outputs
+    expands: bool
+    inputs: list[Operand]
+    outputs: list[Operand]
+
+    def __post_init__(self) -> None:
         self.output_types = lru_cache(256)(self._output_types)
+
+    @property
+    def definition(self) -> defs.OpSchema:
+        return defs.get_schema(self.op, self.since)
 
     def fitted(self, attributes: Sequence[AttributeProto], inputs: Sequence[str], outputs: Sequence[str]) -> Schema:
         """This version or, since exporters mix them up, the nearest one that has these attributes and operands."""
@@ -99,26 +107,45 @@ def _at(operands: Sequence[Operand], index: int) -> Operand:
     return operands[min(index, len(operands) - 1)]  # the last may be variadic
 
 
-def _operand(formal: defs.OpSchema.FormalParameter, more_types: Iterable[str] = ()) -> Operand:
+def _operand(formal: defs.OpSchema.FormalParameter, more_types: Iterable[str] = ()) -> tuple[Any, ...]:
     types, sizes = {*formal.types, *more_types}, formal.types == {"tensor(int64)"} and bool(more_types)
-    return Operand(
+    return (
         formal.name,
         formal.option == defs.OpSchema.FormalParameterOption.Optional,
         formal.type_str if formal.is_homogeneous and not sizes else "",
-        tuple(dtype for name, dtype in _DTYPES.items() if name in types or (sizes and dtype == np.int32)),
+        [name for name in _DTYPES if name in types or (sizes and name == "tensor(int32)")],
     )
 
 
-@cache
-def _schema(op: str, since: int) -> Schema:
-    return Schema(defs.get_schema(op, since))
+def _read_out(op: str, opset: int) -> tuple[Any, ...]:
+    """A Schema's fields, as plain values."""
+    # Exporters use some ops before their first opset, and mean their first version.
+    first = next(version for version in range(opset, defs.onnx_opset_version() + 1) if defs.has(op, version))
+    definition: Any = defs.get_schema(op, first)  # its type stubs are incomplete
+    # Exporters use types before an op's version allows them, and int32 for sizes. The layers take both.
+    later = {formal.name: formal.types for formal in defs.get_schema(op).inputs}
+    return (
+        definition.since_version,
+        {name: int(attribute.type) for name, attribute in definition.attributes.items()},
+        [name for name, attribute in definition.attributes.items() if attribute.required],
+        ((definition.min_input, definition.max_input), (1, definition.max_output)),
+        definition.has_function or definition.has_context_dependent_function,
+        [_operand(formal, later.get(formal.name, set())) for formal in definition.inputs],
+        [_operand(formal) for formal in definition.outputs],
+    )
 
 
 @lru_cache(4096)
 def find_schema(op: str, opset: int) -> Schema | None:
-    """A standard op's schema. Exporters use some ops before their first opset, and mean their first version."""
-    newest = defs.onnx_opset_version()
-    if isinstance(op, str) and defs.has(op):  # protobuf gives a name that is not UTF-8 as bytes
-        first = next(version for version in range(min(opset, newest), newest + 1) if defs.has(op, version))
-        return _schema(op, defs.get_schema(op, first).since_version)
-    return None
+    """A standard op's schema. It is kept on disk, since ONNX answers its first question by building 7 MiB of them."""
+    opset = min(opset, defs.onnx_opset_version())
+    entry = store.entry_name("op", op, opset, onnx.__version__, _FORMAT)
+    if not (fields := store.read(entry)):
+        if not (isinstance(op, str) and defs.has(op)):  # protobuf gives a name that is not UTF-8 as bytes
+            return None
+        store.write(entry, fields := _read_out(op, opset))
+    since, kinds, required, counts, expands, *sides = fields
+    inputs, outputs = (
+        [Operand._make((*rest, tuple(_DTYPES[name] for name in types))) for *rest, types in side] for side in sides
+    )
+    return Schema(op, since, kinds, required, counts, expands, inputs, outputs)

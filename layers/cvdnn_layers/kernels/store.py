@@ -1,4 +1,4 @@
-"""The cache on disk: plain values by name. Whatever goes wrong with it costs only the time to compile again."""
+"""The cache on disk: plain values by name. Whatever goes wrong with it costs only the time to make them again."""
 
 from __future__ import annotations
 
