@@ -13,7 +13,8 @@ from cvdnn_onnx.graph import Graph, Node
 from cvdnn_onnx.optimize import optimize
 from cvdnn_onnx.runtime.decide import Decider
 from cvdnn_onnx.runtime.packing import PackedWeights
-from cvdnn_onnx.runtime.program import PLANNING, Program, Trace
+from cvdnn_onnx.runtime.plan import PLANNING, Trace
+from cvdnn_onnx.runtime.program import Program
 
 MOST_PROGRAMS = 8
 
@@ -33,7 +34,7 @@ class Engine:
 
     @cached_property
     def backend(self) -> Backend:
-        from cvdnn_layers.cpu import CpuBackend  # Numba is slow to import, and only a run needs it
+        from cvdnn_layers.cpu import CpuBackend  # it may have to compile, and only a run needs it
 
         return CpuBackend(self.settings.winograd)
 
@@ -70,4 +71,4 @@ def timings(trace: Trace) -> Iterator[Timing]:
     """What a run did, call by call. A node may take several calls, or none if it is folded or only a view."""
     for schedule, seconds in trace:
         for call, elapsed in zip(schedule.calls, seconds()):
-            yield Timing(call.node, call.algorithm, float(elapsed))
+            yield Timing(call.node, schedule.steps[call.step].algorithm, float(elapsed))

@@ -15,7 +15,7 @@ from cvdnn_onnx.net import devices, pickling
 from cvdnn_onnx.net.blobs import Port, convert
 from cvdnn_onnx.net.inspection import Inspection, as_shape
 from cvdnn_onnx.net.names import listing
-from cvdnn_onnx.runtime.program import Trace
+from cvdnn_onnx.runtime.plan import Trace
 
 MOST_REQUESTS = 256
 

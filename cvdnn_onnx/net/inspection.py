@@ -20,7 +20,7 @@ from cvdnn_onnx.net.blobs import Port, convert
 from cvdnn_onnx.net.editing import with_blobs
 from cvdnn_onnx.net.graphviz import to_dot
 from cvdnn_onnx.net.names import Names, leader, listing, opencv_type
-from cvdnn_onnx.runtime.program import Trace
+from cvdnn_onnx.runtime.plan import Trace
 from cvdnn_onnx.runtime.shapes import infer_specs
 
 

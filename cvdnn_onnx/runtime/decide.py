@@ -1,100 +1,149 @@
 """What to do with one layer at one set of specs: fold it, view it, lower it or run its parts.
 
-Models repeat their blocks, and sizes change on every call in OCR and speech, so decisions are remembered.
+Models repeat their blocks, so decisions are remembered. In OCR and speech the sizes change on every call, so the
+way to a decision is recorded too, and replayed for other sizes.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from cvdnn_layers.base import FAULTS, TensorSpec, blame, error
-from cvdnn_layers.lowering import STORED, Backend, Buffer, Host, Lowering, Step
+from cvdnn_layers.base import FAULTS, Array, Layer, TensorSpec, blame, error
+from cvdnn_layers.lowering import Backend, Bound, Host, Lowering, Packed, Step
+from cvdnn_layers.symbolic import Replayer, opaque
 from cvdnn_onnx.graph import Node
+from cvdnn_onnx.limits import LIMITS
+from cvdnn_onnx.runtime.facts import SMALL, Fact, fact_of, is_listed, spec_of
 from cvdnn_onnx.runtime.memory import slice_offsets
 
-SMALL = 1024  # elements: larger results are computed in the run, lest cached plans hoard them
 MOST_DECISIONS = 4096
-
-
-class Fact:
-    """A spec that is compared by identity, which makes it a fast key. `buffer` holds its value, if it has one."""
-
-    __slots__ = ("buffer", "nbytes", "spec")
-
-    def __init__(self, spec: Any) -> None:
-        self.spec, self.nbytes = spec, spec.nbytes if spec else 0
-        self.buffer = None if spec and spec.value is None else Buffer(STORED, array=spec and spec.value)
-
-
-OMITTED = Fact(None)
 FOLD, VIEW, JOIN, LOWER, PARTS = range(5)
 
 
-class Decision(NamedTuple):
+@dataclass(eq=False, slots=True)
+class Task:
+    """A node in its segment. Without a layer, it copies its input."""
+
+    node: Node
+    kind: int  # equal for nodes that are decided alike, given equal facts
+    reads: Sequence[Hashable] = ()  # the names of its operands' facts
+    stored: Sequence[bool] = ()  # for each operand
+    must_fold: bool = False
+    parts: Sequence[Task] = ()
+    replayer: Replayer | None = None
+
+
+class Form(NamedTuple):
+    """The part of a decision that shapes a layout. It seldom changes with the sizes."""
+
     action: int
+    temporaries: int = 0
+    steps: Sequence[tuple[bool, Sequence[int | Packed]]] = ()  # whether each runs on the host, and its operands
+
+
+class Decision(NamedTuple):
+    form: Form
     outputs: Sequence[Fact] = ()
-    # FOLD: the outputs' buffers. JOIN: where each input starts. LOWER: the Lowering, and each step's specs.
-    detail: Any = None
+    sizes: Sequence[int] = ()  # bytes: of the outputs and the temporaries; or of a JOIN, and where each input starts
+    steps: Sequence[Bound] = ()
 
 
 class Decider:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
-        self.decisions: dict[Hashable, Decision] = {}
-        self._facts: dict[Hashable, Fact] = {}
+        self._decisions: dict[Hashable, Decision] = {}
         self._kinds: dict[Hashable, int] = {}
 
     def kind(self, key: Hashable) -> int:
         return self._kinds.setdefault(key, len(self._kinds))
 
     def trim(self) -> None:
-        if len(self.decisions) + len(self._facts) > MOST_DECISIONS:
-            self.decisions.clear()
-            self._facts.clear()
+        if len(self._decisions) > MOST_DECISIONS:
+            self._decisions.clear()
 
-    def fact(self, spec: TensorSpec) -> Fact:
-        value = spec.value
-        if value is not None and value.size > SMALL:
-            return Fact(spec)
-        key = spec if value is None else (spec.shape, spec.dtype, value.tobytes())
-        return self._facts.get(key) or self._facts.setdefault(key, Fact(spec))
+    def decide(self, task: Task, facts: tuple[Fact, ...]) -> Decision:
+        if (decision := self._decisions.get(key := (task.kind, facts))) is None:
+            task.replayer = task.replayer or Replayer()
+            try:
+                # A recording holds for one limit only.
+                decision = task.replayer(partial(self._work_out, task), (*facts, ((LIMITS.tensor_bytes,),)))
+            except error:
+                if not task.parts:
+                    raise
+                decision = Decision(Form(PARTS))  # one of them will refuse, under its own name
+            self._decisions[key] = decision
+        return decision
 
-    def _folded(self, specs: Sequence[TensorSpec]) -> Decision:
-        facts = [self.fact(spec) for spec in specs]
-        return Decision(FOLD, facts, [fact.buffer for fact in facts])
-
-    def decide(self, node: Node, facts: Sequence[Fact], must_fold: bool) -> Decision:
-        layer, inputs = node.layer, [fact.spec for fact in facts]
-        known = layer.deterministic and all(fact.buffer for fact in facts)
+    def _work_out(self, task: Task, rows: Sequence[Fact]) -> Decision:
+        node, layer, inputs = task.node, task.node.layer, [spec_of(fact) for fact in rows[:-1]]
+        if layer is None:
+            return _lowered(task, Lowering("copy", [Step(self.backend.copy(inputs[0]), (0, 1))]), inputs, inputs)
+        known = layer.deterministic and all([spec.value is not None for spec in inputs if spec])
         if node.parts and known:
-            return Decision(PARTS)
-        try:
-            outputs = node.infer(inputs)
-        except error:
-            if node.parts:  # one of them will refuse, under its own name
-                return Decision(PARTS)
-            raise
+            return Decision(Form(PARTS))
+        outputs = node.infer(inputs)
         try:
             if layer.shape_only:
-                return self._folded(outputs)
-            if known and (must_fold or all(spec.size <= SMALL for spec in outputs)):
-                results = layer.evaluate(*[spec and spec.value for spec in inputs])[: len(outputs)]
-                return self._folded([TensorSpec.of(np.asarray(y, order="C")) for y in results])
-            made = [self.fact(spec if spec.value is None else spec._replace(value=None)) for spec in outputs]
-            if len(outputs) == 1 and layer.is_view(inputs, outputs):
-                return Decision(VIEW, made)
+                return Decision(Form(FOLD), tuple(map(fact_of, outputs)))
+            is_view = len(outputs) == 1 and layer.is_view(inputs, outputs)
+            if known and (task.must_fold or all([spec.size <= SMALL for spec in outputs])):
+                return Decision(Form(FOLD), _folded(layer, inputs, outputs, is_view))
+            made = tuple([fact_of(TensorSpec(shape, dtype)) for shape, dtype, _ in outputs])
+            if is_view:
+                return Decision(Form(VIEW), made)
             if offsets := slice_offsets(layer, inputs, outputs[0]):
-                return Decision(JOIN, made, offsets)
+                return Decision(Form(JOIN), made, (outputs[0].nbytes, *offsets))
             lowering = self.backend.lower(layer, inputs, outputs)
         except FAULTS as fault:
             raise blame(node.label, fault) from fault
         if lowering is None:
             if node.parts:
-                return Decision(PARTS)
+                return Decision(Form(PARTS))
             lowering = Lowering("numpy", [Step(Host(layer.evaluate, len(inputs)), range(len(inputs) + len(outputs)))])
-        specs = [*inputs, *outputs, *lowering.temporaries]
-        placed = [[specs[i] if isinstance(i, int) else i.spec for i in step.operands] for step in lowering.steps]
-        return Decision(LOWER, made, (lowering, placed))
+        return _lowered(task, lowering, inputs, outputs)._replace(outputs=made)
+
+
+def _folded(layer: Layer, inputs: Sequence[Any], outputs: Sequence[TensorSpec], is_view: bool) -> Sequence[Fact]:
+    """Shape arithmetic is done in the open, where it can be recorded."""
+    values = [spec and spec.value for spec in inputs]
+    if (is_view or layer.symbolic) and all([spec and is_listed(spec) for spec in (*inputs, *outputs)]):
+        results = [values[0].reshape(outputs[0].shape)] if is_view else layer.evaluate(*values)
+        return tuple([fact_of(TensorSpec(y.shape, spec.dtype, y)) for y, spec in zip(results, outputs)])
+    return _evaluated(layer, inputs, len(outputs))
+
+
+@opaque
+def _evaluated(layer: Layer, inputs: Sequence[Any], count: int) -> Sequence[Fact]:
+    results = layer.evaluate(*[spec and spec.value for spec in inputs])
+    return tuple([fact_of(TensorSpec.of(y)) for y in results[:count]])
+
+
+def _lowered(task: Task, lowering: Lowering, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> Decision:
+    specs = [spec and TensorSpec(spec.shape, spec.dtype) for spec in (*inputs, *outputs, *lowering.temporaries)]
+    steps: list[tuple[str, Step]] = []
+
+    def ready(operand: int | Packed) -> int | Packed:
+        """An operand that is not stored is packed in the run."""
+        if isinstance(operand, int) or task.stored[operand.operand]:
+            return operand
+        hash(operand.key)  # no Symbol may hide in `pack`
+        specs.append(operand.spec)
+        steps.append(("pack weights", Step(Host(partial(_listed, operand.pack), 1), (operand.operand, len(specs) - 1))))
+        return len(specs) - 1
+
+    for kernel, operands in lowering.steps:
+        steps.append((lowering.algorithm, Step(kernel, tuple(map(ready, operands)))))
+    wiring = tuple([(type(kernel) is Host, operands) for _, (kernel, operands) in steps])
+    bound = [
+        Bound(name, step.kernel, tuple([specs[i] for i in operands]) if on_host else ())  # type: ignore[index]
+        for (name, step), (on_host, operands) in zip(steps, wiring)
+    ]
+    sizes = tuple([spec.nbytes for spec in specs[len(inputs) :]])
+    return Decision(Form(LOWER, len(sizes) - len(outputs), wiring), (), sizes, tuple(bound))
+
+
+def _listed(pack: Callable[[Array], Array], array: Array) -> list[Array]:
+    return [pack(array)]

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from bisect import insort
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
@@ -14,6 +14,17 @@ from cvdnn_layers.lowering import ARENA, Buffer
 ALIGNMENT = 64
 
 
+@dataclass(eq=False, slots=True)
+class Block(Buffer):
+    """A buffer that a call makes. `size` and `start` index a plan's list of sizes, and time is counted in calls."""
+
+    size: int = 0
+    first: int = 0
+    last: int = 0
+    parent: Block | None = None  # what it is a slice of
+    start: int = 0  # within that
+
+
 def slice_offsets(layer: Layer, inputs: Sequence[Any], output: TensorSpec) -> list[int] | None:
     """Where each input starts, if the output is no more than the inputs' bytes end to end."""
     if layer.type != "Concat" or math.prod(output.shape[: layer.params.get("axis", 1)]) != 1:
@@ -21,37 +32,49 @@ def slice_offsets(layer: Layer, inputs: Sequence[Any], output: TensorSpec) -> li
     return [0, *accumulate(spec.nbytes for spec in inputs[:-1])]
 
 
-def is_movable(buffer: Buffer) -> bool:
+def is_movable(buffer: Any) -> bool:
     """Whether its producer can be told to write somewhere else."""
     return buffer.slot == ARENA and buffer.parent is None
 
 
-def place(buffers: Sequence[Buffer]) -> int:
-    """Give every buffer its offset, so that two overlap only if their lives do not. Returns the arena's size.
+class Stacking:
+    """Which blocks lie above which, so that two overlap only if their lives do not.
 
-    A buffer with a parent is a slice of it, and comes before it in `buffers`.
+    The order is found for one set of sizes, and holds for any. `slices` lists each before its parent.
     """
-    slices = [buffer for buffer in buffers if buffer.parent]
-    for buffer in slices:
-        assert buffer.parent
-        buffer.parent.first, buffer.parent.last = (
-            min(buffer.parent.first, buffer.first),
-            max(buffer.parent.last, buffer.last),
-        )
-    live: list[tuple[int, int, int]] = []  # start, end, last use
-    total = 0
-    for buffer in sorted(filter(is_movable, buffers), key=lambda buffer: buffer.first):
-        now, size, offset = buffer.first, -(-buffer.nbytes // ALIGNMENT) * ALIGNMENT, 0
-        live = [entry for entry in live if entry[2] >= now]
-        for start, end, _ in live:
-            if start - offset >= size:
-                break
-            offset = end
-        if size:
-            buffer.offset = offset
-            insort(live, (offset, offset + size, buffer.last))
-            total = max(total, offset + size)
-    for buffer in reversed(slices):
-        assert buffer.parent
-        buffer.slot, buffer.offset = buffer.parent.slot, buffer.parent.offset + buffer.offset
-    return total
+
+    def __init__(self, blocks: Sequence[Block], slices: Sequence[Any], sizes: Sequence[int]) -> None:
+        for piece in slices:
+            piece.parent.first, piece.parent.last = (
+                min(piece.parent.first, piece.first),
+                max(piece.parent.last, piece.last),
+            )
+        for piece in reversed(slices):
+            piece.slot = piece.parent.slot
+        self._slices = [(piece.index, piece.parent.index, piece.start) for piece in reversed(slices)]
+        self._top = len(blocks)
+        live: list[tuple[int, int, Block]] = []  # start and end, in order
+        pairs = []
+        for block in sorted(filter(is_movable, blocks), key=lambda block: block.first):
+            size, offset = max(sizes[block.size], 1), 0
+            live = [entry for entry in live if entry[2].last >= block.first]
+            below = 0
+            while below < len(live) and live[below][0] - offset < size:
+                offset, below = live[below][1], below + 1
+            # Neighbours are enough: all that live together are linked through them.
+            if below:
+                pairs.append((live[below - 1][0], live[below - 1][2], block.index))
+            pairs.append((offset, block, live[below][2].index if below < len(live) else self._top))
+            live.insert(below, (offset, offset + -(-size // ALIGNMENT) * ALIGNMENT, block))
+        pairs.sort(key=lambda pair: pair[0])
+        self._pairs = [(lower.index, lower.size, upper) for _, lower, upper in pairs]
+
+    def offsets(self, sizes: Sequence[int]) -> list[int]:
+        """For each block, and last the arena's size."""
+        offsets, aligned = [0] * (self._top + 1), [-(-size // ALIGNMENT) * ALIGNMENT for size in sizes]
+        for lower, size, upper in self._pairs:
+            if (end := offsets[lower] + aligned[size]) > offsets[upper]:
+                offsets[upper] = end
+        for piece, parent, start in self._slices:
+            offsets[piece] = offsets[parent] + sizes[start]
+        return offsets

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from cvdnn_layers.base import TensorSpec, error
 from cvdnn_onnx.graph import Graph, Node
-from cvdnn_onnx.runtime.decide import SMALL
+from cvdnn_onnx.runtime.facts import SMALL
 from cvdnn_onnx.runtime.segments import value_inputs
 
 

@@ -116,15 +116,16 @@ def _analyse(
     members: tuple[Member, ...], inputs: Sequence[Any], made: list[TensorSpec]
 ) -> tuple[TensorSpec, Epilogue | None]:
     """Broadcasting cares only which sizes are equal or 1, so with the sizes renumbered one trace serves them all."""
-    numbers, given = {0: 0, 1: 1}, (*inputs, *made)
-    pattern = [
-        spec and (tuple([numbers.setdefault(size, len(numbers)) for size in spec[0]]), spec[1]) for spec in given
-    ]
+    sizes, given = [0, 1], (*inputs, *made)
+    for spec in filter(None, given):
+        for size in spec.shape:
+            if size not in sizes:
+                sizes.append(size)
+    pattern = [spec and (tuple(map(sizes.index, spec.shape)), spec.dtype) for spec in given]
     output, epilogue = _trace(members, len(inputs), *pattern)
-    size = list(numbers).__getitem__
 
     def restored(shape: Shape) -> Shape:
-        return tuple(map(size, shape))
+        return tuple(map(sizes.__getitem__, shape))
 
     return TensorSpec(restored(output.shape), output.dtype), epilogue and epilogue.viewed(restored)
 

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from cvdnn_layers.base import Array, Layer, TensorSpec
 
 
-class Packed(NamedTuple):
+@dataclass(frozen=True)
+class Packed:
     """An input rearranged for a kernel: once per Net if it is stored, and on every call if it is not."""
 
     operand: int
     key: Hashable  # equal keys pack equal arrays equally
-    pack: Callable[[Array], Array]
-    spec: TensorSpec  # of what `pack` returns
+    pack: Callable[[Array], Array] = field(compare=False)
+    spec: TensorSpec = field(compare=False)  # of what `pack` returns
 
 
 class Host(NamedTuple):
@@ -40,33 +42,36 @@ class Lowering(NamedTuple):
 STORED, ARENA, FIRST_INPUT = 0, 1, 2
 
 
+@dataclass(eq=False, slots=True)
 class Buffer:
-    """Where a C-contiguous tensor lives: `offset` bytes into a slot.
+    """Where a C-contiguous tensor lives. The slots are STORED, ARENA, and then the call's inputs and its outputs."""
 
-    The slots are STORED (see `array`), ARENA, and then the call's inputs and its outputs. The other
-    fields are the planner's, but for `address`, where a back end may note where the array lies.
-    """
-
-    __slots__ = ("address", "array", "first", "last", "nbytes", "offset", "parent", "slot")
-
-    def __init__(self, slot: int, nbytes: int = 0, first: int = 0, array: Any = None) -> None:
-        self.slot, self.offset, self.array, self.address = slot, 0, array, 0
-        self.nbytes, self.first, self.last = nbytes, first, first
-        self.parent: Buffer | None = None
+    slot: int
+    index: int = 0  # of its offset into the slot or, if it is STORED, of its folded value. Offset 0 is always 0.
+    array: Any = None  # if it is STORED, and the same for any size. An omitted operand has no value at all.
 
 
 class Call(NamedTuple):
-    """A step with its operands placed. An omitted operand is a STORED buffer without an array, and has no spec."""
-
     node: Any  # the graph's Node; back ends use only its `label`
+    step: int  # an index; equal layers share their steps
+    buffers: Sequence[Buffer]
+
+
+class Bound(NamedTuple):
+    """A step at one size."""
+
     algorithm: str
     kernel: Any
-    buffers: Sequence[Buffer]
-    specs: Sequence[Any]
+    specs: Sequence[Any]  # of its operands, if it is a Host
 
 
 class Schedule(NamedTuple):
+    """Schedules for different sizes share their `calls` where they can."""
+
     calls: Sequence[Call]
+    steps: Sequence[Bound]
+    offsets: Sequence[int]
+    folded: Mapping[int, Array]
     arena_bytes: int
     outputs: Sequence[TensorSpec]
 
@@ -85,4 +90,5 @@ class Backend(Protocol):
     def copy(self, spec: TensorSpec) -> Any:
         """The kernel that copies its first operand to its second."""
 
-    def link(self, schedule: Schedule) -> Runner: ...
+    def linker(self, example: Schedule) -> Callable[[Schedule], Runner]:
+        """What makes a runner of any schedule with the example's calls."""

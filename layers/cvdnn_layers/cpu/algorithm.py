@@ -127,7 +127,7 @@ class Algorithm:
         t, schemes = self.tables, self.schemes
         return (
             *(address(t.jobs), len(t.jobs), address(t.taps), address(t.planes), len(t.planes), address(t.product_rows)),
-            *(self.channels, self.outputs, self.block, self.blocks),
+            self.block,
             *[value for own in zip(*[(s.step, s.phases, s.halo, s.form.tile) for s in schemes]) for value in own],
         )
 

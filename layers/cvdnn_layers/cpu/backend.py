@@ -9,7 +9,8 @@ from cvdnn_layers.base import FLOAT32, Layer, TensorSpec
 from cvdnn_layers.cpu import convolution, matrices, passes, windows
 from cvdnn_layers.cpu.cost import Chooser
 from cvdnn_layers.cpu.launch import Work
-from cvdnn_layers.cpu.runner import CpuRunner, Workspaces
+from cvdnn_layers.cpu.linker import Linker
+from cvdnn_layers.cpu.runner import Workspaces
 from cvdnn_layers.fused import split
 from cvdnn_layers.kernels.team import MOST_OPERANDS
 from cvdnn_layers.lowering import Host, Lowering, Schedule
@@ -56,5 +57,5 @@ class CpuBackend:
     def copy(self, spec: TensorSpec) -> Any:
         return spec.dtype == FLOAT32 and spec.size and passes.copy(spec) or Host(lambda x: [x], 1)
 
-    def link(self, schedule: Schedule) -> CpuRunner:
-        return CpuRunner(schedule, self._workspaces)
+    def linker(self, example: Schedule) -> Linker:
+        return Linker(example, self._workspaces)

@@ -34,6 +34,7 @@ from cvdnn_layers.kernels import boxes
 from cvdnn_layers.kernels.overlap import overlap
 from cvdnn_layers.kernels.target import LANES
 from cvdnn_layers.lowering import Lowering, Packed, Step
+from cvdnn_layers.symbolic import opaque
 
 MOST_TABLE_ENTRIES = 1 << 17  # taps or phases; the reference takes anything larger
 MOST_PRODUCTS = 1 << 24  # floats between the two steps of an overlap-add
@@ -78,14 +79,11 @@ def _over_the_batch(work: Work) -> Lowering:
     strides = [[0, 0, own[0], *padded(inner, 3)] for own, inner in zip(views, merged)]
     batch, shape = x.shape[0], padded(shape, 3, 1)
     x_strides, w_strides = (0, 0, output.size // batch), (0, 0, x.size // batch, 1)
-    launch = pointwise(
-        work.chooser,
-        Product(1, 1, shape, shape, x_strides, w_strides, epilogue.expression, strides),
-        x.size // batch,
-        batch,
-    )
+    p = Product(1, 1, x.size // batch, batch, shape, shape, x_strides, w_strides, epilogue.expression, strides)
     image = 1 if work.head.transposed else transposition(1, weights)
-    return Lowering("gemm over the batch", [Step(launch, (image, 0, work.result, *indices_of(epilogue)))])
+    return Lowering(
+        "gemm over the batch", [Step(pointwise(work.chooser, p), (image, 0, work.result, *indices_of(epilogue)))]
+    )
 
 
 def _on_the_grid(work: Work, axes: Sequence[Axis], all_outputs: int, epilogue: Epilogue, result: int) -> Lowering:
@@ -107,11 +105,12 @@ def _on_the_grid(work: Work, axes: Sequence[Axis], all_outputs: int, epilogue: E
     options = tuple([schemes_for(axis, transposed) for axis in axes])
     algorithm, box, cycles = work.chooser.choose(options, channels, outputs, (batch, *outs))
     pixels = math.prod(sizes)
-    p = Product(
-        batch, groups, sizes, outs, (x.size // batch, channels * pixels, pixels), None, epilogue.expression, strides
-    )
+    x_strides = x.size // batch, channels * pixels, pixels
+    p = Product(batch, groups, channels, outputs, sizes, outs, x_strides, None, epilogue.expression, strides)
     spec = TensorSpec((groups, algorithm.blocks, algorithm.steps * algorithm.rows), FLOAT32)
-    packed = Packed(1, (algorithm.key, groups, transposed), partial(_pack, algorithm, groups, kernel, transposed), spec)
+    packed = Packed(
+        1, (algorithm.key, groups, *kernel, transposed), partial(_pack, algorithm, groups, kernel, transposed), spec
+    )
     step = Step(launch_product(p, algorithm, box, cycles), (0, packed, result, *indices_of(epilogue)))
     return Lowering(algorithm.name, [step])
 
@@ -149,6 +148,7 @@ def _overlap_add(work: Work, axes: Sequence[Axis]) -> Lowering | None:
     return Lowering("gemm, then overlap-add", steps, [products])
 
 
+@opaque
 @lru_cache(512)
 def _tap_table(kernel: int, stride: int, dilation: int, begin: int) -> Array:
     phases = phases_of(range(kernel), stride, dilation, begin, True)

@@ -13,6 +13,7 @@ from cvdnn_layers.cpu.algorithm import CACHE_BYTES, Algorithm, algorithm_for
 from cvdnn_layers.cpu.launch import ceil_div
 from cvdnn_layers.cpu.schemes import Scheme
 from cvdnn_layers.kernels.target import LANES
+from cvdnn_layers.symbolic import opaque
 
 MOST_COMBINED = 110  # vectors that the output transform may hold
 MOST_PIXELS = 768
@@ -116,11 +117,12 @@ class Chooser:
         self._winograd = winograd
         self._chosen: dict[tuple[Options, int, int, bool], dict[Shape, Algorithm]] = {}
 
+    @opaque
     def choose(
         self, options: Options, channels: int, outputs: int, sizes: Shape, packed: bool = True
     ) -> tuple[Algorithm, Shape, float]:
         """The algorithm and the box for an output of (batch, d, h, w), and the cycles for each pixel of the grid."""
-        chosen, rough = self._chosen.setdefault((options, channels, outputs, packed), {}), _rounded(sizes, 1)
+        chosen, rough = self._chosen.setdefault((options, channels, outputs, packed), {}), rounded(sizes, 1)
         if rough not in chosen:
             best = _best_algorithm(options, channels, outputs, rough, self._winograd, packed)
             if chosen and (weights := best.blocks * best.steps * best.rows) > MANY_WEIGHTS:
@@ -128,10 +130,10 @@ class Chooser:
                 if _best_box(kept, rough)[0] < WORTH_PACKING * _best_box(best, rough)[0] + weights / 2:
                     best = kept
             chosen[rough] = best
-        return chosen[rough], *_best_box(chosen[rough], _rounded(sizes, 3))[1:]
+        return chosen[rough], *_best_box(chosen[rough], rounded(sizes, 3))[1:]
 
 
-def _rounded(sizes: Shape, bits: int) -> Shape:
+def rounded(sizes: Shape, bits: int) -> Shape:
     """Up, to this many significant bits."""
     return tuple(
         [size if size <= EXACT_SIZE else -(-size >> (cut := size.bit_length() - bits)) << cut for size in sizes]

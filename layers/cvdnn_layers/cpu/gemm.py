@@ -11,7 +11,7 @@ import numpy as np
 
 from cvdnn_layers.base import FLOAT32, Shape, TensorSpec
 from cvdnn_layers.cpu.algorithm import Algorithm
-from cvdnn_layers.cpu.cost import Chooser, shared
+from cvdnn_layers.cpu.cost import Chooser, rounded, shared
 from cvdnn_layers.cpu.launch import Launch, ceil_div, flat, kinds_of
 from cvdnn_layers.cpu.schemes import POINTWISE
 from cvdnn_layers.expression import Expression
@@ -20,6 +20,7 @@ from cvdnn_layers.kernels.jit import compiled
 from cvdnn_layers.kernels.target import LANES
 from cvdnn_layers.kernels.vectors import MOST_SHUFFLED_STEP
 from cvdnn_layers.lowering import Packed
+from cvdnn_layers.symbolic import opaque
 
 MOST_INTERLEAVED = 16  # phases along W
 LONG_SUM = 1 << 14  # terms; beyond this, the error of one running sum nears 1e-5
@@ -31,6 +32,8 @@ class Product(NamedTuple):
 
     batch: int
     groups: int
+    channels: int  # per group, and so are the outputs
+    outputs: int
     sizes: Sequence[int]  # d, h, w
     outs: Sequence[int]
     x_strides: Sequence[int]  # of a batch item, a group, a channel
@@ -60,16 +63,17 @@ def _odd_lines(floats: int) -> int:
     return ((floats + 15) // 16 | 1) * 16
 
 
+@opaque
 def launch_product(p: Product, a: Algorithm, target: Sequence[int], pixel_cycles: float) -> Launch:
     along_d, along_h, along_w = schemes = a.schemes
     grid = [p.batch, *[scheme.grid(out) for scheme, out in zip(schemes, p.outs)]]
     n, d, h, w = box = shared(grid, target, a, p.groups)
-    counts = list(map(ceil_div, grid, box))
+    counts, blocks = list(map(ceil_div, grid, box)), ceil_div(p.outputs, a.block)
     pitch_h = w + along_w.halo
     pitch_d = pitch_h * (h + along_h.halo)
     pitch_n = pitch_d * (d + along_d.halo)
     channel_pitch = _odd_lines(n * pitch_n)
-    plane_pitch = _odd_lines(a.channels * channel_pitch + LANES)
+    plane_pitch = _odd_lines(p.channels * channel_pitch + LANES)
     pixels = (n - 1) * pitch_n + (d - 1) * pitch_d + (h - 1) * pitch_h + w
     sums_pitch = _odd_lines(pixels + (LANES if along_w.form.dilation > 1 else 2 * a.tile.upright))  # these overshoot
     sums_at = boxes.HEADER + a.planes * plane_pitch
@@ -80,25 +84,30 @@ def launch_product(p: Product, a: Algorithm, target: Sequence[int], pixel_cycles
     plain = (
         a.planes == 1 and all([s.step == 1 and s.halo == s.origin == 0 for s in schemes]) and grid[1:] == list(p.sizes)
     )
-    in_place = contiguous and plain and not a.tile.upright and a.blocks * a.tiles <= IN_PLACE_READS
+    in_place = contiguous and plain and not a.tile.upright and blocks * a.tiles <= IN_PLACE_READS
     if p.w_strides:
         w_strides = *p.w_strides[:2], a.block * p.w_strides[2], *p.w_strides[2:]
     else:
         w_strides = 0, a.blocks * a.steps * a.rows, a.steps * a.rows, 0, 0
     arguments = (
         *_kernels(a, not p.w_strides, p.expression, kinds_of(p.operand_strides)),
-        *(p.groups, in_place, *p.x_strides, *w_strides, *p.sizes, *p.outs),
+        *(p.groups, p.channels, p.outputs, blocks, in_place, *p.x_strides, *w_strides, *p.sizes, *p.outs),
         *(along_d.origin, along_h.origin, along_w.origin, along_d.lead, along_h.lead, along_w.lead),
         *(*grid, *box, *counts),
         *(pitch_n, pitch_d, pitch_h, channel_pitch, plane_pitch, sums_pitch, sums_at, combined_at),
         *flat(p.operand_strides),
     )
-    tasks = math.prod(counts) * p.groups * a.blocks
-    return Launch.of(boxes.convolve, (), arguments, tasks, pixel_cycles * math.prod(grid) * p.groups, 4 * end, a)
+    tasks = math.prod(counts) * p.groups * blocks
+    return Launch.of(
+        boxes.convolve, (), arguments, tasks, pixel_cycles * math.prod(grid) * p.groups, 4 * end, a.tables[:4]
+    )
 
 
-def pointwise(chooser: Chooser, p: Product, channels: int, outputs: int) -> Launch:
-    return launch_product(p, *chooser.choose(((POINTWISE,),) * 3, channels, outputs, (1, *p.outs), packed=False))
+@opaque
+def pointwise(chooser: Chooser, p: Product) -> Launch:
+    """With nothing packed, the algorithm for a similar number of channels will do. In attention they follow the input."""
+    channels, outputs = rounded((p.channels, p.outputs), 3)
+    return launch_product(p, *chooser.choose(((POINTWISE,),) * 3, channels, outputs, (1, *p.outs), False))
 
 
 def transposition(index: int, spec: TensorSpec) -> Packed:

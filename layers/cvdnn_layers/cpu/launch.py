@@ -5,15 +5,14 @@ from __future__ import annotations
 import struct
 from array import array
 from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 from cvdnn_layers.base import Array, Shape, TensorSpec
 from cvdnn_layers.fused import Epilogue
 from cvdnn_layers.kernels.formulas import BROADCAST, DENSE, FIXED, STRIDED
 from cvdnn_layers.kernels.jit import compiled
-from cvdnn_layers.kernels.strided import Tasks
 from cvdnn_layers.kernels.target import LANES
+from cvdnn_layers.symbolic import opaque
 
 TASK_CYCLES = 8_000  # enough to hide the cost of claiming a task, and little enough to balance
 LONGEST_AXIS = 2**30  # lanes hold positions as 32-bit integers
@@ -29,13 +28,18 @@ class Launch(NamedTuple):
 
     @classmethod
     def of(cls, kernel: Callable[..., None], variant: Sequence[Any], arguments: Iterable[int], *rest: Any) -> Launch:
-        return cls(compiled(kernel, *variant).address, array("q", arguments), *rest)
+        return cls(compiled(kernel, *variant).address, _words("q", tuple(arguments)), *rest)
 
 
+_words = opaque(array)
+
+
+@opaque
 def address(table: Array) -> int:
     return table.__array_interface__["data"][0]
 
 
+@opaque
 def float_bits(value: float) -> int:
     return struct.unpack("i", array("f", [value]))[0]
 
@@ -44,17 +48,17 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def cut_rows(rows: int, width: int, vector_cycles: float, unit: int = LANES) -> tuple[Tasks, int, float]:
-    """How to cut rows into tasks, how many those are, and their cycles. A vector is `unit` elements."""
+@opaque
+def cut_rows(rows: int, width: int, vector_cycles: float, unit: int = LANES) -> tuple[Shape, int, float]:
+    """How to cut rows into strided.Tasks, how many those are, and their cycles. A vector is `unit` elements."""
     vectors = ceil_div(width, unit)
     row_cycles = vectors * vector_cycles + 10
     pieces = min(int(row_cycles // TASK_CYCLES) + 1, vectors)
     piece, each = ceil_div(vectors, pieces) * unit, max(int(TASK_CYCLES // row_cycles), 1)
     pieces = ceil_div(width, piece)
-    return Tasks(rows, each, pieces, piece), ceil_div(rows, each) * pieces, rows * row_cycles
+    return (rows, each, pieces, piece), ceil_div(rows, each) * pieces, rows * row_cycles
 
 
-@lru_cache(1024)
 def strides_of(shape: Shape) -> Shape:
     """Of a contiguous tensor, in elements. An axis of size 1 gets 0, so that it broadcasts."""
     strides, step = [], 1
@@ -65,7 +69,9 @@ def strides_of(shape: Shape) -> Shape:
 
 
 def kinds_of(strides: Sequence[Sequence[int]]) -> tuple[int, ...]:
-    return tuple([{0: BROADCAST, 1: DENSE}.get(own[-1], STRIDED) if any(own[-3:]) else FIXED for own in strides])
+    return tuple(
+        [(DENSE if own[-1] == 1 else STRIDED if own[-1] else BROADCAST) if any(own[-3:]) else FIXED for own in strides]
+    )
 
 
 def merge_axes(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> tuple[list[int], list[list[int]]]:

@@ -29,11 +29,18 @@ def _matrices(
     strides = [[*own, 0, 0, whole[-1]] for own, whole in zip(found[2:], views[2:])]
     shape = 1, 1, columns
     p = Product(
-        batch, groups, shape, shape, (*found[0][:2], columns), (*found[1], a_strides[1]), epilogue.expression, strides
+        batch,
+        groups,
+        depth,
+        rows,
+        shape,
+        shape,
+        (*found[0][:2], columns),
+        (*found[1], a_strides[1]),
+        epilogue.expression,
+        strides,
     )
-    return Lowering(
-        "gemm", [Step(pointwise(work.chooser, p, depth, rows), (image, 0, work.result, *indices_of(epilogue)))]
-    )
+    return Lowering("gemm", [Step(pointwise(work.chooser, p), (image, 0, work.result, *indices_of(epilogue)))])
 
 
 def matmul(work: Work) -> Lowering | None:

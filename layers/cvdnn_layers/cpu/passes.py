@@ -32,10 +32,12 @@ from cvdnn_layers.kernels.statistics import Extents, statistics
 from cvdnn_layers.kernels.strided import elementwise, transpose
 from cvdnn_layers.kernels.target import LANES
 from cvdnn_layers.lowering import Lowering, Step
+from cvdnn_layers.symbolic import opaque
 
 MOST_WOVEN = 4  # rows that are interleaved whole, as in a pixel shuffle or an RGB image
 _COPY = (("input", 1),)
 _NOTHING = np.empty(1, np.float32)
+_NOWHERE = address(_NOTHING)
 
 
 def _described(sizes: Sequence[int], views: Sequence[Sequence[int]]) -> list[int]:
@@ -76,7 +78,7 @@ def _transposition(sizes: list[int], views: Sequence[list[int]], offsets: Sequen
     (*outer, across, along), *strides = ([own[i] for i in order] for own in (sizes, *views))
     tasks, count, cycles = cut_rows(math.prod(outer) * ceil_div(across, LANES), along, 6 * min(across, LANES))
     arguments = *tasks, *_described([*outer, across, along], strides), *offsets
-    return Launch.of(transpose, (across * woven,), arguments, count, cycles)
+    return Launch.of(transpose, (across if woven else 0,), arguments, count, cycles)
 
 
 def _steps(
@@ -101,15 +103,22 @@ def copy(spec: TensorSpec) -> Launch | None:
 
 
 def rearrangement(work: Work) -> Lowering | None:
-    """The layer's own NumPy views, taken of an array that is never read, tell the strides."""
-    layer, (x, *others) = work.head, work.inputs
+    steps = [
+        (_pass(shape, _COPY, [strides, strides_of(shape)], (offset, 0)), (0, result))
+        for result, (shape, strides, offset) in enumerate(_views(work.head, *work.inputs), work.result)
+    ]
+    return _steps("strided copy", *steps)
+
+
+@opaque
+def _views(layer: Any, x: TensorSpec, *others: Any) -> list[tuple[Shape, list[int], int]]:
+    """The layer's own NumPy views, taken of an array that is never read, tell each output's strides and offset."""
     ghost = np.lib.stride_tricks.as_strided(_NOTHING, x.shape, [4 * stride for stride in strides_of(x.shape)])
     views = (layer.reference if layer.strided else layer.view)(ghost, *[spec and spec.value for spec in others])
-    steps = []
-    for result, view in enumerate(views if isinstance(views, list) else [views], work.result):
-        strides, offset = [stride // 4 for stride in view.strides], (address(view) - address(_NOTHING)) // 4
-        steps.append((_pass(view.shape, _COPY, [strides, strides_of(view.shape)], (offset, 0)), (0, result)))
-    return _steps("strided copy", *steps)
+    return [
+        (view.shape, [stride // 4 for stride in view.strides], (address(view) - _NOWHERE) // 4)
+        for view in (views if isinstance(views, list) else [views])
+    ]
 
 
 def concat(work: Work) -> Lowering | None:

@@ -16,11 +16,8 @@ from cvdnn_layers.base import FAULTS, Array, blame
 from cvdnn_layers.cpu.launch import address
 from cvdnn_layers.cpu.team import TEAM, lead
 from cvdnn_layers.kernels import team
-from cvdnn_layers.lowering import ARENA, FIRST_INPUT, Call, Host, Schedule
+from cvdnn_layers.lowering import ARENA, FIRST_INPUT, Call, Schedule
 
-SHARED_CYCLES = 6_000  # a smaller step costs more to share than to do
-WAKING_CYCLES = 30_000  # a smaller schedule is over before a helper is up
-UNINTERRUPTED_CYCLES = 5e8  # Python hears Ctrl-C only between tables
 _LINE = 64
 _SLOTS = len(team.Workspace._fields)
 
@@ -74,42 +71,20 @@ class Workspaces:
         return _Workspace((arena, max(has[1], needs[1]), max(has[2], needs[2]), needs[3]))
 
 
-class _Table(NamedTuple):
-    rows: array[int]
-    calls: list[int]  # for each row, the index of its call
+class Table(NamedTuple):
+    rows: Array  # see kernels/team.py
+    address: int
+    calls: Sequence[int]  # for each row, the index of its call
 
 
 class CpuRunner:
-    def __init__(self, schedule: Schedule, workspaces: Workspaces) -> None:
-        self._schedule, self._workspaces = schedule, workspaces
-        self._work: list[_Table | int] = []
-        table, since, total, scratch = None, 0.0, 0.0, _LINE
-        for index, (_, _, launch, buffers, _) in enumerate(schedule.calls):
-            if type(launch) is Host:
-                self._work.append(index)
-                table = None
-                continue
-            kernel, arguments, tasks, cycles, scratch_bytes, _ = launch
-            places: list[int] = []
-            for buffer in buffers:
-                if buffer.array is not None and not buffer.address:
-                    buffer.address = address(buffer.array)
-                places += buffer.slot, buffer.offset + buffer.address
-            each = max(int(tasks * UNINTERRUPTED_CYCLES / cycles), 1)
-            for first in range(0, tasks, each):
-                if table is None or since > UNINTERRUPTED_CYCLES or len(table.calls) == team.MOST_STEPS:
-                    self._work.append(table := _Table(array("q"), []))
-                    since = 0
-                shared = tasks > 1 and cycles > SHARED_CYCLES
-                table.rows.fromlist(
-                    [kernel, arguments.buffer_info()[0], first, min(first + each, tasks), shared, len(buffers), *places]
-                )
-                table.calls.append(index)
-                since += cycles
-            total += cycles
-            scratch = max(scratch, scratch_bytes)
-        self._shared = total > WAKING_CYCLES
-        self._scratch_bytes = -(-scratch // _LINE) * _LINE
+    """`work` holds tables, and between them the indices of the calls that run on the host."""
+
+    def __init__(
+        self, schedule: Schedule, work: Sequence[Table | int], scratch_bytes: int, shared: bool, workspaces: Workspaces
+    ) -> None:
+        self._schedule, self._work, self._shared, self._workspaces = schedule, work, shared, workspaces
+        self._scratch_bytes = (scratch_bytes // _LINE + 1) * _LINE
 
     def __call__(self, inputs: Sequence[Array]) -> tuple[list[Array], Callable[[], Sequence[float]]]:
         schedule, count = self._schedule, threads.count
@@ -124,10 +99,10 @@ class CpuRunner:
         try:
             for work in self._work:
                 if isinstance(work, int):
-                    _run_on_host(schedule.calls[work], [None, workspace.arena, *tensors])
+                    _run_on_host(schedule, schedule.calls[work], [None, workspace.arena, *tensors])
                 else:
                     board = TEAM.wake(count - 1) if self._shared and count > 1 else 0
-                    lead(workspace.address, work.rows.buffer_info()[0], len(work.calls), board)
+                    lead(workspace.address, work.address, len(work.calls), board)
                     ticks.append(workspace.ticks[: len(work.calls) + 1])
                 clock.append(perf_counter())
         finally:
@@ -135,12 +110,12 @@ class CpuRunner:
         return outputs, partial(_seconds, len(schedule.calls), self._work, clock, ticks)
 
 
-def _run_on_host(call: Call, slots: Sequence[Any]) -> None:
-    views = [
-        spec and np.ndarray(spec.shape, spec.dtype, slots[buffer.slot] if buffer.slot else buffer.array, buffer.offset)
-        for buffer, spec in zip(call.buffers, call.specs)
-    ]
-    function, inputs = call.kernel
+def _run_on_host(schedule: Schedule, call: Call, slots: Sequence[Any]) -> None:
+    _, (function, inputs), specs = schedule.steps[call.step]
+    views = []
+    for buffer, spec in zip(call.buffers, specs):
+        memory = slots[buffer.slot] if buffer.slot else schedule.folded.get(buffer.index, buffer.array)
+        views.append(spec and np.ndarray(spec.shape, spec.dtype, memory, schedule.offsets[buffer.index]))
     try:
         for view, result in zip(views[inputs:], function(*views[:inputs])):
             if result.shape != view.shape:
@@ -151,7 +126,7 @@ def _run_on_host(call: Call, slots: Sequence[Any]) -> None:
 
 
 def _seconds(
-    calls: int, work: Sequence[_Table | int], clock: Sequence[float], ticks: Sequence[array[int]]
+    calls: int, work: Sequence[Table | int], clock: Sequence[float], ticks: Sequence[array[int]]
 ) -> Sequence[float]:
     """A table's time is divided among its steps by the cycle counter."""
     seconds, counters = np.zeros(calls), iter(ticks)

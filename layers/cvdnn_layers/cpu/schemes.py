@@ -27,6 +27,7 @@ from cvdnn_layers.base import Array
 from cvdnn_layers.geometry import Axis
 from cvdnn_layers.kernels.target import LANES
 from cvdnn_layers.kernels.winograd import Form, matrices
+from cvdnn_layers.symbolic import opaque
 
 Phase = tuple[tuple[int, int], ...]  # each tap's index in the kernel, and its offset in the input
 Read = tuple[int, int, int]  # the index of a plane's offset, a Winograd point, a shift
@@ -115,6 +116,7 @@ def phases_of(taps: Sequence[int], stride: int, dilation: int, begin: int, trans
     return [tuple(sorted(phase, key=lambda tap: tap[1])) for phase in phases]
 
 
+@opaque
 @lru_cache(512)
 def _schemes(
     kernel: int, stride: int, dilation: int, begin: int, transposed: bool, taps: Sequence[int]

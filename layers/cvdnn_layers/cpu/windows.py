@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from cvdnn_layers.base import Array
+from cvdnn_layers.base import Array, TensorSpec
 from cvdnn_layers.cpu.launch import (
     LONGEST_AXIS,
     Launch,
@@ -35,7 +35,9 @@ MOST_BLENDED = 16  # taps of a Resize along W, or along D and H together
 
 
 def in_range(axes: Sequence[Axis]) -> bool:
-    return all([(axis.size + axis.out + LANES) * axis.stride + axis.span + axis.begin < LONGEST_AXIS for axis in axes])
+    return all(
+        [(axis.size + axis.out + LANES) * axis.stride + axis.span + abs(axis.begin) < LONGEST_AXIS for axis in axes]
+    )
 
 
 def pooling(work: Work) -> Lowering | None:
@@ -48,18 +50,31 @@ def pooling(work: Work) -> Lowering | None:
     return slide_window(work, "average", axes, [(1 / count).astype(np.float32) for count in counts])
 
 
-def slide_window(work: Work, operation: str, axes: Sequence[Axis], shares: Sequence[Array] = ()) -> Lowering | None:
+def slide_window(
+    work: Work, operation: str, axes: Sequence[Axis], shares: Sequence[Array] = (), fill: float = 0.0
+) -> Lowering | None:
     (d, h, w), epilogue = padded(axes, 3, UNIT_AXIS), work.epilogue
     if h.kernel > TALLEST_WINDOW:
         return None
     batch, channels = work.output.shape[:2]
-    rows = min(1 << (h.out - 1).bit_length(), REGISTERS // 4)
+    rows = next((rows for rows in (1, 2, 4) if rows >= h.out), REGISTERS // 4)
     bands, strides = ceil_div(h.out, rows), map_strides(epilogue)
     tasks, count, cycles = cut_rows(
         batch * channels * d.out * bands, w.out, rows * (d.kernel * h.kernel * w.kernel / 2 + 6)
     )
     tables = [address(share) for share in shares] or (0, 0, 0)
-    arguments = *tasks, *d, *h, *w, channels, channels // work.inputs[0].shape[1], bands, *tables, *flat(strides)
+    arguments = (
+        *tasks,
+        *d,
+        *h,
+        *w,
+        channels,
+        channels // work.inputs[0].shape[1],
+        bands,
+        float_bits(fill),
+        *tables,
+        *flat(strides),
+    )
     stride_w = w.stride * (w.stride <= MOST_SHUFFLED_STEP)
     variant = operation, rows, (h.kernel, h.stride, h.dilation), stride_w, epilogue.expression, kinds_of(strides)
     launch = Launch.of(slide, variant, arguments, count, cycles, 0, shares)
@@ -68,15 +83,23 @@ def slide_window(work: Work, operation: str, axes: Sequence[Axis], shares: Seque
 
 
 def resize(work: Work) -> Lowering | None:
-    return None if work.head.extrapolates else _resample(work, work.head.taps(*work.inputs), 0.0)
+    return None if work.head.extrapolates else _resample(work, work.head.taps(*work.inputs))
 
 
 def pad(work: Work) -> Lowering | None:
-    taps = [source if source is None else (source[:, None], None) for source in work.head.sources(*work.inputs)]
-    return _resample(work, taps, float(work.head.fill(*work.inputs)))
+    layer, x, fill = work.head, work.inputs[0], float(work.head.fill(*work.inputs))
+    if layer.mode != "constant":
+        taps = [source if source is None else (source[:, None], None) for source in layer.sources(*work.inputs)]
+        return _resample(work, taps)
+    widths = padded(layer.widths(*work.inputs), 5, (0, 0))
+    before, after = (TensorSpec(tuple(padded(spec.shape, 5, 1)), spec.dtype) for spec in (x, work.output))
+    axes = [Axis(size, out, 1, 1, 1, *width) for size, out, width in zip(before.shape, after.shape, widths)]
+    if x.rank > 5 or any(flat(widths[:2])) or not in_range(axes):
+        return None
+    return slide_window(work._replace(inputs=[before], output=after), "pad", axes[2:], (), fill)
 
 
-def _resample(work: Work, taps: Sequence[Any], fill: float) -> Lowering | None:
+def _resample(work: Work, taps: Sequence[Any]) -> Lowering | None:
     """`taps` holds, for each axis that changes, its sources [out, tap] and their weights."""
     x, shape, epilogue = work.inputs[0].shape, work.output.shape, work.epilogue
     if len(x) > 5 or any(taps[:-3]) or max(x[-1], shape[-1]) >= LONGEST_AXIS:
@@ -86,13 +109,12 @@ def _resample(work: Work, taps: Sequence[Any], fill: float) -> Lowering | None:
     down, across = d[0].shape[1] * h[0].shape[1], w[0].shape[1]
     if max(down, across) > MOST_BLENDED:
         return None
-    deep, high = d[0][:, None, :, None], h[0][None, :, None, :]
-    lines = np.where((deep | high) < 0, -1, (deep * sizes[1] + high) * sizes[2]).astype(np.int64, order="C")
+    lines = ((d[0][:, None, :, None] * sizes[1] + h[0][None, :, None, :]) * sizes[2]).astype(np.int64, order="C")
     # Lanes beyond the row's end repeat its last column.
     vectors = ceil_div(out_w, LANES)
     columns = np.minimum(np.arange(vectors * LANES), out_w - 1).reshape(vectors, LANES)
     sources = w[0][columns].mT.astype(np.int32, order="C")
-    windows = np.where(sources < 0, sizes[2] - 1, sources).min((1, 2)).astype(np.int64)
+    windows = sources.min((1, 2)).astype(np.int64)
     windowed = bool((sources.max((1, 2)) - windows < LANES).all())
     line_weights, weights = lines, sources  # unread where there is a single tap
     if down > 1:
@@ -101,7 +123,7 @@ def _resample(work: Work, taps: Sequence[Any], fill: float) -> Lowering | None:
     if across > 1:
         weights = taps[-1][1][columns].mT.astype(np.float32, order="C")
     arrays = lines, line_weights, sources, weights, windows
-    tables = Tables(channels, out_d, out_h, out_w, math.prod(sizes), sizes[2], float_bits(fill), *map(address, arrays))
+    tables = Tables(channels, out_d, out_h, out_w, math.prod(sizes), sizes[2], *map(address, arrays))
     tasks, count, cycles = cut_rows(
         batch * channels * out_d * out_h, out_w, (down + across + 2) * (1 if windowed else LANES)
     )

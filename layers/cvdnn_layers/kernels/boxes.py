@@ -30,10 +30,11 @@ def _along(record: Any, name: str, axes: str = "ndhw") -> list[Any]:
 _FIELDS = [
     *("stage", "multiply", "combine", "finish"),  # `combine` is 0 if there is nothing to do
     *("jobs", "job_count", "taps", "planes", "plane_count", "product_rows"),
-    *("channels", "outputs", "block", "blocks"),  # all per group
+    "block",
     *_each("dhw", "step", "phases", "halo", "tile"),
     # From here on they depend on the size.
-    *("groups", "in_place", "x_n", "x_group", "x_channel", "w_n", "w_group", "w_block", "w_row", "w_column"),
+    *("groups", "channels", "outputs", "blocks"),  # the last three per group
+    *("in_place", "x_n", "x_group", "x_channel", "w_n", "w_group", "w_block", "w_row", "w_column"),
     *_each("dhw", "size", "out", "origin", "lead"),
     *_each("ndhw", "grid", "box", "boxes"),
     *("pitch_n", "pitch_d", "pitch_h", "channel_pitch", "plane_pitch", "sums_pitch", "sums_at", "combined_at"),

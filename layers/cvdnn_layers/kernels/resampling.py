@@ -5,14 +5,14 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from cvdnn_layers.kernels.formulas import Operands, evaluate
-from cvdnn_layers.kernels.ir import INT32, VECTOR, Pointer, Value, dot, ints, loop, read, select, unravel
+from cvdnn_layers.kernels.ir import INT32, Pointer, Value, dot, ints, loop, read, unravel
 from cvdnn_layers.kernels.strided import Tasks
 from cvdnn_layers.kernels.target import LANES
 from cvdnn_layers.kernels.vectors import gather, lanes, load, permute, splat, store
 
 
 class Tables(NamedTuple):
-    """The output is (batch, channels, lines, width). A negative source stands for the fill value."""
+    """The output is (batch, channels, lines, width)."""
 
     channels: Any
     out_d: Any
@@ -20,7 +20,6 @@ class Tables(NamedTuple):
     out_w: Any
     plane_size: Any  # of the input
     size_w: Any
-    fill: Any  # the bits of a float
     line_sources: Any  # int64 [line, tap]: where in its plane an input row starts
     line_weights: Any
     sources: Any  # int32 [vector, tap, lane]
@@ -45,7 +44,7 @@ def resample(
         n, channel = unravel(plane, [p.channels])
         offsets = [ints(p.line_sources)[line * down + i] for i in range(down)]
         rows = [x + (plane * p.plane_size + offset) for offset in offsets]
-        size = splat(select(offsets[0] < 0, 0, p.size_w))
+        size = splat(p.size_w)
         factors = [splat(Pointer(p.line_weights)[line * down + i]) for i in range(down)] if down > 1 else [1.0]
         inputs = others.plane(n, 0, channel)(*unravel(line, [p.out_h]), 0)
         for column in loop(left, left + width, LANES):
@@ -56,10 +55,8 @@ def resample(
                 blend = dot([load(row + window, lanes(window) < size) for row in rows], factors)
                 picked = [permute(blend, (source - splat(window)) & (LANES - 1)) for source in sources]
             else:
-                picked = [
-                    dot([gather(row, source, source.within(size)) for row in rows], factors) for source in sources
-                ]
+                picked = [dot([gather(row, source) for row in rows], factors) for source in sources]
             weights = [load(Pointer(p.weights) + entry) for entry in entries] if across > 1 else [1.0]
-            value = select(sources[0].within(size), dot(picked, weights), splat(p.fill).bits_as(VECTOR))
+            value = dot(picked, weights)
             mask = lanes() < splat(left + width - column)
             store(y + (index * p.out_w + column), evaluate(expression, [value, *inputs(column, mask)]), mask)

@@ -1,4 +1,4 @@
-"""A window that slides over each channel alone: depthwise convolution and pooling, straight from the input."""
+"""A window that slides over each channel alone: depthwise convolution, pooling and padding, straight from the input."""
 
 from __future__ import annotations
 
@@ -6,16 +6,30 @@ from collections import namedtuple
 from typing import Any
 
 from cvdnn_layers.kernels.formulas import Operands, evaluate, maximum
-from cvdnn_layers.kernels.ir import FLOAT, Pointer, Value, Variable, ints, least, loop, read, stack, unravel, when
+from cvdnn_layers.kernels.ir import (
+    FLOAT,
+    VECTOR,
+    Pointer,
+    Value,
+    Variable,
+    ints,
+    least,
+    loop,
+    read,
+    stack,
+    unravel,
+    when,
+)
 from cvdnn_layers.kernels.strided import Tasks
 from cvdnn_layers.kernels.target import LANES
 from cvdnn_layers.kernels.vectors import lanes, load, prefetch, row_reader, splat, store
 
 # Each axis has geometry.Axis's fields. `shares` holds, per axis, the address of 1 / count for each output.
+# `fill` is the bits of the float that "pad" puts outside the input.
 Window: Any = namedtuple(  # type: ignore[misc]
     "Window",
     [f"{name}_{axis}" for axis in "dhw" for name in ("size", "out", "kernel", "stride", "dilation", "begin", "end")]
-    + ["channels", "multiplier", "bands", "shares_d", "shares_h", "shares_w"],
+    + ["channels", "multiplier", "bands", "fill", "shares_d", "shares_h", "shares_w"],
 )
 
 
@@ -31,7 +45,7 @@ def slide(
     p, (x, weights, y) = read(Window, start), (Pointer(ints(operands)[i]) for i in range(3))
     others = Operands(ints(operands) + 3, start + 8 * len(Window._fields), kinds)
     kernel_h, stride_h, dilation_h = along_h
-    identity = -float("inf") if operation == "max" else 0.0
+    identity = {"max": -float("inf"), "pad": splat(p.fill).bits_as(VECTOR)}.get(operation, 0.0)
     uses: dict[int, list[tuple[int, int]]] = {}  # for each input row, its output rows and taps
     for row in range(rows):
         for tap in range(kernel_h):
@@ -39,6 +53,8 @@ def slide(
     next_band = sorted({line + rows * stride_h for line in uses} - uses.keys())
 
     def gathered(total: Any, values: Any, factor: Any) -> Any:
+        if operation == "pad":
+            return values
         return maximum(total, values) if operation == "max" else total + values * factor
 
     first, stop, left, width = tasks.bounds(task, p.out_w)

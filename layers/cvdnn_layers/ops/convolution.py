@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
 from typing import Any, ClassVar
 
 import numpy as np
@@ -45,7 +44,8 @@ class Convolution(Windowed):
     takes_epilogue = True
 
     def axes(self, x: Shape, weights: Shape) -> tuple[Axis, ...]:
-        return _axes(self.geometry(len(x) - 2), self.transposed, x[2:], weights[2:])
+        geometry = self.geometry(len(x) - 2)
+        return (geometry.transposed if self.transposed else geometry.sliding)(x[2:], weights[2:])
 
     def channels(self, weights: Shape) -> tuple[int, int]:
         """The input and output channels that these weights stand for."""
@@ -134,11 +134,6 @@ class Col2Im(Windowed):
         for tap, dense, strided in _taps(axes, transposed=False):
             y[strided] += blocks[:, :, *tap[1:]][dense]
         return y
-
-
-@lru_cache(256)
-def _axes(geometry: Geometry, transposed: bool, sizes: Shape, kernel: Shape) -> tuple[Axis, ...]:
-    return (geometry.transposed if transposed else geometry.sliding)(sizes, kernel)
 
 
 def _taps(axes: Sequence[Axis], transposed: bool) -> Iterator[tuple[Any, Any, Any]]:

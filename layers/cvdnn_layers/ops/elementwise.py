@@ -131,7 +131,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Mul": lambda p, m, a, b: a * b,
 }
 for _name, _formula in _ARITHMETIC.items():
-    define(_name, (TakesAxis, Elementwise), {}, formula=_formula)
+    define(_name, (TakesAxis, Elementwise), {}, formula=_formula, symbolic=True)
 
 _UNARY: dict[str, Callable[..., Any]] = {
     "Abs": lambda p, m, x: m.abs(x),

@@ -10,6 +10,7 @@ import numpy as np
 from cvdnn_layers.base import Array, Layer, TensorSpec, error, register
 from cvdnn_layers.ops.casting import Retyping
 from cvdnn_layers.ops.operands import check_same_type, integers, scalar, widened
+from cvdnn_layers.symbolic import opaque
 
 
 @register("ConstantOfShape")
@@ -32,6 +33,7 @@ class ConstantOfShape(Retyping):
 class Range(Layer):
     value_inputs = (0, 1, 2)
 
+    @opaque
     def count(self, *operands: Array) -> int:
         start, limit, delta = map(scalar, ("start", "limit", "delta"), operands)
         if delta == 0 or not all(map(math.isfinite, (start, limit, delta))):

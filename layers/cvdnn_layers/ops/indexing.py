@@ -56,6 +56,7 @@ class Indexed(Checked):
 @register("Gather")
 class Gather(Indexed):
     axis: int = 0
+    symbolic = True
 
     def selected(self, x: Shape, indices: Shape) -> Shape:
         axis = axis_index(self.axis, len(x))

@@ -23,6 +23,7 @@ from cvdnn_layers.ops.operands import (
     values,
 )
 from cvdnn_layers.ops.shape import Arranging
+from cvdnn_layers.symbolic import opaque
 
 
 @register("Transpose")
@@ -72,6 +73,7 @@ class Slice(Arranging):
             kept[axis] = indices if len(indices) > 1 else range(indices[0], indices[0] + 1) if indices else range(0)
         return kept
 
+    @opaque
     def output_shape(self, x: Shape, *bounds: Any) -> Shape:
         return tuple(map(len, self.ranges(x, *bounds)))
 
@@ -79,8 +81,8 @@ class Slice(Arranging):
         return x[..., *[slice(r.start, r.stop if r.stop >= 0 else None, r.step) for r in self.ranges(x.shape, *bounds)]]
 
     def is_view(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> bool:
-        shape = inputs[0].shape
-        return shape == outputs[0].shape and all(r.step == 1 for r in self.ranges(shape, *values(inputs[1:])))
+        steps = values(inputs[4:])
+        return inputs[0].shape == outputs[0].shape and not any(x is not None and (x < 0).any() for x in steps)
 
 
 class Repeating(Arranging):
@@ -212,6 +214,7 @@ class Split(Checked):
 @register("Concat")
 class Concat(Layer):
     axis: int
+    symbolic = True
 
     def infer(self, first: TensorSpec, *others: TensorSpec) -> list[TensorSpec]:
         axis = axis_index(self.axis, first.rank)

@@ -48,7 +48,7 @@ def axis_indices(axes: Sequence[int], rank: int) -> list[int]:
 
 def integers(name: str, array: Array) -> list[int]:
     """An operand that lists sizes or axes. Exporters write a list of one as a scalar too."""
-    if array.ndim > 1 or array.size and array.dtype.kind not in "iu":
+    if array.ndim > 1 or array.size and array.dtype.kind not in "iuO":  # objects are Symbols
         raise error(f"{name} is {array.dtype} of shape {array.shape}, but must be a list of integers")
     return array.tolist() if array.ndim else [array.item()]
 

@@ -40,7 +40,7 @@ class Pad(Checked):
         return np.array(scalar("constant_value", value.value)).astype(x.dtype)
 
     def sources(self, *specs: Any) -> list[Array | None]:
-        """Per axis, the input index of each output index, or -1 for the fill value. None if the axis is untouched."""
+        """Per axis, the input index of each output index, unless the mode is constant. None if the axis is untouched."""
         return [
             self._source(size, begin, end) if begin or end else None
             for size, (begin, end) in zip(specs[0].shape, self.widths(*specs))
@@ -49,8 +49,6 @@ class Pad(Checked):
     def _source(self, size: int, begin: int, end: int) -> Array:
         first, kept = max(-begin, 0), size + min(begin, 0) + min(end, 0)
         index = np.arange(size + begin + end) - max(begin, 0)
-        if self.mode == "constant":
-            return np.where((index >= 0) & (index < kept), first + index, -1)
         if self.mode == "edge" or kept <= 1:
             return first + index.clip(0, kept - 1)
         if self.mode == "wrap":

@@ -6,14 +6,15 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from cvdnn_layers.base import Array, Layer, Shape, TensorSpec, error, register
 from cvdnn_layers.ops.operands import FLAG, INT64, Checked, axis_index, axis_indices, integers, values
+from cvdnn_layers.symbolic import array_of
 
 
 class Arranging(Checked):
     """The output holds elements of the first operand. The values of the others say which, and in what shape."""
+
+    symbolic = True
 
     def output_shape(self, *operands: Any, **_: Any) -> Shape:
         """From the first operand's shape and the others' values."""
@@ -104,10 +105,11 @@ class Size(Layer):
     shape_only = True
 
     def infer(self, x: TensorSpec) -> list[TensorSpec]:
-        return [TensorSpec.of(self.reference(x))]
+        value = self.reference(x)
+        return [TensorSpec(value.shape, INT64, value)]
 
     def reference(self, x: Array | TensorSpec) -> Array:
-        return np.array(x.size, INT64)
+        return array_of([x.size], INT64).reshape(())
 
     def flops(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> int:
         return 0
@@ -119,4 +121,4 @@ class ShapeOf(Size):
     end: int | None = None
 
     def reference(self, x: Array | TensorSpec) -> Array:
-        return np.array(x.shape[self.start : self.end], INT64)
+        return array_of(x.shape[self.start : self.end], INT64)

@@ -1,0 +1,61 @@
+"""A spec as a flat tuple, which is quick to compare and to look up: a frame, the sizes, and then the value."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from cvdnn_layers.base import Array, TensorSpec
+from cvdnn_layers.symbolic import Unrecordable, array_of, opaque
+
+SMALL = 1024  # elements: larger results are computed in the run, lest cached plans hoard them
+MOST_LISTED = 16
+_WHOLE = -1
+
+
+@dataclass(eq=False, slots=True)
+class _Frame:
+    dtype: Any
+    rank: int
+    listed: int  # how many integers the value is given as: 0 if it is unknown, and _WHOLE if it is one item
+
+
+@dataclass(eq=False, slots=True)
+class _Large:
+    value: Array
+
+
+_frame, _array = cache(_Frame), opaque(np.ndarray)
+Fact = tuple[Any, ...]
+OMITTED: Fact = (_frame(None, 0, 0),)
+
+
+def is_listed(spec: TensorSpec) -> bool:
+    """Whether its value may be a list of sizes."""
+    return spec.dtype == np.int64 and 0 < spec.size <= MOST_LISTED
+
+
+def fact_of(spec: TensorSpec) -> Fact:
+    shape, dtype, value = spec
+    if value is None:
+        return _frame(dtype, len(shape), 0), *shape
+    if is_listed(spec):
+        numbers = value.ravel().tolist()
+        if value.dtype != dtype and not all([-(2**63) <= n < 2**63 for n in numbers]):  # Symbols do not wrap around
+            raise Unrecordable
+        return _frame(dtype, len(shape), len(numbers)), *shape, *numbers
+    whole = _Large(np.asarray(value, order="C")) if value.size > SMALL or dtype.hasobject else value.tobytes()
+    return _frame(dtype, len(shape), _WHOLE), *shape, whole
+
+
+def spec_of(fact: Fact) -> Any:
+    frame, last = fact[0], fact[-1]
+    shape, dtype = fact[1 : 1 + frame.rank], frame.dtype
+    if not frame.listed:
+        return None if dtype is None else TensorSpec(shape, dtype)
+    if frame.listed != _WHOLE:
+        return TensorSpec(shape, dtype, array_of(fact[1 + frame.rank :], dtype).reshape(shape))
+    return TensorSpec(shape, dtype, last.value if type(last) is _Large else _array(shape, dtype, last))

@@ -1,0 +1,258 @@
+"""Recording what a function does with some numbers, in order to do it again quickly with others.
+
+The function is run on Symbols. Arithmetic on one is noted as a step, and a comparison as a condition that a
+replay must meet too. Any other use ends the recording, and the function is then simply called each time.
+"""
+
+from __future__ import annotations
+
+import operator
+from array import array
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from functools import wraps
+from itertools import islice
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
+
+MOST_RECORDINGS = 8  # paths through one function
+_DATA = int, float, bytes, array, np.ndarray  # what a Symbol can stand for
+_TAPE: ContextVar[_Tape | None] = ContextVar("tape", default=None)
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Unrecordable(Exception):
+    """A Symbol's value was needed."""
+
+
+def _arithmetic(operation: Callable[[Any, Any], Any], neutral: int | None = None) -> tuple[Any, Any]:
+    def method(self: Symbol, other: Any) -> Any:
+        return self if type(other) is int and other == neutral else self.tape.apply(operation, self, _number(other))
+
+    def reflected(self: Symbol, other: Any) -> Any:
+        return self.tape.apply(operation, _number(other), self)
+
+    return method, method if operation in (operator.add, operator.mul) else reflected
+
+
+def _comparison(operation: Callable[[Any, Any], Any], opposite: Callable[[Any, Any], Any]) -> Any:
+    def method(self: Symbol, other: Any) -> bool:
+        holds = operation(_number(self).value, _number(other).value if type(other) is Symbol else _number(other))
+        if other is not self:
+            self.tape.require(operation if holds else opposite, self, other)
+        return holds
+
+    return method
+
+
+def _number(x: Any) -> Any:
+    if not isinstance(x.value if type(x) is Symbol else x, int | float):
+        raise Unrecordable
+    return x
+
+
+class Symbol:
+    """A value that differs from call to call. `value` is the one that it has now."""
+
+    __slots__ = ("register", "tape", "value")
+
+    def __init__(self, tape: _Tape, register: int, value: Any) -> None:
+        self.tape, self.register, self.value = tape, register, value
+
+    __add__, __radd__ = _arithmetic(operator.add, 0)
+    __sub__, __rsub__ = _arithmetic(operator.sub, 0)
+    __mul__, __rmul__ = _arithmetic(operator.mul, 1)
+    __mod__, __rmod__ = _arithmetic(operator.mod)
+    __floordiv__, __rfloordiv__ = _arithmetic(operator.floordiv)
+    __truediv__, __rtruediv__ = _arithmetic(operator.truediv)
+    __eq__, __ne__ = _comparison(operator.eq, operator.ne), _comparison(operator.ne, operator.eq)
+    __lt__, __ge__ = _comparison(operator.lt, operator.ge), _comparison(operator.ge, operator.lt)
+    __gt__, __le__ = _comparison(operator.gt, operator.le), _comparison(operator.le, operator.gt)
+
+    def __neg__(self) -> Any:
+        return 0 - self
+
+    def __abs__(self) -> Any:
+        return -self if self < 0 else self
+
+    def __bool__(self) -> bool:
+        return self != 0
+
+    def __index__(self) -> NoReturn:
+        raise Unrecordable
+
+    __hash__ = __index__  # or a cache would keep it
+
+
+class _Tape:
+    """Steps are (function, two registers to read, one to write). A condition writes to none, which is 0."""
+
+    def __init__(self, inputs: int) -> None:
+        self.registers: list[Any] = [None] * (1 + inputs)  # register 0 holds the list itself, for picking tuples
+        self.steps: list[tuple[Any, int, int, int]] = []
+        self._known: dict[Any, Any] = {}
+
+    def register(self, x: Any) -> int:
+        if type(x) is Symbol:
+            return x.register
+        if (key := (type(x), x) if type(x) is int else id(x)) not in self._known:
+            self._known[key] = len(self.registers)
+            self.registers.append(x)
+        return self._known[key]
+
+    def step(self, function: Any, a: int, b: int, value: Any) -> Symbol:
+        if (key := (function, a, b)) not in self._known:
+            self._known[key] = Symbol(self, len(self.registers), value)
+            self.steps.append((function, a, b, len(self.registers)))
+            self.registers.append(None)
+        return self._known[key]
+
+    def apply(self, function: Any, a: Any, b: Any) -> Symbol:
+        return self.step(function, self.register(a), self.register(b), function(_value(a), _value(b)))
+
+    def require(self, condition: Any, a: Any, b: Any) -> None:
+        if (key := (condition, self.register(a), self.register(b), 0)) not in self._known:
+            self._known[key] = None
+            self.steps.append(key)
+
+    def packed(self, x: Any) -> Any:
+        """Nested tuples, lists and arrays as one Symbol, if they hold any."""
+        if _holds_objects(x) and type(numbers := self.packed(x.ravel().tolist())) is Symbol:
+            return self.apply(_integers, numbers, x.shape)
+        if not isinstance(x, tuple | list) or Symbol not in map(type, items := list(map(self.packed, x))):
+            return x
+        if len(registers := tuple(map(self.register, items))) == 1:  # itemgetter makes no tuple of one
+            whole = self.apply(_single, items[0], None)
+        else:
+            pick = self._known.setdefault(("pick", *registers), operator.itemgetter(*registers))
+            whole = self.step(operator.call, self.register(pick), 0, tuple(map(_value, items)))
+        if isinstance(x, list):
+            return self.apply(operator.call, list, whole)
+        return whole if type(x) is tuple else self.apply(tuple.__new__, type(x), whole)
+
+    def unpacked(self, x: Symbol) -> Any:
+        """A result with a Symbol for each piece of data in it. A replay must meet the rest unchanged."""
+        if isinstance(x.value, tuple | list):
+            self.require(operator.eq, self.apply(operator.call, len, x), len(x.value))
+            items = [self.unpacked(self.apply(operator.getitem, x, i)) for i in range(len(x.value))]
+            return getattr(x.value, "_make", type(x.value))(items)
+        if type(x.value) in _DATA:
+            return x
+        self.require(operator.eq, x, x.value)
+        return x.value
+
+    def needed(self, result: int) -> list[tuple[Any, int, int, int]]:
+        """The conditions, and the steps that they or the result depend on."""
+        wanted, steps = {0, result}, []
+        for step in reversed(self.steps):
+            if step[3] in wanted:
+                steps.append(step)
+                wanted.update(step[1:3] if step[2] else self.registers[step[1]](range(len(self.registers))))
+        return steps[::-1]
+
+
+def _value(x: Any) -> Any:
+    return x.value if type(x) is Symbol else x
+
+
+def _holds_objects(x: Any) -> bool:
+    return type(x) is np.ndarray and x.dtype.hasobject
+
+
+def _integers(numbers: Sequence[int], shape: Sequence[int]) -> np.ndarray:
+    return np.array(numbers, np.int64).reshape(shape)
+
+
+def _single(x: Any, _: None) -> tuple[Any]:
+    return (x,)
+
+
+def _spread(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    return function(*arguments)
+
+
+def opaque(function: Function) -> Function:
+    """Have a replay call the function, where it branches too much to be recorded, or needs real values."""
+
+    @wraps(function, updated=())
+    def call(*arguments: Any) -> Any:
+        if (tape := _TAPE.get()) and type(packed := tape.packed(arguments)) is Symbol:
+            return tape.unpacked(tape.apply(_spread, function, packed))
+        return function(*arguments)
+
+    return call  # type: ignore[return-value]
+
+
+def array_of(numbers: Sequence[Any], dtype: np.dtype) -> np.ndarray:
+    return np.array(numbers, object if Symbol in map(type, numbers) else dtype)
+
+
+class _Recording:
+    def __init__(self, function: Any, rows: Sequence[tuple[Any, ...]], inputs: Sequence[Any], free: set[int]) -> None:
+        tape = _Tape(len(inputs))
+        symbols, first = list(inputs), dict[int, Symbol]()
+        for i in sorted(free):
+            symbols[i] = symbol = Symbol(tape, 1 + i, inputs[i])
+            if type(symbol.value) is int and first.setdefault(symbol.value, symbol) == symbol:
+                symbols[i] = first[symbol.value]  # equal sizes mostly stay so, and then share their steps
+        cells = iter(symbols)
+        before = _TAPE.set(tape)
+        try:
+            self._result = tape.register(tape.packed(function([tuple(islice(cells, len(row))) for row in rows])))
+        finally:
+            _TAPE.reset(before)
+        # In columns, since a replay is bound by the memory that it touches.
+        functions, *columns = list(zip(*tape.needed(self._result))) or [()] * 4
+        self._steps = functions, *[array("I", column) for column in columns]
+        self._constants = tape.registers[1 + len(inputs) :]
+        tape._known.clear()  # it is a cycle
+
+    def replay(self, inputs: Sequence[Any]) -> Any:
+        """None if the function would take another path."""
+        registers = [None, *inputs, *self._constants]
+        registers[0] = registers
+        try:
+            for function, a, b, target in zip(*self._steps):
+                if target:
+                    registers[target] = function(registers[a], registers[b])
+                elif not function(registers[a], registers[b]):
+                    return None
+            return registers[self._result]
+        except Exception:  # the function will meet it too, and knows what to say
+            return None
+        finally:
+            registers[0] = None
+
+
+class Replayer:
+    """One pure function of some rows of values. Those that have ever changed become Symbols."""
+
+    def __init__(self) -> None:
+        self._example: tuple[Any, ...] = ()
+
+    def __call__(self, function: Callable[[Any], Any], rows: Sequence[tuple[Any, ...]]) -> Any:
+        inputs = sum(rows, ())
+        if len(inputs) != len(self._example):
+            self._start(inputs, set())
+        elif self._fixed(inputs) != self._expected:
+            changed = {i for i, (new, old) in enumerate(zip(inputs, self._example)) if new != old}
+            alike = all(type(inputs[i]) is type(self._example[i]) in _DATA for i in changed)
+            self._start(inputs, self._free | changed if alike else set())
+        for recording in self._recordings:
+            if (result := recording.replay(inputs)) is not None:
+                return result
+        if self._tries:
+            self._tries -= 1
+            try:
+                self._recordings.insert(0, _Recording(function, rows, inputs, self._free))
+                if (result := self._recordings[0].replay(inputs)) is not None:
+                    return result
+            except Exception:  # a refusal, or no way to record it
+                self._tries //= 2
+        return function(rows)
+
+    def _start(self, inputs: tuple[Any, ...], free: set[int]) -> None:
+        self._example, self._free, self._recordings = inputs, free, list[_Recording]()
+        self._fixed = operator.itemgetter(*[i for i in range(len(inputs)) if i not in free] or [slice(0)])
+        self._expected, self._tries = self._fixed(inputs), MOST_RECORDINGS if free else 0

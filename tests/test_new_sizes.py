@@ -1,0 +1,111 @@
+"""A Net that replays its planning for a new size gives what a fresh Net gives."""
+
+import random
+
+import numpy as np
+import pytest
+from onnx import helper
+
+import cvdnn_onnx as dnn
+from cvdnn_layers.symbolic import Replayer, opaque
+from cvdnn_onnx.runtime.decide import Decider
+from fuzz.seeds import Seed
+from models import assert_close, graph_model, randn, run_onnxruntime
+
+
+def outcome(net, feeds, outputs):
+    dnn.setRNGSeed(0)
+    try:
+        return net.forward(feeds, outputs)
+    except dnn.error as refusal:
+        return str(refusal)
+
+
+@pytest.mark.parametrize("number", range(60))
+def test_random_models_at_random_sizes(number):
+    seed = Seed(random.Random(number))
+    model, feeds = seed.grow()
+    for value in model.graph.input:
+        value.type.tensor_type.ClearField("shape")
+    net, outputs, shape = dnn.readNetFromONNX(model), [y.name for y in model.graph.output], feeds["x"].shape
+    for _ in range(8):
+        sizes = [
+            size if axis == 1 else seed.pick([size, *seed.ints(1, 2 * size + 3, 2)]) for axis, size in enumerate(shape)
+        ]
+        feeds["x"] = seed.floats(*sizes)
+        np.testing.assert_equal(outcome(net, feeds, outputs), outcome(dnn.readNetFromONNX(model), feeds, outputs))
+
+
+def attention():
+    """Relative attention as exporters write it, with a good deal of shape arithmetic."""
+    stored = {
+        "w": randn(8, 8, 3),
+        "up": randn(8, 4, 4),
+        "zeros": np.zeros(5, np.int64),
+        **{name: np.array([value]) for name, value in {"0": 0, "1": 1, "2": 2, "-1": -1}.items()},
+    }
+    nodes = [
+        ("Conv", "x w", "c", {"pads": [1, 1]}),
+        ("Transpose", "c", "t", {"perm": [0, 2, 1]}),
+        ("MatMul", "t c", "scores", {}),
+        ("Shape", "scores", "shape", {}),
+        ("Gather", "shape 2", "length", {}),
+        ("Sub", "length 1", "less", {}),
+        ("Concat", "zeros less", "pads", {"axis": 0}),
+        ("Pad", "scores pads", "padded", {}),
+        ("Concat", "1 -1 length", "turned", {"axis": 0}),
+        ("Reshape", "padded turned", "shifted", {}),
+        ("Slice", "shifted 0 length 1", "cut", {}),
+        ("Softmax", "cut", "shares", {}),
+        ("MatMul", "c shares", "mixed", {}),
+        ("Concat", "mixed c", "both", {"axis": 0}),
+        ("ConvTranspose", "both up", "y", {"strides": [2], "auto_pad": "SAME_UPPER"}),
+    ]
+    model = graph_model(
+        [helper.make_node(op, x.split(), [y], **more) for op, x, y, more in nodes], {"x": randn(1)}, stored
+    )
+    model.graph.input[0].type.tensor_type.ClearField("shape")
+    return model
+
+
+def test_attention_at_every_length():
+    model = attention()
+    net = dnn.readNetFromONNX(model)
+    for length in np.random.default_rng(0).permutation(70) + 1:
+        x = randn(1, 8, length) / 4
+        assert_close(net.forward(x), run_onnxruntime(model, {"x": x})[0], 1e-4)
+
+
+def test_no_layer_is_decided_afresh_for_a_similar_size(monkeypatch):
+    net = dnn.readNetFromONNX(attention())
+    for length in 101, 103:
+        net.forward(randn(1, 8, length))
+    monkeypatch.setattr(Decider, "_work_out", lambda _, task, rows: pytest.fail(task.node.label))
+    assert net.forward(randn(1, 8, 105)).shape == (2, 4, 210)
+
+
+def test_a_new_limit_holds_for_replayed_layers():
+    net, before = dnn.readNetFromONNX(attention()), dnn.getLimits()
+    for length in 101, 103:
+        net.forward(randn(1, 8, length))
+    dnn.setLimits(tensor_bytes=20_000)
+    try:
+        with pytest.raises(dnn.error, match="MatMul.*the limit is 20,000"):
+            net.forward(randn(1, 8, 105))
+    finally:
+        dnn.setLimits(**before)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, b: (a * b // 3 - a % 4, [a / 2, -b]),
+        lambda a, b: (min(a, b), max(a, 5), abs(a - b), a == b, not a),
+        lambda a, b: (opaque(divmod)(a, b + 1), opaque(lambda n: [n] * (n % 3))(b)),
+        lambda a, b: (len(range(a)), {0: "zero"}.get(b), a << 1),  # these cannot be recorded
+    ],
+)
+def test_a_replay_gives_what_the_function_gives(function):
+    replayer = Replayer()
+    for a, b in np.random.default_rng(0).integers(0, 9, (200, 2)).tolist():
+        assert replayer(lambda rows: function(*rows[0]), [(a, b)]) == function(a, b)
