@@ -70,7 +70,7 @@ class Node:
 
 
 def check_size(spec: TensorSpec) -> None:
-    if 0 < spec.nbytes <= LIMITS.tensor_bytes and len(spec.shape) <= 64 and min(spec.shape, default=1) > 0:
+    if 0 < spec.nbytes <= LIMITS.tensor_bytes and len(spec.shape) <= 64 and all([size > 0 for size in spec.shape]):
         return
     if spec.shape and min(spec.shape) < 0:
         raise error(f"its output would have the shape {spec.shape}, but sizes cannot be negative")

@@ -1,21 +1,21 @@
 """What to do with one layer at one set of specs: fold it, view it, lower it or run its parts.
 
-Models repeat their blocks, so decisions are remembered. In OCR and speech the sizes change on every call, so the
-way to a decision is recorded too, and replayed for other sizes.
+Models repeat their blocks, so decisions are remembered.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 from cvdnn_layers.base import FAULTS, Array, Layer, TensorSpec, blame, error
 from cvdnn_layers.lowering import Backend, Bound, Host, Lowering, Packed, Step
-from cvdnn_layers.symbolic import Replayer, opaque
+from cvdnn_layers.symbolic import Replayer, Unrecordable, is_symbolic, opaque
 from cvdnn_onnx.graph import Node
-from cvdnn_onnx.limits import LIMITS
 from cvdnn_onnx.runtime.facts import SMALL, Fact, fact_of, is_listed, spec_of
 from cvdnn_onnx.runtime.memory import slice_offsets
 
@@ -33,7 +33,6 @@ class Task:
     stored: Sequence[bool] = ()  # for each operand
     must_fold: bool = False
     parts: Sequence[Task] = ()
-    replayer: Replayer | None = None
 
 
 class Form(NamedTuple):
@@ -56,6 +55,7 @@ class Decider:
         self.backend = backend
         self._decisions: dict[Hashable, Decision] = {}
         self._kinds: dict[Hashable, int] = {}
+        self.replayers: WeakValueDictionary[Hashable, Replayer] = WeakValueDictionary()
 
     def kind(self, key: Hashable) -> int:
         return self._kinds.setdefault(key, len(self._kinds))
@@ -64,12 +64,17 @@ class Decider:
         if len(self._decisions) > MOST_DECISIONS:
             self._decisions.clear()
 
+    def record(self, task: Task, facts: tuple[Fact, ...]) -> Decision:
+        """`decide`, for facts that hold Symbols. What cannot be recorded is decided anew in each replay."""
+        if is_symbolic(facts) and (task.node.layer is None or task.node.layer.deterministic):  # so no user's code
+            with suppress(Exception):
+                return self._work_out(task, facts)
+        return opaque(self.decide)(task, facts)
+
     def decide(self, task: Task, facts: tuple[Fact, ...]) -> Decision:
         if (decision := self._decisions.get(key := (task.kind, facts))) is None:
-            task.replayer = task.replayer or Replayer()
             try:
-                # A recording holds for one limit only.
-                decision = task.replayer(partial(self._work_out, task), (*facts, ((LIMITS.tensor_bytes,),)))
+                decision = self._work_out(task, facts)
             except error:
                 if not task.parts:
                     raise
@@ -77,8 +82,8 @@ class Decider:
             self._decisions[key] = decision
         return decision
 
-    def _work_out(self, task: Task, rows: Sequence[Fact]) -> Decision:
-        node, layer, inputs = task.node, task.node.layer, [spec_of(fact) for fact in rows[:-1]]
+    def _work_out(self, task: Task, facts: Sequence[Fact]) -> Decision:
+        node, layer, inputs = task.node, task.node.layer, [spec_of(fact) for fact in facts]
         if layer is None:
             return _lowered(task, Lowering("copy", [Step(self.backend.copy(inputs[0]), (0, 1))]), inputs, inputs)
         known = layer.deterministic and all([spec.value is not None for spec in inputs if spec])
@@ -107,18 +112,21 @@ class Decider:
 
 
 def _folded(layer: Layer, inputs: Sequence[Any], outputs: Sequence[TensorSpec], is_view: bool) -> Sequence[Fact]:
-    """Shape arithmetic is done in the open, where it can be recorded."""
     values = [spec and spec.value for spec in inputs]
+    if not is_symbolic(inputs):
+        return tuple([fact_of(TensorSpec.of(y)) for y in layer.evaluate(*values)[: len(outputs)]])
     if (is_view or layer.symbolic) and all([spec and is_listed(spec) for spec in (*inputs, *outputs)]):
         results = [values[0].reshape(outputs[0].shape)] if is_view else layer.evaluate(*values)
-        return tuple([fact_of(TensorSpec(y.shape, spec.dtype, y)) for y, spec in zip(results, outputs)])
-    return _evaluated(layer, inputs, len(outputs))
+    elif len(outputs) == 1 and not is_listed(outputs[0]):
+        results = [_only_result(layer, values, outputs[0].dtype)]
+    else:
+        raise Unrecordable
+    return tuple([fact_of(TensorSpec(shape, dtype, y)) for y, (shape, dtype, _) in zip(results, outputs)])
 
 
 @opaque
-def _evaluated(layer: Layer, inputs: Sequence[Any], count: int) -> Sequence[Fact]:
-    results = layer.evaluate(*[spec and spec.value for spec in inputs])
-    return tuple([fact_of(TensorSpec.of(y)) for y in results[:count]])
+def _only_result(layer: Layer, values: Sequence[Array], dtype: Any) -> Array:
+    return layer.evaluate(*values)[0].astype(dtype, copy=False)
 
 
 def _lowered(task: Task, lowering: Lowering, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> Decision:
@@ -129,7 +137,8 @@ def _lowered(task: Task, lowering: Lowering, inputs: Sequence[Any], outputs: Seq
         """An operand that is not stored is packed in the run."""
         if isinstance(operand, int) or task.stored[operand.operand]:
             return operand
-        hash(operand.key)  # no Symbol may hide in `pack`
+        if is_symbolic(operand.key):  # one would hide in `pack`
+            raise Unrecordable
         specs.append(operand.spec)
         steps.append(("pack weights", Step(Host(partial(_listed, operand.pack), 1), (operand.operand, len(specs) - 1))))
         return len(specs) - 1

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from cvdnn_layers.base import Array, TensorSpec
-from cvdnn_layers.symbolic import Unrecordable, array_of, opaque
+from cvdnn_layers.symbolic import Unrecordable, array_of, is_symbolic, opaque
 
 SMALL = 1024  # elements: larger results are computed in the run, lest cached plans hoard them
 MOST_LISTED = 16
@@ -28,7 +28,7 @@ class _Large:
     value: Array
 
 
-_frame, _array = cache(_Frame), opaque(np.ndarray)
+_frame, _array, _bytes = cache(_Frame), opaque(np.ndarray), opaque(np.ndarray.tobytes)
 Fact = tuple[Any, ...]
 OMITTED: Fact = (_frame(None, 0, 0),)
 
@@ -47,8 +47,10 @@ def fact_of(spec: TensorSpec) -> Fact:
         if value.dtype != dtype and not all([-(2**63) <= n < 2**63 for n in numbers]):  # Symbols do not wrap around
             raise Unrecordable
         return _frame(dtype, len(shape), len(numbers)), *shape, *numbers
-    whole = _Large(np.asarray(value, order="C")) if value.size > SMALL or dtype.hasobject else value.tobytes()
-    return _frame(dtype, len(shape), _WHOLE), *shape, whole
+    large = spec.size > SMALL or dtype.hasobject
+    if large and is_symbolic(spec):
+        raise Unrecordable
+    return _frame(dtype, len(shape), _WHOLE), *shape, _Large(np.asarray(value, order="C")) if large else _bytes(value)
 
 
 def spec_of(fact: Fact) -> Any:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from cvdnn_layers.base import error
 from cvdnn_layers.lowering import ARENA, FIRST_INPUT, STORED, Bound, Buffer, Call, Runner, Schedule
+from cvdnn_layers.symbolic import Replayer, is_recording
 from cvdnn_onnx.graph import Node
 from cvdnn_onnx.limits import LIMITS
 from cvdnn_onnx.runtime.decide import FOLD, JOIN, PARTS, VIEW, Form, Task
@@ -49,31 +50,40 @@ class Layout:
         self._blocks, self._slices = draft.blocks, draft.slices
         self._folded = [(block.index, place) for place, block in draft.folded.items() if block.last >= 0]
         self._stacking, self._stacked_for = Stacking(self._blocks, self._slices, draft.sizes), sum(draft.sizes)
+        # Segments that repeat a block share their recordings.
+        alike = *self._facts, *draft.found, *[site[2:] for site in self._sites], *self._folded, tuple(self._outputs)
+        self._replayer = self._decider.replayers.setdefault(alike, Replayer())
         self._link: Callable[[Schedule], Runner] | None = None
 
-    def plan(self, inputs: Sequence[Fact]) -> tuple[Schedule, Runner] | None:
-        facts, sizes, steps, decide = [*self._facts, *inputs], [0], list[Bound](), self._decider.decide
+    def _decided(self, rows: Sequence[Fact]) -> tuple[Any, ...]:
+        """The sizes, steps, folded values and outputs for these inputs, or nothing if they need another layout."""
+        facts, sizes, steps = [*self._facts, *rows[:-1]], [0], list[Bound]()
+        decide = self._decider.record if is_recording() else self._decider.decide
         for task, operands, form, repeats in self._sites:
             decision = decide(task, operands(facts))
-            if decision.form != form:
-                return None
             facts += decision.outputs
+            if decision.form != form or any([facts[place] != facts[earlier] for place, earlier in repeats]):
+                return ()
             sizes += decision.sizes
             steps += decision.steps
-            for place, earlier in repeats:
-                if facts[place] != facts[earlier]:
-                    return None
+        folded = [(index, spec_of(facts[place]).value) for index, place in self._folded]
+        return sizes, steps, folded, [spec_of(facts[place]) for place in self._outputs]
+
+    def plan(self, inputs: Sequence[Fact]) -> tuple[Schedule, Runner] | None:
+        # A recording holds for one limit only.
+        if not (decided := self._replayer(self._decided, (*inputs, ((LIMITS.tensor_bytes,),)))):
+            return None
+        sizes, steps, folded, outputs = decided
         if sum(sizes) > 2 * self._stacked_for:  # the proportions may have changed
             self._stacking, self._stacked_for = Stacking(self._blocks, self._slices, sizes), sum(sizes)
-        offsets, outputs = self._stacking.offsets(sizes), [spec_of(facts[place]) for place in self._outputs]
+        offsets = self._stacking.offsets(sizes)
         if (total := offsets[-1] + sum([spec.nbytes for spec in outputs])) > LIMITS.plan_bytes:
             largest = max(self._calls, key=lambda call: max(sizes[self._blocks[b.index].size] for b in call.buffers))
             raise error(
                 f"{largest.node.label}: the tensors of this forward pass need {total:,} bytes, "
                 f"but the limit is {LIMITS.plan_bytes:,} (see setLimits)"
             )
-        folded = {index: spec_of(facts[place]).value for index, place in self._folded}
-        schedule = Schedule(self._calls, steps, offsets, folded, offsets[-1], outputs)
+        schedule = Schedule(self._calls, steps, offsets, dict(folded), offsets[-1], outputs)
         self._link = self._link or self._decider.backend.linker(schedule)
         return schedule, self._link(schedule)
 
@@ -92,7 +102,7 @@ class _Draft:
         self.blocks = [Block(STORED)]  # the first stands for the inputs and all that is stored
         self.folded: dict[int, Block] = {}
         self._first_places: dict[Fact, int] = {}
-        self._found: dict[Hashable, _Found] = {}
+        self.found: dict[Hashable, _Found] = {}
         for slot, (name, fact) in enumerate(zip(outline.segment.inputs, inputs), FIRST_INPUT):
             self.places[name], self.buffers[name] = len(self.facts), Buffer(slot)
             self.facts.append(fact)
@@ -104,12 +114,12 @@ class _Draft:
                 self.copy(Node(name, "Output", {}, (), ()), name, Buffer(slot))
 
     def site(self, task: Task, operands: tuple[int, ...]) -> _Found:
-        if (found := self._found.get(key := (task.kind, operands))) is None:
+        if (found := self.found.get(key := (task.kind, operands))) is None:
             pick = _picker(operands)
             form, outputs, sizes, steps = self.outline.decider.decide(task, pick(self.facts))
             pairs = [(at, self._first_places.setdefault(y, at)) for at, y in enumerate(outputs, len(self.facts))]
             self.sites.append(_Site(task, pick, form, tuple([pair for pair in pairs if pair[0] != pair[1]])))
-            found = self._found[key] = _Found(form, [first for _, first in pairs], len(self.sizes), self.steps)
+            found = self.found[key] = _Found(form, [first for _, first in pairs], len(self.sizes), self.steps)
             self.facts += outputs
             self.sizes += sizes
             self.steps += len(steps)

@@ -116,12 +116,18 @@ def _analyse(
     members: tuple[Member, ...], inputs: Sequence[Any], made: list[TensorSpec]
 ) -> tuple[TensorSpec, Epilogue | None]:
     """Broadcasting cares only which sizes are equal or 1, so with the sizes renumbered one trace serves them all."""
-    sizes, given = [0, 1], (*inputs, *made)
-    for spec in filter(None, given):
-        for size in spec.shape:
-            if size not in sizes:
-                sizes.append(size)
-    pattern = [spec and (tuple(map(sizes.index, spec.shape)), spec.dtype) for spec in given]
+    sizes, axes, given = [0, 1], [0, 0], (*inputs, *made)
+
+    def number(size: int, axis: int) -> int:
+        for i, (known, at) in enumerate(zip(sizes, axes)):
+            # A recording should not hang on whether a height happens to equal a width.
+            if (type(size) is type(known) is int or at in (0, axis)) and size == known:
+                return i
+        sizes.append(size)
+        axes.append(axis)
+        return len(sizes) - 1
+
+    pattern = [spec and (tuple(map(number, spec.shape, range(-spec.rank, 0))), spec.dtype) for spec in given]
     output, epilogue = _trace(members, len(inputs), *pattern)
 
     def restored(shape: Shape) -> Shape:

@@ -17,7 +17,7 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 
 MOST_RECORDINGS = 8  # paths through one function
-_DATA = int, float, bytes, array, np.ndarray  # what a Symbol can stand for
+_DATA = int, float, str, bytes, array, np.ndarray  # what a Symbol can stand for
 _TAPE: ContextVar[_Tape | None] = ContextVar("tape", default=None)
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -38,7 +38,8 @@ def _arithmetic(operation: Callable[[Any, Any], Any], neutral: int | None = None
 
 def _comparison(operation: Callable[[Any, Any], Any], opposite: Callable[[Any, Any], Any]) -> Any:
     def method(self: Symbol, other: Any) -> bool:
-        holds = operation(_number(self).value, _number(other).value if type(other) is Symbol else _number(other))
+        if type(holds := operation(self.value, _value(other))) is not bool:  # it is an array, or NumPy's own
+            raise Unrecordable
         if other is not self:
             self.tape.require(operation if holds else opposite, self, other)
         return holds
@@ -47,7 +48,7 @@ def _comparison(operation: Callable[[Any, Any], Any], opposite: Callable[[Any, A
 
 
 def _number(x: Any) -> Any:
-    if not isinstance(x.value if type(x) is Symbol else x, int | float):
+    if not isinstance(_value(x), int | float):
         raise Unrecordable
     return x
 
@@ -77,7 +78,7 @@ class Symbol:
         return -self if self < 0 else self
 
     def __bool__(self) -> bool:
-        return self != 0
+        return _number(self) != 0
 
     def __index__(self) -> NoReturn:
         raise Unrecordable
@@ -92,6 +93,7 @@ class _Tape:
         self.registers: list[Any] = [None] * (1 + inputs)  # register 0 holds the list itself, for picking tuples
         self.steps: list[tuple[Any, int, int, int]] = []
         self._known: dict[Any, Any] = {}
+        self._wholes: dict[Any, Symbol] = {}
 
     def register(self, x: Any) -> int:
         if type(x) is Symbol:
@@ -122,20 +124,26 @@ class _Tape:
             return self.apply(_integers, numbers, x.shape)
         if not isinstance(x, tuple | list) or Symbol not in map(type, items := list(map(self.packed, x))):
             return x
-        if len(registers := tuple(map(self.register, items))) == 1:  # itemgetter makes no tuple of one
+        if (key := (type(x), *map(self.register, items))) not in self._wholes:
+            self._wholes[key] = self._joined(type(x), items)
+        return self._wholes[key]
+
+    def _joined(self, kind: type, items: Sequence[Any]) -> Symbol:
+        if len(items) == 1:  # itemgetter makes no tuple of one
             whole = self.apply(_single, items[0], None)
         else:
-            pick = self._known.setdefault(("pick", *registers), operator.itemgetter(*registers))
+            pick = operator.itemgetter(*map(self.register, items))
             whole = self.step(operator.call, self.register(pick), 0, tuple(map(_value, items)))
-        if isinstance(x, list):
+        if kind is list:
             return self.apply(operator.call, list, whole)
-        return whole if type(x) is tuple else self.apply(tuple.__new__, type(x), whole)
+        return whole if kind is tuple else self.apply(tuple.__new__, kind, whole)
 
     def unpacked(self, x: Symbol) -> Any:
         """A result with a Symbol for each piece of data in it. A replay must meet the rest unchanged."""
         if isinstance(x.value, tuple | list):
             self.require(operator.eq, self.apply(operator.call, len, x), len(x.value))
             items = [self.unpacked(self.apply(operator.getitem, x, i)) for i in range(len(x.value))]
+            self._wholes[type(x.value), *[self.register(self.packed(item)) for item in items]] = x
             return getattr(x.value, "_make", type(x.value))(items)
         if type(x.value) in _DATA:
             return x
@@ -172,14 +180,26 @@ def _spread(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
     return function(*arguments)
 
 
+def is_recording() -> bool:
+    return _TAPE.get() is not None
+
+
+def is_symbolic(x: Any) -> bool:
+    """Whether it is a Symbol, or holds one."""
+    return (tape := _TAPE.get()) is not None and type(tape.packed(x)) is Symbol
+
+
 def opaque(function: Function) -> Function:
     """Have a replay call the function, where it branches too much to be recorded, or needs real values."""
 
     @wraps(function, updated=())
     def call(*arguments: Any) -> Any:
-        if (tape := _TAPE.get()) and type(packed := tape.packed(arguments)) is Symbol:
-            return tape.unpacked(tape.apply(_spread, function, packed))
-        return function(*arguments)
+        if not is_symbolic(arguments):
+            return function(*arguments)
+        tape = _TAPE.get()
+        if len(arguments) == 2:
+            return tape.unpacked(tape.apply(function, *map(tape.packed, arguments)))
+        return tape.unpacked(tape.apply(_spread, function, tape.packed(arguments)))
 
     return call  # type: ignore[return-value]
 
@@ -206,7 +226,7 @@ class _Recording:
         functions, *columns = list(zip(*tape.needed(self._result))) or [()] * 4
         self._steps = functions, *[array("I", column) for column in columns]
         self._constants = tape.registers[1 + len(inputs) :]
-        tape._known.clear()  # it is a cycle
+        vars(tape).clear()  # it and its Symbols are a cycle
 
     def replay(self, inputs: Sequence[Any]) -> Any:
         """None if the function would take another path."""
@@ -230,8 +250,14 @@ class Replayer:
 
     def __init__(self) -> None:
         self._example: tuple[Any, ...] = ()
+        self._latest: tuple[Any, Any] = None, None
 
     def __call__(self, function: Callable[[Any], Any], rows: Sequence[tuple[Any, ...]]) -> Any:
+        if rows != self._latest[0]:
+            self._latest = rows, self._result(function, rows)
+        return self._latest[1]
+
+    def _result(self, function: Callable[[Any], Any], rows: Sequence[tuple[Any, ...]]) -> Any:
         inputs = sum(rows, ())
         if len(inputs) != len(self._example):
             self._start(inputs, set())
@@ -239,8 +265,9 @@ class Replayer:
             changed = {i for i, (new, old) in enumerate(zip(inputs, self._example)) if new != old}
             alike = all(type(inputs[i]) is type(self._example[i]) in _DATA for i in changed)
             self._start(inputs, self._free | changed if alike else set())
-        for recording in self._recordings:
+        for index, recording in enumerate(self._recordings):
             if (result := recording.replay(inputs)) is not None:
+                self._recordings.insert(0, self._recordings.pop(index))
                 return result
         if self._tries:
             self._tries -= 1

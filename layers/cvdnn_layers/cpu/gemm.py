@@ -105,7 +105,7 @@ def launch_product(p: Product, a: Algorithm, target: Sequence[int], pixel_cycles
 
 @opaque
 def pointwise(chooser: Chooser, p: Product) -> Launch:
-    """With nothing packed, the algorithm for a similar number of channels will do. In attention they follow the input."""
+    """With nothing packed, the algorithm for similar channels will do. In attention they follow the input."""
     channels, outputs = rounded((p.channels, p.outputs), 3)
     return launch_product(p, *chooser.choose(((POINTWISE,),) * 3, channels, outputs, (1, *p.outs), False))
 

@@ -40,7 +40,7 @@ class Pad(Checked):
         return np.array(scalar("constant_value", value.value)).astype(x.dtype)
 
     def sources(self, *specs: Any) -> list[Array | None]:
-        """Per axis, the input index of each output index, unless the mode is constant. None if the axis is untouched."""
+        """Per axis, the input index of each output index; None if the axis is untouched. Not for mode constant."""
         return [
             self._source(size, begin, end) if begin or end else None
             for size, (begin, end) in zip(specs[0].shape, self.widths(*specs))
