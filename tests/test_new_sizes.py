@@ -7,8 +7,9 @@ import pytest
 from onnx import helper
 
 import cvdnn_onnx as dnn
-from cvdnn_layers.symbolic import Replayer, opaque
+from cvdnn_layers.symbolic import opaque
 from cvdnn_onnx.runtime.decide import Decider
+from cvdnn_onnx.runtime.replay import Replayer
 from fuzz.seeds import Seed
 from models import assert_close, graph_model, randn, run_onnxruntime
 

@@ -11,7 +11,7 @@ from onnx import helper
 
 import cvdnn_onnx as dnn
 from cvdnn_onnx.engine import timings
-from cvdnn_onnx.runtime import packing
+from cvdnn_onnx.runtime import plan
 from models import assert_close, graph_model, randn, run_onnxruntime
 
 CHANNELS = 4
@@ -172,9 +172,9 @@ def test_a_dropped_net_frees_its_weights_without_the_garbage_collector():
         gc.enable()
 
 
-def test_spare_packings_are_dropped_and_made_again(monkeypatch):
-    monkeypatch.setattr(packing, "SPARE_BYTES", 0)
-    monkeypatch.setattr(packing, "SPARE_FACTOR", 0)
+def test_a_packing_goes_with_its_last_plan_and_is_made_again(monkeypatch):
+    monkeypatch.setattr(plan, "MOST_PLANS", 1)
+    monkeypatch.setattr(plan, "MOST_LAYOUTS", 1)
     tiny, large = randn(1, CHANNELS, 1, 1), randn(1, CHANNELS, 7, 19)  # one pixel needs only the middle tap
     model = build(large, [("convolution", 0, 0)])
     model.graph.input[0].type.tensor_type.ClearField("shape")

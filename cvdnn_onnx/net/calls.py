@@ -141,8 +141,7 @@ class Net(Inspection):
         else:
             tensors = self._graph.outputs[:1] if asked in (None, "") else (self._names.tensor(asked),)
         # Scripts set the two one after the other, so half a wish shows only now.
-        if (self._backend == "CUDA") != self._target.startswith("CUDA") and self._backend != "DEFAULT":
-            self._warn(devices.NO_CUDA)
+        self._warn(devices.complaint(self._backend, self._target, final=True))
         if len(self._requests) < MOST_REQUESTS:
             self._requests[asked] = tensors
         return tensors
@@ -166,16 +165,15 @@ class Net(Inspection):
 
     def _prefer(self, backend: str, target: str) -> None:
         self._backend, self._target, self._requests = backend, target, {}
-        if complaint := devices.complaint(backend, target):
-            self._warn(complaint)
+        self._warn(devices.complaint(backend, target, final=False))
 
     def _configure(self, **changes: bool) -> None:
         with self._editing:
             if (settings := replace(self._engine.settings, **changes)) != self._engine.settings:
                 self._engine = Engine(self._graph, settings)
 
-    def _warn(self, complaint: str) -> None:
-        if complaint not in self._warned:
+    def _warn(self, complaint: str | None) -> None:
+        if complaint and complaint not in self._warned:
             self._warned.add(complaint)
             warnings.warn(f"{complaint}, so the model runs on the CPU", stacklevel=4)
 

@@ -16,7 +16,6 @@ CONSTANTS = {
     for prefix, names in [("DNN_BACKEND", BACKENDS), ("DNN_TARGET", TARGETS), ("ENGINE", ["AUTO", "OPENCV", "ORT"])]
     for value, name in enumerate(names)
 }
-NO_CUDA = "CUDA is not available (this release has no GPU back end)"
 
 
 def named(kind: str, names: list[str], value: Any) -> str:
@@ -25,13 +24,15 @@ def named(kind: str, names: list[str], value: Any) -> str:
     return names[int(value)]
 
 
-def complaint(backend: str, target: str) -> str | None:
-    """Why this wish cannot be met, if it cannot. Half a wish for CUDA may yet be completed or taken back."""
+def complaint(backend: str, target: str, final: bool) -> str | None:
+    """Why this wish cannot be met, if it cannot. Until it is `final`, half a wish for CUDA may yet be taken back."""
     if backend not in ("DEFAULT", "OPENCV", "CUDA"):
         return f"DNN_BACKEND_{backend} is not available"
-    if target.startswith("CUDA"):
-        return None if backend == "OPENCV" else NO_CUDA
-    return None if target.startswith("CPU") else f"DNN_TARGET_{target} is not available"
+    if not target.startswith(("CPU", "CUDA")):
+        return f"DNN_TARGET_{target} is not available"
+    on_gpu = target.startswith("CUDA")
+    wished = (on_gpu or backend == "CUDA") if final else (on_gpu and backend != "OPENCV")
+    return "CUDA is not available (this release has no GPU back end)" if wished else None
 
 
 def getAvailableTargets(be: int) -> Array:

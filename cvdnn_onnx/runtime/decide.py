@@ -14,10 +14,11 @@ from weakref import WeakValueDictionary
 
 from cvdnn_layers.base import FAULTS, Array, Layer, TensorSpec, blame, error
 from cvdnn_layers.lowering import Backend, Bound, Host, Lowering, Packed, Step
-from cvdnn_layers.symbolic import Replayer, Unrecordable, is_symbolic, opaque
+from cvdnn_layers.symbolic import Unrecordable, is_symbolic, opaque
 from cvdnn_onnx.graph import Node
 from cvdnn_onnx.runtime.facts import SMALL, Fact, fact_of, is_listed, spec_of
 from cvdnn_onnx.runtime.memory import slice_offsets
+from cvdnn_onnx.runtime.replay import Replayer
 
 MOST_DECISIONS = 4096
 FOLD, VIEW, JOIN, LOWER, PARTS = range(5)
@@ -137,8 +138,6 @@ def _lowered(task: Task, lowering: Lowering, inputs: Sequence[Any], outputs: Seq
         """An operand that is not stored is packed in the run."""
         if isinstance(operand, int) or task.stored[operand.operand]:
             return operand
-        if is_symbolic(operand.key):  # one would hide in `pack`
-            raise Unrecordable
         specs.append(operand.spec)
         steps.append(("pack weights", Step(Host(partial(_listed, operand.pack), 1), (operand.operand, len(specs) - 1))))
         return len(specs) - 1

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 from cvdnn_layers.base import error
 from cvdnn_layers.lowering import ARENA, FIRST_INPUT, STORED, Bound, Buffer, Call, Runner, Schedule
-from cvdnn_layers.symbolic import Replayer, is_recording
+from cvdnn_layers.symbolic import is_recording
 from cvdnn_onnx.graph import Node
 from cvdnn_onnx.limits import LIMITS
 from cvdnn_onnx.runtime.decide import FOLD, JOIN, PARTS, VIEW, Form, Task
 from cvdnn_onnx.runtime.facts import Fact, spec_of
 from cvdnn_onnx.runtime.memory import Block, Stacking, is_movable
 from cvdnn_onnx.runtime.outline import Outline
+from cvdnn_onnx.runtime.replay import Replayer
 
 
 class _Site(NamedTuple):

@@ -61,9 +61,7 @@ class Plans:
             else:
                 plan = (layout := Layout(self._outline, inputs)).plan(inputs)
                 assert plan
-            if self._outline.packed.trim():
-                self._plans, self._layouts = {}, []  # they would keep what was dropped alive
-            elif len(self._plans) >= MOST_PLANS:
+            if len(self._plans) >= MOST_PLANS:
                 del self._plans[next(iter(self._plans))]
             self._layouts = [layout, *[other for other in self._layouts if other is not layout]][:MOST_LAYOUTS]
             self._plans[key] = plan

@@ -1,7 +1,8 @@
-"""Recording what a function does with some numbers, in order to do it again quickly with others.
+"""Numbers that note what is done with them, so that planning can be replayed for other sizes.
 
-The function is run on Symbols. Arithmetic on one is noted as a step, and a comparison as a condition that a
-replay must meet too. Any other use ends the recording, and the function is then simply called each time.
+Arithmetic on a Symbol is noted as a step, and a comparison as a condition that a replay must meet too. Any other
+use raises. So code needs no care to be right with Symbols, only to be fast: where it fails, it is run on real
+numbers each time.
 """
 
 from __future__ import annotations
@@ -11,14 +12,12 @@ from array import array
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import wraps
-from itertools import islice
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
-MOST_RECORDINGS = 8  # paths through one function
-_DATA = int, float, str, bytes, array, np.ndarray  # what a Symbol can stand for
-_TAPE: ContextVar[_Tape | None] = ContextVar("tape", default=None)
+DATA = int, float, str, bytes, array, np.ndarray  # what a Symbol can stand for
+_TAPE: ContextVar[Tape | None] = ContextVar("tape", default=None)
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -58,7 +57,7 @@ class Symbol:
 
     __slots__ = ("register", "tape", "value")
 
-    def __init__(self, tape: _Tape, register: int, value: Any) -> None:
+    def __init__(self, tape: Tape, register: int, value: Any) -> None:
         self.tape, self.register, self.value = tape, register, value
 
     __add__, __radd__ = _arithmetic(operator.add, 0)
@@ -86,7 +85,7 @@ class Symbol:
     __hash__ = __index__  # or a cache would keep it
 
 
-class _Tape:
+class Tape:
     """Steps are (function, two registers to read, one to write). A condition writes to none, which is 0."""
 
     def __init__(self, inputs: int) -> None:
@@ -94,6 +93,15 @@ class _Tape:
         self.steps: list[tuple[Any, int, int, int]] = []
         self._known: dict[Any, Any] = {}
         self._wholes: dict[Any, Symbol] = {}
+
+    def record(self, function: Callable[..., Any], *arguments: Any) -> int:
+        """The register of the function's result."""
+        before = _TAPE.set(self)
+        try:
+            return self.register(self.packed(function(*arguments)))
+        finally:
+            _TAPE.reset(before)
+            self._known, self._wholes = {}, {}  # their Symbols refer back to the tape
 
     def register(self, x: Any) -> int:
         if type(x) is Symbol:
@@ -122,8 +130,10 @@ class _Tape:
         """Nested tuples, lists and arrays as one Symbol, if they hold any."""
         if _holds_objects(x) and type(numbers := self.packed(x.ravel().tolist())) is Symbol:
             return self.apply(_integers, numbers, x.shape)
-        if not isinstance(x, tuple | list) or Symbol not in map(type, items := list(map(self.packed, x))):
+        if not isinstance(x, tuple | list):
             return x
+        if Symbol not in map(type, items := list(map(self.packed, x))):
+            return items if type(x) is list else x  # the caller may yet change its list
         if (key := (type(x), *map(self.register, items))) not in self._wholes:
             self._wholes[key] = self._joined(type(x), items)
         return self._wholes[key]
@@ -145,7 +155,7 @@ class _Tape:
             items = [self.unpacked(self.apply(operator.getitem, x, i)) for i in range(len(x.value))]
             self._wholes[type(x.value), *[self.register(self.packed(item)) for item in items]] = x
             return getattr(x.value, "_make", type(x.value))(items)
-        if type(x.value) in _DATA:
+        if type(x.value) in DATA:
             return x
         self.require(operator.eq, x, x.value)
         return x.value
@@ -194,9 +204,8 @@ def opaque(function: Function) -> Function:
 
     @wraps(function, updated=())
     def call(*arguments: Any) -> Any:
-        if not is_symbolic(arguments):
+        if not (tape := _TAPE.get()) or not is_symbolic(arguments):
             return function(*arguments)
-        tape = _TAPE.get()
         if len(arguments) == 2:
             return tape.unpacked(tape.apply(function, *map(tape.packed, arguments)))
         return tape.unpacked(tape.apply(_spread, function, tape.packed(arguments)))
@@ -206,80 +215,3 @@ def opaque(function: Function) -> Function:
 
 def array_of(numbers: Sequence[Any], dtype: np.dtype) -> np.ndarray:
     return np.array(numbers, object if Symbol in map(type, numbers) else dtype)
-
-
-class _Recording:
-    def __init__(self, function: Any, rows: Sequence[tuple[Any, ...]], inputs: Sequence[Any], free: set[int]) -> None:
-        tape = _Tape(len(inputs))
-        symbols, first = list(inputs), dict[int, Symbol]()
-        for i in sorted(free):
-            symbols[i] = symbol = Symbol(tape, 1 + i, inputs[i])
-            if type(symbol.value) is int and first.setdefault(symbol.value, symbol) == symbol:
-                symbols[i] = first[symbol.value]  # equal sizes mostly stay so, and then share their steps
-        cells = iter(symbols)
-        before = _TAPE.set(tape)
-        try:
-            self._result = tape.register(tape.packed(function([tuple(islice(cells, len(row))) for row in rows])))
-        finally:
-            _TAPE.reset(before)
-        # In columns, since a replay is bound by the memory that it touches.
-        functions, *columns = list(zip(*tape.needed(self._result))) or [()] * 4
-        self._steps = functions, *[array("I", column) for column in columns]
-        self._constants = tape.registers[1 + len(inputs) :]
-        vars(tape).clear()  # it and its Symbols are a cycle
-
-    def replay(self, inputs: Sequence[Any]) -> Any:
-        """None if the function would take another path."""
-        registers = [None, *inputs, *self._constants]
-        registers[0] = registers
-        try:
-            for function, a, b, target in zip(*self._steps):
-                if target:
-                    registers[target] = function(registers[a], registers[b])
-                elif not function(registers[a], registers[b]):
-                    return None
-            return registers[self._result]
-        except Exception:  # the function will meet it too, and knows what to say
-            return None
-        finally:
-            registers[0] = None
-
-
-class Replayer:
-    """One pure function of some rows of values. Those that have ever changed become Symbols."""
-
-    def __init__(self) -> None:
-        self._example: tuple[Any, ...] = ()
-        self._latest: tuple[Any, Any] = None, None
-
-    def __call__(self, function: Callable[[Any], Any], rows: Sequence[tuple[Any, ...]]) -> Any:
-        if rows != self._latest[0]:
-            self._latest = rows, self._result(function, rows)
-        return self._latest[1]
-
-    def _result(self, function: Callable[[Any], Any], rows: Sequence[tuple[Any, ...]]) -> Any:
-        inputs = sum(rows, ())
-        if len(inputs) != len(self._example):
-            self._start(inputs, set())
-        elif self._fixed(inputs) != self._expected:
-            changed = {i for i, (new, old) in enumerate(zip(inputs, self._example)) if new != old}
-            alike = all(type(inputs[i]) is type(self._example[i]) in _DATA for i in changed)
-            self._start(inputs, self._free | changed if alike else set())
-        for index, recording in enumerate(self._recordings):
-            if (result := recording.replay(inputs)) is not None:
-                self._recordings.insert(0, self._recordings.pop(index))
-                return result
-        if self._tries:
-            self._tries -= 1
-            try:
-                self._recordings.insert(0, _Recording(function, rows, inputs, self._free))
-                if (result := self._recordings[0].replay(inputs)) is not None:
-                    return result
-            except Exception:  # a refusal, or no way to record it
-                self._tries //= 2
-        return function(rows)
-
-    def _start(self, inputs: tuple[Any, ...], free: set[int]) -> None:
-        self._example, self._free, self._recordings = inputs, free, list[_Recording]()
-        self._fixed = operator.itemgetter(*[i for i in range(len(inputs)) if i not in free] or [slice(0)])
-        self._expected, self._tries = self._fixed(inputs), MOST_RECORDINGS if free else 0

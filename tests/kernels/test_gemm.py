@@ -9,10 +9,11 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import cvdnn_layers.ops  # noqa: F401
-from cvdnn_layers.base import create
-from cvdnn_layers.cpu import convolution, cost
+from cvdnn_layers.base import TensorSpec, create
+from cvdnn_layers.cpu import CpuBackend, convolution, cost
 from cvdnn_layers.cpu.schemes import schemes_for
 from cvdnn_layers.geometry import UNIT_AXIS, Axis
+from cvdnn_layers.lowering import Packed
 from geometries import Case, cases
 from models import randn
 
@@ -27,14 +28,16 @@ def forcing(data):
     """Have the planner take any algorithm and any box, whatever they cost."""
 
     def choose(_, options, channels, outputs, sizes, packed=True):
-        found = cost.algorithms(options, channels, outputs, winograd=True, small=packed)
+        found = cost.algorithms(
+            options, channels, outputs, True, packed, not packed or data.draw(st.booleans(), label="lean")
+        )
         box = tuple(data.draw(st.integers(1, size), label="box") for size in sizes)
         return data.draw(st.sampled_from(found[::-1]), label="algorithm"), box, 1e-9
 
     return mock.patch.object(cost.Chooser, "choose", choose)
 
 
-@settings(max_examples=50)
+@settings(max_examples=70)
 @given(cases("ConvTranspose") | cases("Conv"), st.data())
 def test_every_algorithm_and_box_matches_the_reference(case, data):
     with forcing(data):
@@ -65,6 +68,25 @@ def test_a_large_layer_is_packed_again_only_for_a_real_gain():
     afresh = set().union(*(algorithms(cost.Chooser(True), length) for length in lengths))
     assert len(algorithms(cost.Chooser(True), *lengths)) < len(afresh)
     assert any(a.winograd for a in algorithms(cost.Chooser(True), 1, 5000))
+
+
+@pytest.mark.parametrize(
+    ("case", "kept"),
+    [
+        (upsampling((4, 255, 8, 8), 130), False),
+        (Case("Conv", (1, 193, 70), (385, 193, 5), {"pads": [2, 2]}), False),
+        (Case("Conv", (1, 384, 8, 6), (380, 192, 3, 3), {"pads": [1] * 4, "group": 2}), False),
+        (Case("Conv", (1, 768, 63), (190, 768, 1), {}), False),
+        (upsampling((1, 64, 64, 64), 64), True),  # its input and output are larger
+        (upsampling((1, 512, 1, 1), 128), True),  # packing would take longer than multiplying
+    ],
+    ids=str,
+)
+def test_packed_weights_are_kept_only_where_they_pay(case, kept):
+    specs = [None if x is None else TensorSpec.of(x) for x in case.arrays()]
+    lowering = CpuBackend().lower(case.layer(), specs, case.layer().infer(*specs))
+    assert any(isinstance(operand, Packed) for step in lowering.steps for operand in step.operands) == kept
+    check(case.layer(), *case.arrays())
 
 
 def same_size(x, outputs, kernel=3, dilation=1):

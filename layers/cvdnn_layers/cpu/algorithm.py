@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cvdnn_layers.base import Array
-from cvdnn_layers.cpu.launch import address, ceil_div
+from cvdnn_layers.cpu.launch import address, ceil_div, flat, odd_lines
 from cvdnn_layers.cpu.schemes import Scheme
 from cvdnn_layers.kernels.boxes import Job, Tap
 from cvdnn_layers.kernels.target import LANES, REGISTERS
@@ -54,14 +54,21 @@ class _Tables(NamedTuple):
     taps: Array
     planes: Array
     product_rows: Array
+    weight_places: Array  # for each transformed weight, where a task packs its run
     reads: list[Array]  # for each job, [product, tap]: the index of its weight among the transformed ones
 
 
 class Algorithm:
-    """`channels` and `outputs` are those of one group. Outputs are computed `block` at a time, in tiles of `rows`."""
+    """`channels` and `outputs` are those of one group. Outputs are computed `block` at a time, in tiles of `rows`.
 
-    def __init__(self, schemes: tuple[Scheme, ...], channels: int, outputs: int, upright: bool) -> None:
-        self.schemes, self.channels, self.outputs = schemes, channels, outputs
+    A `lean` one keeps no packed weights. Each task packs its own, unless the tile can read them `as_stored`.
+    """
+
+    def __init__(self, schemes: tuple[Scheme, ...], channels: int, outputs: int, upright: bool, lean: bool) -> None:
+        self.schemes, self.channels, self.outputs, self.lean = schemes, channels, outputs, lean
+        self.taps, self.transposed = math.prod(scheme.kernel for scheme in schemes), schemes[-1].transposed
+        self.as_stored = lean and self.taps == 1 and not self.transposed and not upright
+        self.packs_in_task = lean and not self.as_stored
         self.planes = math.prod(len(scheme.offsets) * scheme.form.points for scheme in schemes)
         self.products = math.prod(len(scheme.products) for scheme in schemes)
         self.winograd = any(scheme.form.points > 1 for scheme in schemes)
@@ -74,12 +81,18 @@ class Algorithm:
         if (1, 0) in jobs:
             jobs[1, 0] = 1  # all products without taps share one block of zeros
         self.jobs = jobs
-        self.tile, self.block = _blocking(tuple(jobs.items()), channels, outputs, self.planes, upright)
+        self.tile, self.block = _blocking(
+            tuple(jobs.items()), channels, outputs, self.planes, upright, self.packs_in_task
+        )
         self.rows, self.blocks = self.tile.rows, ceil_div(outputs, self.block)
         tiles = {job: ceil_div(job[0] * self.block, self.rows) * count for job, count in jobs.items()}
         self.tiles = sum(tiles.values())  # in a block
         self.steps = sum(count * taps for (_, taps), count in tiles.items()) * channels  # of those tiles together
-        self.key = (*[scheme.key for scheme in schemes], channels, outputs, upright)
+        self.depth = channels  # of a run of packed weights
+        if self.packs_in_task:  # all runs are written at once, so they must fall into different sets of the cache
+            self.depth = odd_lines(channels * min(self.rows, 16)) // min(self.rows, 16)
+        self.weights = self.blocks * self.steps * self.rows  # once packed
+        self.key = (*[(scheme.key, scheme.kernel) for scheme in schemes], channels, outputs, upright, self.transposed)
 
     @cached_property
     def name(self) -> str:
@@ -117,9 +130,9 @@ class Algorithm:
                 within = np.ravel_multi_index(np.indices([len(own) for own in reads]).reshape(3, -1), counts)
                 weights.append(firsts[:, None] + within)
         planes = list(product(*[scheme.offsets for scheme in self.schemes]))
-        return _Tables(
-            np.array(jobs, np.int64), np.array(taps, np.int64), np.array(planes, np.int64), product_rows, weights
-        )
+        places = np.argsort(flat(own.ravel() for own in weights)) * self.depth * self.rows
+        tables = jobs, taps, planes, product_rows, places
+        return _Tables._make([*[np.array(table, np.int64) for table in tables], weights])
 
     @cached_property
     def fields(self) -> tuple[int, ...]:
@@ -127,13 +140,15 @@ class Algorithm:
         t, schemes = self.tables, self.schemes
         return (
             *(address(t.jobs), len(t.jobs), address(t.taps), address(t.planes), len(t.planes), address(t.product_rows)),
-            self.block,
+            *(address(t.weight_places), self.block, self.depth),
             *[value for own in zip(*[(s.step, s.phases, s.halo, s.form.tile) for s in schemes]) for value in own],
         )
 
     def pack(self, weights: Array) -> Array:
-        """From (group, output, channel, d, h, w) to (group, block, the order in which the tile reads them)."""
-        groups = len(weights)
+        """From the layer's own order to (group, the order in which the tile reads them)."""
+        sides = (self.channels, self.outputs) if self.transposed else (self.outputs, self.channels)
+        weights = weights.reshape(-1, *sides, *[scheme.kernel for scheme in self.schemes])
+        weights, groups = weights.swapaxes(1, 1 + self.transposed), len(weights)
         packed = np.zeros((groups, self.blocks, self.steps * self.rows), np.float32)
         at_once = max(_PACKED_AT_ONCE // (groups * self.steps * self.rows or 1), 1)
         for first in range(0, self.blocks, at_once):
@@ -152,7 +167,7 @@ class Algorithm:
                 stop = start + rows[0, 0].size
                 target[:, :, start:stop] = rows.swapaxes(3, 4).reshape(groups, count, -1)
                 start = stop
-        return packed
+        return packed.reshape(groups, -1)
 
 
 def _zero_padded(array: Array, axis: int, size: int) -> Array:
@@ -162,7 +177,9 @@ def _zero_padded(array: Array, axis: int, size: int) -> Array:
 
 
 @lru_cache(1024)
-def _blocking(jobs: Any, channels: int, outputs: int, planes: int, upright: bool) -> tuple[Tile, int]:
+def _blocking(
+    jobs: Any, channels: int, outputs: int, planes: int, upright: bool, whole_tiles: bool
+) -> tuple[Tile, int]:
     """The tile and the outputs per block that waste the least. With few outputs, phases fill the rows."""
 
     def cycles(choice: tuple[Tile, int]) -> float:
@@ -176,10 +193,12 @@ def _blocking(jobs: Any, channels: int, outputs: int, planes: int, upright: bool
         return ceil_div(outputs, block) * (work + reread + sums * sums / 400)
 
     tiles = [UPRIGHT] if upright else TILES
-    blocks = [
-        (tile, block) for tile in tiles for block in (tile.rows, 2 * tile.rows, 4 * tile.rows, 1, 2, 4, 8, outputs)
-    ]
-    return min(((tile, min(block, outputs)) for tile, block in blocks if block <= LARGEST_BLOCK), key=cycles)
+    if whole_tiles:  # kernels/weights.py fills its vectors with the outputs of one product
+        blocks = [(tile, tile.rows) for tile in tiles if tile.rows >= 4 and tile.rows.bit_count() == 1]
+    else:
+        sizes = {tile: (tile.rows, 2 * tile.rows, 4 * tile.rows, 1, 2, 4, 8, outputs) for tile in tiles}
+        blocks = [(tile, min(size, outputs)) for tile in tiles for size in sizes[tile] if size <= LARGEST_BLOCK]
+    return min(blocks, key=cycles)
 
 
 algorithm_for = lru_cache(2048)(Algorithm)

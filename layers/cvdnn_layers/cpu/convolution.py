@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import accumulate
 
 import numpy as np
 
 from cvdnn_layers.base import FLOAT32, Array, TensorSpec
-from cvdnn_layers.cpu.algorithm import Algorithm
 from cvdnn_layers.cpu.cost import FAR_BYTES_PER_CYCLE
-from cvdnn_layers.cpu.gemm import Product, launch_product, pointwise, transposition
+from cvdnn_layers.cpu.gemm import Product, convolve, pointwise, transposition
 from cvdnn_layers.cpu.launch import (
     Launch,
     Work,
@@ -33,7 +32,7 @@ from cvdnn_layers.geometry import UNIT_AXIS, Axis
 from cvdnn_layers.kernels import boxes
 from cvdnn_layers.kernels.overlap import overlap
 from cvdnn_layers.kernels.target import LANES
-from cvdnn_layers.lowering import Lowering, Packed, Step
+from cvdnn_layers.lowering import Lowering, Step
 from cvdnn_layers.symbolic import opaque
 
 MOST_TABLE_ENTRIES = 1 << 17  # taps or phases; the reference takes anything larger
@@ -101,23 +100,12 @@ def _on_the_grid(work: Work, axes: Sequence[Axis], all_outputs: int, epilogue: E
         axes, inner = [axes[i] for i in order], [[own[3 + i] for i in order] for own in strides]
     strides = [own[:3] + padded(rest, 3) for own, rest in zip(strides, inner)]
     sizes, outs, kernel, *_ = map(list, zip(*axes))
-
-    options = tuple([schemes_for(axis, transposed) for axis in axes])
-    algorithm, box, cycles = work.chooser.choose(options, channels, outputs, (batch, *outs))
-    pixels = math.prod(sizes)
+    pixels, taps = math.prod(sizes), math.prod(kernel)
     x_strides = x.size // batch, channels * pixels, pixels
-    p = Product(batch, groups, channels, outputs, sizes, outs, x_strides, None, epilogue.expression, strides)
-    spec = TensorSpec((groups, algorithm.blocks, algorithm.steps * algorithm.rows), FLOAT32)
-    packed = Packed(
-        1, (algorithm.key, groups, *kernel, transposed), partial(_pack, algorithm, groups, kernel, transposed), spec
-    )
-    step = Step(launch_product(p, algorithm, box, cycles), (0, packed, result, *indices_of(epilogue)))
-    return Lowering(algorithm.name, [step])
-
-
-def _pack(algorithm: Algorithm, groups: int, kernel: Sequence[int], transposed: bool, weights: Array) -> Array:
-    grouped = weights.reshape(groups, len(weights) // groups, -1, *kernel)
-    return algorithm.pack(grouped.swapaxes(1, 2) if transposed else grouped)
+    w_strides = 0, channels * outputs * taps, *((taps, outputs * taps) if transposed else (channels * taps, taps))
+    p = Product(batch, groups, channels, outputs, sizes, outs, x_strides, w_strides, epilogue.expression, strides)
+    name, launch, packed = convolve(work.chooser, p, tuple([schemes_for(axis, transposed) for axis in axes]))
+    return Lowering(name, [Step(launch, (0, packed or 1, result, *indices_of(epilogue)))])
 
 
 def _overlap_add(work: Work, axes: Sequence[Axis]) -> Lowering | None:

@@ -13,7 +13,6 @@ from cvdnn_layers.cpu.algorithm import CACHE_BYTES, Algorithm, algorithm_for
 from cvdnn_layers.cpu.launch import ceil_div
 from cvdnn_layers.cpu.schemes import Scheme
 from cvdnn_layers.kernels.target import LANES
-from cvdnn_layers.symbolic import opaque
 
 MOST_COMBINED = 110  # vectors that the output transform may hold
 MOST_PIXELS = 768
@@ -21,6 +20,9 @@ MANY_WEIGHTS, WORTH_PACKING = 1 << 15, 1.25  # so many are packed anew only for 
 EXACT_SIZE = 32  # up to this, a pixel more or less changes how well tiles and vectors fit
 TASKS_EACH = 4  # for each thread, at least
 FEW_OUTPUTS = 2048  # pixels; above this, an upright tile is not worth a thought
+NEAR_STORE, FAR_STORE = 4, 9  # cycles for a cache line of packed weights, if its block fits in the L2 cache and if not
+FEW_WEIGHTS, MOST_LEAN_TAPS = 1 << 16, 64  # so few are always kept packed, and so is a larger kernel
+WORTH_KEEPING = 1.3  # the speed-up for which packed weights may be larger than the layer's input and output
 FAR_BYTES_PER_CYCLE = 8  # for weights, which come from the last cache or from memory
 
 
@@ -38,7 +40,7 @@ def shared(grid: Sequence[int], box: Sequence[int], a: Algorithm, groups: int) -
     while threads.count > 1 and (pixels := math.prod(box)) >= 2 * max(a.tile.pixels, 2 * LANES):
         boxes = groups * math.prod(map(ceil_div, grid, box))
         # Threads that share a box each read all of its input. With a box each, they each read all the weights.
-        input_is_larger = pixels * a.planes * a.channels > a.blocks * a.steps * a.rows
+        input_is_larger = pixels * a.planes * a.channels > a.weights
         if boxes * a.blocks >= TASKS_EACH * threads.count and not (boxes < threads.count and input_is_larger):
             break
         axis = next(i for i, size in enumerate(box) if size > 1)
@@ -54,6 +56,15 @@ def _width_unit(algorithm: Algorithm) -> int:
     return LANES // dilation * dilation * ceil_div(algorithm.tile.pixels, LANES)
 
 
+def _packing_cycles(a: Algorithm) -> float:
+    """For each box."""
+    if not a.packs_in_task:
+        return 0
+    turning = ceil_div(a.taps, LANES) * LANES * 1.2 + a.taps * 1.5
+    storing = NEAR_STORE if a.steps * a.rows * 4 <= 1.75 * CACHE_BYTES else FAR_STORE
+    return a.weights * storing / 16 + a.channels * a.outputs * turning / LANES
+
+
 def cycles(algorithm: Algorithm, grid: Sequence[int], box: Sequence[int]) -> float:
     """For one group."""
     a, (along_d, along_h, along_w) = algorithm, algorithm.schemes
@@ -62,12 +73,15 @@ def cycles(algorithm: Algorithm, grid: Sequence[int], box: Sequence[int]) -> flo
     pixels = (((n - 1) * depth + d - 1) * height + h - 1) * width + w
     vectors, step = ceil_div(pixels, LANES), a.tile.cycles(pixels)
     stores = a.rows * (pixels if a.tile.upright else vectors) + 20 * ceil_div(pixels, a.tile.pixels)
-    weights, staged = a.blocks * a.steps * a.rows * 4, a.planes * a.channels * n * depth * height * width * 4
+    weights, staged = (
+        (a.channels * a.outputs * a.taps if a.lean else a.weights) * 4,
+        a.planes * a.channels * n * depth * height * width * 4,
+    )
     sums = a.tiles * a.rows * vectors * LANES * 4
     streamed = weights if weights + staged + sums > CACHE_BYTES * 1.5 else 0
     if staged > CACHE_BYTES * 1.5:
         streamed += staged * a.blocks
-    multiply = a.blocks * (a.steps * step + a.tiles * stores + 300) + streamed / 100
+    multiply = a.blocks * (a.steps * step + a.tiles * stores + 300) + streamed / 100 + _packing_cycles(a)
     row_cycles = ceil_div(width, LANES) * 5 if a.winograd else ceil_div(width, LANES) * 3 + 8
     stage = a.channels * a.planes * n * depth * height * row_cycles
     stage += (staged > 3 * CACHE_BYTES) * staged // FAR_BYTES_PER_CYCLE
@@ -117,7 +131,6 @@ class Chooser:
         self._winograd = winograd
         self._chosen: dict[tuple[Options, int, int, bool], dict[Shape, Algorithm]] = {}
 
-    @opaque
     def choose(
         self, options: Options, channels: int, outputs: int, sizes: Shape, packed: bool = True
     ) -> tuple[Algorithm, Shape, float]:
@@ -125,7 +138,7 @@ class Chooser:
         chosen, rough = self._chosen.setdefault((options, channels, outputs, packed), {}), rounded(sizes, 1)
         if rough not in chosen:
             best = _best_algorithm(options, channels, outputs, rough, self._winograd, packed)
-            if chosen and (weights := best.blocks * best.steps * best.rows) > MANY_WEIGHTS:
+            if chosen and (weights := best.weights) > MANY_WEIGHTS:
                 kept = min(dict.fromkeys(chosen.values()), key=lambda known: _best_box(known, rough)[0])
                 if _best_box(kept, rough)[0] < WORTH_PACKING * _best_box(best, rough)[0] + weights / 2:
                     best = kept
@@ -157,19 +170,31 @@ def _best_algorithm(
 ) -> Algorithm:
     def floor(a: Algorithm) -> float:
         """The least that it can cost, which spares most algorithms the search for a box."""
-        per_vector = a.blocks * a.steps * a.rows / 2 + a.planes * channels * 3 + a.products * outputs * 2
+        per_vector = a.weights / 2 + a.planes * channels * 3 + a.products * outputs * 2
         return per_vector * math.prod(_grid(a, sizes)) / LANES
 
-    small = packed and math.prod(sizes) <= FEW_OUTPUTS
-    best, *others = sorted(algorithms(options, channels, outputs, winograd, small), key=floor)
-    for other in others:
-        if floor(other) < (cost := _best_box(best, sizes)[0]) and _best_box(other, sizes)[0] < cost:
-            best = other
-    return best
+    def cheapest(lean: bool) -> Algorithm:
+        small = packed and math.prod(sizes) <= FEW_OUTPUTS
+        best, *others = sorted(algorithms(options, channels, outputs, winograd, small, lean), key=floor)
+        for other in others:
+            if floor(other) < (cost := _best_box(best, sizes)[0]) and _best_box(other, sizes)[0] < cost:
+                best = other
+        return best
+
+    if not packed:
+        return cheapest(lean=True)
+    best = cheapest(lean=False)
+    inputs = channels * math.prod(_grid(best, sizes)) * math.prod(scheme.step for scheme in best.schemes)
+    if best.weights <= max(inputs + outputs * math.prod(sizes), FEW_WEIGHTS) or best.taps > MOST_LEAN_TAPS:
+        return best
+    lean = cheapest(lean=True)
+    return lean if _best_box(lean, sizes)[0] < WORTH_KEEPING * _best_box(best, sizes)[0] else best
 
 
 @lru_cache(512)
-def algorithms(options: Options, channels: int, outputs: int, winograd: bool, small: bool) -> list[Algorithm]:
+def algorithms(
+    options: Options, channels: int, outputs: int, winograd: bool, small: bool, lean: bool
+) -> list[Algorithm]:
     def allowed(d: Scheme, h: Scheme, w: Scheme) -> bool:
         points = h.form.points * w.form.points
         if points == 1:
@@ -179,7 +204,7 @@ def algorithms(options: Options, channels: int, outputs: int, winograd: bool, sm
         return winograd and d.form.points == 1 and w.form.points > 1 and points * w.phases <= MOST_COMBINED
 
     return [
-        algorithm_for(own, channels, outputs, upright)
+        algorithm_for(own, channels, outputs, upright, lean)
         for own in product(*options)
         if allowed(*own)
         for upright in {False, small}

@@ -48,6 +48,11 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def odd_lines(floats: int) -> int:
+    """A pitch of an odd number of cache lines spreads its rows over all of the cache's sets."""
+    return ((floats + 15) // 16 | 1) * 16
+
+
 @opaque
 def cut_rows(rows: int, width: int, vector_cycles: float, unit: int = LANES) -> tuple[Shape, int, float]:
     """How to cut rows into strided.Tasks, how many those are, and their cycles. A vector is `unit` elements."""

@@ -18,7 +18,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -43,6 +43,8 @@ class Scheme:
     offsets: tuple[int, ...]  # of the planes, from there
     products: tuple[tuple[Read, ...], ...]  # by phase, then point
     filters: Array  # for each read of each product: a tap's index or, with Winograd, a factor for every tap
+    kernel: int = 1
+    transposed: bool = False
 
     @cached_property
     def phases(self) -> int:
@@ -61,6 +63,13 @@ class Scheme:
     def key(self) -> tuple[object, ...]:
         """All that the packed weights depend on."""
         return self.products, self.filters.tobytes()
+
+    @cached_property
+    def factors(self) -> tuple[tuple[float, ...], ...]:
+        """`filters`, with a factor for every tap in either case."""
+        return tuple(
+            map(tuple, (np.eye(self.kernel)[self.filters] if self.filters.ndim == 1 else self.filters).tolist())
+        )
 
     def grid(self, out: int) -> int:
         return -(-(out + self.lead) // (self.phases * self.form.tile * self.form.dilation)) * self.form.dilation
@@ -130,7 +139,7 @@ def _schemes(
             found.append(_direct(ordered, step, lead, unfolded=True))
         if step == 1 and kernel <= 64:
             found += [_winograd(ordered, kernel, lead, tile) for tile in WINOGRAD_TILES]
-    return tuple(filter(None, found))
+    return tuple(replace(scheme, kernel=kernel, transposed=transposed) for scheme in found if scheme)
 
 
 def schemes_for(axis: Axis, transposed: bool) -> tuple[Scheme, ...]:

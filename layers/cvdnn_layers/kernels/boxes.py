@@ -1,11 +1,12 @@
 """A convolution's task: one box of the output grid, and one block of output channels.
 
     stage      copy the box's input, padded and transformed, to where the tile reads it as flat rows
+    pack       rearrange and transform the block's weights, unless they are kept so: weights.py
     multiply   the register tile: tiles.py
     combine    undo the Winograd transform, and interleave a deconvolution's phases along W
     finish     apply the epilogue, and write each output once
 
-The four are compiled apart and share this thread's scratch, so a new epilogue compiles no new tile.
+They are compiled apart and share this thread's scratch, so a new epilogue compiles no new tile.
 cpu/schemes.py explains the grid, planes and products.
 """
 
@@ -28,16 +29,16 @@ def _along(record: Any, name: str, axes: str = "ndhw") -> list[Any]:
 
 # Strides, pitches and offsets count floats; tables and kernels are addresses. The first part holds for any size.
 _FIELDS = [
-    *("stage", "multiply", "combine", "finish"),  # `combine` is 0 if there is nothing to do
-    *("jobs", "job_count", "taps", "planes", "plane_count", "product_rows"),
-    "block",
+    *("stage", "pack", "multiply", "combine", "finish"),  # `pack` and `combine` are 0 if there is nothing to do
+    *("jobs", "job_count", "taps", "planes", "plane_count", "product_rows", "weight_places", "block", "depth"),
     *_each("dhw", "step", "phases", "halo", "tile"),
     # From here on they depend on the size.
     *("groups", "channels", "outputs", "blocks"),  # the last three per group
     *("in_place", "x_n", "x_group", "x_channel", "w_n", "w_group", "w_block", "w_row", "w_column"),
     *_each("dhw", "size", "out", "origin", "lead"),
     *_each("ndhw", "grid", "box", "boxes"),
-    *("pitch_n", "pitch_d", "pitch_h", "channel_pitch", "plane_pitch", "sums_pitch", "sums_at", "combined_at"),
+    *("pitch_n", "pitch_d", "pitch_h", "channel_pitch", "plane_pitch", "sums_pitch"),
+    *("sums_at", "combined_at", "packed_at"),
 ]  # The epilogue's strides follow, over (batch, group, channel, d, h, w).
 Problem: Any = namedtuple("Problem", _FIELDS)  # type: ignore[misc]
 Box: Any = namedtuple(  # type: ignore[misc]
@@ -96,7 +97,9 @@ def convolve(problem: Value, operands: Value, task: Value, scratch: Value) -> No
         ints(scratch)[0] = task // p.blocks
         call(p.stage, problem, box, x.address)
     weights = Pointer(addresses[1]) + (starts[0] * p.w_n + group * p.w_group + block * p.w_block)
-    call(p.multiply, problem, box, weights.address)
+    with when(p.pack != 0):
+        call(p.pack, problem, box, weights.address, scratch + 4 * p.packed_at)
+    call(p.multiply, problem, box, select(p.pack != 0, scratch + 4 * p.packed_at, weights.address))
 
     together = select(p.combine == 0, outputs, 1)
     for channel in loop(0, outputs, together):

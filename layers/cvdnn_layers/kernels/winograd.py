@@ -41,7 +41,7 @@ def matrices(form: Form) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return powers(form.tile).T, powers(form.taps) / scales[:, None], b
 
 
-def _weighted(coefficients: Sequence[float], values: Sequence[Any]) -> Any:
+def weighted(coefficients: Sequence[float], values: Sequence[Any]) -> Any:
     # Starting from a coefficient of 1 leaves nothing but additions and FMAs.
     terms = sorted(((float(c), x) for c, x in zip(coefficients, values) if c), key=lambda term: term[0] != 1)
     total = terms[0][1] * terms[0][0]
@@ -57,11 +57,11 @@ def _opposites(form: Form) -> range:
 
 def to_points(form: Form, inputs: Sequence[Any]) -> list[Any]:
     b = matrices(form)[2]
-    results = [_weighted(row, inputs) for row in b]
+    results = [weighted(row, inputs) for row in b]
     for i in _opposites(form):
         common, differing = (b[i] + b[i + 1]) / 2, (b[i] - b[i + 1]) / 2
         if not (common * differing).any():
-            even, odd = _weighted(common, inputs), _weighted(differing, inputs)
+            even, odd = weighted(common, inputs), weighted(differing, inputs)
             results[i : i + 2] = even + odd, even - odd
     return results
 
@@ -71,4 +71,4 @@ def from_points(form: Form, products: Sequence[Any]) -> list[Any]:
     for i in _opposites(form):
         products[i : i + 2] = products[i] + products[i + 1], products[i] - products[i + 1]
         a[:, i], a[:, i + 1] = (a[:, i] + a[:, i + 1]) / 2, (a[:, i] - a[:, i + 1]) / 2
-    return [_weighted(row, products) for row in a]
+    return [weighted(row, products) for row in a]
