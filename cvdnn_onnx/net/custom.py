@@ -49,6 +49,7 @@ class CustomLayer(Layer):
     """The stored operands are the user's `blobs`, and the others are the inputs of its `forward`."""
 
     deterministic = False  # it may keep state, so it is neither folded nor merged with its like
+    recordable = False
 
     def __init__(
         self, user_class: Any, layer_type: str, params: Params, inputs: Sequence[str], constants: Mapping[str, Array]

@@ -67,7 +67,7 @@ class Decider:
 
     def record(self, task: Task, facts: tuple[Fact, ...]) -> Decision:
         """`decide`, for facts that hold Symbols. What cannot be recorded is decided anew in each replay."""
-        if is_symbolic(facts) and (task.node.layer is None or task.node.layer.deterministic):  # so no user's code
+        if is_symbolic(facts) and (task.node.layer is None or task.node.layer.recordable):
             with suppress(Exception):
                 return self._work_out(task, facts)
         return opaque(self.decide)(task, facts)

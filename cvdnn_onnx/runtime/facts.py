@@ -35,14 +35,14 @@ OMITTED: Fact = (_frame(None, 0, 0),)
 
 def is_listed(spec: TensorSpec) -> bool:
     """Whether its value may be a list of sizes."""
-    return spec.dtype == np.int64 and 0 < spec.size <= MOST_LISTED
+    return spec.dtype == np.int64 and spec.size <= MOST_LISTED
 
 
 def fact_of(spec: TensorSpec) -> Fact:
     shape, dtype, value = spec
     if value is None:
         return _frame(dtype, len(shape), 0), *shape
-    if is_listed(spec):
+    if is_listed(spec) and spec.size:
         numbers = value.ravel().tolist()
         if value.dtype != dtype and not all([-(2**63) <= n < 2**63 for n in numbers]):  # Symbols do not wrap around
             raise Unrecordable

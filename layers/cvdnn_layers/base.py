@@ -81,6 +81,7 @@ class Layer:
     data_dependent = False  # only running it tells the output shapes, so it needs no `infer`
     shape_only = False  # it reads no data: `infer` returns specs with their values
     strided = False  # `reference` returns NumPy views of its first operand, and reads no element of it
+    recordable = True  # `infer` may be given Symbols for sizes
     symbolic = False  # `reference` is right for object arrays of whole numbers, so shape arithmetic can be recorded
     takes_epilogue = False  # elementwise layers that follow it may be fused into it
 

@@ -11,7 +11,7 @@ import operator
 from array import array
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -93,6 +93,7 @@ class Tape:
         self.steps: list[tuple[Any, int, int, int]] = []
         self._known: dict[Any, Any] = {}
         self._wholes: dict[Any, Symbol] = {}
+        self._parts: dict[int, list[Symbol]] = {}
 
     def record(self, function: Callable[..., Any], *arguments: Any) -> int:
         """The register of the function's result."""
@@ -101,7 +102,7 @@ class Tape:
             return self.register(self.packed(function(*arguments)))
         finally:
             _TAPE.reset(before)
-            self._known, self._wholes = {}, {}  # their Symbols refer back to the tape
+            self._known, self._wholes, self._parts = {}, {}, {}  # their Symbols refer back to the tape
 
     def register(self, x: Any) -> int:
         if type(x) is Symbol:
@@ -151,8 +152,12 @@ class Tape:
     def unpacked(self, x: Symbol) -> Any:
         """A result with a Symbol for each piece of data in it. A replay must meet the rest unchanged."""
         if isinstance(x.value, tuple | list):
-            self.require(operator.eq, self.apply(operator.call, len, x), len(x.value))
-            items = [self.unpacked(self.apply(operator.getitem, x, i)) for i in range(len(x.value))]
+            if x.register not in self._parts:
+                first = len(self.registers)
+                self.registers += [None] * len(x.value)
+                self.steps.append((partial(_fill, first, len(self.registers)), 0, x.register, 0))
+                self._parts[x.register] = [Symbol(self, at, item) for at, item in enumerate(x.value, first)]
+            items = list(map(self.unpacked, self._parts[x.register]))
             self._wholes[type(x.value), *[self.register(self.packed(item)) for item in items]] = x
             return getattr(x.value, "_make", type(x.value))(items)
         if type(x.value) in DATA:
@@ -180,6 +185,11 @@ def _holds_objects(x: Any) -> bool:
 
 def _integers(numbers: Sequence[int], shape: Sequence[int]) -> np.ndarray:
     return np.array(numbers, np.int64).reshape(shape)
+
+
+def _fill(first: int, stop: int, registers: list[Any], values: Sequence[Any]) -> bool:
+    registers[first:stop] = values
+    return len(values) == stop - first
 
 
 def _single(x: Any, _: None) -> tuple[Any]:

@@ -123,7 +123,7 @@ def _overlap_add(work: Work, axes: Sequence[Axis]) -> Lowering | None:
     tables = [_tap_table(axis.kernel, axis.stride, axis.dilation, axis.begin) for axis in axes]
     order = np.arange(w.stride * LANES, dtype=np.int32).reshape(w.stride, LANES).T.copy()
     per_run = taps / (d.stride * h.stride) * 5 + w.kernel * 12 + w.stride * 10 + min(w.out, w.stride * LANES) * 3 + 60
-    tasks, count, cycles = cut_rows(batch * outputs * d.out * h.out, w.out, per_run, w.stride * LANES)
+    *tasks, count, cycles = cut_rows(batch * outputs * d.out * h.out, w.out, per_run, w.stride * LANES)
     described = [(axis.size, axis.out, axis.kernel, axis.stride, address(own)) for axis, own in zip(axes, tables)]
     strides = map_strides(epilogue)
     arguments = *tasks, outputs, address(order), *flat(described), *flat(strides)

@@ -54,14 +54,14 @@ def odd_lines(floats: int) -> int:
 
 
 @opaque
-def cut_rows(rows: int, width: int, vector_cycles: float, unit: int = LANES) -> tuple[Shape, int, float]:
-    """How to cut rows into strided.Tasks, how many those are, and their cycles. A vector is `unit` elements."""
+def cut_rows(rows: int, width: int, vector_cycles: float, unit: int = LANES) -> tuple[Any, ...]:
+    """The fields of strided.Tasks, the number of tasks, and their cycles. A vector is `unit` elements."""
     vectors = ceil_div(width, unit)
     row_cycles = vectors * vector_cycles + 10
     pieces = min(int(row_cycles // TASK_CYCLES) + 1, vectors)
     piece, each = ceil_div(vectors, pieces) * unit, max(int(TASK_CYCLES // row_cycles), 1)
     pieces = ceil_div(width, piece)
-    return (rows, each, pieces, piece), ceil_div(rows, each) * pieces, rows * row_cycles
+    return rows, each, pieces, piece, ceil_div(rows, each) * pieces, rows * row_cycles
 
 
 def strides_of(shape: Shape) -> Shape:

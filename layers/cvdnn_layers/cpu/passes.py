@@ -63,7 +63,7 @@ def _pass(
         return None
     kinds = kinds_of(views)
     vector_cycles = len(expression) + 2 + 2 * LANES * kinds.count(STRIDED)
-    tasks, count, cycles = cut_rows(math.prod(sizes[:-1]), sizes[-1], vector_cycles)
+    *tasks, count, cycles = cut_rows(math.prod(sizes[:-1]), sizes[-1], vector_cycles)
     arguments = *tasks, *_described(sizes, views), *(offsets or [0] * len(views))
     return Launch.of(elementwise, (expression, kinds), arguments, count, cycles)
 
@@ -76,7 +76,7 @@ def _transposition(sizes: list[int], views: Sequence[list[int]], offsets: Sequen
         return None
     order = [*range(dense), *range(dense + 1, len(sizes) - 1), len(sizes) - 1, dense]
     (*outer, across, along), *strides = ([own[i] for i in order] for own in (sizes, *views))
-    tasks, count, cycles = cut_rows(math.prod(outer) * ceil_div(across, LANES), along, 6 * min(across, LANES))
+    *tasks, count, cycles = cut_rows(math.prod(outer) * ceil_div(across, LANES), along, 6 * min(across, LANES))
     arguments = *tasks, *_described([*outer, across, along], strides), *offsets
     return Launch.of(transpose, (across if woven else 0,), arguments, count, cycles)
 
@@ -135,7 +135,7 @@ def _statistics(name: str, shape: Shape, first: int, stop: int, mean: bool = Tru
     """Over the axes from `first` up to `stop`."""
     outer, length, inner = math.prod(shape[:first]), math.prod(shape[first:stop]), math.prod(shape[stop:])
     vectors = length / LANES + 4 if inner == 1 else length
-    tasks, count, cycles = cut_rows(outer, inner, vectors * {"moments": 3, "softmax": 12}.get(name, 2))
+    *tasks, count, cycles = cut_rows(outer, inner, vectors * {"moments": 3, "softmax": 12}.get(name, 2))
     extents = Extents(length, inner, float_bits(1 / length if mean else 1), float_bits(epsilon))
     return Launch.of(statistics, (name, inner == 1), (*tasks, *extents), count, cycles)
 

@@ -59,7 +59,7 @@ def slide_window(
     batch, channels = work.output.shape[:2]
     rows = next((rows for rows in (1, 2, 4) if rows >= h.out), REGISTERS // 4)
     bands, strides = ceil_div(h.out, rows), map_strides(epilogue)
-    tasks, count, cycles = cut_rows(
+    *tasks, count, cycles = cut_rows(
         batch * channels * d.out * bands, w.out, rows * (d.kernel * h.kernel * w.kernel / 2 + 6)
     )
     tables = [address(share) for share in shares] or (0, 0, 0)
@@ -124,7 +124,7 @@ def _resample(work: Work, taps: Sequence[Any]) -> Lowering | None:
         weights = taps[-1][1][columns].mT.astype(np.float32, order="C")
     arrays = lines, line_weights, sources, weights, windows
     tables = Tables(channels, out_d, out_h, out_w, math.prod(sizes), sizes[2], *map(address, arrays))
-    tasks, count, cycles = cut_rows(
+    *tasks, count, cycles = cut_rows(
         batch * channels * out_d * out_h, out_w, (down + across + 2) * (1 if windowed else LANES)
     )
     strides = map_strides(epilogue.viewed(lambda own: tuple(padded(own, 5, 1))))

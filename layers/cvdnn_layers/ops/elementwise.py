@@ -63,7 +63,8 @@ class Elementwise(Broadcasting):
     formula: ClassVar[Callable[..., Any]]  # (layer, m, *operands)
 
     def reference(self, *inputs: Any) -> Array:
-        return np.asarray(self.formula(NUMPY, *self.operands(inputs)), inputs[0].dtype)
+        dtype = np.result_type(*inputs) if self.symbolic else inputs[0].dtype
+        return np.asarray(self.formula(NUMPY, *self.operands(inputs)), dtype)
 
 
 def define(name: str, bases: tuple[type, ...], parameters: dict[str, Any], **members: Any) -> None:

@@ -23,7 +23,6 @@ from cvdnn_layers.ops.operands import (
     values,
 )
 from cvdnn_layers.ops.shape import Arranging
-from cvdnn_layers.symbolic import opaque
 
 
 @register("Transpose")
@@ -57,8 +56,8 @@ class Slice(Arranging):
     value_inputs = (1, 2, 3, 4)
     strided = True
 
-    def ranges(self, x: Shape, starts: Array, ends: Array, axes: Any = None, steps: Any = None) -> list[range]:
-        """The indices that each axis keeps."""
+    def ranges(self, x: Shape, starts: Array, ends: Array, axes: Any = None, steps: Any = None) -> list[Shape]:
+        """The first index that each axis keeps, how many it keeps, and their step."""
         firsts, lasts = integers("starts", starts), integers("ends", ends)
         which = range(len(firsts)) if axes is None else integers("axes", axes)
         strides = [1] * len(firsts) if steps is None else integers("steps", steps)
@@ -66,23 +65,26 @@ class Slice(Arranging):
             raise error(f"starts {firsts}, ends {lasts}, axes {list(which)} and steps {strides} differ in length")
         if 0 in strides:
             raise error(f"steps is {strides}, but a step cannot be 0")
-        kept = [range(size) for size in x]
+        kept: list[Shape] = [(0, size, 1) for size in x]
         for axis, start, end, step in zip(axis_indices(which, len(x)), firsts, lasts, strides):
             # Unlike Python, ONNX takes the first element when a backward slice starts before it.
-            indices = kept[axis][max(start, -x[axis]) : end : step]
-            kept[axis] = indices if len(indices) > 1 else range(indices[0], indices[0] + 1) if indices else range(0)
+            size, back = x[axis], int(step < 0)
+            start = min(max(start + size if start < 0 else start, 0), size - back)
+            end = min(max(end + size if end < 0 else end, -back), size - back)
+            count = -((start - end) // step)
+            kept[axis] = (start, count, step) if count > 1 else (start, 1, 1) if count > 0 else (0, 0, 1)
         return kept
 
-    @opaque
     def output_shape(self, x: Shape, *bounds: Any) -> Shape:
-        return tuple(map(len, self.ranges(x, *bounds)))
+        return tuple([count for _, count, _ in self.ranges(x, *bounds)])
 
     def view(self, x: Array, *bounds: Any) -> Array:
-        return x[..., *[slice(r.start, r.stop if r.stop >= 0 else None, r.step) for r in self.ranges(x.shape, *bounds)]]
+        kept = self.ranges(x.shape, *bounds)
+        return x[..., *[slice(first, None, step) for first, _, step in kept]][..., *[slice(n) for _, n, _ in kept]]
 
     def is_view(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> bool:
-        steps = values(inputs[4:])
-        return inputs[0].shape == outputs[0].shape and not any(x is not None and (x < 0).any() for x in steps)
+        shape = inputs[0].shape
+        return shape == outputs[0].shape and all(step == 1 for *_, step in self.ranges(shape, *values(inputs[1:])))
 
 
 class Repeating(Arranging):
