@@ -79,8 +79,10 @@ class Slice(Arranging):
         return tuple([count for _, count, _ in self.ranges(x, *bounds)])
 
     def view(self, x: Array, *bounds: Any) -> Array:
-        kept = self.ranges(x.shape, *bounds)
-        return x[..., *[slice(first, None, step) for first, _, step in kept]][..., *[slice(n) for _, n, _ in kept]]
+        for axis, (first, count, step) in enumerate(self.ranges(x.shape, *bounds)):
+            stop = first + count * step
+            x = x[(slice(None),) * axis + (slice(first, stop if stop >= 0 else None, step),)]
+        return x
 
     def is_view(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> bool:
         shape = inputs[0].shape
