@@ -137,7 +137,11 @@ def main() -> None:
         table("Peak memory beyond the imports", ["MiB", "ours", "onnxruntime"], rows)
         for title, header, figures in [
             ("Process start to first result, s", ["imports alone", "warm cache", "empty cache"], footprint.start_up),
-            ("One call, ms", ["new size", "repeated size"], lambda path: footprint.new_sizes(path, most)),
+            (
+                "One call at a size, ms",
+                ["new", "repeated", "ratio", "of sums"],
+                lambda path: footprint.new_sizes(path, most),
+            ),
             ("Growth for ten times the input", ["memory", "time"], lambda path: footprint.tenfold(path, most)),
         ]:
             chosen = [path for path in paths if path.stem in args.resizable]

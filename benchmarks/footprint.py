@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from engines import ENGINES, Worker
 
-IMPORTS = {"ours": "numpy, onnx, numba, cvdnn_onnx", "onnxruntime": "numpy, onnxruntime"}
+IMPORTS = {"ours": "numpy, cvdnn_onnx", "onnxruntime": "numpy, onnxruntime"}
 _FIRST_RESULT = (
     "import sys, numpy, cvdnn_onnx; cvdnn_onnx.readNetFromONNX(sys.argv[1]).forward(dict(numpy.load(sys.argv[2])))"
 )
@@ -51,6 +51,7 @@ def _mib_and_seconds(engine: str, path: Path, threads: int, sizes: tuple[int, ..
 
 def memory(path: Path, threads: int) -> list[float]:
     """Peak MiB beyond the imports, for a load and some passes: ours and onnxruntime's. Linux only."""
+    Worker()(_mib_and_seconds, "ours", path, threads)  # fills the JIT cache
     return [Worker()(_mib_and_seconds, engine, path, threads)[0] for engine in IMPORTS]
 
 
@@ -89,11 +90,14 @@ def _first_and_repeated(path: Path, threads: int, sizes: list[tuple[int, ...]]) 
             forward(resized)
             stamps.append(time.perf_counter())
         times.append(np.diff(stamps)[[0, 2]])
-    return (np.median(times, 0) * 1e3).tolist()
+    first, repeated = np.transpose(times) * 1e3
+    return [
+        *map(float, (np.median(first), np.median(repeated), np.median(first / repeated), sum(first) / sum(repeated)))
+    ]
 
 
 def new_sizes(path: Path, threads: int) -> list[float]:
-    """Median milliseconds for the first and the third call at each of 24 sizes around the model's own."""
+    """The first and the third call at 24 sizes around the model's own: median ms, median ratio, and ratio of sums."""
     shape = _largest_shape(path)
     if len(shape) == 4:  # decoders want multiples of 32
         sizes = [(shape[2] + 32 * i, shape[3] + 32 * j) for i in range(-2, 3) for j in range(-2, 3) if i or j]

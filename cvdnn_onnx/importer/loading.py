@@ -163,7 +163,7 @@ def _read(path: str) -> tuple[onnx.ModelProto, Detached]:
         with open(path, "rb") as file:
             if file.seekable():
                 with suppress(ValueError, error):  # the whole file is a better witness of what is wrong
-                    return _parse_lean(*wire.split(file, size))
+                    return _parse_split(*wire.split(file, size))
                 file.seek(0)
             data = file.read()
     except FileNotFoundError:
@@ -173,7 +173,7 @@ def _read(path: str) -> tuple[onnx.ModelProto, Detached]:
     return _parse(data, f"the file {path!r}"), {}
 
 
-def _parse_lean(data: bytes, weights: list[bytes | None]) -> tuple[onnx.ModelProto, Detached]:
+def _parse_split(data: bytes, weights: list[bytes | None]) -> tuple[onnx.ModelProto, Detached]:
     proto, detached = _parse(data, "the file"), {}
     for tensor, raw in zip(proto.graph.initializer, weights):
         if raw and len(raw) > MOST_INLINE_BYTES:

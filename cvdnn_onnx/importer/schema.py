@@ -143,7 +143,7 @@ def find_schema(op: str, opset: int) -> Schema | None:
     if not (fields := store.read(entry)):
         if not (isinstance(op, str) and defs.has(op)):  # protobuf gives a name that is not UTF-8 as bytes
             return None
-        store.write(entry, fields := _read_out(op, opset))
+        fields = store.unwritten[entry] = _read_out(op, opset)
     since, kinds, required, counts, expands, *sides = fields
     inputs, outputs = (
         [Operand._make((*rest, tuple(_DTYPES[name] for name in types))) for *rest, types in side] for side in sides

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import cvdnn_layers.ops  # noqa: F401
 from cvdnn_layers.base import TensorSpec, create
-from cvdnn_layers.cpu import CpuBackend, convolution, cost
+from cvdnn_layers.cpu import CpuBackend, choice, convolution
 from cvdnn_layers.cpu.schemes import schemes_for
 from cvdnn_layers.geometry import UNIT_AXIS, Axis
 from cvdnn_layers.lowering import Packed
@@ -27,14 +27,14 @@ def test_direct_algorithms_match_the_reference(case):
 def forcing(data):
     """Have the planner take any algorithm and any box, whatever they cost."""
 
-    def choose(_, options, channels, outputs, sizes, packed=True):
-        found = cost.algorithms(
-            options, channels, outputs, True, packed, not packed or data.draw(st.booleans(), label="lean")
+    def choose(_, options, channels, outputs, sizes, packable=True):
+        found = choice.algorithms(
+            options, channels, outputs, True, packable, not packable or data.draw(st.booleans(), label="lean")
         )
         box = tuple(data.draw(st.integers(1, size), label="box") for size in sizes)
         return data.draw(st.sampled_from(found[::-1]), label="algorithm"), box, 1e-9
 
-    return mock.patch.object(cost.Chooser, "choose", choose)
+    return mock.patch.object(choice.Chooser, "choose", choose)
 
 
 @settings(max_examples=70)
@@ -65,9 +65,9 @@ def test_a_large_layer_is_packed_again_only_for_a_real_gain():
         return {chooser.choose(options, 192, 384, (1, 1, 1, length))[0] for length in lengths}
 
     lengths = range(500, 5, -7)
-    afresh = set().union(*(algorithms(cost.Chooser(True), length) for length in lengths))
-    assert len(algorithms(cost.Chooser(True), *lengths)) < len(afresh)
-    assert any(a.winograd for a in algorithms(cost.Chooser(True), 1, 5000))
+    afresh = set().union(*(algorithms(choice.Chooser(True), length) for length in lengths))
+    assert len(algorithms(choice.Chooser(True), *lengths)) < len(afresh)
+    assert any(a.winograd for a in algorithms(choice.Chooser(True), 1, 5000))
 
 
 @pytest.mark.parametrize(

@@ -88,9 +88,9 @@ class Algorithm:
         tiles = {job: ceil_div(job[0] * self.block, self.rows) * count for job, count in jobs.items()}
         self.tiles = sum(tiles.values())  # in a block
         self.steps = sum(count * taps for (_, taps), count in tiles.items()) * channels  # of those tiles together
-        self.depth = channels  # of a run of packed weights
+        self.run = channels  # the room, in channels, that one tap of one tile has among the packed weights
         if self.packs_in_task:  # all runs are written at once, so they must fall into different sets of the cache
-            self.depth = odd_lines(channels * min(self.rows, 16)) // min(self.rows, 16)
+            self.run = odd_lines(channels * min(self.rows, 16)) // min(self.rows, 16)
         self.weights = self.blocks * self.steps * self.rows  # once packed
         self.key = (*[(scheme.key, scheme.kernel) for scheme in schemes], channels, outputs, upright, self.transposed)
 
@@ -130,7 +130,7 @@ class Algorithm:
                 within = np.ravel_multi_index(np.indices([len(own) for own in reads]).reshape(3, -1), counts)
                 weights.append(firsts[:, None] + within)
         planes = list(product(*[scheme.offsets for scheme in self.schemes]))
-        places = np.argsort(flat(own.ravel() for own in weights)) * self.depth * self.rows
+        places = np.argsort(flat(own.ravel() for own in weights)) * self.run * self.rows
         tables = jobs, taps, planes, product_rows, places
         return _Tables._make([*[np.array(table, np.int64) for table in tables], weights])
 
@@ -140,7 +140,7 @@ class Algorithm:
         t, schemes = self.tables, self.schemes
         return (
             *(address(t.jobs), len(t.jobs), address(t.taps), address(t.planes), len(t.planes), address(t.product_rows)),
-            *(address(t.weight_places), self.block, self.depth),
+            *(address(t.weight_places), self.block, self.run),
             *[value for own in zip(*[(s.step, s.phases, s.halo, s.form.tile) for s in schemes]) for value in own],
         )
 
@@ -177,9 +177,7 @@ def _zero_padded(array: Array, axis: int, size: int) -> Array:
 
 
 @lru_cache(1024)
-def _blocking(
-    jobs: Any, channels: int, outputs: int, planes: int, upright: bool, whole_tiles: bool
-) -> tuple[Tile, int]:
+def _blocking(jobs: Any, channels: int, outputs: int, planes: int, upright: bool, one_tile: bool) -> tuple[Tile, int]:
     """The tile and the outputs per block that waste the least. With few outputs, phases fill the rows."""
 
     def cycles(choice: tuple[Tile, int]) -> float:
@@ -193,7 +191,7 @@ def _blocking(
         return ceil_div(outputs, block) * (work + reread + sums * sums / 400)
 
     tiles = [UPRIGHT] if upright else TILES
-    if whole_tiles:  # kernels/weights.py fills its vectors with the outputs of one product
+    if one_tile:  # kernels/weights.py fills its vectors with the outputs of one product
         blocks = [(tile, tile.rows) for tile in tiles if tile.rows >= 4 and tile.rows.bit_count() == 1]
     else:
         sizes = {tile: (tile.rows, 2 * tile.rows, 4 * tile.rows, 1, 2, 4, 8, outputs) for tile in tiles}

@@ -7,11 +7,12 @@ from typing import Any
 
 from cvdnn_layers.base import FLOAT32, Layer, TensorSpec
 from cvdnn_layers.cpu import convolution, matrices, passes, windows
-from cvdnn_layers.cpu.cost import Chooser
+from cvdnn_layers.cpu.choice import Chooser
 from cvdnn_layers.cpu.launch import Work
 from cvdnn_layers.cpu.linker import Linker
 from cvdnn_layers.cpu.runner import Workspaces
 from cvdnn_layers.fused import split
+from cvdnn_layers.kernels import store
 from cvdnn_layers.kernels.team import MOST_OPERANDS
 from cvdnn_layers.lowering import Host, Lowering, Schedule
 
@@ -39,6 +40,7 @@ _LOWERINGS: dict[str, Callable[[Work], Lowering | None]] = {
 
 class CpuBackend:
     def __init__(self, winograd: bool = True) -> None:
+        store.flush()
         self._chooser, self._workspaces = Chooser(winograd), Workspaces()
 
     def lower(self, layer: Layer, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> Lowering | None:

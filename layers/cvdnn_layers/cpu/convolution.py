@@ -11,7 +11,7 @@ import numpy as np
 
 from cvdnn_layers.base import FLOAT32, Array, TensorSpec
 from cvdnn_layers.cpu.cost import FAR_BYTES_PER_CYCLE
-from cvdnn_layers.cpu.gemm import Product, convolve, pointwise, transposition
+from cvdnn_layers.cpu.gemm import Product, launch_convolution, launch_matrices, transposition
 from cvdnn_layers.cpu.launch import (
     Launch,
     Work,
@@ -81,7 +81,7 @@ def _over_the_batch(work: Work) -> Lowering:
     p = Product(1, 1, x.size // batch, batch, shape, shape, x_strides, w_strides, epilogue.expression, strides)
     image = 1 if work.head.transposed else transposition(1, weights)
     return Lowering(
-        "gemm over the batch", [Step(pointwise(work.chooser, p), (image, 0, work.result, *indices_of(epilogue)))]
+        "gemm over the batch", [Step(launch_matrices(work.chooser, p), (image, 0, work.result, *indices_of(epilogue)))]
     )
 
 
@@ -104,7 +104,7 @@ def _on_the_grid(work: Work, axes: Sequence[Axis], all_outputs: int, epilogue: E
     x_strides = x.size // batch, channels * pixels, pixels
     w_strides = 0, channels * outputs * taps, *((taps, outputs * taps) if transposed else (channels * taps, taps))
     p = Product(batch, groups, channels, outputs, sizes, outs, x_strides, w_strides, epilogue.expression, strides)
-    name, launch, packed = convolve(work.chooser, p, tuple([schemes_for(axis, transposed) for axis in axes]))
+    name, launch, packed = launch_convolution(work.chooser, p, tuple([schemes_for(axis, transposed) for axis in axes]))
     return Lowering(name, [Step(launch, (0, packed or 1, result, *indices_of(epilogue)))])
 
 

@@ -1,4 +1,4 @@
-"""Choosing a convolution's algorithm and box, by an estimate of the cycles that they take."""
+"""The cycles that a convolution's algorithm takes, by estimate, and the box with which it takes the fewest."""
 
 from __future__ import annotations
 
@@ -9,20 +9,13 @@ from itertools import product
 
 from cvdnn_layers import threads
 from cvdnn_layers.base import Shape
-from cvdnn_layers.cpu.algorithm import CACHE_BYTES, Algorithm, algorithm_for
+from cvdnn_layers.cpu.algorithm import CACHE_BYTES, Algorithm
 from cvdnn_layers.cpu.launch import ceil_div
-from cvdnn_layers.cpu.schemes import Scheme
 from cvdnn_layers.kernels.target import LANES
 
-MOST_COMBINED = 110  # vectors that the output transform may hold
-MOST_PIXELS = 768
-MANY_WEIGHTS, WORTH_PACKING = 1 << 15, 1.25  # so many are packed anew only for such a speed-up
-EXACT_SIZE = 32  # up to this, a pixel more or less changes how well tiles and vectors fit
+MOST_PIXELS = 768  # in a box
 TASKS_EACH = 4  # for each thread, at least
-FEW_OUTPUTS = 2048  # pixels; above this, an upright tile is not worth a thought
 NEAR_STORE, FAR_STORE = 4, 9  # cycles for a cache line of packed weights, if its block fits in the L2 cache and if not
-FEW_WEIGHTS, MOST_LEAN_TAPS = 1 << 16, 64  # so few are always kept packed, and so is a larger kernel
-WORTH_KEEPING = 1.3  # the speed-up for which packed weights may be larger than the layer's input and output
 FAR_BYTES_PER_CYCLE = 8  # for weights, which come from the last cache or from memory
 
 
@@ -117,95 +110,13 @@ def _boxes(a: Algorithm, grid: Sequence[int]) -> Iterator[list[int]]:
                 yield even(grid, (max(planes // (grid[1] + halo_d), 1), planes - halo_d, grid[2], w), a)
 
 
-Options = tuple[tuple[Scheme, ...], ...]  # for each of D, H and W
-
-
-class Chooser:
-    """One Net's choices. Sizes are rounded up, so that a new one seldom needs a new search.
-
-    Another algorithm means packing the weights again, and keeping both packings. So sizes are rounded further
-    for the algorithm than for the box, and a large layer stays with one that it has unless a new one pays.
-    """
-
-    def __init__(self, winograd: bool) -> None:
-        self._winograd = winograd
-        self._chosen: dict[tuple[Options, int, int, bool], dict[Shape, Algorithm]] = {}
-
-    def choose(
-        self, options: Options, channels: int, outputs: int, sizes: Shape, packed: bool = True
-    ) -> tuple[Algorithm, Shape, float]:
-        """The algorithm and the box for an output of (batch, d, h, w), and the cycles for each pixel of the grid."""
-        chosen, rough = self._chosen.setdefault((options, channels, outputs, packed), {}), rounded(sizes, 1)
-        if rough not in chosen:
-            best = _best_algorithm(options, channels, outputs, rough, self._winograd, packed)
-            if chosen and (weights := best.weights) > MANY_WEIGHTS:
-                kept = min(dict.fromkeys(chosen.values()), key=lambda known: _best_box(known, rough)[0])
-                if _best_box(kept, rough)[0] < WORTH_PACKING * _best_box(best, rough)[0] + weights / 2:
-                    best = kept
-            chosen[rough] = best
-        return chosen[rough], *_best_box(chosen[rough], rounded(sizes, 3))[1:]
-
-
-def rounded(sizes: Shape, bits: int) -> Shape:
-    """Up, to this many significant bits."""
-    return tuple(
-        [size if size <= EXACT_SIZE else -(-size >> (cut := size.bit_length() - bits)) << cut for size in sizes]
-    )
-
-
-def _grid(algorithm: Algorithm, sizes: Shape) -> list[int]:
+def grid_of(algorithm: Algorithm, sizes: Shape) -> list[int]:
     return [sizes[0], *[scheme.grid(size) for scheme, size in zip(algorithm.schemes, sizes[1:])]]
 
 
 @lru_cache(4096)
-def _best_box(algorithm: Algorithm, sizes: Shape) -> tuple[float, Shape, float]:
-    grid = _grid(algorithm, sizes)
+def best_box(algorithm: Algorithm, sizes: Shape) -> tuple[float, Shape, float]:
+    """For an output of (batch, d, h, w): the cycles, the box, and the cycles for each pixel of the grid."""
+    grid = grid_of(algorithm, sizes)
     cost, box = min((cycles(algorithm, grid, box), box) for box in set(map(tuple, _boxes(algorithm, grid))))
     return cost, box, cost / math.prod(grid)
-
-
-@lru_cache(4096)
-def _best_algorithm(
-    options: Options, channels: int, outputs: int, sizes: Shape, winograd: bool, packed: bool
-) -> Algorithm:
-    def floor(a: Algorithm) -> float:
-        """The least that it can cost, which spares most algorithms the search for a box."""
-        per_vector = a.weights / 2 + a.planes * channels * 3 + a.products * outputs * 2
-        return per_vector * math.prod(_grid(a, sizes)) / LANES
-
-    def cheapest(lean: bool) -> Algorithm:
-        small = packed and math.prod(sizes) <= FEW_OUTPUTS
-        best, *others = sorted(algorithms(options, channels, outputs, winograd, small, lean), key=floor)
-        for other in others:
-            if floor(other) < (cost := _best_box(best, sizes)[0]) and _best_box(other, sizes)[0] < cost:
-                best = other
-        return best
-
-    if not packed:
-        return cheapest(lean=True)
-    best = cheapest(lean=False)
-    inputs = channels * math.prod(_grid(best, sizes)) * math.prod(scheme.step for scheme in best.schemes)
-    if best.weights <= max(inputs + outputs * math.prod(sizes), FEW_WEIGHTS) or best.taps > MOST_LEAN_TAPS:
-        return best
-    lean = cheapest(lean=True)
-    return lean if _best_box(lean, sizes)[0] < WORTH_KEEPING * _best_box(best, sizes)[0] else best
-
-
-@lru_cache(512)
-def algorithms(
-    options: Options, channels: int, outputs: int, winograd: bool, small: bool, lean: bool
-) -> list[Algorithm]:
-    def allowed(d: Scheme, h: Scheme, w: Scheme) -> bool:
-        points = h.form.points * w.form.points
-        if points == 1:
-            return d.form.points == 1
-        # Two axes are transformed at most: with three, the weights outgrow the caches and the rounding error grows.
-        # A transform along H alone would need W's stride, so W comes first.
-        return winograd and d.form.points == 1 and w.form.points > 1 and points * w.phases <= MOST_COMBINED
-
-    return [
-        algorithm_for(own, channels, outputs, upright, lean)
-        for own in product(*options)
-        if allowed(*own)
-        for upright in {False, small}
-    ]

@@ -11,7 +11,8 @@ import numpy as np
 
 from cvdnn_layers.base import FLOAT32, Shape, TensorSpec
 from cvdnn_layers.cpu.algorithm import Algorithm
-from cvdnn_layers.cpu.cost import Chooser, Options, rounded, shared
+from cvdnn_layers.cpu.choice import Chooser, Options, rounded
+from cvdnn_layers.cpu.cost import grid_of, shared
 from cvdnn_layers.cpu.launch import Launch, ceil_div, flat, kinds_of, odd_lines
 from cvdnn_layers.cpu.schemes import POINTWISE
 from cvdnn_layers.expression import Expression
@@ -62,9 +63,9 @@ def _kernels(a: Algorithm, expression: Expression, kinds: Shape) -> tuple[int, .
     )
 
 
-def launch_product(p: Product, a: Algorithm, target: Sequence[int], pixel_cycles: float) -> Launch:
+def _launch(p: Product, a: Algorithm, target: Sequence[int], pixel_cycles: float) -> Launch:
     along_d, along_h, along_w = schemes = a.schemes
-    grid = [p.batch, *[scheme.grid(out) for scheme, out in zip(schemes, p.outs)]]
+    grid = grid_of(a, (p.batch, *p.outs))
     n, d, h, w = box = shared(grid, target, a, p.groups)
     counts, blocks = list(map(ceil_div, grid, box)), ceil_div(p.outputs, a.block)
     pitch_h = w + along_w.halo
@@ -77,7 +78,7 @@ def launch_product(p: Product, a: Algorithm, target: Sequence[int], pixel_cycles
     sums_at = boxes.HEADER + a.planes * plane_pitch
     combined_at = sums_at + (a.tiles * a.rows + 1) * sums_pitch
     packed_at = combined_at + (along_h.form.tile * along_w.form.tile * along_w.phases + 1) * sums_pitch
-    end = packed_at + (a.steps // a.channels * a.depth * a.rows if a.packs_in_task else 0)
+    end = packed_at + (a.steps // a.channels * a.run * a.rows if a.packs_in_task else 0)
 
     contiguous = n == 1 and (d == 1 or h == grid[2]) and (d == h == 1 or w == grid[3])
     plain = (
@@ -96,25 +97,23 @@ def launch_product(p: Product, a: Algorithm, target: Sequence[int], pixel_cycles
         *(pitch_n, pitch_d, pitch_h, channel_pitch, plane_pitch, sums_pitch, sums_at, combined_at, packed_at),
         *flat(p.operand_strides),
     )
-    tasks = math.prod(counts) * p.groups * blocks
-    return Launch.of(
-        boxes.convolve, (), arguments, tasks, pixel_cycles * math.prod(grid) * p.groups, 4 * end, a.tables[:5]
-    )
+    tasks, cycles = math.prod(counts) * p.groups * blocks, pixel_cycles * math.prod(grid) * p.groups
+    return Launch.of(boxes.convolve, (), arguments, tasks, cycles, 4 * end, a.tables[:-1])
 
 
 @opaque
-def convolve(chooser: Chooser, p: Product, options: Options) -> tuple[str, Launch, Packed | None]:
+def launch_convolution(chooser: Chooser, p: Product, options: Options) -> tuple[str, Launch, Packed | None]:
     """The algorithm's name, the launch, and how the weights are packed beforehand, if they are."""
     a, box, cycles = chooser.choose(options, p.channels, p.outputs, (p.batch, *p.outs))
     packed = None if a.lean else Packed(1, (a.key, p.groups), a.pack, TensorSpec((p.groups, a.weights), FLOAT32))
-    return a.name, launch_product(p, a, box, cycles), packed
+    return a.name, _launch(p, a, box, cycles), packed
 
 
 @opaque
-def pointwise(chooser: Chooser, p: Product) -> Launch:
+def launch_matrices(chooser: Chooser, p: Product) -> Launch:
     """With nothing packed, the algorithm for similar channels will do. In attention they follow the input."""
     channels, outputs = rounded((p.channels, p.outputs), 3)
-    return launch_product(p, *chooser.choose(((POINTWISE,),) * 3, channels, outputs, (1, *p.outs), False))
+    return _launch(p, *chooser.choose(((POINTWISE,),) * 3, channels, outputs, (1, *p.outs), False))
 
 
 def transposition(index: int, spec: TensorSpec) -> Packed:

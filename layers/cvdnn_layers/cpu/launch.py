@@ -120,7 +120,7 @@ class Work(NamedTuple):
     output: TensorSpec
     epilogue: Epilogue
     result: int  # the index of the first output among a step's operands
-    chooser: Any  # the Net's cost.Chooser
+    chooser: Any  # the Net's choice.Chooser
 
     @property
     def given(self) -> Sequence[Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from cvdnn_layers.base import Shape
-from cvdnn_layers.cpu.gemm import Product, pointwise, transposition
+from cvdnn_layers.cpu.gemm import Product, launch_matrices, transposition
 from cvdnn_layers.cpu.launch import Work, indices_of, merge_axes, padded, strides_of
 from cvdnn_layers.fused import Epilogue
 from cvdnn_layers.lowering import Lowering, Packed, Step
@@ -40,7 +40,7 @@ def _matrices(
         epilogue.expression,
         strides,
     )
-    return Lowering("gemm", [Step(pointwise(work.chooser, p), (image, 0, work.result, *indices_of(epilogue)))])
+    return Lowering("gemm", [Step(launch_matrices(work.chooser, p), (image, 0, work.result, *indices_of(epilogue)))])
 
 
 def matmul(work: Work) -> Lowering | None:

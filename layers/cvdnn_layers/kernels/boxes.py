@@ -30,7 +30,7 @@ def _along(record: Any, name: str, axes: str = "ndhw") -> list[Any]:
 # Strides, pitches and offsets count floats; tables and kernels are addresses. The first part holds for any size.
 _FIELDS = [
     *("stage", "pack", "multiply", "combine", "finish"),  # `pack` and `combine` are 0 if there is nothing to do
-    *("jobs", "job_count", "taps", "planes", "plane_count", "product_rows", "weight_places", "block", "depth"),
+    *("jobs", "job_count", "taps", "planes", "plane_count", "product_rows", "weight_places", "block", "run"),
     *_each("dhw", "step", "phases", "halo", "tile"),
     # From here on they depend on the size.
     *("groups", "channels", "outputs", "blocks"),  # the last three per group

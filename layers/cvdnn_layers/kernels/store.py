@@ -22,6 +22,7 @@ def _sources() -> bytes:
 
 
 _SOURCES = _sources()
+unwritten: dict[str, Any] = {}  # until a model runs, so that only looking at one stores nothing
 
 
 def entry_name(label: str, *key: Any) -> str:
@@ -65,3 +66,9 @@ def write(name: str, value: Any) -> None:
             draft.replace(draft.with_suffix(".jit"))  # at once, so that no other process sees half of it
         finally:
             draft.unlink(missing_ok=True)
+
+
+def flush() -> None:
+    with suppress(KeyError):  # it is empty
+        while True:
+            write(*unwritten.popitem())

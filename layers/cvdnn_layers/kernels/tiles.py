@@ -20,14 +20,14 @@ def _jobs(p: Any, weights: Value) -> Iterator[tuple[Job, Pointer]]:
     following = Variable(weights)
     for index in loop(p.job_count):
         job, first = read(Job, p.jobs + index * (8 * len(Job._fields))), Pointer(Value(following.raw))
-        following.set((first + job.rows * job.tap_count * p.depth).address)
+        following.set((first + job.rows * job.tap_count * p.run).address)
         yield job, first
 
 
 def _steps(p: Any, b: Any, job: Job, pixel: Any, first: Pointer, stride: Any) -> Iterator[tuple[Pointer, Pointer]]:
     """The staged input and the weights, for each of a job's taps and each channel."""
     for t in loop(job.tap_count):
-        weights = Variable((first + t * p.depth * stride).address)
+        weights = Variable((first + t * p.run * stride).address)
         tap = read(Tap, p.taps + (job.first_tap + t) * (8 * len(Tap._fields)))
         source = Pointer(b.staged) + (pixel + dot(tap, (p.plane_pitch, p.pitch_d, p.pitch_h, 1)))
         for channel in loop(p.channels):
@@ -82,7 +82,7 @@ def multiply(
                 sums = [[Variable(0.0) for _ in range(width)] for _ in range(rows)]
                 # Rows beyond an unpacked matrix repeat its last one.
                 offsets = [r if packed else least(row + r, b.outputs - 1) * p.w_row for r in range(rows)]
-                own, stride = (first + row * job.tap_count * p.depth, rows) if packed else (first, p.w_column)
+                own, stride = (first + row * job.tap_count * p.run, rows) if packed else (first, p.w_column)
                 steps = _steps(p, b, job, start * LANES, own, stride)
                 for source, factors in _in_runs(steps, sums) if long else steps:
                     if packed:
@@ -102,7 +102,7 @@ def multiply_upright(problem: Value, box: Value, weights: Value, _: Value, rows:
         for row in loop(0, job.rows, rows):
             for start, width in _widths(b.pixels, pixels, [w for w in (1, 2, 4, 6, 9) if w < pixels]):
                 sums = [[Variable(0.0) for _ in starts] for _ in range(width)]
-                steps = _steps(p, b, job, start, first + row * job.tap_count * p.depth, rows)
+                steps = _steps(p, b, job, start, first + row * job.tap_count * p.run, rows)
                 for source, factors in _in_runs(steps, sums) if long else steps:
                     for r in range(0, rows, 16):
                         prefetch(factors + (2 * _WEIGHTS_AHEAD + r))

@@ -23,11 +23,11 @@ def pack(
 ) -> None:
     """The block is one tile of `rows` outputs. A vector holds one tap of some, and of as many channels as fill it."""
     p, b, kernel = read(Problem, problem), read(Box, box), [len(own[0]) for own in filters]
-    taps, width, depth = math.prod(kernel), min(rows, LANES), max(LANES // rows, 1)
-    for channel in loop(0, p.channels, depth):
+    taps, width, abreast = math.prod(kernel), min(rows, LANES), max(LANES // rows, 1)
+    for channel in loop(0, p.channels, abreast):
         # Lanes beyond the last channel are not stored. Those beyond the last output repeat it.
-        columns = [Pointer(weights) + least(channel + i, p.channels - 1) * p.w_column for i in range(depth)]
-        inside = lanes() < splat((p.channels - channel) * width) if depth > 1 else None
+        columns = [Pointer(weights) + least(channel + i, p.channels - 1) * p.w_column for i in range(abreast)]
+        inside = lanes() < splat((p.channels - channel) * width) if abreast > 1 else None
         for output in loop(0, rows, width):
             offsets = [least(output + i, b.outputs - 1) * p.w_row for i in range(width)]
             values = _turned([column + offset for column in columns for offset in offsets], taps)
