@@ -140,6 +140,20 @@ def test_code_for_a_cpu_that_the_program_chose_is_not_kept_as_this_ones(install)
     assert not any(install.rglob("lead_*.jit"))
 
 
+@on_x86_linux
+def test_a_cpu_that_the_program_chose_is_not_passed_on(install, tmp_path):
+    chosen = "import numba; numba.config.CPU_NAME, numba.config.CPU_FEATURES = 'x86-64', '+sse2'"
+    compiled(start(install, first=chosen, NUMBA_CACHE_DIR=str(tmp_path)))
+    ask = "from cvdnn_layers.kernels import target; assert target.NAME != 'x86-64'"
+    assert compiled(start(install, first=ask, NUMBA_CACHE_DIR=str(tmp_path)))
+
+
+def test_only_reading_a_model_stores_nothing(install, tmp_path):
+    only_read = "import cvdnn_onnx; cvdnn_onnx.readNetFromONNX('Relu.onnx'); raise SystemExit"
+    compiled(start(install, first=only_read, NUMBA_CACHE_DIR=str(tmp_path / "unused")))
+    assert not any((tmp_path / "unused").rglob("*.jit"))
+
+
 def test_a_chosen_folder_is_the_only_one_used(install, tmp_path):
     assert compiled(start(install, NUMBA_CACHE_DIR=str(tmp_path / "chosen")))
     assert any((tmp_path / "chosen").rglob("*.jit"))

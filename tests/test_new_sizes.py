@@ -37,6 +37,22 @@ def test_random_models_at_random_sizes(number):
         np.testing.assert_equal(outcome(net, feeds, outputs), outcome(dnn.readNetFromONNX(model), feeds, outputs))
 
 
+def sizeless(nodes, stored, inputs="x"):
+    """Each node is its op, its operands, its result, and optionally its attributes."""
+    made = [helper.make_node(op, x.split(), [y], **dict(*more)) for op, x, y, *more in nodes]
+    model = graph_model(made, dict.fromkeys(inputs.split(), randn(1)), stored)
+    for value in model.graph.input:
+        value.type.tensor_type.ClearField("shape")
+    return model
+
+
+@pytest.fixture
+def limits():
+    before = dnn.getLimits()
+    yield dnn.setLimits
+    dnn.setLimits(**before)
+
+
 def attention():
     """Relative attention as exporters write it, with a good deal of shape arithmetic."""
     stored = {
@@ -62,11 +78,7 @@ def attention():
         ("Concat", "mixed c", "both", {"axis": 0}),
         ("ConvTranspose", "both up", "y", {"strides": [2], "auto_pad": "SAME_UPPER"}),
     ]
-    model = graph_model(
-        [helper.make_node(op, x.split(), [y], **more) for op, x, y, more in nodes], {"x": randn(1)}, stored
-    )
-    model.graph.input[0].type.tensor_type.ClearField("shape")
-    return model
+    return sizeless(nodes, stored)
 
 
 def test_attention_at_every_length():
@@ -85,16 +97,37 @@ def test_no_layer_is_decided_afresh_for_a_similar_size(monkeypatch):
     assert net.forward(randn(1, 8, 105)).shape == (2, 4, 210)
 
 
-def test_a_new_limit_holds_for_replayed_layers():
-    net, before = dnn.readNetFromONNX(attention()), dnn.getLimits()
+def test_a_new_limit_holds_for_replayed_layers(limits):
+    net = dnn.readNetFromONNX(attention())
     for length in 101, 103:
         net.forward(randn(1, 8, length))
-    dnn.setLimits(tensor_bytes=20_000)
-    try:
-        with pytest.raises(dnn.error, match="MatMul.*the limit is 20,000"):
-            net.forward(randn(1, 8, 105))
-    finally:
-        dnn.setLimits(**before)
+    limits(tensor_bytes=20_000)
+    with pytest.raises(dnn.error, match="MatMul.*the limit is 20,000"):
+        net.forward(randn(1, 8, 105))
+
+
+def test_earlier_sizes_do_not_push_a_plan_over_the_limit(limits):
+    nodes = [
+        *[("ReduceMax", "b", "peak"), ("Add", "a peak", "raised")],
+        *[("Softmax", "b", "1"), ("Softmax", "1", "2"), ("Softmax", "2", "3")],
+        *[("ReduceMax", "raised", "top"), ("Add", "3 top", "sum"), ("ReduceMax", "sum", "y")],
+    ]
+    limits(plan_bytes=100_000)
+    net = dnn.readNetFromONNX(sizeless(nodes, {}, "a b"))
+    for a, b in (20_000, 100), (100, 10_000):
+        assert net.forward({"a": randn(a), "b": randn(b)}).shape == (1,)
+
+
+def test_a_replay_refuses_a_bad_index_even_if_only_its_shape_is_used():
+    nodes = [
+        *[("Shape", "x", "size"), ("Gather", "table size", "entry"), ("Shape", "entry", "one")],
+        *[("Cast", "one", "factor", {"to": 1}), ("Mul", "x factor", "y")],
+    ]
+    net = dnn.readNetFromONNX(sizeless(nodes, {"table": randn(5)}))
+    for length in 2, 3:
+        net.forward(randn(length))
+    with pytest.raises(dnn.error, match="index 9 is out of range"):
+        net.forward(randn(9))
 
 
 @pytest.mark.parametrize(

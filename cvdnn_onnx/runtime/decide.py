@@ -119,15 +119,16 @@ def _folded(layer: Layer, inputs: Sequence[Any], outputs: Sequence[TensorSpec], 
     if (is_view or layer.symbolic) and all([spec and is_listed(spec) for spec in (*inputs, *outputs)]):
         results = [values[0].reshape(outputs[0].shape)] if is_view else layer.evaluate(*values)
     elif len(outputs) == 1 and not is_listed(outputs[0]):
-        results = [_only_result(layer, values, outputs[0].dtype)]
+        results = _only_result(layer, values, outputs[0].dtype)
     else:
         raise Unrecordable
     return tuple([fact_of(TensorSpec(shape, dtype, y)) for y, (shape, dtype, _) in zip(results, outputs)])
 
 
 @opaque
-def _only_result(layer: Layer, values: Sequence[Array], dtype: Any) -> Array:
-    return layer.evaluate(*values)[0].astype(dtype, copy=False)
+def _only_result(layer: Layer, values: Sequence[Array], dtype: Any) -> list[Array]:
+    """In a list, whose length a replay checks: so it runs, and may refuse, even if nothing reads the value."""
+    return [layer.evaluate(*values)[0].astype(dtype, copy=False)]
 
 
 def _lowered(task: Task, lowering: Lowering, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> Decision:

@@ -41,18 +41,15 @@ class Layout:
 
     def __init__(self, outline: Outline, inputs: Sequence[Fact]) -> None:
         draft = _Draft(outline, inputs)
-        self._facts, self._decider, self._sites, self._calls = (
-            list(outline.facts),
-            outline.decider,
-            draft.sites,
-            draft.calls,
-        )
+        self._facts, self._decider = list(outline.facts), outline.decider
+        self._sites, self._calls = draft.sites, draft.calls
         self._outputs = [draft.places[name] for name in outline.segment.outputs]
         self._blocks, self._slices = draft.blocks, draft.slices
         self._folded = [(block.index, place) for place, block in draft.folded.items() if block.last >= 0]
         self._stacking, self._stacked_for = Stacking(self._blocks, self._slices, draft.sizes), sum(draft.sizes)
         # Segments that repeat a block share their recordings.
-        alike = *self._facts, *draft.found, *[site[2:] for site in self._sites], *self._folded, tuple(self._outputs)
+        decided = [(key, site.form, site.repeats) for key, site in zip(draft.found, self._sites)]
+        alike = tuple(self._facts), tuple(decided), tuple(self._folded), tuple(self._outputs)
         self._replayer = self._decider.replayers.setdefault(alike, Replayer())
         self._link: Callable[[Schedule], Runner] | None = None
 
@@ -71,14 +68,16 @@ class Layout:
         return sizes, steps, folded, [spec_of(facts[place]) for place in self._outputs]
 
     def plan(self, inputs: Sequence[Fact]) -> tuple[Schedule, Runner] | None:
-        # A recording holds for one limit only.
+        # A recording holds for one limit only. Within a tuple of its own, that never becomes a Symbol.
         if not (decided := self._replayer(self._decided, (*inputs, ((LIMITS.tensor_bytes,),)))):
             return None
         sizes, steps, folded, outputs = decided
-        if sum(sizes) > 2 * self._stacked_for:  # the proportions may have changed
+        offsets, results = self._stacking.offsets(sizes), sum([spec.nbytes for spec in outputs])
+        # An order found for other proportions may waste room.
+        if sum(sizes) > 2 * self._stacked_for or offsets[-1] + results > LIMITS.plan_bytes:
             self._stacking, self._stacked_for = Stacking(self._blocks, self._slices, sizes), sum(sizes)
-        offsets = self._stacking.offsets(sizes)
-        if (total := offsets[-1] + sum([spec.nbytes for spec in outputs])) > LIMITS.plan_bytes:
+            offsets = self._stacking.offsets(sizes)
+        if (total := offsets[-1] + results) > LIMITS.plan_bytes:
             largest = max(self._calls, key=lambda call: max(sizes[self._blocks[b.index].size] for b in call.buffers))
             raise error(
                 f"{largest.node.label}: the tensors of this forward pass need {total:,} bytes, "

@@ -40,7 +40,8 @@ def is_movable(buffer: Any) -> bool:
 class Stacking:
     """Which blocks lie above which, so that two overlap only if their lives do not.
 
-    The order is found for one set of sizes, and holds for any. `slices` lists each before its parent.
+    The order is found for one set of sizes, and holds for any. `slices` lists each before its parent; they take
+    its slot, and it takes their lives.
     """
 
     def __init__(self, blocks: Sequence[Block], slices: Sequence[Any], sizes: Sequence[int]) -> None:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from cvdnn_layers.symbolic import DATA, Symbol, Tape
+from cvdnn_layers.symbolic import ALL, DATA, Symbol, Tape
 
 MOST_RECORDINGS = 8  # paths through one function
 
@@ -32,7 +32,7 @@ class _Recording:
     def replay(self, inputs: Sequence[Any]) -> Any:
         """None if the function would take another path."""
         registers = [None, *inputs, *self._constants]
-        registers[0] = registers
+        registers[ALL] = registers
         try:
             for function, a, b, target in zip(*self._steps):
                 if target:
@@ -43,7 +43,7 @@ class _Recording:
         except Exception:  # the function will meet it too, and knows what to say
             return None
         finally:
-            registers[0] = None
+            registers[ALL] = None
 
 
 class Replayer:
@@ -76,8 +76,8 @@ class Replayer:
                 self._tries -= 1
                 if (result := self._recordings[0].replay(inputs)) is not None:
                     return result
-        result = function(rows)
-        self._tries //= 2  # it was no refusal that stopped the recording
+        result = function(rows)  # a refusal leaves here, and costs no try
+        self._tries //= 2  # what could not be recorded now will hardly be next time
         return result
 
     def _start(self, inputs: tuple[Any, ...], free: set[int]) -> None:

@@ -1,8 +1,8 @@
 """Numbers that note what is done with them, so that planning can be replayed for other sizes.
 
 Arithmetic on a Symbol is noted as a step, and a comparison as a condition that a replay must meet too. Any other
-use raises. So code needs no care to be right with Symbols, only to be fast: where it fails, it is run on real
-numbers each time.
+use raises, and that code is then run on real numbers each time. Only asking for a size's type, or keeping one in a
+closure, escapes notice.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
+ALL = CONDITION = 0  # to read, this register is the list of them all; to write, it marks a step that must give True
 DATA = int, float, str, bytes, array, np.ndarray  # what a Symbol can stand for
 _TAPE: ContextVar[Tape | None] = ContextVar("tape", default=None)
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -86,11 +87,12 @@ class Symbol:
 
 
 class Tape:
-    """Steps are (function, two registers to read, one to write). A condition writes to none, which is 0."""
+    """Steps are (function, two registers to read, one to write). The inputs are the registers from 1 on."""
 
     def __init__(self, inputs: int) -> None:
-        self.registers: list[Any] = [None] * (1 + inputs)  # register 0 holds the list itself, for picking tuples
+        self.registers: list[Any] = [None] * (1 + inputs)
         self.steps: list[tuple[Any, int, int, int]] = []
+        self._picked: dict[int, Sequence[int]] = {}  # the registers that each tuple is made of
         self._known: dict[Any, Any] = {}
         self._wholes: dict[Any, Symbol] = {}
         self._parts: dict[int, list[Symbol]] = {}
@@ -123,7 +125,7 @@ class Tape:
         return self.step(function, self.register(a), self.register(b), function(_value(a), _value(b)))
 
     def require(self, condition: Any, a: Any, b: Any) -> None:
-        if (key := (condition, self.register(a), self.register(b), 0)) not in self._known:
+        if (key := (condition, self.register(a), self.register(b), CONDITION)) not in self._known:
             self._known[key] = None
             self.steps.append(key)
 
@@ -143,8 +145,9 @@ class Tape:
         if len(items) == 1:  # itemgetter makes no tuple of one
             whole = self.apply(_single, items[0], None)
         else:
-            pick = operator.itemgetter(*map(self.register, items))
-            whole = self.step(operator.call, self.register(pick), 0, tuple(map(_value, items)))
+            pick = operator.itemgetter(*(registers := list(map(self.register, items))))
+            whole = self.step(operator.call, self.register(pick), ALL, tuple(map(_value, items)))
+            self._picked[whole.register] = registers
         if kind is list:
             return self.apply(operator.call, list, whole)
         return whole if kind is tuple else self.apply(tuple.__new__, kind, whole)
@@ -155,7 +158,7 @@ class Tape:
             if x.register not in self._parts:
                 first = len(self.registers)
                 self.registers += [None] * len(x.value)
-                self.steps.append((partial(_fill, first, len(self.registers)), 0, x.register, 0))
+                self.steps.append((partial(_fill, first, len(self.registers)), ALL, x.register, CONDITION))
                 self._parts[x.register] = [Symbol(self, at, item) for at, item in enumerate(x.value, first)]
             items = list(map(self.unpacked, self._parts[x.register]))
             self._wholes[type(x.value), *[self.register(self.packed(item)) for item in items]] = x
@@ -167,11 +170,12 @@ class Tape:
 
     def needed(self, result: int) -> list[tuple[Any, int, int, int]]:
         """The conditions, and the steps that they or the result depend on."""
-        wanted, steps = {0, result}, []
+        wanted, steps = {CONDITION, result}, []
         for step in reversed(self.steps):
-            if step[3] in wanted:
+            _, a, b, target = step
+            if target in wanted:
                 steps.append(step)
-                wanted.update(step[1:3] if step[2] else self.registers[step[1]](range(len(self.registers))))
+                wanted.update((a, b), self._picked.get(target, ()))
         return steps[::-1]
 
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from numba import cfunc, types
+from llvmlite.binding import get_host_cpu_name
+from numba import cfunc, config, types
+from numba.core.codegen import get_host_cpu_features
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
@@ -16,6 +18,13 @@ Library = tuple[str, str, tuple[bytes, bytes]]  # as Numba saves one: a name, a 
 def cpu() -> tuple[str, str, str]:
     """The triple, the model and the features."""
     return cpu_target.target_context.codegen().magic_tuple()
+
+
+def obeys(name: str | None, features: str | None, avx: str | None) -> bool:
+    """Whether the CPU is the one that these settings of the environment ask for."""
+    if features is None:
+        features = "" if str(name).lower() == "generic" else get_host_cpu_features()
+    return cpu()[1:] == (name or get_host_cpu_name(), features) and (config.ENABLE_AVX or avx is not None)
 
 
 def build(name: str, define: Callable[[Any], Any]) -> tuple[int, Library]:

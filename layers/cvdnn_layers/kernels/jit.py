@@ -33,6 +33,6 @@ def compiled(kernel: Callable[..., None], *variant: Any) -> Compiled:
     for observer in compiling.observers:
         observer(kernel.__name__)
     address, library = compiler.build(name, lambda module: ir.define(module, name, kernel, variant))
-    if target.ask_numba() == target.CPU:  # or the program has changed Numba's settings, and the name would lie
+    if compiler.cpu() == target.CPU:  # or the program has changed Numba's settings, and the name would lie
         store.write(name, library)
     return Compiled(address)

@@ -27,19 +27,18 @@ def _entry_name() -> str | None:
     return None
 
 
-_ENTRY = _entry_name()
+def _cpu() -> tuple[str, str, str]:
+    if (entry := _entry_name()) and (known := store.read(entry)):
+        return known
 
-
-def ask_numba() -> tuple[str, str, str]:
     from cvdnn_layers.kernels import compiler
 
-    answer = compiler.cpu()
-    if _ENTRY:
-        store.write(_ENTRY, answer)
-    return answer
+    if entry and compiler.obeys(*map(os.getenv, _SETTINGS)):  # or other processes would inherit this program's choice
+        store.write(entry, compiler.cpu())
+    return compiler.cpu()
 
 
-CPU = TRIPLE, NAME, FEATURES = (store.read(_ENTRY) if _ENTRY else None) or ask_numba()
+CPU = TRIPLE, NAME, FEATURES = _cpu()
 X86 = TRIPLE.startswith("x86")
 LANES = 16 if "+avx512f" in FEATURES.split(",") else 8 if "+avx2" in FEATURES.split(",") else 4
 REGISTERS = 16 if X86 and LANES < 16 else 32

@@ -63,7 +63,7 @@ class Elementwise(Broadcasting):
     formula: ClassVar[Callable[..., Any]]  # (layer, m, *operands)
 
     def reference(self, *inputs: Any) -> Array:
-        dtype = np.result_type(*inputs) if self.symbolic else inputs[0].dtype
+        dtype = np.result_type(*inputs) if self.symbolic else inputs[0].dtype  # objects, if any operand is
         return np.asarray(self.formula(NUMPY, *self.operands(inputs)), dtype)
 
 

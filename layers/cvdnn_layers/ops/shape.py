@@ -14,7 +14,7 @@ from cvdnn_layers.symbolic import array_of
 class Arranging(Checked):
     """The output holds elements of the first operand. The values of the others say which, and in what shape."""
 
-    symbolic = True
+    symbolic = True  # no subclass looks at an element
 
     def output_shape(self, *operands: Any, **_: Any) -> Shape:
         """From the first operand's shape and the others' values."""
