@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
+import sys
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
@@ -36,8 +38,8 @@ from cvdnn_layers.symbolic import opaque
 
 MOST_WOVEN = 4  # rows that are interleaved whole, as in a pixel shuffle or an RGB image
 _COPY = (("input", 1),)
-_NOTHING = np.empty(1, np.float32)
-_NOWHERE = address(_NOTHING)
+_NOWHERE = 1 << 12
+_NO_MEMORY = (ctypes.c_char * (sys.maxsize - _NOWHERE)).from_address(_NOWHERE)
 
 
 def _described(sizes: Sequence[int], views: Sequence[Sequence[int]]) -> list[int]:
@@ -113,7 +115,7 @@ def rearrangement(work: Work) -> Lowering | None:
 @opaque
 def _views(layer: Any, x: TensorSpec, *others: Any) -> list[tuple[Shape, list[int], int]]:
     """The layer's own NumPy views, taken of an array that is never read, tell each output's strides and offset."""
-    ghost = np.lib.stride_tricks.as_strided(_NOTHING, x.shape, [4 * stride for stride in strides_of(x.shape)])
+    ghost = np.ndarray(x.shape, FLOAT32, _NO_MEMORY)
     views = (layer.reference if layer.strided else layer.view)(ghost, *[spec and spec.value for spec in others])
     return [
         (view.shape, [stride // 4 for stride in view.strides], (address(view) - _NOWHERE) // 4)
