@@ -38,8 +38,8 @@ from cvdnn_layers.symbolic import opaque
 
 MOST_WOVEN = 4  # rows that are interleaved whole, as in a pixel shuffle or an RGB image
 _COPY = (("input", 1),)
-_NOWHERE = 1 << 12
-_NO_MEMORY = (ctypes.c_char * (sys.maxsize - _NOWHERE)).from_address(_NOWHERE)
+_NOWHERE = 1 << 12  # an address, for arrays that are never read
+_NO_MEMORY: Any = (ctypes.c_char * (sys.maxsize - _NOWHERE)).from_address(_NOWHERE)
 
 
 def _described(sizes: Sequence[int], views: Sequence[Sequence[int]]) -> list[int]:
