@@ -17,7 +17,8 @@ EXACT_SIZE = 32  # up to this, a pixel more or less changes how well tiles and v
 FEW_OUTPUTS = 2048  # pixels; above this, an upright tile is not worth a thought
 MANY_WEIGHTS, WORTH_PACKING = 1 << 15, 1.25  # so many are packed anew only for such a speed-up
 FEW_WEIGHTS, MOST_LEAN_TAPS = 1 << 16, 64  # so few are always kept packed, and so is a larger kernel
-WORTH_KEEPING = 1.3  # the speed-up for which packed weights may be larger than the layer's input and output
+# The speed-ups for which packed weights may outweigh a layer's input and output. Winograd's are several copies.
+WORTH_A_COPY, WORTH_SEVERAL = 1.05, 1.3
 
 Options = tuple[tuple[Scheme, ...], ...]  # for each of D, H and W
 
@@ -81,8 +82,8 @@ def _best_algorithm(
     inputs = channels * math.prod(grid_of(best, sizes)) * math.prod(scheme.step for scheme in best.schemes)
     if best.weights <= max(inputs + outputs * math.prod(sizes), FEW_WEIGHTS) or best.taps > MOST_LEAN_TAPS:
         return best
-    lean = cheapest(lean=True)
-    return lean if best_box(lean, sizes)[0] < WORTH_KEEPING * best_box(best, sizes)[0] else best
+    lean, worth = cheapest(lean=True), WORTH_SEVERAL if best.winograd else WORTH_A_COPY
+    return lean if best_box(lean, sizes)[0] < worth * best_box(best, sizes)[0] else best
 
 
 @lru_cache(512)
