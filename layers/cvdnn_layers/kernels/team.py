@@ -33,7 +33,7 @@ from cvdnn_layers.kernels.ir import (
 from cvdnn_layers.kernels.target import X86
 
 MOST_STEPS, MOST_OPERANDS = 256, 40
-SPINS_BEFORE_SLEEP = 20_000  # about half a millisecond
+SPINS_BEFORE_SLEEP = 120_000  # a few milliseconds: enough to outlast a plan, for a sleeping core is slow to return
 # The board, where a leader posts its job: indices of its words. Those that threads fight over have a cache line each.
 YIELD, STOP, POSTED, GENERATION, BUSY, BOARD_WORDS = 0, 1, 8, 9, 16, 24
 
