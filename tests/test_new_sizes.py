@@ -89,6 +89,21 @@ def test_attention_at_every_length():
         assert_close(net.forward(x), run_onnxruntime(model, {"x": x})[0], 1e-4)
 
 
+def test_a_ramp_made_from_the_length_follows_it():
+    nodes = [
+        ("Shape", "x", "shape"),
+        ("Gather", "shape 0", "length"),
+        ("Range", "0 length 1", "positions"),
+        ("Cast", "positions", "ramp", {"to": 1}),
+        ("Unsqueeze", "ramp last", "column"),
+        ("Add", "x column", "y"),
+    ]
+    net = dnn.readNetFromONNX(sizeless(nodes, {"0": np.array(0), "1": np.array(1), "last": np.array([1])}))
+    for length in 40, 50, 30, 3, 60, 1, 2000, 45:
+        x = randn(length, 4)
+        assert_close(net.forward(x), x + np.arange(length, dtype=np.float32)[:, None])
+
+
 def test_no_layer_is_decided_afresh_for_a_similar_size(monkeypatch):
     net = dnn.readNetFromONNX(attention())
     for length in 101, 103:

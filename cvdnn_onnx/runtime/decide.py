@@ -12,6 +12,8 @@ from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
+import numpy as np
+
 from cvdnn_layers.base import FAULTS, Array, Layer, TensorSpec, blame, error
 from cvdnn_layers.lowering import Backend, Bound, Host, Lowering, Packed, Step
 from cvdnn_layers.symbolic import Unrecordable, is_symbolic, opaque
@@ -22,6 +24,7 @@ from cvdnn_onnx.runtime.replay import Replayer
 
 MOST_DECISIONS = 4096
 FOLD, VIEW, JOIN, LOWER, PARTS = range(5)
+_reshaped = opaque(np.reshape)
 
 
 @dataclass(eq=False, slots=True)
@@ -119,7 +122,8 @@ def _folded(layer: Layer, inputs: Sequence[Any], outputs: Sequence[TensorSpec], 
     if (is_view or layer.symbolic) and all([spec and is_listed(spec) for spec in (*inputs, *outputs)]):
         results = [values[0].reshape(outputs[0].shape)] if is_view else layer.evaluate(*values)
     elif len(outputs) == 1 and not is_listed(outputs[0]):
-        results = _only_result(layer, values, outputs[0].dtype)
+        shape, dtype, _ = outputs[0]
+        results = [_reshaped(values[0], shape)] if is_view else _only_result(layer, values, dtype)
     else:
         raise Unrecordable
     return tuple([fact_of(TensorSpec(shape, dtype, y)) for y, (shape, dtype, _) in zip(results, outputs)])
