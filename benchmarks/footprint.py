@@ -17,22 +17,20 @@ _FIRST_RESULT = (
 )
 
 
-def _wall_seconds(repeats: int, code: str, *arguments: Path, **environment: str) -> float:
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        subprocess.run([sys.executable, "-c", code, *arguments], check=True, env=os.environ | environment)
-        times.append(time.perf_counter() - start)
-    return min(times)
+def _wall_seconds(code: str, *arguments: Path, **environment: str) -> float:
+    start = time.perf_counter()
+    subprocess.run([sys.executable, "-c", code, *arguments], check=True, env=os.environ | environment)
+    return time.perf_counter() - start
 
 
 def start_up(path: Path) -> list[float]:
     """Seconds for the bare imports, and for a first result with a warm and with an empty JIT cache."""
     job = _FIRST_RESULT, path, path.with_suffix(".npz")
     with tempfile.TemporaryDirectory() as cache:
-        cold = _wall_seconds(1, *job, NUMBA_CACHE_DIR=cache)
-        warm = _wall_seconds(5, *job, NUMBA_CACHE_DIR=cache)
-    return [_wall_seconds(5, "import numpy, onnx, numba"), warm, cold]
+        rounds = [
+            (_wall_seconds("import numpy, onnx, numba"), _wall_seconds(*job, NUMBA_CACHE_DIR=cache)) for _ in range(6)
+        ]
+    return [*np.min(rounds[1:], 0).tolist(), rounds[0][1]]
 
 
 def _status_mib(field: str) -> float:
@@ -59,8 +57,9 @@ def tenfold(path: Path, threads: int) -> list[float]:
     """How many times the memory and the time grow for ten times the input."""
     shape = _largest_shape(path)
     sizes = [(480, 480), (1440, 1600)] if len(shape) == 4 else [(shape[-1],), (10 * shape[-1],)]
-    small, large = ([Worker()(_mib_and_seconds, "ours", path, threads, size) for _ in range(2)][-1] for size in sizes)
-    return np.divide(large, small).tolist()  # of the second processes: the first may have compiled
+    rounds = [[Worker()(_mib_and_seconds, "ours", path, threads, size) for size in sizes] for _ in range(6)]
+    small, large = np.min(rounds[1:], 0)  # the first may have compiled
+    return (large / small).tolist()
 
 
 def _largest_shape(path: Path) -> tuple[int, ...]:
