@@ -27,10 +27,11 @@ def start_up(path: Path) -> list[float]:
     """Seconds for the bare imports, and for a first result with a warm and with an empty JIT cache."""
     job = _FIRST_RESULT, path, path.with_suffix(".npz")
     with tempfile.TemporaryDirectory() as cache:
+        cold = _wall_seconds(*job, NUMBA_CACHE_DIR=cache)
         rounds = [
-            (_wall_seconds("import numpy, onnx, numba"), _wall_seconds(*job, NUMBA_CACHE_DIR=cache)) for _ in range(6)
+            (_wall_seconds("import numpy, onnx, numba"), _wall_seconds(*job, NUMBA_CACHE_DIR=cache)) for _ in range(5)
         ]
-    return [*np.min(rounds[1:], 0).tolist(), rounds[0][1]]
+    return [*np.min(rounds, 0).tolist(), cold]
 
 
 def _status_mib(field: str) -> float:
