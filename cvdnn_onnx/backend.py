@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper
 from onnx.backend import base
 
-from cvdnn_layers.base import error
+from cvdnn_layers.base import Array, error
 from cvdnn_onnx.importer import Source, import_graph, load_model
 from cvdnn_onnx.net import Net
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
+Inputs = Array | list[Array] | tuple[Array, ...] | Mapping[str, Array]
 
 
 class _Prepared(base.BackendRep):
@@ -23,7 +23,7 @@ class _Prepared(base.BackendRep):
         self.net, self._inputs, self._outputs = Net(graph), list(graph.inputs), list(graph.outputs)
         self._results = base.namedtupledict("Outputs", self._outputs)
 
-    def run(self, inputs: Any, **_: Any) -> tuple[Any, ...]:
+    def run(self, inputs: Inputs, **_: object) -> tuple[Array, ...]:
         """Takes one array, a list in the model's order or a dict. The results go by position or by name."""
         if not isinstance(inputs, Mapping):
             arrays = inputs if isinstance(inputs, list | tuple) else [inputs]
@@ -37,13 +37,13 @@ def supports_device(device: str) -> bool:
     return device in ("CPU", "CPU:0")
 
 
-def prepare(model: Source, device: str = "CPU", **_: Any) -> base.BackendRep:
+def prepare(model: Source, device: str = "CPU", **_: object) -> base.BackendRep:
     if not supports_device(device):
         raise error(f"the device {device!r} is not available: use 'CPU'")
     return _Prepared(model)
 
 
-def is_compatible(model: Source, device: str = "CPU", **_: Any) -> bool:
+def is_compatible(model: Source, device: str = "CPU", **_: object) -> bool:
     try:
         prepare(model, device)
     except error:
@@ -51,13 +51,13 @@ def is_compatible(model: Source, device: str = "CPU", **_: Any) -> bool:
     return True
 
 
-def run_model(model: Source, inputs: Any, device: str = "CPU", **_: Any) -> tuple[Any, ...]:
+def run_model(model: Source, inputs: Inputs, device: str = "CPU", **_: object) -> tuple[Array, ...]:
     return prepare(model, device).run(inputs)
 
 
 def run_node(
-    node: onnx.NodeProto, inputs: Any, device: str = "CPU", outputs_info: Any = None, **options: Any
-) -> tuple[Any, ...]:
+    node: onnx.NodeProto, inputs: Inputs, device: str = "CPU", outputs_info: object = None, **options: int
+) -> tuple[Array, ...]:
     """Run one node, at the newest opset unless `opset_version` is given."""
     named = inputs.items() if isinstance(inputs, Mapping) else zip(filter(None, node.input), inputs)
     feeds = {name: np.asarray(x) for name, x in named}

@@ -5,7 +5,7 @@ from numbers import Real
 
 from cvdnn_layers.base import error
 
-DEEPEST_NESTING = 100  # the importer recurses once per level, and must stay within Python's own limit
+MAX_NESTING = 100  # the importer recurses once per level, and must stay within Python's own limit
 
 
 @dataclass
@@ -28,8 +28,8 @@ def setLimits(**limits: float) -> None:
     for name, value in limits.items():
         if name not in getLimits():
             raise error(f"there is no limit {name!r}; the limits are {', '.join(getLimits())}")
-        most = DEEPEST_NESTING if name == "nesting" else 2**62
-        if isinstance(value, bool) or not isinstance(value, Real) or not 1 <= value <= most or value % 1:
-            raise error(f"the limit {name} must be a whole number from 1 to {most:,}, but is {value!r}")
+        maximum = MAX_NESTING if name == "nesting" else 2**62
+        if isinstance(value, bool) or not isinstance(value, Real) or not 1 <= value <= maximum or value % 1:
+            raise error(f"the limit {name} must be a whole number from 1 to {maximum:,}, but is {value!r}")
     for name, value in limits.items():
         setattr(LIMITS, name, int(value))

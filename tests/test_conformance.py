@@ -35,7 +35,7 @@ def is_supported(node):
         return False
     schema = onnx.defs.get_schema(node.op_type)
     defined = schema.has_function or schema.has_context_dependent_function
-    return defined or node.op_type == "Constant" or find(node.op_type, schema.since_version)
+    return defined or node.op_type == "Constant" or find(node.op_type)
 
 
 def in_scope(model):

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections import ChainMap, Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import numpy as np
 from onnx import FunctionProto, GraphProto, NodeProto, TypeProto, helper
 
 import cvdnn_layers.ops  # noqa: F401  (registers the layers)
-from cvdnn_layers.base import FAULTS, FLOAT32, Array, Layer, Shape, TensorSpec, create, error
+from cvdnn_layers.base import FAULTS, FLOAT32, Array, Layer, Params, Shape, TensorSpec, create, error
 from cvdnn_layers.ops.casting import Retyping
 from cvdnn_onnx.graph import Declared, Graph, Node
 from cvdnn_onnx.importer import functions, values, wiring
@@ -20,7 +20,7 @@ from cvdnn_onnx.importer.registry import OnnxNode, find
 from cvdnn_onnx.importer.schema import Schema, Types, find_schema
 
 Custom = Mapping[str, Callable[[OnnxNode], Layer]]
-MOST_NAMES = 20  # of the nodes that share one problem, in a refusal
+MAX_NAMES = 20  # of the nodes that share one problem, in a refusal
 
 
 def import_graph(model: Model, lenient: bool = False, custom: Custom | None = None) -> Graph:
@@ -49,8 +49,8 @@ def _problems(nodes: Iterable[Node]) -> str:
             alike[node.type, node.problem].append(repr(node.name))
     lines = []
     for (op, problem), names in alike.items():
-        more = f" and {len(names) - MOST_NAMES} more" if len(names) > MOST_NAMES else ""
-        lines.append(f"node{'s' * (len(names) > 1)} {', '.join(names[:MOST_NAMES])}{more} ({op}): {problem}")
+        more = f" and {len(names) - MAX_NAMES} more" if len(names) > MAX_NAMES else ""
+        lines.append(f"node{'s' * (len(names) > 1)} {', '.join(names[:MAX_NAMES])}{more} ({op}): {problem}")
     return "\n".join(lines)
 
 
@@ -72,7 +72,7 @@ class _Builder:
         self.constants: dict[str, Array] = {}
         self.derived: dict[str, Declared] = {}  # what follows from constants alone, such as dequantized weights
         self.dtypes: dict[str, np.dtype | None] = {}
-        self.tensors, self.node_names = wiring.Names(), wiring.Names()
+        self.tensors, self.node_names = wiring.UniqueNames(), wiring.UniqueNames()
 
     def build(self, graph: GraphProto, place: _Place) -> Graph:
         stored = [(tensor.name, self.model.array(tensor)) for tensor in graph.initializer]
@@ -112,7 +112,7 @@ class _Builder:
 
     def add(self, proto: NodeProto, name: str, place: _Place) -> None:
         domain, inputs, outputs = functions.standard(proto.domain), _trimmed(proto.input), _trimmed(proto.output)
-        opset, attributes = place.opsets.get(domain, 0), dict[str, Any]()
+        opset, attributes = place.opsets.get(domain, 0), Params()
         known = self.constants, ChainMap(self.inputs, self.derived), self.dtypes, self.tensors
         node = OnnxNode(name, proto.op_type, opset, {}, list(inputs), list(outputs), *known, domain)
         try:
@@ -138,7 +138,7 @@ class _Builder:
         node.opset = max(node.opset, schema.since)
         if op == "Split":  # an output that is omitted still takes its share
             node.outputs = list(proto.output)
-        if not (op == "Constant" or find(op, node.opset) or schema.expands):
+        if not (op == "Constant" or find(op) or schema.expands):
             raise _unsupported(node)
         if (fitted := schema.fitted(proto.attribute, node.inputs, node.outputs)) is not schema:
             schema, node.opset = fitted, fitted.since
@@ -149,7 +149,7 @@ class _Builder:
             return None
         if op == "If":
             return self.add_if(proto, node, place)
-        if not (convert := find(op, node.opset)):
+        if not (convert := find(op)):
             return self.expand(schema, proto, node, place)
         node.take("consumed_inputs")  # a hint about memory, in the first opsets
         for name, value in list(node.attributes.items()):

@@ -10,10 +10,10 @@ from typing import Any
 from onnx import FunctionProto, ModelProto, NodeProto, OperatorSetIdProto, TypeProto, helper, shape_inference
 
 from cvdnn_layers.base import error
-from cvdnn_onnx.importer.wiring import Names, subgraphs
+from cvdnn_onnx.importer.wiring import UniqueNames, subgraphs
 from cvdnn_onnx.limits import LIMITS
 
-MOST_INLINED_NODES = 1_000_000
+MAX_INLINED_NODES = 1_000_000
 
 
 def standard(domain: str) -> str:
@@ -57,8 +57,8 @@ class LocalFunctions:
         self._check(self._inlined)
 
     def _check(self, count: int) -> None:
-        if count > MOST_INLINED_NODES:
-            raise error(f"the model's functions expand to {count:,} nodes, but the limit is {MOST_INLINED_NODES:,}")
+        if count > MAX_INLINED_NODES:
+            raise error(f"the model's functions expand to {count:,} nodes, but the limit is {MAX_INLINED_NODES:,}")
 
     def _size(self, nodes: Iterable[NodeProto], callers: tuple[int, ...]) -> int:
         check_depth(len(callers))
@@ -105,7 +105,7 @@ def inferred_types(model: ModelProto) -> dict[str, TypeProto]:
     return {value.name: value.type for value in (*bare.graph.input, *bare.graph.value_info)}
 
 
-def inline(function: FunctionProto, call: NodeProto, prefix: str, tensors: Names) -> list[NodeProto]:
+def inline(function: FunctionProto, call: NodeProto, prefix: str, tensors: UniqueNames) -> list[NodeProto]:
     """Copies of the function's nodes, wired to the call's tensors and holding its attributes."""
     if len(call.input) > len(function.input) or len(call.output) > len(function.output):
         raise error(

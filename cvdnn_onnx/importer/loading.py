@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path, PureWindowsPath
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import onnx
@@ -22,8 +22,8 @@ from cvdnn_onnx.importer import wire
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview | Array | BinaryIO | onnx.ModelProto
 
-MOST_PROTOBUF_BYTES = 2**31 - 1
-MOST_INLINE_BYTES = 1024  # ONNX's shape inference reads the values of small tensors
+MAX_PROTOBUF_BYTES = 2**31 - 1
+MAX_INLINE_BYTES = 1024  # ONNX's shape inference reads the values of small tensors
 _LFS_POINTER = rb"version https://git-lfs"
 # What gets mistaken for a model, by its first bytes. They only explain a failure, and never cause one.
 _LOOKALIKES = {
@@ -138,7 +138,7 @@ def load_model(source: Source) -> Model:
         proto, detached = _read(path)
         folder, *linked = _folders(Path(path))
         return Model(proto, folder, tuple(linked), detached)
-    data: Any = source.read() if isinstance(source, io.BufferedIOBase | io.RawIOBase) else source
+    data = source.read() if isinstance(source, io.BufferedIOBase | io.RawIOBase) else source
     if isinstance(data, bytes | bytearray | memoryview) or (isinstance(data, Array) and data.dtype.itemsize == 1):
         view = memoryview(data)  # type: ignore[arg-type]
         flat = view.cast("B") if view.c_contiguous and view.nbytes else view.tobytes()
@@ -158,7 +158,7 @@ def _read(path: str) -> tuple[onnx.ModelProto, Detached]:
     if os.path.isdir(path):
         raise error(f"{path!r} is a folder (a directory), not a model's file")
     try:
-        if (size := os.path.getsize(path)) > MOST_PROTOBUF_BYTES:
+        if (size := os.path.getsize(path)) > MAX_PROTOBUF_BYTES:
             raise error(f"the file {path!r} is over 2 GB, which no ONNX file can be: save the weights as external data")
         with open(path, "rb") as file:
             if file.seekable():
@@ -176,14 +176,14 @@ def _read(path: str) -> tuple[onnx.ModelProto, Detached]:
 def _parse_split(data: bytes, weights: list[bytes | None]) -> tuple[onnx.ModelProto, Detached]:
     proto, detached = _parse(data, "the file"), {}
     for tensor, raw in zip(proto.graph.initializer, weights):
-        if raw and len(raw) > MOST_INLINE_BYTES:
+        if raw and len(raw) > MAX_INLINE_BYTES:
             detached[id(tensor)] = tensor, raw
         elif raw is not None:
             tensor.raw_data = raw
     return proto, detached
 
 
-def _parse(data: Any, what: str) -> onnx.ModelProto:
+def _parse(data: bytes | memoryview, what: str) -> onnx.ModelProto:
     proto = onnx.ModelProto()
     try:
         proto.ParseFromString(data)

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from cvdnn_layers.base import LAYERS, Array, Params
 from cvdnn_onnx.graph import Declared
-from cvdnn_onnx.importer.wiring import Names
+from cvdnn_onnx.importer.wiring import UniqueNames
 
 
 @dataclass
@@ -21,13 +21,13 @@ class OnnxNode:
     name: str
     type: str
     opset: int
-    attributes: dict[str, Any]
+    attributes: Params
     inputs: list[str]
     outputs: list[str]
     constants: dict[str, Array]
     declared: Mapping[str, Declared]
     dtypes: Mapping[str, np.dtype | None] = field(default_factory=dict)
-    tensors: Names = field(default_factory=Names)
+    tensors: UniqueNames = field(default_factory=UniqueNames)
     domain: str = ""
 
     def take(self, attribute: str, default: Any = None) -> Any:
@@ -44,7 +44,7 @@ class OnnxNode:
         """An operand's type, if it is known at import."""
         return self.dtypes.get(self.operand(index))
 
-    def add_input(self, index: int, array: Any) -> None:
+    def add_input(self, index: int, array: ArrayLike) -> None:
         """Store `array` as this operand: an old opset's attribute that has since become an input."""
         self.inputs += [""] * (index + 1 - len(self.inputs))
         self.inputs[index] = self.tensors.fresh(f"{self.name}:{index}")
@@ -60,25 +60,22 @@ class OnnxNode:
 
 
 Converter = Callable[[OnnxNode], Params]
-CONVERTERS: dict[str, dict[int, Converter]] = defaultdict(dict)
+CONVERTERS: dict[str, Converter] = {}
 
 
-def converter(*ops: str, since: int = 1) -> Callable[[Converter], Converter]:
-    """Register a converter for these ops, from opset `since` until a later one takes over."""
+def converter(*ops: str) -> Callable[[Converter], Converter]:
+    """Register a converter for every version of these ops."""
 
     def add(function: Converter) -> Converter:
-        for op in ops:
-            CONVERTERS[op][since] = function
+        CONVERTERS.update(dict.fromkeys(ops, function))
         return function
 
     return add
 
 
-def find(op: str, opset: int) -> Converter | None:
+def find(op: str) -> Converter | None:
     """The op's converter. An op that has none, but a layer of its own name, is taken as written."""
-    if versions := [since for since in CONVERTERS.get(op, ()) if since <= opset]:
-        return CONVERTERS[op][max(versions)]
-    return as_written if op in LAYERS else None
+    return CONVERTERS.get(op) or (as_written if op in LAYERS else None)
 
 
 def as_written(node: OnnxNode) -> Params:

@@ -40,7 +40,7 @@ class Schema:
     since: int
     kinds: dict[str, int]  # of the attributes
     required: list[str]
-    counts: tuple[tuple[int, int], ...]  # the least and the most inputs, and outputs
+    counts: tuple[tuple[int, int], ...]  # the min and max number of inputs, and of outputs
     expands: bool
     inputs: list[Operand]
     outputs: list[Operand]
@@ -78,9 +78,9 @@ class Schema:
             if attribute.type not in (kind, _WHOLE.get(kind)):
                 found, needed = map(AttributeProto.AttributeType.Name, (attribute.type, kind))
                 return f"the attribute {name!r} has the type {found}, but must be {needed}"
-        for side, found_names, (least, most) in zip(("inputs", "outputs"), (inputs, outputs), self.counts):
-            if not least <= len(found_names) <= most:
-                span = least if least == most else f"at least {least}" if most > 1000 else f"{least} to {most}"
+        for side, found_names, (low, high) in zip(("inputs", "outputs"), (inputs, outputs), self.counts):
+            if not low <= len(found_names) <= high:
+                span = low if low == high else f"at least {low}" if high > 1000 else f"{low} to {high}"
                 return f"it has {len(found_names)} {side}, but version {self.since} of {self.op} takes {span}"
         for index, name in enumerate(inputs):
             if not name and not (operand := _at(self.inputs, index)).optional:
@@ -107,7 +107,7 @@ def _at(operands: Sequence[Operand], index: int) -> Operand:
     return operands[min(index, len(operands) - 1)]  # the last may be variadic
 
 
-def _operand(formal: defs.OpSchema.FormalParameter, more_types: Iterable[str] = ()) -> tuple[Any, ...]:
+def _operand(formal: defs.OpSchema.FormalParameter, more_types: Iterable[str] = ()) -> tuple[str, bool, str, list[str]]:
     types, sizes = {*formal.types, *more_types}, formal.types == {"tensor(int64)"} and bool(more_types)
     return (
         formal.name,
@@ -117,7 +117,7 @@ def _operand(formal: defs.OpSchema.FormalParameter, more_types: Iterable[str] = 
     )
 
 
-def _read_out(op: str, opset: int) -> tuple[Any, ...]:
+def _read_out(op: str, opset: int) -> tuple[object, ...]:
     """A Schema's fields, as plain values."""
     # Exporters use some ops before their first opset, and mean their first version.
     first = next(version for version in range(opset, defs.onnx_opset_version() + 1) if defs.has(op, version))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-from typing import Any
 
 import numpy as np
 import onnx
@@ -48,7 +47,7 @@ def tidied(node: onnx.NodeProto) -> onnx.NodeProto:
     return node
 
 
-def attribute_value(model: Model, value: Any) -> Any:
+def attribute_value(model: Model, value: object) -> object:
     """Lists become tuples, tensors arrays, and subgraphs and types a short description."""
     match value:
         case AttributeProto(ref_attr_name=""):
@@ -70,7 +69,7 @@ def attribute_value(model: Model, value: Any) -> Any:
     return "<type>"
 
 
-def printable(value: Any) -> Any:
+def printable(value: object) -> object:
     if isinstance(value, Array):
         return f"<{value.dtype} tensor of shape {value.shape}>"
     return tuple(map(printable, value)) if isinstance(value, tuple) else value

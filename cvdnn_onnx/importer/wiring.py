@@ -10,7 +10,7 @@ from onnx import GraphProto, NodeProto
 from cvdnn_layers.base import error
 
 
-class Names:
+class UniqueNames:
     """Hands out names that nothing else has."""
 
     def __init__(self, taken: Iterable[str] = ()) -> None:

@@ -39,7 +39,7 @@ def builders() -> dict[str, Callable[[OnnxNode], Layer]]:
 
 
 def _build(layer_type: str, cls: Any, node: OnnxNode) -> Layer:
-    converter = find(node.type, node.opset) if layer_type in ONNX_OPS else None
+    converter = find(node.type) if layer_type in ONNX_OPS else None
     params = converter(node) if converter else {name: node.take(name) for name in list(node.attributes)}
     node.type = CUSTOM + layer_type
     return CustomLayer(cls, node.type, params, node.inputs, node.constants)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from cvdnn_layers.base import Params, error
@@ -51,7 +49,7 @@ def concat(node: OnnxNode) -> Params:
     return {"axis": node.take("axis", 1)}
 
 
-@converter("Scatter", since=9)
+@converter("Scatter")
 def scatter(node: OnnxNode) -> Params:
     node.type = "ScatterElements"
     return as_written(node)
@@ -71,7 +69,7 @@ def pool(node: OnnxNode) -> Params:
 def resize(node: OnnxNode) -> Params:
     if node.type == "Resize" and node.opset >= 11:
         return as_written(node)
-    scales: Any = node.take("scales")
+    scales = node.take("scales")
     rounding = "floor" if node.type == "Upsample" else "opset_10"
     if "width_scale" in node.attributes:
         scales = 1, 1, node.take("height_scale"), node.take("width_scale")
