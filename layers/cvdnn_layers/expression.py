@@ -9,8 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import partial
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,17 +23,22 @@ def _erf(x: Array) -> Array:
     return np.fromiter(map(math.erf, np.ravel(x).tolist()), np.float64).astype(x.dtype).reshape(np.shape(x))
 
 
-def _sigmoid(x: Array) -> Array:
+def sigmoid(x: Array) -> Array:
     return 1 / (1 + np.exp(-x))
 
 
-# With + - * / and <, these are the primitives. maximum and minimum pass a NaN on.
-_FUNCTIONS = {name: getattr(np, name) for name in "abs sqrt exp tanh floor ceil maximum minimum where".split()}
-NUMPY = SimpleNamespace(**_FUNCTIONS, erf=_erf, sigmoid=_sigmoid)
+def _method(primitive: str, swapped: bool = False) -> Callable[..., Term]:
+    return lambda *operands: Term(primitive, *(operands[::-1] if swapped else operands))
 
 
 class Term:
     """A value met while tracing."""
+
+    __add__, __radd__ = _method("add"), _method("add", swapped=True)
+    __sub__, __rsub__ = _method("sub"), _method("sub", swapped=True)
+    __mul__, __rmul__ = _method("mul"), _method("mul", swapped=True)
+    __truediv__, __rtruediv__ = _method("truediv"), _method("truediv", swapped=True)
+    __lt__, __gt__, __neg__ = _method("lt"), _method("lt", swapped=True), _method("neg")
 
     def __init__(self, primitive: str, *operands: Any) -> None:
         self.primitive, self.operands = primitive, operands
@@ -55,14 +59,23 @@ class Term:
         return tuple(terms)
 
 
-def _method(primitive: str, swapped: bool = False) -> Callable[..., Term]:
-    return lambda *operands: Term(primitive, *(operands[::-1] if swapped else operands))
+Values = Array | Term  # what a formula takes and gives
 
 
-for _name in ("add", "sub", "mul", "truediv"):
-    setattr(Term, f"__{_name}__", _method(_name))
-    setattr(Term, f"__r{_name}__", _method(_name, swapped=True))
-for _name, _function in {"neg": _method("neg"), "lt": _method("lt"), "gt": _method("lt", swapped=True)}.items():
-    setattr(Term, f"__{_name}__", _function)
+class Primitives(NamedTuple):
+    """What a formula may call, besides + - * / and <. maximum and minimum pass a NaN on."""
 
-TRACER = SimpleNamespace(**{name: partial(Term, name) for name in vars(NUMPY)})
+    abs: Callable[..., Values] = np.abs
+    sqrt: Callable[..., Values] = np.sqrt
+    exp: Callable[..., Values] = np.exp
+    tanh: Callable[..., Values] = np.tanh
+    floor: Callable[..., Values] = np.floor
+    ceil: Callable[..., Values] = np.ceil
+    maximum: Callable[..., Values] = np.maximum
+    minimum: Callable[..., Values] = np.minimum
+    where: Callable[..., Values] = np.where
+    erf: Callable[..., Values] = _erf
+    sigmoid: Callable[..., Values] = sigmoid
+
+
+NUMPY, TRACER = Primitives(), Primitives(*[partial(Term, name) for name in Primitives._fields])

@@ -1,7 +1,3 @@
 """The converters, by subject. Importing this package registers them all."""
 
-import importlib
-import pkgutil
-
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
+from cvdnn_onnx.importer.converters import convolution, elementwise, generators, tensors  # noqa: F401

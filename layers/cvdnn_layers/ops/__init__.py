@@ -1,7 +1,25 @@
 """The layer types. Importing this package registers them all."""
 
-import importlib
-import pkgutil
-
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
+from cvdnn_layers.ops import (  # noqa: F401
+    activations,
+    casting,
+    control,
+    convolution,
+    detection,
+    elementwise,
+    generators,
+    indexing,
+    matrix,
+    movement,
+    normalization,
+    padding,
+    pointwise,
+    pooling,
+    random,
+    recurrent,
+    reduction,
+    resize,
+    sampling,
+    shape,
+    signal,
+)

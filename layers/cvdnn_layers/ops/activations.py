@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 from cvdnn_layers.base import Shape, error, register
+from cvdnn_layers.expression import Primitives, Values
 from cvdnn_layers.ops.elementwise import Elementwise, TakesAxis, broadcast, define
 from cvdnn_layers.ops.operands import Checked
 
 
-def _unit_clamp(m: Any, x: Any) -> Any:
+def _unit_clamp(m: Primitives, x: Values) -> Values:
     return m.minimum(m.maximum(x, 0), 1)
 
 
-def _mish(p: Any, m: Any, x: Any) -> Any:
+def _mish(p: Elementwise, m: Primitives, x: Values) -> Values:
     """tanh(log(1 + e)) is n / (n + 2), with n = e (e + 2). From 20 on it rounds to 1."""
     e = m.exp(m.minimum(x, 20))
     n = e * (e + 2)
@@ -23,7 +23,7 @@ def _mish(p: Any, m: Any, x: Any) -> Any:
 
 
 # Each op's parameters with their defaults, and its formula. `p` is the layer.
-_ACTIVATIONS: dict[str, tuple[dict[str, float], Callable[..., Any]]] = {
+_ACTIVATIONS: dict[str, tuple[dict[str, float], Callable[..., Values]]] = {
     "Relu": ({}, lambda p, m, x: m.maximum(x, 0)),
     "LeakyRelu": ({"alpha": 0.01}, lambda p, m, x: m.where(x < 0, x * p.alpha, x)),
     "Elu": ({"alpha": 1.0}, lambda p, m, x: m.where(x < 0, p.alpha * (m.exp(x) - 1), x)),
@@ -46,12 +46,12 @@ for _name, (_parameters, _formula) in _ACTIVATIONS.items():
 class Celu(Elementwise):
     alpha: float = 1.0
 
-    def __init__(self, params: Mapping[str, Any]) -> None:
+    def __init__(self, params: Mapping[str, object]) -> None:
         super().__init__(params)
         if self.alpha == 0:
             raise error("alpha is 0, but Celu divides by it")
 
-    def formula(self, m: Any, x: Any) -> Any:
+    def formula(self, m: Primitives, x: Values) -> Values:
         return m.where(x < 0, self.alpha * (m.exp(x / self.alpha) - 1), x)
 
 
@@ -60,7 +60,7 @@ class Gelu(Checked, Elementwise):
     approximate: str = "none"
     allowed = {"approximate": ("none", "tanh")}
 
-    def formula(self, m: Any, x: Any) -> Any:
+    def formula(self, m: Primitives, x: Values) -> Values:
         if self.approximate == "tanh":
             return 0.5 * x * (1 + m.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))))
         return 0.5 * x * (1 + m.erf(x * math.sqrt(0.5)))
@@ -75,5 +75,5 @@ class PRelu(TakesAxis, Elementwise):
             raise error(f"the slope has shape {slope}, but must broadcast to the input's {x}")
         return aligned
 
-    def formula(self, m: Any, x: Any, slope: Any) -> Any:
+    def formula(self, m: Primitives, x: Values, slope: Values) -> Values:
         return m.where(x < 0, x * slope, x)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -19,12 +18,12 @@ _RANGES |= {f"int{bits}": (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) for bits in 
 class Retyping(Layer):
     """A layer whose result need not have an operand's type. Its parameters give types by their NumPy names."""
 
-    def result_type(self, *dtypes: Any) -> Any:
+    def result_type(self, *dtypes: np.dtype | None) -> np.dtype | None:
         """The result's type, from those of the operands. A type that is not known is None, on either side."""
         raise NotImplementedError
 
-    def output(self, shape: Shape, *inputs: Any) -> list[TensorSpec]:
-        return [TensorSpec(shape, self.result_type(*[x if x is None else x.dtype for x in inputs]))]
+    def output(self, shape: Shape, *inputs: TensorSpec | Array | None) -> list[TensorSpec]:
+        return [TensorSpec(shape, np.dtype(self.result_type(*[x if x is None else x.dtype for x in inputs])))]
 
 
 def check_castable(dtype: np.dtype) -> np.dtype:
@@ -36,7 +35,7 @@ def check_castable(dtype: np.dtype) -> np.dtype:
 
 @register("CastLike")
 class CastLike(Retyping):
-    def result_type(self, *dtypes: Any) -> Any:
+    def result_type(self, *dtypes: np.dtype | None) -> np.dtype | None:
         return None if dtypes[1] is None else check_castable(dtypes[1])
 
     def infer(self, x: TensorSpec, *like: TensorSpec) -> list[TensorSpec]:
@@ -47,7 +46,7 @@ class CastLike(Retyping):
     def reference(self, x: Array, like: Array) -> Array:
         return x.astype(like.dtype, copy=False)
 
-    def is_view(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> bool:
+    def is_view(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> bool:
         return inputs[0].dtype == outputs[0].dtype
 
 
@@ -55,7 +54,7 @@ class CastLike(Retyping):
 class Cast(CastLike):
     to: str
 
-    def result_type(self, *dtypes: Any) -> Any:
+    def result_type(self, *dtypes: np.dtype | None) -> np.dtype | None:
         return check_castable(np.dtype(self.to))
 
     def reference(self, x: Array) -> Array:  # type: ignore[override]
@@ -96,7 +95,7 @@ class Quantising(Retyping):
 class QuantizeLinear(Quantising):
     precision: str | None = None  # of the division; the scale's by default
 
-    def result_type(self, *dtypes: Any) -> Any:
+    def result_type(self, *dtypes: np.dtype | None) -> np.dtype:
         zero = dtypes[2] if len(dtypes) > 2 else None
         dtype = np.dtype(self.output_dtype or "uint8") if zero is None else zero
         if self.output_dtype not in (None, dtype.name):
@@ -116,7 +115,7 @@ class QuantizeLinear(Quantising):
 
 @register("DequantizeLinear")
 class DequantizeLinear(Quantising):
-    def result_type(self, *dtypes: Any) -> Any:
+    def result_type(self, *dtypes: np.dtype | None) -> np.dtype | None:
         return np.dtype(self.output_dtype) if self.output_dtype else dtypes[1]
 
     def reference(self, x: Array, scale: Array, zero: Array | None = None) -> Array:

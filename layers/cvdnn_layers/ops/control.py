@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from cvdnn_layers.base import Array, Layer, TensorSpec, error, register
 
@@ -16,10 +15,10 @@ class Identity(Layer):
     def reference(self, x: Array) -> Array:
         return x
 
-    def is_view(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> bool:
+    def is_view(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> bool:
         return True
 
-    def flops(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> int:
+    def flops(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
         return 0
 
 
@@ -29,5 +28,5 @@ class If(Layer):
 
     data_dependent = True
 
-    def reference(self, *inputs: Any) -> Array:
+    def reference(self, *inputs: Array) -> Array:
         raise error("an If runs only in a graph, which holds its branches")

@@ -5,12 +5,13 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
 from cvdnn_layers.base import Array, Layer, Shape, TensorSpec, error, register
 from cvdnn_layers.geometry import SLIDING_KEYS, TRANSPOSED_KEYS, Axis, Geometry
+from cvdnn_layers.ops.indexing import Places
 from cvdnn_layers.ops.operands import integers
 
 
@@ -19,7 +20,7 @@ class Windowed(Layer):
 
     keys: ClassVar[frozenset[str]] = SLIDING_KEYS
 
-    def __init__(self, params: Mapping[str, Any]) -> None:
+    def __init__(self, params: Mapping[str, object]) -> None:
         super().__init__(params)
         self._geometries: dict[int, Geometry] = {}
 
@@ -95,7 +96,7 @@ class Convolution(Windowed):
         y = y.reshape(batch, outputs, *y.shape[3:])
         return (y if bias is None else y + bias.reshape(-1, *[1] * len(axes))).astype(x.dtype, copy=False)
 
-    def flops(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> int:
+    def flops(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
         weights, dense = inputs[1], inputs[0] if self.transposed else outputs[0]
         return 2 * dense.size * weights.size // max(weights.shape[0], 1)
 
@@ -136,7 +137,7 @@ class Col2Im(Windowed):
         return y
 
 
-def _taps(axes: Sequence[Axis], transposed: bool) -> Iterator[tuple[Any, Any, Any]]:
+def _taps(axes: Sequence[Axis], transposed: bool) -> Iterator[list[Places]]:
     """For each tap: its index in the weights, and the pixels that it joins, on the dense side and the strided one."""
 
     def along(axis: Axis) -> Iterator[tuple[int, slice, slice]]:
@@ -146,5 +147,4 @@ def _taps(axes: Sequence[Axis], transposed: bool) -> Iterator[tuple[Any, Any, An
                 yield tap, slice(reach.start, reach.stop), slice(first, first + len(reach) * axis.stride, axis.stride)
 
     for per_axis in itertools.product(*map(along, axes)):
-        tap, dense, strided = ((..., *index) for index in zip(*per_axis))
-        yield tap, dense, strided
+        yield [(..., *index) for index in zip(*per_axis)]

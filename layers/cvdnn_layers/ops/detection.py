@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any
 
 import numpy as np
 
-from cvdnn_layers.base import Array, error, register
+from cvdnn_layers.base import Array, Params, error, register
 from cvdnn_layers.ops.operands import FLAG, INT64, Checked, scalar
+
+_SETTINGS: Params = {"max_output_boxes_per_class": 0, "iou_threshold": 0, "score_threshold": None}  # and defaults
 
 
 @register("NonMaxSuppression")
@@ -20,31 +21,27 @@ class NonMaxSuppression(Checked):
     allowed = {"center_point_box": FLAG}
     data_dependent = True
 
-    def reference(self, boxes: Array, scores: Array, most: Any = None, iou: Any = None, least: Any = None) -> Array:
+    def reference(self, boxes: Array, scores: Array, *settings: Array | None) -> Array:
         if scores.ndim != 3 or boxes.shape != (len(scores), scores.shape[2], 4):
             raise error(
                 f"the boxes have shape {boxes.shape} and the scores {scores.shape}, "
                 "but they must be (N, boxes, 4) and (N, classes, boxes)"
             )
-        most = _setting("max_output_boxes_per_class", most, 0)
-        iou, least = _setting("iou_threshold", iou, 0), _setting("score_threshold", least, None)
+        given = {name: scalar(name, x) for name, x in zip(_SETTINGS, settings) if x is not None and x.size}
+        max_boxes, iou, min_score = (_SETTINGS | given).values()
         if not 0 <= iou <= 1:
             raise error(f"iou_threshold is {iou}, but must be from 0 to 1")
         first, second = boxes[..., :2], boxes[..., 2:]
         if self.center_point_box:
             first, second = first - second / 2, first + second / 2
         lows, highs, rows = np.minimum(first, second), np.maximum(first, second), []
-        candidates = ~np.isnan(scores) if least is None else scores > least
+        candidates = ~np.isnan(scores) if min_score is None else scores > min_score
         for batch, label in np.argwhere(candidates.any(2)) if scores.size else ():
             order = np.flatnonzero(candidates[batch, label])
             order = order[np.argsort(-scores[batch, label, order], kind="stable")]
-            kept = islice(_survivors(lows[batch], highs[batch], order, iou), max(most, 0))
+            kept = islice(_survivors(lows[batch], highs[batch], order, iou), max(max_boxes, 0))
             rows += [(batch, label, box) for box in kept]
         return np.array(rows, INT64).reshape(-1, 3)
-
-
-def _setting(name: str, operand: Array | None, default: Any) -> Any:
-    return default if operand is None or not operand.size else scalar(name, operand)
 
 
 def _survivors(lows: Array, highs: Array, order: Array, iou: float) -> Iterator[int]:

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from cvdnn_layers.base import Array, Layer, Shape, TensorSpec, error, register
-from cvdnn_layers.expression import NUMPY
+from cvdnn_layers.expression import NUMPY, Primitives, Values
 from cvdnn_layers.ops.operands import check_same_type, widened
 
 
@@ -44,7 +44,7 @@ class Broadcasting(Layer):
         check_same_type(*inputs)
         return inputs[0].dtype
 
-    def infer(self, *inputs: Any) -> list[TensorSpec]:
+    def infer(self, *inputs: TensorSpec | None) -> list[TensorSpec]:
         given = [spec for spec in inputs if spec]
         return [TensorSpec(broadcast(self.aligned([spec.shape for spec in given])), self.output_type(given))]
 
@@ -67,7 +67,7 @@ class Elementwise(Broadcasting):
         return np.asarray(self.formula(NUMPY, *self.operands(inputs)), dtype)
 
 
-def define(name: str, bases: tuple[type, ...], parameters: dict[str, Any], **members: Any) -> None:
+def define(name: str, bases: tuple[type, ...], parameters: dict[str, float], **members: object) -> None:
     """Register one row of a table as a layer class, which pickle finds in this module."""
     annotations = {key: type(default) for key, default in parameters.items()}
     namespace = {"__module__": __name__, "__annotations__": annotations, **parameters, **members}
@@ -85,13 +85,13 @@ class Scale(Elementwise):
             raise error(f"the input {x} has {channels[0]} channels, but the scale and shift have shape {shapes[1]}")
         return [x, *[channels + (1,) * (len(x) - 2)] * 2]
 
-    def formula(self, m: Any, x: Any, scale: Any, shift: Any) -> Any:
+    def formula(self, m: Primitives, x: Values, scale: Values, shift: Values) -> Values:
         return x * scale + shift
 
 
 @register("Div")
 class Div(TakesAxis, Elementwise):
-    def formula(self, m: Any, a: Any, b: Any) -> Any:
+    def formula(self, m: Primitives, a: Values, b: Values) -> Values:
         return a / b
 
     def reference(self, a: Array, b: Array) -> Array:
@@ -120,13 +120,13 @@ class Clip(Elementwise):
                 raise error(f"a bound has shape {shape}, but must be a single value")
         return [shapes[0], *[()] * (len(shapes) - 1)]
 
-    def formula(self, m: Any, x: Any, low: Any = None, high: Any = None) -> Any:
-        low, high = self.min if low is None else low, self.max if high is None else high
-        x = x if low is None else m.maximum(x, low)
-        return x if high is None else m.minimum(x, high)
+    def formula(self, m: Primitives, x: Values, low: Values | None = None, high: Values | None = None) -> Values:
+        floor, ceiling = self.min if low is None else low, self.max if high is None else high
+        x = x if floor is None else m.maximum(x, floor)
+        return x if ceiling is None else m.minimum(x, ceiling)
 
 
-_ARITHMETIC: dict[str, Callable[..., Any]] = {
+_ARITHMETIC: dict[str, Callable[..., Values]] = {
     "Add": lambda p, m, a, b: a + b,
     "Sub": lambda p, m, a, b: a - b,
     "Mul": lambda p, m, a, b: a * b,
@@ -134,7 +134,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
 for _name, _formula in _ARITHMETIC.items():
     define(_name, (TakesAxis, Elementwise), {}, formula=_formula, symbolic=True)
 
-_UNARY: dict[str, Callable[..., Any]] = {
+_UNARY: dict[str, Callable[..., Values]] = {
     "Abs": lambda p, m, x: m.abs(x),
     "Ceil": lambda p, m, x: m.ceil(x),
     "Erf": lambda p, m, x: m.erf(x),
@@ -144,7 +144,7 @@ _UNARY: dict[str, Callable[..., Any]] = {
     "Reciprocal": lambda p, m, x: 1 / x,
     "Sqrt": lambda p, m, x: m.sqrt(x),
 }
-_VARIADIC: dict[str, Callable[..., Any]] = {
+_VARIADIC: dict[str, Callable[..., Values]] = {
     "Max": lambda p, m, *xs: reduce(m.maximum, xs),
     "Mean": lambda p, m, *xs: reduce(operator.add, xs) / len(xs),
     "Min": lambda p, m, *xs: reduce(m.minimum, xs),
@@ -156,7 +156,7 @@ for _name, _formula in (_UNARY | _VARIADIC).items():
 
 @register("Sign")
 class Sign(Elementwise):
-    def formula(self, m: Any, x: Any) -> Any:
+    def formula(self, m: Primitives, x: Values) -> Values:
         return m.where(x > 0, 1, m.where(x < 0, -1, x))
 
     def reference(self, x: Array) -> Array:
@@ -167,7 +167,7 @@ class Sign(Elementwise):
 class Round(Elementwise):
     """To the nearest integer, and halves to the even one."""
 
-    def formula(self, m: Any, x: Any) -> Any:
+    def formula(self, m: Primitives, x: Values) -> Values:
         below = m.floor(x)
         even = below + (below - 2 * m.floor(below * 0.5))
         nearest = m.where(x < below + 0.5, below, m.where(x > below + 0.5, below + 1, even))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -19,7 +18,7 @@ class ConstantOfShape(Retyping):
     dtype: str = "float32"
     value_inputs = (0,)
 
-    def result_type(self, *dtypes: Any) -> Any:
+    def result_type(self, *dtypes: np.dtype | None) -> np.dtype | None:
         return np.dtype(self.dtype)
 
     def infer(self, shape: TensorSpec) -> list[TensorSpec]:

@@ -10,6 +10,7 @@ import numpy as np
 from cvdnn_layers.base import Array, Layer, Shape, TensorSpec, error, register
 from cvdnn_layers.ops.operands import INT64, Checked, along, axis_index, check_rank, check_same_type, scalar
 
+Places = tuple[Any, ...]  # a NumPy index
 _REDUCTIONS = {"none": None, "add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum, "mean": np.add}
 
 
@@ -20,23 +21,23 @@ class Indexed(Checked):
         """The shape of what the indices select."""
         raise NotImplementedError
 
-    def places(self, x: Shape, indices: Array) -> tuple[Any, ...]:
+    def places(self, x: Shape, indices: Array) -> Places:
         """The same selection, as a NumPy index."""
         raise NotImplementedError
 
-    def infer(self, x: TensorSpec, indices: TensorSpec, *_: Any) -> list[TensorSpec]:
+    def infer(self, x: TensorSpec, indices: TensorSpec, *_: TensorSpec) -> list[TensorSpec]:
         if indices.dtype.kind != "i":
             raise error(f"the indices are {indices.dtype}, but must be int32 or int64")
         return [TensorSpec(self.selected(x.shape, indices.shape), x.dtype)]
 
-    def reference(self, x: Array, indices: Array, *_: Any) -> Array:
+    def reference(self, x: Array, indices: Array, *_: Array) -> Array:
         return x[self.places(x.shape, indices)]
 
     def indexed_axes(self, x: Shape, indices: Shape) -> Sequence[int]:
         """The axis of the data that all indices refer to, or one for each coordinate."""
         return [self.params.get("axis", 0) % len(x)]
 
-    def evaluate(self, *inputs: Any) -> list[Array]:
+    def evaluate(self, *inputs: Array) -> list[Array]:
         try:
             return super().evaluate(*inputs)
         except IndexError:  # NumPy checks as it goes, so only a failure pays for a search
@@ -49,7 +50,7 @@ class Indexed(Checked):
                     raise error(f"index {outside[0]} is out of range for axis {axis} of {x.shape}: {rule}") from None
             raise
 
-    def flops(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> int:
+    def flops(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
         return 0
 
 
@@ -62,7 +63,7 @@ class Gather(Indexed):
         axis = axis_index(self.axis, len(x))
         return x[:axis] + indices + x[axis + 1 :]
 
-    def reference(self, x: Array, indices: Array, *_: Any) -> Array:
+    def reference(self, x: Array, indices: Array, *_: Array) -> Array:
         return np.asarray(x.take(indices, self.axis), x.dtype)
 
 
@@ -76,7 +77,7 @@ class GatherElements(Indexed):
             raise error(f"the indices have shape {indices}, but must fit in the data {x} on every axis but {axis}")
         return indices
 
-    def places(self, x: Shape, indices: Array) -> tuple[Any, ...]:
+    def places(self, x: Shape, indices: Array) -> Places:
         places = _positions(indices.shape, len(x))
         places[self.axis] = indices
         return tuple(places)
@@ -97,7 +98,7 @@ class GatherND(Indexed):
             )
         return indices[:-1] + x[batch + indices[-1] :]
 
-    def places(self, x: Shape, indices: Array) -> tuple[Any, ...]:
+    def places(self, x: Shape, indices: Array) -> Places:
         batches = _positions(indices.shape[: self.batch_dims], indices.ndim - 1)
         return *batches, *[indices[..., i] for i in range(indices.shape[-1])], ...
 
@@ -111,14 +112,14 @@ class Scattering(Indexed):
     reduction: str = "none"
     allowed = {"reduction": _REDUCTIONS}
 
-    def infer(self, x: TensorSpec, indices: TensorSpec, *others: Any) -> list[TensorSpec]:
+    def infer(self, x: TensorSpec, indices: TensorSpec, *others: TensorSpec) -> list[TensorSpec]:
         (selected,), (updates,) = super().infer(x, indices), others
         check_same_type(x, updates)
         if updates.shape != selected.shape:
             raise error(f"the updates have shape {updates.shape}, but the indices select {selected.shape}")
         return [TensorSpec(x.shape, x.dtype)]
 
-    def reference(self, x: Array, indices: Array, *others: Any) -> Array:
+    def reference(self, x: Array, indices: Array, *others: Array) -> Array:
         places, (updates,) = self.places(x.shape, indices), others
         if self.reduction == "mean":
             return _mean(x, places, updates)
@@ -130,7 +131,7 @@ class Scattering(Indexed):
         return y
 
 
-def _mean(x: Array, places: tuple[Any, ...], updates: Array) -> Array:
+def _mean(x: Array, places: Places, updates: Array) -> Array:
     """Each element averaged with its updates. Integers add up as Python's, which cannot overflow, and round down."""
     if x.dtype.kind == "b":
         raise error("the data is bool, but reduction mean needs numbers")
@@ -151,7 +152,7 @@ class ScatterND(Scattering, GatherND):
     allowed: ClassVar[Any] = Scattering.allowed
     fewest_coordinates = 0
 
-    def reference(self, x: Array, indices: Array, *others: Any) -> Array:
+    def reference(self, x: Array, indices: Array, *others: Array) -> Array:
         if indices.shape[-1]:
             return super().reference(x, indices, *others)
         # Without coordinates, every update is for the whole tensor.

@@ -32,7 +32,7 @@ class MatMul(Layer):
     def reference(self, a: Array, b: Array) -> Array:
         return np.asarray(widened(a) @ widened(b), a.dtype)
 
-    def flops(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> int:
+    def flops(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
         return 2 * outputs[0].size * inputs[0].shape[-1]
 
 
@@ -71,7 +71,7 @@ class Gemm(Layer):
             y = y + (c if self.beta == 1 else widened(c) * self.beta)
         return y.astype(a.dtype, copy=False)
 
-    def flops(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> int:
+    def flops(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
         return 2 * inputs[0].size * outputs[0].shape[-1]
 
 
@@ -83,7 +83,7 @@ _PAIRWISE: Any = "greedy", 2**27  # with room for partial products; without it N
 class Einsum(Layer):
     equation: str
 
-    def __init__(self, params: Mapping[str, Any]) -> None:
+    def __init__(self, params: Mapping[str, object]) -> None:
         super().__init__(params)
         text = self.equation.replace(" ", "")
         if not re.fullmatch(f"{_TERM}(,{_TERM})*(->{_TERM})?", text):
@@ -127,5 +127,5 @@ class Einsum(Layer):
             y if "." in self._result else y.sum(tuple(range(y.ndim - len(self._result))), y.dtype), inputs[0].dtype
         )
 
-    def flops(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> int:
+    def flops(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
         return len(inputs) * math.prod(map(math.prod, self._extents(inputs).values()))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
 
@@ -44,7 +43,7 @@ class Transpose(Arranging):
     def view(self, x: Array) -> Array:
         return x.transpose(self.perm)
 
-    def is_view(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> bool:
+    def is_view(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> bool:
         moved = [axis for axis in self.order(inputs[0].rank) if inputs[0].shape[axis] != 1]
         return moved == sorted(moved)
 
@@ -56,8 +55,9 @@ class Slice(Arranging):
     value_inputs = (1, 2, 3, 4)
     strided = True
 
-    def ranges(self, x: Shape, starts: Array, ends: Array, axes: Any = None, steps: Any = None) -> list[Shape]:
+    def ranges(self, x: Shape, starts: Array, ends: Array, *optional: Array | None) -> list[Shape]:
         """The first index that each axis keeps, how many it keeps, and their step."""
+        axes, steps, *_ = *optional, None, None
         firsts, lasts = integers("starts", starts), integers("ends", ends)
         which = range(len(firsts)) if axes is None else integers("axes", axes)
         strides = [1] * len(firsts) if steps is None else integers("steps", steps)
@@ -75,22 +75,22 @@ class Slice(Arranging):
             kept[axis] = (start, count, step) if count > 1 else (start, 1, 1) if count > 0 else (0, 0, 1)
         return kept
 
-    def output_shape(self, x: Shape, *bounds: Any) -> Shape:
+    def output_shape(self, x: Shape, *bounds: Array) -> Shape:
         return tuple([count for _, count, _ in self.ranges(x, *bounds)])
 
-    def view(self, x: Array, *bounds: Any) -> Array:
+    def view(self, x: Array, *bounds: Array) -> Array:
         for axis, (first, count, step) in enumerate(self.ranges(x.shape, *bounds)):
             stop = first + count * step
             x = x[(slice(None),) * axis + (slice(first, stop if stop >= 0 else None, step),)]
         return x
 
-    def is_view(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> bool:
+    def is_view(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> bool:
         shape = inputs[0].shape
         return shape == outputs[0].shape and all(step == 1 for *_, step in self.ranges(shape, *values(inputs[1:])))
 
 
 class Repeating(Arranging):
-    def is_view(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> bool:
+    def is_view(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> bool:
         return inputs[0].size == outputs[0].size
 
 
@@ -125,10 +125,10 @@ class Tile(Repeating):
             raise error(f"repeats is {counts}, but needs a count of 0 or more for each of the input's {rank} axes")
         return counts
 
-    def output_shape(self, x: Shape, *repeats: Any) -> Shape:
+    def output_shape(self, x: Shape, *repeats: Array) -> Shape:
         return tuple([size * count for size, count in zip(x, self.counts(len(x), *repeats))])
 
-    def view(self, x: Array, *repeats: Any) -> Array:
+    def view(self, x: Array, *repeats: Array) -> Array:
         shape = [size for pair in zip(self.counts(x.ndim, *repeats), x.shape) for size in pair]
         return np.broadcast_to(x[..., *(None, slice(None)) * x.ndim], shape)
 
@@ -208,10 +208,10 @@ class Split(Checked):
         before, sizes = (slice(None),) * (self.axis % x.ndim), self.sizes(x.shape[self.axis], split)
         return [x[*before, end - size : end] for size, end in zip(sizes, accumulate(sizes))]
 
-    def is_view(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> bool:
+    def is_view(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> bool:
         return self.num_outputs == 1
 
-    def flops(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> int:
+    def flops(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
         return 0
 
 
@@ -233,8 +233,8 @@ class Concat(Layer):
     def reference(self, *inputs: Array) -> Array:
         return np.concatenate(inputs, self.axis)
 
-    def is_view(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> bool:
+    def is_view(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> bool:
         return inputs[0].shape == outputs[0].shape
 
-    def flops(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> int:
+    def flops(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
         return 0

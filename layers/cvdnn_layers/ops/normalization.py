@@ -4,27 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
 from cvdnn_layers.base import FLOAT32, Array, Shape, TensorSpec, error, register
 from cvdnn_layers.ops.elementwise import broadcast
-from cvdnn_layers.ops.operands import (
-    FLAG,
-    POSITIVE,
-    Checked,
-    axis_index,
-    check_floating,
-    check_rank,
-    widened,
-)
+from cvdnn_layers.ops.operands import FLAG, POSITIVE, Checked, axis_index, check_floating, check_rank, widened
 
 
 class Normalizing(Checked):
     flops_per_element: ClassVar[int] = 5
 
-    def flops(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> int:
+    def flops(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
         return self.flops_per_element * outputs[0].size
 
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from cvdnn_layers.base import Array, TensorSpec, error, register
-from cvdnn_layers.ops.operands import Checked, axis_indices, integers, scalar, specs_of
+from cvdnn_layers.ops.operands import Checked, OptionalSpec, axis_indices, integers, scalar, specs_of
+
+Widths = list[tuple[int, int]]
 
 
 @register("Pad")
@@ -19,7 +20,7 @@ class Pad(Checked):
     allowed = {"mode": ("constant", "reflect", "edge", "wrap")}
     value_inputs = (1, 2, 3)
 
-    def widths(self, x: TensorSpec, pads: TensorSpec, value: Any = None, axes: Any = None) -> list[tuple[int, int]]:
+    def widths(self, x: TensorSpec, pads: TensorSpec, _: OptionalSpec = None, axes: OptionalSpec = None) -> Widths:
         """What each axis gains at its start and at its end."""
         which = axis_indices(integers("axes", axes.value), x.rank) if axes else range(x.rank)
         given, widths = integers("pads", pads.value.ravel()), [(0, 0)] * x.rank
@@ -33,13 +34,13 @@ class Pad(Checked):
                 raise error(f"pads is {given}, but mode {self.mode} has nothing to repeat on axis {axis} of {x.shape}")
         return widths
 
-    def fill(self, x: TensorSpec, pads: Any = None, value: Any = None, axes: Any = None) -> Array:
+    def fill(self, x: TensorSpec, pads: OptionalSpec = None, value: OptionalSpec = None, *_: OptionalSpec) -> Array:
         """The fill value, as a scalar of the input's type."""
         if not value or not value.size:
             return np.zeros((), x.dtype)
         return np.array(scalar("constant_value", value.value)).astype(x.dtype)
 
-    def sources(self, *specs: Any) -> list[Array | None]:
+    def sources(self, *specs: TensorSpec) -> list[Array | None]:
         """Per axis, the input index of each output index; None if the axis is untouched. Not for mode constant."""
         return [
             self._source(size, begin, end) if begin or end else None
@@ -55,12 +56,12 @@ class Pad(Checked):
             return first + index % kept
         return first + kept - 1 - abs(index % (2 * kept - 2) - (kept - 1))
 
-    def infer(self, x: TensorSpec, *others: Any) -> list[TensorSpec]:
-        self.fill(x, *others)
-        shape = [size + begin + end for size, (begin, end) in zip(x.shape, self.widths(x, *others))]
+    def infer(self, x: TensorSpec, pads: TensorSpec, *others: OptionalSpec) -> list[TensorSpec]:
+        self.fill(x, pads, *others)
+        shape = [size + begin + end for size, (begin, end) in zip(x.shape, self.widths(x, pads, *others))]
         return [TensorSpec(tuple(shape), x.dtype)]
 
-    def reference(self, x: Array, *others: Any) -> Array:
+    def reference(self, x: Array, *others: Array | None) -> Array:
         specs = specs_of(x, *others)
         widths = self.widths(*specs)
         shape = [size + begin + end for size, (begin, end) in zip(x.shape, widths)]
@@ -75,8 +76,8 @@ class Pad(Checked):
                 x = x.take(source, axis)
         return x
 
-    def is_view(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> bool:
+    def is_view(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> bool:
         return not inputs[1].value.any()
 
-    def flops(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> int:
+    def flops(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
         return 0

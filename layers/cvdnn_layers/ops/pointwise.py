@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
@@ -15,7 +15,7 @@ BOOL = np.dtype(bool)
 
 
 class Function(Broadcasting):
-    function: ClassVar[Callable[..., Any]]
+    function: ClassVar[Callable[..., Array]]
 
     def reference(self, *inputs: Array) -> Array:
         return np.asarray(type(self).function(*self.operands(inputs)), inputs[0].dtype)
@@ -32,7 +32,7 @@ class Predicate(TakesAxis):
         return self.function(*(inputs if self.axis is None else self.operands(inputs)))
 
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
+_FUNCTIONS: dict[str, Callable[..., Array]] = {
     **{op: getattr(np, op.lower()) for op in "Cos Cosh Expm1 Log Log1p Sin Sinh Tan".split()},
     **{op: getattr(np, op.lower()) for op in "Acos Acosh Asin Asinh Atan Atanh".split()},
     **{f"Bitwise{op}": getattr(np, f"bitwise_{op.lower()}") for op in "And Not Or Xor".split()},

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -66,7 +65,7 @@ class Pooling(Windowed, Checked):
     def pooled(self, x: Shape) -> Shape:
         return *x[:2], *[axis.out for axis in self.axes(x)]
 
-    def flops(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> int:
+    def flops(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
         return outputs[0].size * math.prod(axis.kernel for axis in self.axes(inputs[0].shape))
 
 
@@ -140,7 +139,7 @@ class GlobalMaxPool(Layer):
     def reference(self, x: Array) -> Array:
         return x.max(tuple(range(2, x.ndim)), keepdims=True)
 
-    def flops(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> int:
+    def flops(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
         return inputs[0].size
 
 

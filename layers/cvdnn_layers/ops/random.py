@@ -6,7 +6,7 @@ A layer with a `seed` parameter draws the same numbers on every call. The others
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,10 +14,10 @@ import numpy as np
 from cvdnn_layers.base import FLOAT32, Array, Layer, Shape, TensorSpec, error, register
 from cvdnn_layers.ops.casting import Retyping
 from cvdnn_layers.ops.elementwise import define
-from cvdnn_layers.ops.operands import scalar, widened
+from cvdnn_layers.ops.operands import scalar, specs_of, widened
 
 _seed: int | None = None
-_shared: Any = None  # made on first use, since importing numpy.random slows every start
+_shared: np.random.Generator | None = None  # made on first use, since importing numpy.random slows every start
 
 
 def seed(value: int | None) -> None:
@@ -30,7 +30,7 @@ if hasattr(os, "register_at_fork"):  # or unseeded workers would all draw the sa
     os.register_at_fork(after_in_child=lambda: seed(_seed))
 
 
-def _generator(own: float | None) -> Any:
+def _generator(own: float | None) -> np.random.Generator:
     global _shared
     if own is not None:
         return np.random.default_rng(int(np.float64(own).view(np.uint64)))
@@ -46,9 +46,9 @@ class Random(Retyping):
     dtype: str | None = None
     shape: Shape = ()
     deterministic = False
-    draw: ClassVar[Any]  # (layer, generator, shape, dtype)
+    draw: ClassVar[Callable[..., Array]]  # (layer, generator, shape, dtype)
 
-    def result_type(self, *dtypes: Any) -> Any:
+    def result_type(self, *dtypes: np.dtype | None) -> np.dtype | None:
         dtype = np.dtype(self.dtype) if self.dtype else dtypes[0] if dtypes else FLOAT32
         if dtype is not None and dtype.name not in ("float16", "bfloat16", "float32", "float64"):
             raise error(f"its result would be {dtype}, but dtype must name a floating-point type")
@@ -57,16 +57,16 @@ class Random(Retyping):
     def infer(self, *like: TensorSpec) -> list[TensorSpec]:
         return self.output(like[0].shape if like else tuple(self.shape), *like)
 
-    def reference(self, *like: Any) -> Array:
-        [(shape, dtype, _)] = self.infer(*like)
+    def reference(self, *like: Array) -> Array:
+        [(shape, dtype, _)] = self.infer(*specs_of(*like))
         return np.asarray(self.draw(_generator(self.seed), shape, dtype if dtype.itemsize == 8 else FLOAT32), dtype)
 
 
-def _normal(p: Any, generator: Any, shape: Shape, dtype: np.dtype) -> Array:
+def _normal(p: Any, generator: np.random.Generator, shape: Shape, dtype: np.dtype) -> Array:
     return generator.standard_normal(shape, dtype) * p.scale + p.mean
 
 
-def _uniform(p: Any, generator: Any, shape: Shape, dtype: np.dtype) -> Array:
+def _uniform(p: Any, generator: np.random.Generator, shape: Shape, dtype: np.dtype) -> Array:
     return generator.random(shape, dtype) * (p.high - p.low) + p.low
 
 
@@ -86,11 +86,11 @@ class Dropout(Layer):
     seed: int | None = None
     mask_like_input: bool = False  # the mask's type, before opset 10
 
-    def __init__(self, params: Mapping[str, Any]) -> None:
+    def __init__(self, params: Mapping[str, object]) -> None:
         super().__init__(params)
         self.deterministic = not self.trainable
 
-    def infer(self, x: TensorSpec, *_: Any) -> list[TensorSpec]:
+    def infer(self, x: TensorSpec, *_: TensorSpec | None) -> list[TensorSpec]:
         return [TensorSpec(x.shape, x.dtype), TensorSpec(x.shape, x.dtype if self.mask_like_input else np.dtype(bool))]
 
     def reference(self, x: Array, ratio: Array | None = None, training: Array | None = None) -> tuple[Array, Array]:
@@ -103,5 +103,5 @@ class Dropout(Layer):
         mask = generator.uniform(size=x.shape) >= share
         return np.asarray(widened(x) * mask / (1 - share), x.dtype), mask
 
-    def is_view(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> bool:
+    def is_view(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> bool:
         return not self.trainable

@@ -8,16 +8,8 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from cvdnn_layers.base import Array, Shape, TensorSpec, error, register
-from cvdnn_layers.expression import NUMPY
-from cvdnn_layers.ops.operands import (
-    FLAG,
-    POSITIVE,
-    Checked,
-    check_choice,
-    check_floating,
-    specs_of,
-    widened,
-)
+from cvdnn_layers.expression import sigmoid
+from cvdnn_layers.ops.operands import FLAG, POSITIVE, Checked, check_choice, check_floating, specs_of, widened
 
 Activation = Callable[[Array], Array]
 
@@ -25,7 +17,7 @@ Activation = Callable[[Array], Array]
 _ACTIVATIONS: dict[str, tuple[Callable[..., Array], tuple[float, ...]]] = {
     "Relu": (lambda x: np.maximum(x, 0), ()),
     "Tanh": (np.tanh, ()),
-    "Sigmoid": (NUMPY.sigmoid, ()),
+    "Sigmoid": (sigmoid, ()),
     "Softsign": (lambda x: x / (1 + abs(x)), ()),
     "Softplus": (lambda x: np.logaddexp(x, 0), ()),
     "LeakyRelu": (lambda x, alpha: np.where(x < 0, alpha * x, x), (0.01,)),
@@ -63,7 +55,7 @@ class RNN(Checked):
     states: ClassVar[int] = 1
     usual_activations: ClassVar[Sequence[str]] = ("Tanh",)
 
-    def __init__(self, params: Mapping[str, Any]) -> None:
+    def __init__(self, params: Mapping[str, object]) -> None:
         super().__init__(params)
         self._directions, count = 1 + (self.direction == "bidirectional"), len(self.usual_activations)
         if self.clip is not None and not self.clip > 0:
@@ -71,25 +63,22 @@ class RNN(Checked):
         names = self.activations or [*self.usual_activations] * 2
         if len(names) not in (count * self._directions, count * 2):
             raise error(f"activations is {list(names)}, but each direction needs {count}")
-        spellings, settings = (
-            {name.lower(): name for name in _ACTIVATIONS},
-            (self.activation_alpha, self.activation_beta),
-        )
-        unused, functions = [iter(setting) for setting in settings], []
+        spellings, functions = {name.lower(): name for name in _ACTIVATIONS}, []
+        unused = iter(self.activation_alpha), iter(self.activation_beta)
         for name in names:
             check_choice("an activation", name := spellings.get(name.lower(), name), _ACTIVATIONS)
             function, defaults = _ACTIVATIONS[name]
             functions.append(_bound(function, [*map(next, unused, defaults)]))
         self._functions = functions[:count], functions[count:]
 
-    def step(self, cell: Cell, driven: Array, *states: Array) -> Sequence[Array]:
+    def step(self, cell: Cell, driven: Array, *states: Array) -> list[Array]:
         """The next states. `driven` is the input's part of each gate: (gates, batch, hidden)."""
         return [cell.activations[0](self.clipped(driven + states[0] @ cell.weights + cell.bias)[0])]
 
     def clipped(self, x: Array) -> Array:
         return x if self.clip is None else x.clip(-self.clip, self.clip)
 
-    def infer(self, x: TensorSpec, w: TensorSpec, r: TensorSpec, *others: Any) -> list[TensorSpec]:
+    def infer(self, x: TensorSpec, w: TensorSpec, r: TensorSpec, *others: TensorSpec | None) -> list[TensorSpec]:
         check_floating(x, w, r, *others[:1], *others[2:])
         if x.rank != 3 or r.rank != 3:
             raise error(f"X has shape {x.shape} and R {r.shape}, but both need rank 3")
@@ -103,7 +92,7 @@ class RNN(Checked):
         sequence = (batch, steps, sides, hidden) if self.layout else (steps, sides, batch, hidden)
         return [TensorSpec(shape, x.dtype) for shape in (sequence, *[state] * self.states)]
 
-    def reference(self, *inputs: Any) -> list[Array]:
+    def reference(self, *inputs: Array | None) -> list[Array]:
         outputs = [np.zeros(spec.shape, spec.dtype) for spec in self.infer(*specs_of(*inputs))]
         operands: list[Any] = [x if x is None else widened(x) for x in inputs] + [None] * (8 - len(inputs))
         x, w, r, b, lengths, *initial, peepholes = operands
@@ -123,7 +112,7 @@ class RNN(Checked):
             weights = np.ascontiguousarray(r[side].reshape(self.gates, hidden, hidden).mT)
             peeps = None if peepholes is None else peepholes[side].reshape(3, hidden)
             cell = Cell(weights, biases[1], peeps, self._functions[side])
-            states: Any = [np.zeros((batch, hidden), x.dtype) if s is None else s[side] for s in initial[: self.states]]
+            states = [np.zeros((batch, hidden), x.dtype) if s is None else s[side] for s in initial[: self.states]]
             for t in range(steps)[:: -1 if side or self.direction == "reverse" else 1]:
                 following = self.step(cell, driven[t], *states)
                 if lengths is None:
@@ -136,7 +125,7 @@ class RNN(Checked):
                 final[side] = state if lengths is None else np.where(lengths[:, None], state, 0)  # as onnxruntime
         return outputs
 
-    def flops(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> int:
+    def flops(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
         return 2 * inputs[0].shape[0] * inputs[0].shape[1] * (inputs[1].size + inputs[2].size)
 
 
@@ -150,7 +139,7 @@ class GRU(RNN):
     gates = 3  # update, reset, candidate
     usual_activations = ("Sigmoid", "Tanh")
 
-    def step(self, cell: Cell, driven: Array, *states: Array) -> Sequence[Array]:
+    def step(self, cell: Cell, driven: Array, *states: Array) -> list[Array]:
         (h,), (f, g) = states, cell.activations[:2]
         count = 3 if self.linear_before_reset else 2
         recurrent = h @ cell.weights[:count] + cell.bias[:count]
@@ -166,7 +155,7 @@ class LSTM(RNN):
     states = 2
     usual_activations = ("Sigmoid", "Tanh", "Tanh")
 
-    def step(self, cell: Cell, driven: Array, *states: Array) -> Sequence[Array]:
+    def step(self, cell: Cell, driven: Array, *states: Array) -> list[Array]:
         (h, c), (f, g, squash) = states, cell.activations[:3]
         gates = driven + h @ cell.weights + cell.bias
         if cell.peepholes is not None:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
 from cvdnn_layers.base import Array, Shape, TensorSpec, error, register
 from cvdnn_layers.ops.elementwise import define
-from cvdnn_layers.ops.operands import FLAG, INT64, Checked, axis_index, integers, scalar, widened
+from cvdnn_layers.ops.operands import FLAG, INT64, Checked, axis_index, integers, scalar, specs_of, widened
 
 
 def _reduced(shape: Shape, axes: Sequence[int], keepdims: int) -> Shape:
@@ -25,30 +25,27 @@ class Reduce(Checked):
     noop_with_empty_axes: int = 0
     allowed = {"keepdims": FLAG, "noop_with_empty_axes": FLAG}
     value_inputs = (1,)
-    function: ClassVar[Callable[..., Any]]  # (x, axes), keeping the axes
+    function: ClassVar[Callable[..., Array]]  # (x, axes), keeping the axes
 
     def reduced_axes(self, x: TensorSpec, axes: TensorSpec | None = None) -> tuple[int, ...]:
-        return self._resolve(x.shape, axes and axes.value)
-
-    def _resolve(self, shape: Shape, axes: Any) -> tuple[int, ...]:
-        listed = self.axes if axes is None else integers("axes", axes)
+        listed = integers("axes", axes.value) if axes else self.axes
         if not listed and not self.noop_with_empty_axes:
-            return tuple(range(len(shape)))
-        return tuple(sorted({axis_index(axis, len(shape)) for axis in listed}))
+            return tuple(range(x.rank))
+        return tuple(sorted({axis_index(axis, x.rank) for axis in listed}))
 
     def infer(self, x: TensorSpec, axes: TensorSpec | None = None) -> list[TensorSpec]:
         return [TensorSpec(_reduced(x.shape, self.reduced_axes(x, axes), self.keepdims), x.dtype)]
 
     def reference(self, x: Array, axes: Array | None = None) -> Array:
-        over = self._resolve(x.shape, axes)
+        over = self.reduced_axes(*specs_of(x, axes))
         y = np.asarray(type(self).function(widened(x), over)).astype(x.dtype, copy=False)
         return y if self.keepdims else y.squeeze(over)
 
-    def flops(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> int:
+    def flops(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
         return inputs[0].size
 
 
-def _extremes(dtype: np.dtype) -> tuple[Any, Any]:
+def _extremes(dtype: np.dtype) -> tuple[float, float]:
     """The maximum and the minimum of nothing."""
     if dtype.kind in "iu":
         return np.iinfo(dtype).min, np.iinfo(dtype).max
@@ -70,7 +67,7 @@ def _log_sum_exp(x: Array, axes: tuple[int, ...]) -> Array:
     return np.log(_sum(np.exp(x - top), axes)) + top
 
 
-_REDUCTIONS: dict[str, Callable[..., Any]] = {
+_REDUCTIONS: dict[str, Callable[..., Array]] = {
     "ReduceL1": lambda x, axes: _sum(np.abs(x), axes),
     "ReduceL2": lambda x, axes: np.sqrt(_sum(np.square(x, dtype=float if x.dtype.kind in "iu" else None), axes)),
     "ReduceLogSum": lambda x, axes: np.log(_sum(x, axes)),
@@ -91,7 +88,7 @@ class ArgExtreme(Checked):
     keepdims: int = 1
     select_last_index: int = 0
     allowed = {"keepdims": FLAG, "select_last_index": FLAG}
-    function: ClassVar[Callable[..., Any]]
+    function: ClassVar[Callable[..., Array]]
 
     def infer(self, x: TensorSpec) -> list[TensorSpec]:
         if x.shape[axis := axis_index(self.axis, x.rank)] == 0:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cvdnn_layers.base import Array, TensorSpec, error, register
-from cvdnn_layers.ops.operands import FLAG, Checked, along, axis_indices, integers, specs_of
+from cvdnn_layers.ops.operands import FLAG, Checked, OptionalSpec, along, axis_indices, integers, specs_of
 
 
 class Stretch(NamedTuple):
@@ -47,7 +47,7 @@ _ROUNDINGS: dict[str, Callable[[Array, float], Array]] = {
     "ceil": lambda x, scale: np.ceil(x),
     "opset_10": lambda x, scale: np.ceil(x) if scale < 1 else np.floor(x),
 }
-_POLICIES: dict[str, Any] = {"stretch": None, "not_larger": min, "not_smaller": max}
+_POLICIES: dict[str, Callable[[list[float]], float] | None] = {"stretch": None, "not_larger": min, "not_smaller": max}
 
 
 def _cubic(distance: Array, a: float) -> Array:
@@ -99,14 +99,15 @@ class Resize(Checked):
         """Whether some outputs may be `extrapolation_value`, which `taps` cannot express."""
         return self.coordinate_transformation_mode == "tf_crop_and_resize"
 
-    def stretches(self, x: TensorSpec, roi: Any = None, scales: Any = None, sizes: Any = None) -> list[Stretch | None]:
+    def stretches(self, x: TensorSpec, *optional: OptionalSpec) -> list[Stretch | None]:
         """One per axis, or None where it is untouched."""
+        roi, scales, sizes, *_ = *[spec.value if spec and spec.size else None for spec in optional], None, None, None
         which = axis_indices(self.axes, x.rank) if self.axes else range(x.rank)
         before = [x.shape[axis] for axis in which]
-        after, factors = self._targets(before, *[s.value if s and s.size else None for s in (scales, sizes)])
+        after, factors = self._targets(before, scales, sizes)
         region = [0.0] * len(which) + [1.0] * len(which)
-        if self.extrapolates and roi and roi.size:
-            region = roi.value.ravel().tolist()
+        if self.extrapolates and roi is not None:
+            region = roi.ravel().tolist()
             if len(region) != 2 * len(which) or not all(abs(edge) < 2**31 for edge in region):
                 raise error(f"roi is {region}, but {len(which)} axes need {2 * len(which)} finite values")
         stretches: list[Stretch | None] = [None] * x.rank
@@ -118,17 +119,17 @@ class Resize(Checked):
                 stretches[axis] = stretch
         return stretches
 
-    def _targets(self, before: list[int], scales: Any, sizes: Any) -> tuple[list[int], list[float]]:
+    def _targets(self, before: list[int], scales: Array | None, sizes: Array | None) -> tuple[list[int], list[float]]:
         """The output's sizes and the scales, from whichever is given."""
-        if (scales is None) == (sizes is None):
-            raise error(f"it needs either scales or sizes, but has {'neither' if sizes is None else 'both'}")
-        if sizes is None:
+        if scales is not None and sizes is None:
             factors = scales.ravel().tolist()
             if len(factors) != len(before) or not all(0 < factor < 2**31 for factor in factors):
                 raise error(f"scales is {factors}, but {len(before)} axes need one positive, finite value each")
             # The product is rounded to the scale's own precision: 10 pixels at 0.7 are 7, although float32(0.7) < 0.7.
             exact = [size * factor for size, factor in zip(before, factors)]
             return [int(size if size % 1 == 0 else np.float32(size)) for size in exact], factors
+        if sizes is None or scales is not None:
+            raise error(f"it needs either scales or sizes, but has {'neither' if sizes is None else 'both'}")
         after = integers("sizes", sizes)
         if len(after) != len(before) or min(after) < 0:
             raise error(f"sizes is {after}, but {len(before)} axes need one size of 0 or more each")
@@ -138,7 +139,7 @@ class Resize(Checked):
             after = [int(size * factors[0] + 0.5) for size in before]
         return after, factors
 
-    def taps(self, *specs: Any) -> list[tuple[Array, Array] | None]:
+    def taps(self, *specs: TensorSpec) -> list[tuple[Array, Array] | None]:
         """Per axis, the input indices [out, k] and their float64 weights [out, k]. None if the axis is untouched."""
         return [stretch and self._taps(stretch) for stretch in self.stretches(*specs)]
 
@@ -165,13 +166,13 @@ class Resize(Checked):
             weights /= np.where(total, total, 1)
         return indices.clip(0, axis.size - 1).astype(np.int64), weights
 
-    def infer(self, x: TensorSpec, *others: Any) -> list[TensorSpec]:
+    def infer(self, x: TensorSpec, *others: TensorSpec | None) -> list[TensorSpec]:
         if self.mode != "nearest" and x.dtype.kind not in "fViu":
             raise error(f"the input is {x.dtype}, but mode {self.mode} needs numbers")
         shape = [axis.out if axis else size for size, axis in zip(x.shape, self.stretches(x, *others))]
         return [TensorSpec(tuple(shape), x.dtype)]
 
-    def reference(self, x: Array, *others: Any) -> Array:
+    def reference(self, x: Array, *others: Array | None) -> Array:
         specs = specs_of(x, *others)
         if 0 in (shape := self.infer(*specs)[0].shape):
             return np.empty(shape, x.dtype)
@@ -190,9 +191,9 @@ class Resize(Checked):
             y = np.where(outside, saturated(np.array(self.extrapolation_value), x.dtype), y)
         return y
 
-    def is_view(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> bool:
+    def is_view(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> bool:
         return inputs[0].shape == outputs[0].shape and not any(self.stretches(*inputs))
 
-    def flops(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> int:
+    def flops(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
         per_axis = {"nearest": 0, "linear": 4, "cubic": 8}[self.mode]
         return outputs[0].size * per_axis * sum(map(bool, self.stretches(*inputs)))

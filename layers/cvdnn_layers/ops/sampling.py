@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -69,7 +68,7 @@ class GridSample(Checked):
             positions = np.minimum(folded, 2 * span - folded) - margin
         return positions.clip(0, size - 1)
 
-    def flops(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> int:
+    def flops(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
         taps = 2 * FILTERS[self.mode][0] if self.mode in FILTERS else 0
         return 2 * outputs[0].size * taps ** (outputs[0].rank - 2)
 

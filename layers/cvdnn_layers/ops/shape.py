@@ -27,17 +27,17 @@ class Arranging(Checked):
     def infer(self, x: TensorSpec, *others: TensorSpec | None) -> list[TensorSpec]:
         return [TensorSpec(self.output_shape(x.shape, *values(others)), x.dtype)]
 
-    def reference(self, x: Array, *others: Any) -> Array:
+    def reference(self, x: Array, *others: Array | None) -> Array:
         if self.strided:
             return self.view(x, *others)
         return self.view(x, *others).reshape(self.output_shape(x.shape, *others))
 
-    def flops(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> int:
+    def flops(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
         return 0
 
 
 class Reshaping(Arranging):
-    def is_view(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> bool:
+    def is_view(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> bool:
         return True
 
 
@@ -111,7 +111,7 @@ class Size(Layer):
     def reference(self, x: Array | TensorSpec) -> Array:
         return array_of([x.size], INT64).reshape(())
 
-    def flops(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> int:
+    def flops(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
         return 0
 
 

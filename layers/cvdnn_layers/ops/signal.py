@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -13,6 +12,7 @@ from cvdnn_layers.ops.operands import (
     FLAG,
     POSITIVE,
     Checked,
+    OptionalSpec,
     check_choice,
     check_floating,
     scalar,
@@ -32,8 +32,9 @@ class STFT(Checked):
     allowed = {"onesided": FLAG}
     value_inputs = (1, 3)
 
-    def framing(self, signal: TensorSpec, step: TensorSpec, window: Any = None, length: Any = None) -> tuple[int, int]:
+    def framing(self, signal: TensorSpec, step: TensorSpec, *optional: OptionalSpec) -> tuple[int, int]:
         """The frames' step and length."""
+        window, length, *_ = *optional, None, None
         if signal.rank < 2 or signal.shape[2:] not in ((), (1,), (2,)):
             raise error(f"the signal has shape {signal.shape}, but must be (N, samples, 1) or (N, samples, 2)")
         if self.onesided and signal.shape[2:] == (2,):
@@ -47,14 +48,14 @@ class STFT(Checked):
             raise error(f"the window has shape {window.shape}, but frame_length is {size}")
         return stride, size
 
-    def infer(self, signal: TensorSpec, *others: Any) -> list[TensorSpec]:
-        check_floating(signal, *others[1:2])
-        step, length = self.framing(signal, *others)
+    def infer(self, signal: TensorSpec, frame_step: TensorSpec, *others: OptionalSpec) -> list[TensorSpec]:
+        check_floating(signal, *others[:1])
+        step, length = self.framing(signal, frame_step, *others)
         frames, bins = (signal.shape[1] - length) // step + 1, length // 2 + 1 if self.onesided else length
         return [TensorSpec((signal.shape[0], frames, bins, 2), signal.dtype)]
 
-    def reference(self, signal: Array, frame_step: Array, window: Any = None, frame_length: Any = None) -> Array:
-        step, length = self.framing(*specs_of(signal, frame_step, window, frame_length))
+    def reference(self, signal: Array, frame_step: Array, window: Array | None = None, *more: Array) -> Array:
+        step, length = self.framing(*specs_of(signal, frame_step, window, *more))
         parts = np.atleast_3d(widened(signal))
         samples = parts[..., 0] + 1j * parts[..., 1] if parts.shape[2] == 2 else parts[..., 0]
         frames = sliding_window_view(samples, length, 1)[:, ::step]
@@ -62,5 +63,5 @@ class STFT(Checked):
         spectra = transform(frames if window is None else frames * widened(window))
         return np.stack([spectra.real, spectra.imag], -1).astype(signal.dtype, copy=False)
 
-    def flops(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> int:
+    def flops(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
         return 5 * outputs[0].size // 2 * self.framing(*inputs)[1].bit_length()
