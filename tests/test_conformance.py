@@ -14,33 +14,37 @@ from onnx.backend.test.runner import Runner
 
 from cvdnn_onnx import backend, error
 from cvdnn_onnx.importer.functions import every_node
-from cvdnn_onnx.importer.registry import find
 from models import node_model, randn
 
-EXCLUDED = {
+# A case that is listed here must fail, and any other must pass.
+KNOWN_FAILURES = {
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
         "it counts the taps that ceil_mode adds beyond the pads; we do not, and nor does onnxruntime"
     ),
     "test_attention_4d_causal_fp16(_expanded)?": "2 of its 192 float16 values are two units in the last place off",
     "test_bernoulli.*": "it expects the very numbers that NumPy drew when the case was made",
     "test_maxunpool_export_4d": "it has four spatial axes, and windows have one to three",
+    "test_(bitcast|bitshift|compress|convinteger|cumprod|(basic_)?deform_conv|dequantizepacked|det|dft)(_.*)?": (
+        "the op is not supported"
+    ),
+    "test_((global)?lppool|hardmax|image_decoder|l[12p]normalization|matmulinteger|melweightmatrix|onehot)(_.*)?": (
+        "the op is not supported"
+    ),
+    "test_(eyelike|qlinearconv|qlinearmatmul|reversesequence|roialign|tensorscatter|tfidfvectorizer|unique)(_.*)?": (
+        "the op is not supported"
+    ),
+    "test_(linear_attention|logcumsumexp|loop11|optional|scan9?|range_.*_expanded)(_.*)?": (
+        "it needs Loop, Scan or optionals"
+    ),
+    "test_sequence_model[1-8]": "it needs sequences",
 }
-# Their definitions need Scan or sequences.
-NOT_EXPANDED = {"LinearAttention", "LogCumSumExp", "SequenceMap"}
 STANDARD_TYPES = "BOOL FLOAT16 FLOAT DOUBLE INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64".split()
 
 
-def is_supported(node):
-    if node.domain or node.op_type in NOT_EXPANDED:
-        return False
-    schema = onnx.defs.get_schema(node.op_type)
-    defined = schema.has_function or schema.has_context_dependent_function
-    return defined or node.op_type == "Constant" or find(node.op_type)
-
-
 def in_scope(model):
+    """The default domain, on tensors of standard types. What we support has no say in it."""
     types = {TensorProto.DataType.Name(x.type.tensor_type.elem_type) for x in (*model.graph.input, *model.graph.output)}
-    return types.issubset(STANDARD_TYPES) and all(map(is_supported, every_node(model.graph.node)))
+    return types.issubset(STANDARD_TYPES) and not any(node.domain for node in every_node(model.graph.node))
 
 
 def stored_cases():
@@ -57,8 +61,8 @@ def node_cases():
     return [(case.name, case.model, case.data_sets, case.rtol, case.atol) for case in cases if in_scope(case.model)]
 
 
-def reason_to_exclude(name):
-    return next((reason for pattern, reason in EXCLUDED.items() if re.fullmatch(pattern, name)), None)
+def known_failure(name):
+    return next((reason for pattern, reason in KNOWN_FAILURES.items() if re.fullmatch(pattern, name)), None)
 
 
 def arrays(values):
@@ -68,19 +72,21 @@ def arrays(values):
 CASES = {name: case for name, *case in [*node_cases(), *stored_cases()]}
 
 
-@pytest.mark.parametrize("name", CASES)
+def marked(name):
+    reason = known_failure(name)
+    return pytest.param(name, marks=pytest.mark.xfail(bool(reason), reason=reason or "", strict=True))
+
+
+@pytest.mark.parametrize("name", list(map(marked, CASES)))
 def test_case(name):
-    if reason := reason_to_exclude(name):
-        pytest.skip(reason)
     model, data_sets, rtol, atol = CASES[name]
     prepared = backend.prepare(model)
     for inputs, expected in data_sets:
         Runner.assert_similar_outputs(arrays(expected), prepared.run(arrays(inputs)), rtol, atol)
 
 
-def test_at_least_98_percent_of_the_cases_run():
+def test_the_cases_were_found():
     assert len(CASES) > 1000
-    assert sum(map(bool, map(reason_to_exclude, CASES))) <= 0.02 * len(CASES)
 
 
 def test_inputs_and_results_go_by_position_or_name():
