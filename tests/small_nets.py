@@ -33,6 +33,16 @@ def difference():
     )
 
 
+class Gain:
+    """A user's layer. layers-v1.pickle.gz names this class, so it must stay here."""
+
+    def __init__(self, params, blobs):
+        self.gain, (self.offset,) = params["gain"], blobs
+
+    def forward(self, inputs):
+        return [inputs[0] * self.gain + self.offset]
+
+
 def as_buffer(model):
     return np.frombuffer(model.SerializeToString(), np.uint8)
 

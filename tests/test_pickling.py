@@ -1,6 +1,7 @@
 """A Net as a stored format."""
 
 import copy
+import gzip
 import io
 import pickle
 
@@ -10,7 +11,9 @@ import pytest
 from onnx import helper
 
 import cvdnn_onnx as dnn
+from cvdnn_layers.base import LAYERS, create
 from models import assert_close, graph_model, run_onnxruntime
+from one_node import assert_all_close
 from small_nets import TESTDATA, WEIGHTS, X, autoencoder, regression_case
 
 
@@ -72,6 +75,45 @@ def test_a_version_1_pickle_still_opens():
     for name, net in nets.items():
         _, x, expected = regression_case(name)
         assert_close(net.forward(x), expected)
+
+
+def golden_nets():
+    """By name: a Net, an input and the outputs. Release 0.1.0 wrote the file, with scripts/golden_pickle.py."""
+    return pickle.loads(gzip.decompress((TESTDATA / "layers-v1.pickle.gz").read_bytes()))
+
+
+def golden_nodes():
+    return [node for net, _, _ in golden_nets().values() for node in net._graph.nodes]
+
+
+def test_every_layer_of_version_1_opens_and_gives_the_same_outputs():
+    for name, (net, x, expected) in golden_nets().items():
+        try:
+            assert_all_close(net.forward(x, list(net.getUnconnectedOutLayersNames())), expected)
+        except (AssertionError, dnn.error) as fault:
+            fault.add_note(f"in the Net {name}")
+            raise
+
+
+def test_the_golden_pickle_holds_every_type_and_key_of_version_1():
+    nodes = golden_nodes()
+    assert len({node.type for node in nodes} - {"custom Gain"}) == 141
+    assert len({(node.type, key) for node in nodes for key in node.params}) == 291
+    assert any(node.branches for node in nodes)
+
+
+def test_a_lost_type_keeps_the_golden_pickle_from_opening(monkeypatch):
+    monkeypatch.delitem(LAYERS, "Xor")
+    with pytest.raises(dnn.error, match="no layer type 'Xor'"):
+        golden_nets()
+
+
+def test_a_key_that_its_layer_does_not_know_is_refused():
+    """So a renamed key cannot fall back on its default in silence."""
+    for node in golden_nodes():
+        for key in node.params if node.type in LAYERS else ():
+            with pytest.raises(dnn.error, match=f"no parameter 'old_{key}'"):
+                create(node.type, node.params | {f"old_{key}": node.params[key]})
 
 
 def test_a_later_version_is_refused():

@@ -27,7 +27,7 @@ class Retyping(Layer):
 
 
 def check_castable(dtype: np.dtype) -> np.dtype:
-    if not (dtype.isbuiltin == 1 and dtype.kind in "biuf") and dtype.name != "bfloat16":
+    if not (issubclass(dtype.type, np.bool | np.number) and dtype.kind in "biuf") and dtype.name != "bfloat16":
         name = "string" if dtype.kind == "O" else dtype.name
         raise error(f"the type {name} is not supported: only bool, integers of 8 to 64 bits and floats of 16 to 64")
     return dtype
