@@ -1,11 +1,11 @@
 """Reaching OpenCV, which is an extra and is slow to import."""
 
-from typing import Any
+from types import ModuleType
 
 from cvdnn_layers.base import error
 
 
-def import_cv2(user: str) -> Any:
+def import_cv2(user: str) -> ModuleType:
     try:
         import cv2
     except ImportError as fault:

@@ -13,7 +13,7 @@ import cvdnn_onnx as dnn
 from cvdnn_onnx.tools import check, fix, peers
 from cvdnn_onnx.tools.checking import case_of
 from cvdnn_onnx.tools.dialects import DIALECTS
-from cvdnn_onnx.tools.subject import Subject
+from cvdnn_onnx.tools.inspected import InspectedModel
 from models import assert_close, graph_model, randn
 
 examples = settings(max_examples=120)
@@ -64,7 +64,7 @@ def deconvolutions(draw, ranks=(1, 2, 2, 3), fed=(False, False, True), dynamic=F
         auto_pad=auto_pad,
         **attributes,
     )
-    assume(not Subject(model, {"x": feeds["x"].shape}).refusals)
+    assume(not InspectedModel(model, {"x": feeds["x"].shape}).refusals)
     return model, feeds
 
 
@@ -75,8 +75,8 @@ def ask(engine, model, feeds, run=peers.run_here):
 
 
 def reading(dialect, model, feeds):
-    subject = Subject(model, feeds["x"].shape)
-    return DIALECTS[dialect](case_of(subject, subject.graph.nodes[0], subject.specs))
+    inspected = InspectedModel(model, feeds["x"].shape)
+    return DIALECTS[dialect](case_of(inspected, inspected.graph.nodes[0], inspected.specs))
 
 
 def assert_claim_holds(engine, dialect, model, feeds):

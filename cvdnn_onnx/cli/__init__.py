@@ -1,7 +1,5 @@
 """The `cvdnn-onnx` command."""
 
-from __future__ import annotations
-
 import io
 import sys
 import warnings

@@ -6,7 +6,7 @@ import fnmatch
 import shlex
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -17,14 +17,14 @@ from cvdnn_onnx.cli import demo as showcase
 from cvdnn_onnx.cli import drawing, images, options, reports, running, warming
 from cvdnn_onnx.cli.files import InputFile, read_feeds
 from cvdnn_onnx.cli.images import Preprocessing, write_image
-from cvdnn_onnx.cli.options import InputFiles, Json, Mean, Model, On, Scale, ShapeTexts, Size, SwapRB, Target, Threads
+from cvdnn_onnx.cli.options import InputFiles, Json, Mean, Model, Scale, ShapeTexts, Size, SwapRB, Target, Threads
 from cvdnn_onnx.cli.terminal import Line, observing, progress, say, say_json, tell
 from cvdnn_onnx.net.names import ONNX_OPS
 from cvdnn_onnx.opencv import import_cv2
 from cvdnn_onnx.tools import profiling
 from cvdnn_onnx.tools.describing import describe
 from cvdnn_onnx.tools.editing import refuse_overwrite
-from cvdnn_onnx.tools.subject import Subject, make_net
+from cvdnn_onnx.tools.inspected import InspectedModel
 
 app = typer.Typer(
     add_completion=False,
@@ -45,7 +45,7 @@ def _example(arguments: str) -> str:
     return f"Example: cvdnn-onnx {arguments}"
 
 
-def _report(as_json: bool, report: Any, lines: Iterable[Line], notes: Sequence[str] = (), ok: bool = True) -> None:
+def _report(as_json: bool, report: object, lines: Iterable[Line], notes: Sequence[str] = (), ok: bool = True) -> None:
     tell("note", *notes)
     if as_json:
         say_json(report)
@@ -55,8 +55,8 @@ def _report(as_json: bool, report: Any, lines: Iterable[Line], notes: Sequence[s
         raise typer.Exit(1)
 
 
-def _given(subject: Subject, texts: Sequence[str] | None, preprocessing: Preprocessing) -> dict[str, Array]:
-    return read_feeds([InputFile.parse(text, subject) for text in texts or ()], subject, preprocessing)
+def _given(inspected: InspectedModel, texts: Sequence[str] | None, preprocessing: Preprocessing) -> dict[str, Array]:
+    return read_feeds([InputFile.parse(text, inspected) for text in texts or ()], inspected, preprocessing)
 
 
 @app.callback(epilog=_example("compare model.onnx --against opencv"))
@@ -75,16 +75,16 @@ def dump(
     layer: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only this layer; * is a wildcard.")] = None,
     types: Annotated[list[str] | None, typer.Option("--type", metavar="TYPE", help="Only layers of this type.")] = None,
     plan: Annotated[bool, typer.Option("--plan", help="Run it once, and say which algorithm each layer gets.")] = False,
-    target: On = Target.cpu,
+    target: Target = "cpu",
     as_json: Json = False,
 ) -> None:
     """Print each layer's parameters, blobs and shapes."""
-    subject = Subject(model, options.shapes(shape))
-    tell("warning", *subject.warnings)
-    shown = layers = describe(subject)
+    inspected = InspectedModel(model, options.shapes(shape), target)
+    tell("warning", *inspected.warnings)
+    shown = layers = describe(inspected)
     if plan:
         with progress("planning"):
-            algorithms = profiling.algorithms(subject, target)
+            algorithms = profiling.algorithms(inspected)
         for entry in layers:
             entry["algorithm"] = algorithms.get(entry["name"], "no step: it is folded, a view or unused")
     if layer:
@@ -96,8 +96,8 @@ def dump(
         shown = [e for e in shown if wanted & {e["type"].lower(), ONNX_OPS.get(e["type"], "").lower()}]
     if layer and not shown:
         raise error(f"no layer matches {', '.join(map(repr, layer + (types or [])))}; * is a wildcard, as in '*up*'")
-    notes = subject.notes + [f"no layer has the type {' or '.join(types or ())}"] * bool(types and not shown)
-    _report(as_json, {"layers": shown}, reports.dump(str(model), subject, layers, shown), notes)
+    notes = inspected.notes + [f"no layer has the type {' or '.join(types or ())}"] * bool(types and not shown)
+    _report(as_json, {"layers": shown}, reports.dump(str(model), inspected, layers, shown), notes)
 
 
 @app.command(epilog=_example("check model.onnx"))
@@ -125,13 +125,13 @@ def compare(
     mean: Mean = None,
     size: Size = None,
     swap_rb: SwapRB = False,
-    target: On = Target.cpu,
+    target: Target = "cpu",
     everything: Everything = False,
     as_json: Json = False,
 ) -> None:
     """Run another engine too, and name the first layer that differs."""
     shapes, preprocessing = options.shapes(shape), Preprocessing.parse(scale, mean, size, swap_rb)
-    given = _given(Subject(model, shapes), inputs, preprocessing) if inputs else {}
+    given = _given(InspectedModel(model, shapes), inputs, preprocessing) if inputs else {}
     if plot:
         import_cv2("--plot")
         refuse_overwrite(plot, [model, *[Path(text.partition("=")[2] or text) for text in inputs or ()]])
@@ -169,17 +169,17 @@ def profile(
     inputs: InputFiles = None,
     runs: Annotated[int, typer.Option(min=1, metavar="N", help="How many passes to time.")] = 10,
     threads: Threads = None,
-    target: On = Target.cpu,
+    target: Target = "cpu",
     everything: Everything = False,
     as_json: Json = False,
 ) -> None:
     """Time each layer, and show its algorithm and what was fused into it."""
     cvdnn_onnx.setNumThreads(threads or cvdnn_onnx.getNumThreads())
-    subject = Subject(model, options.shapes(shape))
-    given = _given(subject, inputs, Preprocessing())
+    inspected = InspectedModel(model, options.shapes(shape), target)
+    given = _given(inspected, inputs, Preprocessing())
     with progress("profiling"):
-        report = profiling.profile(subject, subject.feeds(given), target, runs)
-    _report(as_json, report, reports.profile(report, everything), subject.notes)
+        report = profiling.profile(inspected, inspected.feeds(given), runs)
+    _report(as_json, report, reports.profile(report, everything), inspected.notes)
 
 
 @app.command(epilog=_example("run model.onnx photo.jpg -o result.png --scale 1/255 --swap-rb"))
@@ -200,16 +200,16 @@ def run(
     size: Size = None,
     swap_rb: SwapRB = False,
     threads: Threads = None,
-    target: On = Target.cpu,
+    target: Target = "cpu",
     as_json: Json = False,
 ) -> None:
     """Run a model on tensors or images."""
     cvdnn_onnx.setNumThreads(threads or cvdnn_onnx.getNumThreads())
-    subject = Subject(model, options.shapes(shape))
-    subject.require_runnable(at_these_shapes=False)
-    tell("warning", *subject.warnings)
+    inspected = InspectedModel(model, options.shapes(shape), target)
+    inspected.require_runnable(at_these_shapes=False)
+    tell("warning", *inspected.warnings)
     preprocessing = Preprocessing.parse(scale, mean, size, swap_rb)
-    records = running.run_files(subject, make_net(subject.graph, target), inputs, output, suffix, preprocessing)
+    records = running.run_files(inspected, inputs, output, suffix, preprocessing)
     failures = [record["error"] for record in records if "error" in record]
     _report(as_json, {"results": records}, [running.summary(record) for record in records if "output" in record])
     if failures:
@@ -224,24 +224,23 @@ def warmup(
     ] = None,
     shape: ShapeTexts = None,
     inputs: InputFiles = None,
-    target: On = Target.cpu,
+    target: Target = "cpu",
     as_json: Json = False,
 ) -> None:
     """Compile a model's kernels into the disk cache, so that its first run is fast."""
     notes: list[str] = []
     if model:
-        subject = Subject(model, options.shapes(shape))
-        work, notes = [(subject.graph, subject.feeds(_given(subject, inputs, Preprocessing())))], subject.notes
+        inspected = InspectedModel(model, options.shapes(shape), target)
+        work, notes = [(inspected.net(), inspected.feeds(_given(inspected, inputs, Preprocessing())))], inspected.notes
     elif shape or inputs:
         raise error("--shape and --input need a MODEL")
     else:
-        work = list(warming.typical_graphs())
+        work = list(warming.typical_nets(target))
     compiled: list[str] = []
     with observing(compiled.append), progress("warming up", None if model else len(work)) as advance:
-        for graph, feeds in work:
-            net = make_net(graph, target)
+        for net, feeds in work:
             net.forward(feeds)  # asking for one output or for all may fuse differently
-            net.forward(feeds, list(graph.outputs))
+            net.forward(feeds, net.getUnconnectedOutLayersNames())
             advance()
     done = f"compiled {reports.count(len(compiled), 'kernel')}" if compiled else "every kernel was already compiled"
     _report(as_json, {"compiled": compiled}, [(f"The cache is warm: {done}", "good")], notes)
@@ -252,14 +251,16 @@ def demo(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="OUT", help="The picture to write.")] = Path(
         "cvdnn-demo.png"
     ),
-    target: On = Target.cpu,
+    target: Target = "cpu",
 ) -> None:
     """Run and dump a model that trips importers, then upscale a picture."""
-    subject = Subject(showcase.KERAS_CASE)
+    inspected = InspectedModel(showcase.KERAS_CASE, target=target)
     with progress("running the Keras case"):
-        y = make_net(subject.graph, target).forward(feeds := subject.feeds())
+        y = inspected.net().forward(feeds := inspected.feeds())
     say([("1. An old Keras export asks for 83x83, where OpenCV once computed 82x82.", "bold"), ""])
-    say(line for entry in describe(subject) if entry["type"] == "Deconvolution" for line in reports.layer_lines(entry))
+    say(
+        line for entry in describe(inspected) if entry["type"] == "Deconvolution" for line in reports.layer_lines(entry)
+    )
     say(["", (f"The model turns {feeds['x'].shape} into {y.shape}.", "good"), ""])
     try:
         import_cv2("the second half, which upscales a picture,")
@@ -268,7 +269,7 @@ def demo(
     kilobytes = showcase.UPSCALER.stat().st_size // 1000
     say([(f"2. A model of {kilobytes} KB that ends in a deconvolution upscales a picture.", "bold")])
     with progress("upscaling"):
-        scores, picture = showcase.upscale(make_net(Subject(showcase.UPSCALER).graph, target))
+        scores, picture = showcase.upscale(InspectedModel(showcase.UPSCALER, target=target).net())
     write_image(output, picture)
     verdict = f"PSNR {scores['deconvolution']:.2f} dB, against {scores['bicubic']:.2f} dB for bicubic. Wrote {output}"
     return say(["", (verdict, "good")])

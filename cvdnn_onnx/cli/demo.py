@@ -1,7 +1,5 @@
 """The demo's second half. scripts/demo_assets.py makes the files in assets/."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 import numpy as np

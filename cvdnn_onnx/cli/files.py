@@ -14,7 +14,7 @@ from cvdnn_layers.base import Array, error
 from cvdnn_onnx.cli import images
 from cvdnn_onnx.cli.images import Preprocessing
 from cvdnn_onnx.tools.editing import read_tensor, write_whole
-from cvdnn_onnx.tools.subject import Subject, spell
+from cvdnn_onnx.tools.inspected import InspectedModel, spell
 
 TENSORS = (".npy", ".npz", ".pb")
 WRITABLE = (".npy", ".npz", *images.SUFFIXES)
@@ -25,34 +25,36 @@ class InputFile(NamedTuple):
     name: str = ""  # the input that it is for, if the user said
 
     @classmethod
-    def parse(cls, text: str, subject: Subject) -> InputFile:
+    def parse(cls, text: str, inspected: InspectedModel) -> InputFile:
         name, equals, rest = text.partition("=")
         if not equals or Path(text).expanduser().exists():
             return cls(Path(text).expanduser())
-        return cls(Path(rest).expanduser(), subject.input_name(name))
+        return cls(Path(rest).expanduser(), inspected.input_name(name))
 
     @property
     def is_image(self) -> bool:
         return self.path.suffix.lower() not in TENSORS
 
 
-def read_feeds(files: Sequence[InputFile], subject: Subject, preprocessing: Preprocessing) -> dict[str, Array]:
+def read_feeds(files: Sequence[InputFile], inspected: InspectedModel, preprocessing: Preprocessing) -> dict[str, Array]:
     """A file is for the input that the user names, else for the one that the file names, else for the next."""
     feeds: dict[str, Array] = {}
     for file in sorted(files, key=lambda file: not file.name):
-        unfed = [file.name] if file.name else [name for name in subject.graph.inputs if name not in feeds]
+        unfed = [file.name] if file.name else [name for name in inspected.graph.inputs if name not in feeds]
         try:
             if not unfed or unfed[0] in feeds:
                 raise error("every input that it could be for already has a file")
-            feeds |= _read(file, unfed, subject, preprocessing)
+            feeds |= _read(file, unfed, inspected, preprocessing)
         except (error, OSError, ValueError, EOFError, zipfile.BadZipFile) as fault:
             raise error(f"cannot use {str(file.path)!r}: {getattr(fault, 'strerror', None) or fault}") from None
     return feeds
 
 
-def _read(file: InputFile, unfed: Sequence[str], subject: Subject, preprocessing: Preprocessing) -> dict[str, Array]:
+def _read(
+    file: InputFile, unfed: Sequence[str], inspected: InspectedModel, preprocessing: Preprocessing
+) -> dict[str, Array]:
     if file.is_image:
-        return {unfed[0]: preprocessing.blob(file.path, subject, unfed[0])}
+        return {unfed[0]: preprocessing.blob(file.path, inspected, unfed[0])}
     data = file.path.read_bytes()
     if file.path.suffix.lower() == ".pb":
         arrays = dict([read_tensor(data)])
@@ -70,8 +72,8 @@ def _read(file: InputFile, unfed: Sequence[str], subject: Subject, preprocessing
     for name, x in feeds.items():
         if not isinstance(x, Array) or x.dtype.kind in "OSUmM":
             raise error(f"what it holds for the input {name!r} is not an array of numbers")
-        if subject.given.get(name, x.shape) != x.shape:
-            raise error(f"its shape is {spell(x.shape)}, but --shape says {spell(subject.given[name])}")
+        if inspected.given.get(name, x.shape) != x.shape:
+            raise error(f"its shape is {spell(x.shape)}, but --shape says {spell(inspected.given[name])}")
     return feeds
 
 

@@ -14,7 +14,7 @@ from cvdnn_onnx.graph import check_size
 from cvdnn_onnx.net.blobs import COLOURS, find_channel_axis
 from cvdnn_onnx.opencv import import_cv2
 from cvdnn_onnx.tools.editing import write_whole
-from cvdnn_onnx.tools.subject import Subject, spell
+from cvdnn_onnx.tools.inspected import InspectedModel, spell
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".pnm", ".jp2", ".gif", ".avif")
 
@@ -24,8 +24,8 @@ def channel_axis(shape: Shape, nhwc: bool) -> int:
     return -1 if len(shape) > 2 and shape[-1] in COLOURS and (nhwc or shape[-3] not in COLOURS) else -3
 
 
-def takes_nhwc(subject: Subject, name: str) -> bool:
-    return find_channel_axis(subject.graph, name) == -1
+def takes_nhwc(inspected: InspectedModel, name: str) -> bool:
+    return find_channel_axis(inspected.graph, name) == -1
 
 
 def read_image(path: Path, channels: int = 3) -> Array:
@@ -75,19 +75,19 @@ class Preprocessing:
             raise error(f"--size is {size!r}, but must be a width and a height, as in --size 640x480")
         return cls(factor, means, sizes and (sizes[0], sizes[-1]), swap_rb)
 
-    def blob(self, path: Path, subject: Subject, name: str) -> Array:
+    def blob(self, path: Path, inspected: InspectedModel, name: str) -> Array:
         """The image, laid out as that input wants it."""
-        dtype = subject.graph.inputs[name].dtype
-        shape = subject.inputs[name].shape if name in subject.inputs else (1, 3, 0, 0)
-        channel = channel_axis(shape, takes_nhwc(subject, name))
+        dtype = inspected.graph.inputs[name].dtype
+        shape = inspected.inputs[name].shape if name in inspected.inputs else (1, 3, 0, 0)
+        channel = channel_axis(shape, takes_nhwc(inspected, name))
         height, width = (-3, -2) if channel == -1 else (-2, -1)
         if len(shape) not in (3, 4) or shape[channel] not in COLOURS:
             raise error(f"the input {name!r} is {spell(shape)}, but an image has two axes and 1, 3 or 4 channels")
         if len(self.mean) not in (1, shape[channel]):
             raise error(f"--mean has {len(self.mean)} values, but the input {name!r} has {shape[channel]} channels")
-        image, free = read_image(path, shape[channel]), subject.open_axes(name)
+        image, free = read_image(path, shape[channel]), inspected.open_axes(name)
         own = image.shape[1::-1]
-        bound = [name in subject.given or free is not None and len(shape) + at not in free for at in (width, height)]
+        bound = [name in inspected.given or free is not None and len(shape) + at not in free for at in (width, height)]
         size = self.size or tuple(shape[at] if b else n for at, b, n in zip((width, height), bound, own))
         check_size(TensorSpec((shape[channel], *size), np.dtype(np.float32)))
         mean = self.mean * 4 if len(self.mean) == 1 else self.mean

@@ -1,7 +1,5 @@
 """The arguments that commands share, and the numbers in them as people type them."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Sequence
@@ -13,11 +11,7 @@ from typing import Annotated
 import typer
 
 from cvdnn_layers.base import Shape, error
-
-
-class Target(StrEnum):
-    cpu = "cpu"
-    cuda = "cuda"
+from cvdnn_onnx.net.devices import TARGET_NAMES
 
 
 class Peer(StrEnum):
@@ -41,7 +35,7 @@ ShapeTexts = Annotated[
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
-On = Annotated[Target, typer.Option("--target", case_sensitive=False, help="Where our layers run.")]
+Target = Annotated[str, typer.Option(metavar="|".join(TARGET_NAMES), parser=str.lower, help="Where our layers run.")]
 Threads = Annotated[int | None, typer.Option(min=1, metavar="N", help="CPU threads. The default is every core.")]
 InputFiles = Annotated[
     list[str] | None,

@@ -1,39 +1,39 @@
 """Each report as lines of text, the summary first."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from cvdnn_onnx.cli.terminal import Line, table
 from cvdnn_onnx.tools.checking import Check
 from cvdnn_onnx.tools.comparing import Comparison
+from cvdnn_onnx.tools.describing import LayerRecord
 from cvdnn_onnx.tools.dialects import BEYOND_OPENCV4
 from cvdnn_onnx.tools.fixing import Fix
+from cvdnn_onnx.tools.inspected import InspectedModel, spell
 from cvdnn_onnx.tools.profiling import Profile
-from cvdnn_onnx.tools.subject import Subject, spell
 
-MOST_ROWS = 40  # of a table, unless all are asked for
-MOST_VALUES = 16  # of a parameter that is an array
+MAX_ROWS = 40  # of a table, unless all are asked for
+MAX_VALUES = 16  # of a parameter that is an array
 
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
-def dump(name: str, subject: Subject, layers: Sequence[dict[str, Any]], shown: Sequence[Any]) -> Iterator[Line]:
-    graph, types = subject.graph, Counter(layer["type"] for layer in layers)
+def dump(
+    name: str, inspected: InspectedModel, layers: Sequence[LayerRecord], shown: Sequence[LayerRecord]
+) -> Iterator[Line]:
+    graph, types = inspected.graph, Counter(layer["type"] for layer in layers)
     weights = sum(array.size for array in graph.constants.values())
     yield f"{name}: {count(len(layers), 'layer')}, {count(weights, 'stored value')}", "bold"
     yield "  types   " + ", ".join(f"{number} {kind}" for kind, number in types.most_common())
     for tensor, declared in graph.inputs.items():
-        shape = subject.inputs[tensor].shape if tensor in subject.inputs else None
+        shape = inspected.inputs[tensor].shape if tensor in inspected.inputs else None
         yield f"  input   {_tensor(tensor, shape)} {declared.dtype}"
     for tensor in graph.outputs:
-        yield f"  output  {_tensor(tensor, subject.specs[tensor].shape if tensor in subject.specs else None)}"
+        yield f"  output  {_tensor(tensor, inspected.specs[tensor].shape if tensor in inspected.specs else None)}"
     if broken := sum("problem" in layer for layer in layers):
         yield f"  {count(broken, 'layer')} cannot run, marked with !!", "error"
     for layer in shown:
@@ -41,7 +41,7 @@ def dump(name: str, subject: Subject, layers: Sequence[dict[str, Any]], shown: S
         yield from layer_lines(layer)
 
 
-def layer_lines(layer: Mapping[str, Any]) -> Iterator[Line]:
+def layer_lines(layer: LayerRecord) -> Iterator[Line]:
     yield f"{layer['name']} ({layer['type']})", "bold"
     if "problem" in layer:
         yield f"  !! {layer['problem']}", "error"
@@ -64,10 +64,10 @@ def _tensor(name: str, shape: Sequence[int] | None) -> str:
     return name if shape is None else f"{name} [{spell(shape)}]"
 
 
-def _value(value: Any) -> str:
+def _value(value: object) -> str:
     """As OpenCV prints a DictValue."""
     if isinstance(value, np.ndarray):
-        return _value(value.ravel().tolist()) if value.size <= MOST_VALUES else f"{value.dtype} [{spell(value.shape)}]"
+        return _value(value.ravel().tolist()) if value.size <= MAX_VALUES else f"{value.dtype} [{spell(value.shape)}]"
     if isinstance(value, list | tuple):
         return ", ".join(map(_value, value))
     if isinstance(value, bytes):
@@ -114,9 +114,9 @@ def compare(report: Comparison, everything: bool) -> Iterator[Line]:
         yield ""
         yield from layer_lines(first.layer)
     start = 0
-    if len(layers) > MOST_ROWS and not everything:
+    if len(layers) > MAX_ROWS and not everything:
         centre = layers.index(first.outcome) if first else len(layers)
-        start = min(max(centre - MOST_ROWS // 2, 0), len(layers) - MOST_ROWS)
+        start = min(max(centre - MAX_ROWS // 2, 0), len(layers) - MAX_ROWS)
     rows = [
         (
             layer.name,
@@ -126,7 +126,7 @@ def compare(report: Comparison, everything: bool) -> Iterator[Line]:
             "-" if layer.error is None else f"{layer.error:.1e}",
             "<- first" if first and layer is first.outcome else "differs" * layer.differs,
         )
-        for layer in layers[start : None if everything else start + MOST_ROWS]
+        for layer in layers[start : None if everything else start + MAX_ROWS]
     ]
     if rows:
         yield ""
@@ -156,7 +156,7 @@ def profile(report: Profile, everything: bool) -> Iterator[Line]:
     for layer in report.layers:
         shares[layer.type] += layer.share
     yield "  " + ", ".join(f"{kind} {shares[kind]:.0%}" for kind in sorted(shares, key=lambda k: -shares[k])[:8])
-    slowest = sorted(report.layers, key=lambda layer: -layer.milliseconds)[: None if everything else MOST_ROWS]
+    slowest = sorted(report.layers, key=lambda layer: -layer.milliseconds)[: None if everything else MAX_ROWS]
     rows = [
         (
             layer.name,
@@ -175,9 +175,7 @@ def profile(report: Profile, everything: bool) -> Iterator[Line]:
 
 
 def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:MOST_ROWS]) + f" and {len(names) - MOST_ROWS:,} more (see --json)" * (
-        len(names) > MOST_ROWS
-    )
+    return ", ".join(names[:MAX_ROWS]) + f" and {len(names) - MAX_ROWS:,} more (see --json)" * (len(names) > MAX_ROWS)
 
 
 def _rest(hidden: int) -> list[Line]:

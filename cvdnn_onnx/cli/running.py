@@ -6,31 +6,29 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
-from cvdnn_layers.base import error
+from cvdnn_layers.base import Params, error
 from cvdnn_onnx.cli import images
 from cvdnn_onnx.cli.files import TENSORS, WRITABLE, InputFile, read_feeds, write_tensors
 from cvdnn_onnx.cli.images import Preprocessing
 from cvdnn_onnx.cli.terminal import progress, tell
-from cvdnn_onnx.net import Net
 from cvdnn_onnx.tools.editing import refuse_overwrite
-from cvdnn_onnx.tools.subject import Subject, spell
+from cvdnn_onnx.tools.inspected import InspectedModel, spell
 
 
 def run_files(
-    subject: Subject, net: Net, texts: Sequence[str], place: str, suffix: str | None, preprocessing: Preprocessing
-) -> list[dict[str, Any]]:
+    inspected: InspectedModel, texts: Sequence[str], place: str, suffix: str | None, preprocessing: Preprocessing
+) -> list[Params]:
     """One record per forward pass. A pass that fails has an "error", and the others still run."""
-    files, output = [InputFile.parse(text, subject) for text in texts], Path(place).expanduser()
-    passes = _passes(files, len(subject.graph.inputs))
+    files, output = [InputFile.parse(text, inspected) for text in texts], Path(place).expanduser()
+    passes = _passes(files, len(inspected.graph.inputs))
     suffix = suffix and f".{suffix.lower().lstrip('.')}"
     many = len(passes) > 1 or any(file.path.is_dir() for file in files)
     to_folder = many or place.endswith(("/", os.sep)) or output.is_dir() or suffix not in (None, output.suffix.lower())
     if to_folder:
         if output.suffix.lower() in WRITABLE and not output.is_dir() or output.is_file():
             raise error(f"with several inputs, or with --format, -o must name a folder, not {str(output)!r}")
-        suffix = suffix or (".npz" if len(subject.graph.outputs) > 1 else ".npy")
+        suffix = suffix or (".npz" if len(inspected.graph.outputs) > 1 else ".npy")
         targets = [output / name for name in _names([inputs[0].path for inputs in passes], suffix)]
     else:
         suffix, targets = output.suffix.lower(), [output]
@@ -41,25 +39,26 @@ def run_files(
         refuse_overwrite(target, read & {target.resolve()})
     if to_folder:
         output.mkdir(parents=True, exist_ok=True)
-    names = list(subject.graph.outputs[: None if suffix == ".npz" else 1])
-    if len(names) < len(subject.graph.outputs):
+    names = list(inspected.graph.outputs[: None if suffix == ".npz" else 1])
+    if len(names) < len(inspected.graph.outputs):
         tell("note", f"only the first output, {names[0]!r}, is written: a .npz file would get all")
     if preprocessing != Preprocessing() and not any(file.is_image for inputs in passes for file in inputs):
         tell("note", "--scale, --mean, --size and --swap-rb act on input images only, and there is none")
 
+    net = inspected.net()
     records, needed = [], net._engine.program(tuple(names)).graph.inputs
     with progress("running", len(passes) if to_folder else None) as advance:
         for inputs, target in zip(passes, targets):
-            record: dict[str, Any] = {"inputs": [str(file.path) for file in inputs]}
+            record: Params = {"inputs": [str(file.path) for file in inputs]}
             try:
-                feeds = read_feeds(inputs, subject, preprocessing)
-                if unfed := [name for name in subject.graph.inputs if name not in feeds and name in needed]:
+                feeds = read_feeds(inputs, inspected, preprocessing)
+                if unfed := [name for name in inspected.graph.inputs if name not in feeds and name in needed]:
                     raise error(f"the input {unfed[0]!r} has no file: add one, as in {unfed[0]}=FILE")
                 results = dict(zip(names, net.forward(feeds, names)))
                 if suffix in images.SUFFIXES:
                     name, x = next(iter(feeds.items()))
                     fed = x.shape if inputs[0].is_image and x.ndim > 2 else None
-                    picture = preprocessing.image(results[names[0]], fed, images.takes_nhwc(subject, name))
+                    picture = preprocessing.image(results[names[0]], fed, images.takes_nhwc(inspected, name))
                     images.write_image(target, picture)
                 else:
                     write_tensors(target, results)
@@ -104,6 +103,6 @@ def _names(paths: Sequence[Path], suffix: str) -> Iterator[str]:
         yield stem + (f"-{count}" if (count := seen[stem.lower()]) > 1 else "") + suffix
 
 
-def summary(record: dict[str, Any]) -> str:
+def summary(record: Params) -> str:
     before, after = (", ".join(map(spell, record[key].values())) for key in ("input_shapes", "shapes"))
     return f"{', '.join(record['inputs'])} ({before}) -> {record['output']} ({after})"

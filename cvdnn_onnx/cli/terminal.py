@@ -1,7 +1,5 @@
 """Writing to the terminal: results to stdout, the rest to stderr, and a model's text only ever as text."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import math
@@ -47,11 +45,11 @@ def _write(stream: TextIO | None, lines: Iterable[Line]) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
-def say_json(report: Any) -> None:
+def say_json(report: object) -> None:
     say(json.dumps({"version": JSON_VERSION} | _plain(report), indent=2, allow_nan=False).split("\n"))
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> Any:
     """What strict JSON can hold: NaN and the infinities become strings."""
     if dataclasses.is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.repr}

@@ -1,13 +1,13 @@
 """Typical layers, for filling the kernel cache when the model is not known yet."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import numpy as np
 
 from cvdnn_layers.base import FLOAT32, Array, create
 from cvdnn_onnx.graph import Declared, Graph, Node
+from cvdnn_onnx.net import Net
+from cvdnn_onnx.net.devices import target_id
 
 # The type, the parameters, and the shapes of the input and the weights.
 TYPICAL = [
@@ -22,12 +22,13 @@ TYPICAL = [
 ]
 
 
-def typical_graphs() -> Iterator[tuple[Graph, dict[str, Array]]]:
+def typical_nets(target: str) -> Iterator[tuple[Net, dict[str, Array]]]:
     """Each layer with a bias, alone and before a Relu, and an input for it."""
     for kind, params, x, weights in TYPICAL:
-        layer = create(kind, params)
-        _, channels = layer.channels(weights)  # type: ignore[attr-defined]
+        layer, channels = create(kind, params), weights[kind == "Deconvolution"]
         constants = {"w": np.ones(weights, FLOAT32), "b": np.ones(channels, FLOAT32)}
         nodes = Node.of(kind, layer, ["x", "w", "b"], ["y"]), Node.of("Relu", create("Relu", {}), ["y"], ["z"])
         for output in "yz":
-            yield Graph(nodes, {"x": Declared(FLOAT32, x)}, (output,), constants), {"x": np.ones(x, FLOAT32)}
+            net = Net(Graph(nodes, {"x": Declared(FLOAT32, x)}, (output,), constants))
+            net.setPreferableTarget(target_id(target))
+            yield net, {"x": np.ones(x, FLOAT32)}

@@ -127,7 +127,7 @@ class Model(NamedTuple):
         return path
 
 
-def load_model(source: Source) -> Model:
+def load_model(source: Source | None) -> Model:
     """From a path, a buffer, an open binary file or a ModelProto. A file's extension means nothing."""
     if isinstance(source, onnx.ModelProto):
         if not source.HasField("graph"):

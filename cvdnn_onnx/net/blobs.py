@@ -1,9 +1,7 @@
 """What a caller passes, turned into what a kernel may read, or refused with the likely cause."""
 
-from __future__ import annotations
-
 import reprlib
-from typing import Any
+import sys
 
 import numpy as np
 
@@ -15,10 +13,11 @@ from cvdnn_onnx.graph import Graph
 COLOURS = (1, 3, 4)  # the channel counts of images
 
 
-def convert(what: str, value: Any, dtype: np.dtype | None = None) -> Array:
+def convert(what: str, value: object, dtype: np.dtype | None = None) -> Array:
     """`value` as a C-contiguous, aligned array of `dtype`. It is copied only if it is not one already."""
     try:
-        array = np.asarray(value.get() if type(value).__name__ == "UMat" else value)
+        umat = getattr(sys.modules.get("cv2"), "UMat", None)
+        array = np.asarray(umat.get(value) if umat and isinstance(value, umat) else value)
     except (ValueError, TypeError, RuntimeError) as fault:
         raise error(f"{what} is a {type(value).__name__} that is not an array of numbers: {fault}") from fault
     dtype = array.dtype.newbyteorder("=") if dtype is None else dtype
@@ -32,7 +31,7 @@ def convert(what: str, value: Any, dtype: np.dtype | None = None) -> Array:
     return result
 
 
-class Port:
+class Input:
     """One input of a model. Its declared rank and channel count bind; the other sizes are hints."""
 
     def __init__(self, graph: Graph, name: str) -> None:
@@ -44,7 +43,7 @@ class Port:
         self.channels = channels if isinstance(channels, int) else None
         self._accepted: Shape | None = None
 
-    def take(self, blob: Any) -> Array:
+    def take(self, blob: object) -> Array:
         if type(blob) is np.ndarray and blob.shape == self._accepted and blob.dtype == self.dtype:
             flags = blob.flags
             if flags.c_contiguous and flags.aligned:
@@ -80,7 +79,7 @@ class Port:
                 return ". It looks like NCHW, but the model takes NHWC: pass blob.transpose(0, 2, 3, 1)"
         return ""
 
-    def normalize(self, blob: Any, scalefactor: Any, mean: Any) -> Any:
+    def normalize(self, blob: Array, scalefactor: object, mean: object) -> Array:
         """`(blob - mean) * scalefactor`. As in OpenCV, `mean` is filled up to four channels with zeros."""
         scale = convert("scalefactor", 1 if scalefactor is None else scalefactor, np.dtype(float))
         means = convert("mean", 0 if mean is None else mean, np.dtype(float)).ravel().tolist()

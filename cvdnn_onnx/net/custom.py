@@ -1,7 +1,5 @@
 """Layers that users write to OpenCV's protocol: `__init__(params, blobs)`, `getMemoryShapes` and `forward`."""
 
-from __future__ import annotations
-
 import copy
 import operator
 import threading
@@ -15,10 +13,11 @@ from cvdnn_onnx.importer.registry import OnnxNode, find
 from cvdnn_onnx.net.blobs import convert
 from cvdnn_onnx.net.names import CUSTOM, ONNX_OPS
 
-_CLASSES: dict[str, list[Any]] = {}  # as in OpenCV, a later class hides an earlier one until it is unregistered
+UserClass = Callable[[Params, list[Array]], Any]
+_CLASSES: dict[str, list[UserClass]] = {}  # as in OpenCV, a later class hides an earlier one until unregistered
 
 
-def registerLayer(type: str, cls: Any) -> None:
+def registerLayer(type: str, cls: UserClass) -> None:
     """Have `cls` run the nodes of this type, in the Nets that are read from now on."""
     if not isinstance(type, str) or not callable(cls):
         raise error(f"registerLayer was given {type!r} and {cls!r}, but takes a type's name and a class")
@@ -29,8 +28,8 @@ def unregisterLayer(type: str) -> None:
     del _CLASSES.get(type, [])[-1:]
 
 
-def registered(layer_type: str) -> Any:
-    return (_CLASSES.get(layer_type) or [None])[-1]
+def registered(layer_type: str) -> UserClass | None:
+    return stack[-1] if (stack := _CLASSES.get(layer_type)) else None
 
 
 def builders() -> dict[str, Callable[[OnnxNode], Layer]]:
@@ -38,7 +37,7 @@ def builders() -> dict[str, Callable[[OnnxNode], Layer]]:
     return {ONNX_OPS.get(name, name): partial(_build, name, stack[-1]) for name, stack in _CLASSES.items() if stack}
 
 
-def _build(layer_type: str, cls: Any, node: OnnxNode) -> Layer:
+def _build(layer_type: str, cls: UserClass, node: OnnxNode) -> Layer:
     converter = find(node.type) if layer_type in ONNX_OPS else None
     params = converter(node) if converter else {name: node.take(name) for name in list(node.attributes)}
     node.type = CUSTOM + layer_type
@@ -52,13 +51,13 @@ class CustomLayer(Layer):
     recordable = False
 
     def __init__(
-        self, user_class: Any, layer_type: str, params: Params, inputs: Sequence[str], constants: Mapping[str, Array]
+        self, cls: UserClass, layer_type: str, params: Params, inputs: Sequence[str], constants: Mapping[str, Array]
     ) -> None:
-        self.user_class, self.type, self.params = user_class, layer_type, dict(params)  # type: ignore[misc]
+        self.user_class, self.type, self.params = cls, layer_type, dict(params)  # type: ignore[misc]
         self._fed = [i for i, name in enumerate(inputs) if name and name not in constants]
         self._turn = threading.RLock()
         with self._user_code():
-            self._user = user_class(copy.deepcopy(params), [constants[n].copy() for n in inputs if n in constants])
+            self._user = cls(copy.deepcopy(params), [constants[n].copy() for n in inputs if n in constants])
 
     @contextmanager
     def _user_code(self) -> Iterator[None]:
@@ -70,7 +69,7 @@ class CustomLayer(Layer):
         except Exception as fault:
             raise error(f"the registered class raised {type(fault).__name__}: {fault}") from fault
 
-    def infer(self, *inputs: Any) -> list[TensorSpec]:
+    def infer(self, *inputs: TensorSpec | Array) -> list[TensorSpec]:
         fed = [inputs[i] for i in self._fed]
         shapes = [list(x.shape) for x in fed]
         with self._user_code():
@@ -78,7 +77,7 @@ class CustomLayer(Layer):
             shapes = self._user.getMemoryShapes(shapes) if hasattr(self._user, "getMemoryShapes") else shapes[:1]
             return [TensorSpec(tuple(map(operator.index, s)), fed[0].dtype if fed else FLOAT32) for s in shapes]
 
-    def reference(self, *inputs: Any) -> list[Array]:
+    def reference(self, *inputs: Array) -> list[Array]:
         with self._user_code():
             # Plans are remembered, but users' layers note in getMemoryShapes what their next forward needs.
             specs = self.infer(*inputs)

@@ -1,9 +1,5 @@
 """OpenCV's backends and targets, and what each means here."""
 
-from __future__ import annotations
-
-from typing import Any
-
 import numpy as np
 
 from cvdnn_layers.base import Array, error
@@ -11,6 +7,7 @@ from cvdnn_layers.base import Array, error
 # Each position is the constant's value.
 BACKENDS = "DEFAULT HALIDE INFERENCE_ENGINE OPENCV VKCOM CUDA WEBNN TIMVX CANN".split()
 TARGETS = "CPU OPENCL OPENCL_FP16 MYRIAD VULKAN FPGA CUDA CUDA_FP16 HDDL NPU CPU_FP16".split()
+TARGET_NAMES = {"cpu": "CPU", "cuda": "CUDA"}  # as `--target` and the tools take them
 CONSTANTS = {
     f"{prefix}_{name}": value
     for prefix, names in [("DNN_BACKEND", BACKENDS), ("DNN_TARGET", TARGETS), ("ENGINE", ["AUTO", "OPENCV", "ORT"])]
@@ -18,10 +15,16 @@ CONSTANTS = {
 }
 
 
-def named(kind: str, names: list[str], value: Any) -> str:
+def named(kind: str, names: list[str], value: int) -> str:
     if value not in range(len(names)):
         raise error(f"the {kind.lower()} is {value!r}, but must be one of the DNN_{kind}_* constants")
     return names[int(value)]
+
+
+def target_id(name: str) -> int:
+    if name not in TARGET_NAMES:
+        raise error(f"the target is {name!r}, but must be {' or '.join(TARGET_NAMES)}")
+    return TARGETS.index(TARGET_NAMES[name])
 
 
 def complaint(backend: str, target: str, final: bool) -> str | None:

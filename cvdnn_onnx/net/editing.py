@@ -1,11 +1,8 @@
 """Changing a layer's weights."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count
-from typing import Any
 
 from cvdnn_layers.base import error
 from cvdnn_onnx.graph import Graph, Node
@@ -13,7 +10,7 @@ from cvdnn_onnx.net.blobs import convert
 from cvdnn_onnx.net.custom import CustomLayer
 
 
-def with_blobs(graph: Graph, node: Node, blobs: Sequence[Any]) -> Graph:
+def with_blobs(graph: Graph, node: Node, blobs: Sequence[object]) -> Graph:
     """A graph in which this node, and no other, has copies of these blobs."""
     stored = [i for i, name in enumerate(node.inputs) if name in graph.constants]
     if not isinstance(blobs, list | tuple) or len(blobs) != len(stored):

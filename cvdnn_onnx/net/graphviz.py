@@ -1,7 +1,5 @@
 """A graph in Graphviz's language."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 import numpy as np

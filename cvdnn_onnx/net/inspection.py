@@ -16,15 +16,18 @@ import numpy as np
 from cvdnn_layers.base import Array, Params, Shape, TensorSpec, error
 from cvdnn_onnx.engine import Engine, timings
 from cvdnn_onnx.graph import Graph, Node
-from cvdnn_onnx.net.blobs import Port, convert
+from cvdnn_onnx.net.blobs import Input, convert
 from cvdnn_onnx.net.editing import with_blobs
 from cvdnn_onnx.net.graphviz import to_dot
-from cvdnn_onnx.net.names import Names, leader, listing, opencv_type
+from cvdnn_onnx.net.names import LayerNames, leader, listing, opencv_type
 from cvdnn_onnx.runtime.plan import Trace
 from cvdnn_onnx.runtime.shapes import infer_specs
 
+SHAPE_KEYWORDS = "netInputShape", "netInputShapes"
+PerLayer = tuple[tuple[Array, ...], ...]
 
-class Layer:
+
+class NetLayer:
     """One layer of a Net. What it gives are copies: to change the weights, assign `blobs`."""
 
     __slots__ = ("_id", "_net")
@@ -52,7 +55,7 @@ class Layer:
         return tuple(blob.copy() for blob in self._net._blobs(self._id))
 
     @blobs.setter
-    def blobs(self, blobs: Sequence[Any]) -> None:
+    def blobs(self, blobs: Sequence[object]) -> None:
         net = self._net
         with net._editing:
             net._engine = Engine(with_blobs(net._graph, net._node(self._id), blobs), net._engine.settings)
@@ -60,9 +63,9 @@ class Layer:
 
 class Inspection:
     _engine: Engine
-    _ports: dict[str, Port]
+    _inputs: dict[str, Input]
     _editing: threading.RLock
-    _named: tuple[Graph, Names] | None = None
+    _named: tuple[Graph, LayerNames] | None = None
 
     @property
     def _trace(self) -> Trace:
@@ -74,10 +77,10 @@ class Inspection:
         return self._engine.graph
 
     @property
-    def _names(self) -> Names:
+    def _names(self) -> LayerNames:
         graph, named = self._graph, self._named
         if named is None or named[0] is not graph:
-            named = self._named = graph, Names(graph)
+            named = self._named = graph, LayerNames(graph)
         return named[1]
 
     def _node(self, layer: int | str) -> Node:
@@ -97,8 +100,8 @@ class Inspection:
         """-1 if there is no such layer."""
         return self._names.ids.get(layer, -1)
 
-    def getLayer(self, layerId: int | str = -1, *, layerName: str | None = None) -> Layer:
-        return Layer(self, self._names.id(layerName or layerId))
+    def getLayer(self, layerId: int | str = -1, *, layerName: str | None = None) -> NetLayer:
+        return NetLayer(self, self._names.id(layerName or layerId))
 
     def getLayerTypes(self) -> tuple[str, ...]:
         return tuple(sorted({opencv_type(node) for node in self._names.layers[1:]}))
@@ -116,10 +119,10 @@ class Inspection:
         return self._blobs_up_to(layerName or layer, numParam)[numParam].copy()
 
     def setParam(
-        self, layer: int | str = -1, numParam: int = 0, blob: Any = None, *, layerName: str | None = None
+        self, layer: int | str = -1, numParam: int = 0, blob: object = None, *, layerName: str | None = None
     ) -> None:
         with self._editing:
-            blobs = self._blobs_up_to(layerName or layer, numParam)
+            blobs = list[object](self._blobs_up_to(layerName or layer, numParam))
             blobs[numParam] = blob
             self.getLayer(layerName or layer).blobs = blobs
 
@@ -138,9 +141,9 @@ class Inspection:
             ticks[ids.get(leader(timing.node).name, 0)] += round(timing.seconds * frequency)
         return int(ticks.sum()), ticks[1:]
 
-    def getLayersShapes(self, *args: Any, **named: Any) -> tuple[Array, tuple[Any, ...], tuple[Any, ...]]:
+    def getLayersShapes(self, *args: object, **named: object) -> tuple[Array, PerLayer, PerLayer]:
         """`getLayersShapes(netInputShapes)`: the ids, and each layer's input shapes and output shapes."""
-        nodes, specs = self._measure(*args, **named)
+        nodes, specs = self._measure(args, named)
 
         def shapes(names: Sequence[str]) -> tuple[Array, ...]:
             return tuple(np.array(specs[n].shape, np.int32) for n in names if n and n not in self._graph.constants)
@@ -148,38 +151,37 @@ class Inspection:
         ids = np.arange(len(nodes), dtype=np.int32)
         return ids, tuple(shapes(node.inputs) for node in nodes), tuple(shapes(node.outputs) for node in nodes)
 
-    def getFLOPS(self, *args: Any, **named: Any) -> int:
+    def getFLOPS(self, *args: object, **named: object) -> int:
         """`getFLOPS([layerId,] netInputShapes)`. A multiply and an add count as two."""
-        nodes, specs = self._measure(*args, **named)
+        nodes, specs = self._measure(args, named)
         return sum(
             int(node.layer.flops([specs.get(n) for n in node.inputs], [specs[n] for n in node.outputs if n]))
             for node in nodes
             if node.layer
         )
 
-    def getMemoryConsumption(self, *args: Any, **named: Any) -> tuple[int, int]:
+    def getMemoryConsumption(self, *args: object, **named: object) -> tuple[int, int]:
         """`getMemoryConsumption([layerId,] netInputShapes)`: the bytes of the weights, and of all results unshared."""
-        nodes, specs = self._measure(*args, **named)
+        nodes, specs = self._measure(args, named)
         stored = {name for node in nodes for name in node.inputs if name in self._graph.constants}
         made = {name for node in nodes for name in node.outputs if name}
         return sum(specs[name].nbytes for name in stored), sum(specs[name].nbytes for name in made)
 
-    def _measure(
-        self, *args: Any, layerId: Any = None, netInputShape: Any = None, netInputShapes: Any = None, **types: Any
-    ) -> tuple[list[Node], dict[str, TensorSpec]]:
+    def _measure(self, args: Sequence[Any], named: Params) -> tuple[list[Node], dict[str, TensorSpec]]:
         """The layers asked about and every spec, from any of OpenCV's overloads. The model knows the input types."""
-        if unknown := types.keys() - {"netInputType", "netInputTypes"}:
+        if unknown := named.keys() - {"layerId", *SHAPE_KEYWORDS, "netInputType", "netInputTypes"}:
             raise error(f"there is no argument {min(unknown)!r}: the shapes are called netInputShapes")
-        if args and isinstance(args[0], Integral | str):
+        layerId = named.get("layerId")
+        if args and isinstance(args[0], int | np.integer | str):
             layerId, args = args[0], args[1:]
-        declared = [port.declared for port in self._ports.values()]
-        shapes = next(given for given in (*args[:1], netInputShape, netInputShapes, declared) if given is not None)
+        declared = [wanted.declared for wanted in self._inputs.values()]
+        shapes = next(s for s in (*args[:1], *map(named.get, SHAPE_KEYWORDS), declared) if s is not None)
         shapes = [shapes] if len(shapes) and isinstance(shapes[0], Integral) else shapes
-        if len(shapes) != len(self._ports):
-            raise error(f"{len(shapes)} shapes are given, but the inputs are {listing(self._ports)}")
-        inputs = {name: TensorSpec(as_shape(s), port.dtype) for (name, port), s in zip(self._ports.items(), shapes)}
+        if len(shapes) != len(self._inputs):
+            raise error(f"{len(shapes)} shapes are given, but the inputs are {listing(self._inputs)}")
+        inputs = {name: TensorSpec(as_shape(s), x.dtype) for (name, x), s in zip(self._inputs.items(), shapes)}
         for name, spec in inputs.items():
-            self._ports[name].check(spec.shape)
+            self._inputs[name].check(spec.shape)
         specs, refusals = infer_specs(self._graph, inputs)
         if refusals:
             raise error(next(iter(refusals.values())))
@@ -200,7 +202,7 @@ class Inspection:
             raise error(f"cannot write the dump: {fault}") from fault
 
 
-def as_shape(shape: Any) -> Shape:
+def as_shape(shape: object) -> Shape:
     sizes = convert("the shape", shape, np.dtype(np.int64))
     if sizes.ndim != 1 or (sizes < 0).any():
         raise error(f"the shape is {shape!r}, but must be a list of sizes")

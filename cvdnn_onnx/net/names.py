@@ -1,11 +1,8 @@
 """Layers and tensors under the ids, names and types that OpenCV 4 gives them."""
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Collection, Iterable
 from numbers import Integral
-from typing import Any
 
 from cvdnn_layers.base import error
 from cvdnn_layers.ops.convolution import Convolution
@@ -43,7 +40,7 @@ OPENCV_TYPES = {
 }
 ONNX_OPS = {"Convolution": "Conv", "Deconvolution": "ConvTranspose"}  # our other types are named as in ONNX
 CUSTOM = "custom "  # starts the type of a user's layer, lest a rewrite or a fast path take it for ours of that name
-MOST_LISTED = 12
+MAX_LISTED = 12
 
 
 def opencv_type(node: Node) -> str:
@@ -57,11 +54,11 @@ def leader(node: Node) -> Node:
 
 
 def listing(names: Collection[str]) -> str:
-    shown = ", ".join(map(repr, list(names)[:MOST_LISTED])) or "none"
-    return shown + (f" and {len(names) - MOST_LISTED} more" if len(names) > MOST_LISTED else "")
+    shown = ", ".join(map(repr, list(names)[:MAX_LISTED])) or "none"
+    return shown + (f" and {len(names) - MAX_LISTED} more" if len(names) > MAX_LISTED else "")
 
 
-class Names:
+class LayerNames:
     """`layers[id]` is a node. Id 0 stands for the inputs, and the graph's nodes follow."""
 
     def __init__(self, graph: Graph) -> None:
@@ -87,7 +84,7 @@ class Names:
                     self.ids[name] = i
             self.output_ids.append(i)
 
-    def tensor(self, name: Any) -> str:
+    def tensor(self, name: object) -> str:
         """The tensor of that name, or else that layer's first output."""
         if not isinstance(name, str) or name not in self.tensors:
             raise error(
@@ -96,7 +93,7 @@ class Names:
             )
         return self.tensors[name]
 
-    def id(self, layer: Any) -> int:
+    def id(self, layer: object) -> int:
         if isinstance(layer, Integral) and 0 <= int(layer) < len(self.layers):
             return int(layer)
         if isinstance(layer, str) and layer in self.ids:
@@ -105,7 +102,7 @@ class Names:
             f"there is no layer {layer!r}; the ids end at {len(self.layers) - 1}, and {self._suggest(layer, self.ids)}"
         )
 
-    def _suggest(self, name: Any, known: Iterable[str]) -> str:
+    def _suggest(self, name: object, known: Iterable[str]) -> str:
         close = difflib.get_close_matches(str(name), [key for key in known if not key.startswith("onnx_node")], 1)
         layers = listing([node.name for node in self.layers[1:]])
         return f"the layers are {layers}" + (f". Did you mean {close[0]!r}?" if close else "")

@@ -1,7 +1,5 @@
 """A Net as plain data. Every later release must open what this one stores, so it holds none of our classes."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
@@ -12,14 +10,15 @@ from cvdnn_onnx.graph import Declared, Graph, Node
 from cvdnn_onnx.net.custom import CustomLayer
 
 VERSION = 1
+Stored = dict[str, Any]  # a Net, a graph or a node, as the functions below lay it out
 
 
-def store(graph: Graph, settings: Settings, backend: str, target: str) -> dict[str, Any]:
+def store(graph: Graph, settings: Settings, backend: str, target: str) -> Stored:
     chosen = {"fusion": settings.fusion, "winograd": settings.winograd, "backend": backend, "target": target}
     return {"version": VERSION, "graph": _store_graph(graph), "settings": chosen}
 
 
-def restore(state: dict[str, Any]) -> tuple[Graph, Settings, str, str]:
+def restore(state: Stored) -> tuple[Graph, Settings, str, str]:
     if state.get("version") != VERSION:
         raise error(
             f"this Net was pickled in format version {state.get('version')!r}, "
@@ -30,7 +29,7 @@ def restore(state: dict[str, Any]) -> tuple[Graph, Settings, str, str]:
     return _restore_graph(state["graph"]), settings, chosen["backend"], chosen["target"]
 
 
-def _store_graph(graph: Graph) -> dict[str, Any]:
+def _store_graph(graph: Graph) -> Stored:
     nodes = [
         {
             "name": node.name,
@@ -47,14 +46,14 @@ def _store_graph(graph: Graph) -> dict[str, Any]:
     return {"nodes": nodes, "inputs": inputs, "outputs": graph.outputs, "constants": graph.constants}
 
 
-def _restore_graph(data: dict[str, Any]) -> Graph:
+def _restore_graph(data: Stored) -> Graph:
     # Out-of-band buffers, as Dask sends them, can arrive at any address.
     constants = {name: np.require(array, requirements=("C", "A")) for name, array in data["constants"].items()}
     inputs = {name: Declared(np.dtype(found["dtype"]), found["shape"]) for name, found in data["inputs"].items()}
     return Graph(tuple(_restore_node(node, constants) for node in data["nodes"]), inputs, data["outputs"], constants)
 
 
-def _restore_node(data: dict[str, Any], constants: dict[str, Array]) -> Node:
+def _restore_node(data: Stored, constants: dict[str, Array]) -> Node:
     kind, params, inputs = data["type"], data["params"], data["inputs"]
     layer = CustomLayer(data["custom"], kind, params, inputs, constants) if data["custom"] else create(kind, params)
     branches = tuple(map(_restore_graph, data["branches"]))

@@ -1,18 +1,15 @@
 """The ways to make a Net."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-from cvdnn_layers.base import FLOAT32, LAYERS, create, error
+from cvdnn_layers.base import FLOAT32, LAYERS, Params, create, error
 from cvdnn_onnx.graph import Declared, Graph, Node
 from cvdnn_onnx.importer import Source, import_graph, load_model
 from cvdnn_onnx.net import custom
 from cvdnn_onnx.net.blobs import convert
-from cvdnn_onnx.net.calls import Net
 from cvdnn_onnx.net.names import CUSTOM, ONNX_OPS
+from cvdnn_onnx.net.net import Net
 
 OTHER_FORMATS = (".caffemodel", ".prototxt", ".pb", ".pbtxt", ".tflite", ".t7", ".net", ".weights", ".cfg", ".xml")
 # What OpenCV adds to a layer's dict for its own use.
@@ -21,18 +18,17 @@ BOOKKEEPING = ("name", "type", "depth", "has_dynamic_shapes", "output_shape_spat
 
 def readNetFromONNX(onnxFile: Source | None = None, engine: int = 0, *, buffer: Source | None = None) -> Net:
     """Read a model from a path, bytes, a uint8 array or a ModelProto. OpenCV 5's `engine` has no effect."""
-    source: Any = buffer if onnxFile is None else onnxFile
-    return Net(import_graph(load_model(source), custom=custom.builders()))
+    return Net(import_graph(load_model(buffer if onnxFile is None else onnxFile), custom=custom.builders()))
 
 
 def readNet(
-    model: Any = None,
-    config: Any = "",
-    framework: Any = "",
+    model: Source | None = None,
+    config: Source | None = "",
+    framework: object = "",
     engine: int = 0,
     *,
-    bufferModel: Any = None,
-    bufferConfig: Any = None,
+    bufferModel: Source | None = None,
+    bufferConfig: object = None,
 ) -> Net:
     """OpenCV's `readNet(model, config, framework)` and `readNet(framework, bufferModel)`, for ONNX models."""
     if isinstance(model, str) and not isinstance(config, str | os.PathLike | None):
@@ -48,7 +44,7 @@ def readNet(
     return readNetFromONNX(model)
 
 
-def createLayer(type: str, params: Mapping[str, Any] | None = None, blobs: Sequence[Any] = ()) -> Net:
+def createLayer(type: str, params: Params | None = None, blobs: Sequence[object] = ()) -> Net:
     """A Net of one float32 layer, from a parameter dict as `dump` prints it and the layer's stored operands."""
     if not isinstance(type, str) or not isinstance(params, Mapping | None) or not isinstance(blobs, list | tuple):
         raise error("createLayer takes a layer type's name, a dict of parameters and a list of blobs")

@@ -1,7 +1,5 @@
 """Our deconvolution inside OpenCV's own Net, 4.x and 5.x."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

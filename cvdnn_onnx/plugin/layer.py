@@ -7,27 +7,31 @@ import threading
 import weakref
 from collections.abc import Callable, Generator, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from cvdnn_layers.base import FAULTS, Array, TensorSpec, blame
+from cvdnn_layers.ops.convolution import Deconvolution
 from cvdnn_onnx.graph import Graph
 from cvdnn_onnx.net import Net
 from cvdnn_onnx.opencv import import_cv2
 
 LAYER_TYPE = "CvdnnDeconvolution"
+Given = TypeVar("Given")
+Made = TypeVar("Made")
 _KEYS = itertools.count(1)
-_BY_KEY: weakref.WeakValueDictionary[int, Deconvolution] = weakref.WeakValueDictionary()
+_BY_KEY: weakref.WeakValueDictionary[int, PluginDeconvolution] = weakref.WeakValueDictionary()
 _pending = threading.local()  # `fault`: why this thread's layer gave OpenCV no result
 
 
-class Deconvolution:
+class PluginDeconvolution:
     """One ConvTranspose, as a Net of its own. Each output size is `input size * scale + offset`."""
 
     def __init__(self, graph: Graph) -> None:
         (node,) = graph.nodes
         weights, *bias = map(TensorSpec.of, graph.blobs(node))
+        assert isinstance(node.layer, Deconvolution)
         try:
             geometry = node.layer.geometry(weights.rank - 2)
             sizes = geometry.output_shape or (1 << 20,) * (weights.rank - 2)  # sizes that any valid node takes
@@ -44,7 +48,7 @@ class Deconvolution:
 class OpenCVLayer:
     """OpenCV never frees one of these, so it holds no more than a key."""
 
-    def __init__(self, params: dict[str, Any], blobs: Sequence[Array]) -> None:
+    def __init__(self, params: dict[str, int], blobs: Sequence[Array]) -> None:
         self.key = params["key"]
         self.getMemoryShapes, self.forward = _guarded(self._shapes), _guarded(self._forward)
 
@@ -62,14 +66,14 @@ class OpenCVLayer:
         return [import_cv2(LAYER_TYPE).Mat(y, wrap_channels=False)] * len(inputs)
 
 
-def _guarded(function: Callable[[Any], list[Any]]) -> Callable[[Any], list[Any]]:
+def _guarded(function: Callable[[Given], list[Made]]) -> Callable[[Given], list[Made]]:
     """`function`, giving an empty list where it would raise: an exception that reaches OpenCV hangs the process.
 
     A plain wrapper would meet a pending Ctrl-C on entry, before its `try`. A generator wakes inside one.
     """
 
-    def serve() -> Generator[list[Any], Any, None]:
-        answer: list[list[Any]] = [[]]  # popped, so that no result outlives its call
+    def serve() -> Generator[list[Made], Given, None]:
+        answer: list[list[Made]] = [[]]  # popped, so that no result outlives its call
         while True:
             try:
                 while True:
@@ -90,7 +94,7 @@ def _hook_errors() -> None:
     theirs = import_cv2(LAYER_TYPE).error
     original = theirs.__init__
 
-    def __init__(self: BaseException, *args: Any) -> None:
+    def __init__(self: BaseException, *args: object) -> None:
         if fault := vars(_pending).pop("fault", None):
             raise fault
         original(self, *args)
@@ -99,10 +103,10 @@ def _hook_errors() -> None:
 
 
 class _Owner(np.ndarray):
-    deconvolutions: Sequence[Deconvolution]
+    deconvolutions: Sequence[PluginDeconvolution]
 
 
-def bind(net: Any, deconvolutions: Sequence[Deconvolution]) -> None:
+def bind(net: Any, deconvolutions: Sequence[PluginDeconvolution]) -> None:
     """Keep these alive for as long as the C++ net is, which a cv2.dnn.Model may hold after Python's has gone.
 
     A Mat keeps the array that it wraps, so they ride on a blob of our layers.

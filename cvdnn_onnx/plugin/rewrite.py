@@ -4,12 +4,9 @@ Taking over OpenCV's own layer type cannot work: 4.x tells it neither SAME's sid
 5.x does not allow it.
 """
 
-from __future__ import annotations
-
 import copy
 import warnings
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
 
 import numpy as np
 import onnx
@@ -21,13 +18,14 @@ from cvdnn_onnx.graph import Graph
 from cvdnn_onnx.importer import import_graph
 from cvdnn_onnx.importer.loading import Model
 from cvdnn_onnx.optimize.fold import fold_constants
-from cvdnn_onnx.plugin.layer import LAYER_TYPE, Deconvolution
+from cvdnn_onnx.plugin.layer import LAYER_TYPE, PluginDeconvolution
 
 # For each tensor that needs no input: the initializers and nodes that make it, by name and in order.
 Recipes = Mapping[str, Mapping[str, TensorProto | NodeProto]]
+Opsets = Iterable[onnx.OperatorSetIdProto]
 
 
-def replace_deconvolutions(model: Model, opencv5: bool) -> tuple[onnx.ModelProto, list[Deconvolution]]:
+def replace_deconvolutions(model: Model, opencv5: bool) -> tuple[onnx.ModelProto, list[PluginDeconvolution]]:
     """A self-contained copy of the model, and the layers that its custom ops stand for."""
     proto = model.inlined()
     if proto.functions:
@@ -40,7 +38,7 @@ def replace_deconvolutions(model: Model, opencv5: bool) -> tuple[onnx.ModelProto
     return proto, made
 
 
-def _rewrite(graph: GraphProto, outer: Recipes, opsets: Any, opencv5: bool) -> list[Deconvolution]:
+def _rewrite(graph: GraphProto, outer: Recipes, opsets: Opsets, opencv5: bool) -> list[PluginDeconvolution]:
     recipes = {**outer, **{tensor.name: {tensor.name: tensor} for tensor in graph.initializer}}
     nodes, made = [], []
     for node in graph.node:
@@ -71,11 +69,12 @@ def _merged(names: Iterable[str], recipes: Recipes) -> dict[str, TensorProto | N
     return {key: part for name in names if name for key, part in recipes[name].items()}
 
 
-def _build(node: NodeProto, recipes: Recipes, opsets: Any) -> Deconvolution:
+def _build(node: NodeProto, recipes: Recipes, opsets: Opsets) -> PluginDeconvolution:
     """Compute the node's weights, and import it alone."""
 
-    def imported(parts: Collection[Any], inputs: list[onnx.ValueInfoProto], outputs: Iterable[str]) -> Graph:
-        nodes, tensors = ([part for part in parts if isinstance(part, kind)] for kind in (NodeProto, TensorProto))
+    def imported(parts: Collection[object], inputs: list[onnx.ValueInfoProto], outputs: Iterable[str]) -> Graph:
+        nodes = [p for p in parts if isinstance(p, NodeProto)]
+        tensors = [p for p in parts if isinstance(p, TensorProto)]
         graph = helper.make_graph(nodes, "part", inputs, [onnx.ValueInfoProto(name=name) for name in outputs], tensors)
         return import_graph(Model(helper.make_model(graph, opset_imports=opsets), None))
 
@@ -87,10 +86,10 @@ def _build(node: NodeProto, recipes: Recipes, opsets: Any) -> Deconvolution:
     alone = copy.deepcopy(node)
     alone.input[0] = f"{node.output[0]}/input"
     x = helper.make_tensor_value_info(alone.input[0], tensors[0].data_type, None)
-    return Deconvolution(imported([alone, *tensors], [x], node.output))
+    return PluginDeconvolution(imported([alone, *tensors], [x], node.output))
 
 
-def _custom_nodes(node: NodeProto, layer: Deconvolution, graph: GraphProto, opencv5: bool) -> list[NodeProto]:
+def _custom_nodes(node: NodeProto, layer: PluginDeconvolution, graph: GraphProto, opencv5: bool) -> list[NodeProto]:
     x, y, nodes = node.input[0], node.output[0], []
 
     def stored(name: str, value: Array) -> str:

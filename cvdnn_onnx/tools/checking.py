@@ -1,7 +1,5 @@
 """Everything that keeps a model from running, and every node on which engines disagree."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -10,7 +8,7 @@ from cvdnn_layers.ops.convolution import Convolution
 from cvdnn_onnx.graph import Graph, Node
 from cvdnn_onnx.importer import Source, load_model
 from cvdnn_onnx.tools.dialects import Case, misreadings
-from cvdnn_onnx.tools.subject import GUESSES, Shapes, Subject, fitting_input, walk
+from cvdnn_onnx.tools.inspected import GUESSES, InspectedModel, Shapes, fitting_input, walk
 
 
 @dataclass(frozen=True)
@@ -37,47 +35,47 @@ def check(model: Source, shapes: Shapes = None) -> Check:
     """
     loaded = load_model(model)
     try:
-        subject = Subject(loaded)
+        inspected = InspectedModel(loaded)
     except error as fault:  # such as a cycle, which leaves no graph to go through
         graph = loaded.proto.graph
         return Check(False, len(graph.node), [Finding(graph.name, "graph", "error", str(fault))], [])
     if shapes is not None and len(shapes):
-        subject.resize(shapes)
-    findings = sorted(_findings(subject, subject.graph, subject.specs), key=lambda finding: finding.severity)
+        inspected.resize(shapes)
+    findings = sorted(_findings(inspected, inspected.graph, inspected.specs), key=lambda finding: finding.severity)
     ok = all(finding.severity != "error" for finding in findings)
-    return Check(ok, len(list(walk(subject.graph))), findings, subject.notes)
+    return Check(ok, len(list(walk(inspected.graph))), findings, inspected.notes)
 
 
-def _findings(subject: Subject, graph: Graph, outer: Mapping[str, TensorSpec]) -> Iterator[Finding]:
+def _findings(inspected: InspectedModel, graph: Graph, outer: Mapping[str, TensorSpec]) -> Iterator[Finding]:
     specs = with_constants(graph, outer)
     for node in graph.nodes:
         label = f"{node.label}: "
-        for warning in subject.warnings:
+        for warning in inspected.warnings:
             if warning.startswith(label):
                 yield Finding(node.name, node.type, "warning", warning.removeprefix(label))
         if node.problem:
             yield Finding(node.name, node.type, "error", node.problem)
-        elif refusal := subject.refusals.get(node, "").removeprefix(label):
-            if _refused_at_any_size(subject, node):
+        elif refusal := inspected.refusals.get(node, "").removeprefix(label):
+            if _refused_at_any_size(inspected, node):
                 yield Finding(node.name, node.type, "error", refusal)
             else:
                 yield Finding(node.name, node.type, "warning", f"it refuses the size that was picked: {refusal}")
         else:
             try:
-                case = case_of(subject, node, specs)
+                case = case_of(inspected, node, specs)
             except error as fault:
                 yield Finding(node.name, node.type, "error", str(fault).removeprefix(label))
             else:
                 if case and (engines := misreadings(case)):
                     yield Finding(node.name, node.type, "warning", "engines read it differently", engines)
         for branch in node.branches:
-            yield from _findings(subject, branch, specs)
+            yield from _findings(inspected, branch, specs)
 
 
-def _refused_at_any_size(subject: Subject, node: Node) -> bool:
+def _refused_at_any_size(inspected: InspectedModel, node: Node) -> bool:
     """A refusal that reads the same whatever size is guessed is the model's fault, not the guess's."""
     messages = set()
-    for _, specs, refusals in subject.attempts:
+    for _, specs, refusals in inspected.attempts:
         message = refusals.get(node)
         if message and isinstance(node.layer, Convolution) and (x := specs.get(node.inputs[0])):
             message = message.replace(str(x.shape), str(x.shape[:2]))
@@ -90,9 +88,9 @@ def with_constants(graph: Graph, specs: Mapping[str, TensorSpec]) -> dict[str, T
     return {**specs, **{name: TensorSpec.of(array) for name, array in graph.constants.items()}}
 
 
-def case_of(subject: Subject, node: Node, specs: Mapping[str, TensorSpec]) -> Case | None:
+def case_of(inspected: InspectedModel, node: Node, specs: Mapping[str, TensorSpec]) -> Case | None:
     """A deconvolution's geometry. Any convolution is validated on the way, on a stand-in if its input is unknown."""
-    if not (stand_in := fitting_input(node, specs, GUESSES[1])):
+    if not isinstance(node.layer, Convolution) or not (stand_in := fitting_input(node, specs, GUESSES[1])):
         return None
     weights = specs[node.inputs[1]]
     x = specs.get(node.inputs[0]) or TensorSpec(stand_in, weights.dtype)
@@ -105,6 +103,6 @@ def case_of(subject: Subject, node: Node, specs: Mapping[str, TensorSpec]) -> Ca
         node.layer.axes(x.shape, weights.shape),
         has_pads="pad_l" in node.params,
         grouped=node.layer.group > 1,
-        fed_weights=not subject.varying.isdisjoint(node.inputs[1:]),
-        dynamic=any(subject.open_axes(name) != [] for name in subject.graph.inputs),
+        fed_weights=not inspected.varying.isdisjoint(node.inputs[1:]),
+        dynamic=any(inspected.open_axes(name) != [] for name in inspected.graph.inputs),
     )

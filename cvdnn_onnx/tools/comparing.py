@@ -1,7 +1,5 @@
 """Running a model here and in another engine, layer by layer."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -11,11 +9,11 @@ from cvdnn_layers.base import Array, TensorSpec, error
 from cvdnn_onnx.graph import Node
 from cvdnn_onnx.importer import Source
 from cvdnn_onnx.tools import peers
-from cvdnn_onnx.tools.describing import describe_layer
+from cvdnn_onnx.tools.describing import LayerRecord, describe_layer
 from cvdnn_onnx.tools.dialects import spell_shift
 from cvdnn_onnx.tools.difference import find_shift, is_rounding, relative_error
+from cvdnn_onnx.tools.inspected import InspectedModel, Shapes, spell, walk
 from cvdnn_onnx.tools.probing import Probe
-from cvdnn_onnx.tools.subject import Shapes, Subject, make_net, spell, walk
 
 
 @dataclass(frozen=True)
@@ -33,7 +31,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Difference:
-    layer: dict[str, Any]  # as `dump --json` gives it
+    layer: LayerRecord  # as `dump --json` gives it
     outcome: Outcome
     cause: str  # "size", "shift", "values" or "refusal"
     explanation: str
@@ -69,25 +67,25 @@ def compare(
     """
     if against not in peers.PACKAGES:
         raise error(f"the engine is {against!r}, but must be one of {', '.join(peers.PACKAGES)}")
-    subject = Subject(model, shapes)
-    keyed: Mapping[Any, Any] = inputs if isinstance(inputs, Mapping) else {} if inputs is None else {0: inputs}
-    feeds = subject.feeds({subject.input_name(key, keyed): x for key, x in keyed.items()}, seed)
-    graph, notes = subject.graph, subject.warnings + subject.notes
-    makers, random = _comparable(subject)
+    inspected = InspectedModel(model, shapes, target)
+    keyed: Mapping[Any, Array] = inputs if isinstance(inputs, Mapping) else {} if inputs is None else {0: inputs}
+    feeds = inspected.feeds({inspected.input_name(key, keyed): x for key, x in keyed.items()}, seed)
+    graph, notes = inspected.graph, inspected.warnings + inspected.notes
+    makers, random = _comparable(inspected)
     if random:
         notes.append(f"{random} layers depend on random numbers, and are not compared")
     if not makers:
         raise error("no layer can be compared: each is constant or depends on random numbers")
 
-    net, names = make_net(graph, target), list(makers)
+    net, names = inspected.net(), list(makers)
     ours = dict(zip(names, net.forward(feeds, names)))
     # Asking for inner tensors keeps an engine from fusing, so the outputs come from a run of the model as it is.
     if outputs := [name for name in graph.outputs if name in makers]:
         ours.update(zip(outputs, net.forward(feeds, outputs)))
-    subject.specs.update((name, TensorSpec(y.shape, y.dtype)) for name, y in ours.items())
+    inspected.specs.update((name, TensorSpec(y.shape, y.dtype)) for name, y in ours.items())
     if tolerance is None:
         tolerance = 1e-2 if any(y.dtype.name.endswith("float16") for y in ours.values()) else 1e-3
-    probe = Probe(subject, against, feeds)
+    probe = Probe(inspected, against, feeds)
     whole, (theirs, refused) = probe.run(), probe.as_far_as_possible(names)
     theirs.update(whole.tensors)
 
@@ -111,18 +109,18 @@ def compare(
     first = None
     if found := next((layer for layer in layers if layer.differs), None):
         other = None if found.their_shape is None else theirs[found.tensor].reshape(found.their_shape)
-        layer = describe_layer(subject, makers[found.tensor])
+        layer = describe_layer(inspected, makers[found.tensor])
         first = Difference(layer, found, *_diagnose(ours[found.tensor], other, tolerance))
     shown = first.outcome.tensor if first else layers[-1].tensor if layers else names[-1]
     ok, arrays = not (first or whole.refusal), (ours[shown], theirs.get(shown))
     return Comparison(ok, whole.engine or against, tolerance, first, whole.refusal, layers, notes, arrays)
 
 
-def _comparable(subject: Subject) -> tuple[dict[str, Node], int]:
+def _comparable(inspected: InspectedModel) -> tuple[dict[str, Node], int]:
     """The tensors that depend on the inputs' values and on no random number, and how many layers do depend on one."""
-    graph, random, makers, skipped = subject.graph, set[str](), dict[str, Node](), 0
-    in_file = {name for node in subject.model.proto.graph.node for name in node.output}  # and not inside a function
-    wanted = in_file & {*subject.varying, *graph.outputs}
+    graph, random, makers, skipped = inspected.graph, set[str](), dict[str, Node](), 0
+    in_file = {name for node in inspected.model.proto.graph.node for name in node.output}  # and not inside a function
+    wanted = in_file & {*inspected.varying, *graph.outputs}
     for node in graph.nodes:
         inside = [node, *[inner for branch in node.branches for inner in walk(branch)]]
         if not all(inner.layer.deterministic for inner in inside) or not random.isdisjoint(node.inputs):

@@ -1,25 +1,38 @@
 """Layers as plain data, for `dump` and for the reports that quote a layer."""
 
-from __future__ import annotations
+from typing import NotRequired, TypedDict
 
-from typing import Any
-
+from cvdnn_layers.base import Params, Shape
 from cvdnn_layers.geometry import Axis, Geometry
+from cvdnn_layers.ops.convolution import Deconvolution
 from cvdnn_onnx.graph import Node
-from cvdnn_onnx.tools.subject import Subject, walk
+from cvdnn_onnx.tools.inspected import InspectedModel, walk
 
 
-def describe(subject: Subject) -> list[dict[str, Any]]:
-    return [describe_layer(subject, node) for node in walk(subject.graph)]
+class LayerRecord(TypedDict):
+    name: str
+    type: str
+    params: Params
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    input_shapes: list[Shape | None]  # None if it is not known
+    output_shapes: list[Shape | None]
+    blobs: dict[str, Shape]
+    problem: NotRequired[str]
+    pads: NotRequired[list[int]]
+    arithmetic: NotRequired[list[str]]
+    algorithm: NotRequired[str]
 
 
-def describe_layer(subject: Subject, node: Node) -> dict[str, Any]:
-    """A shape that is not known is None."""
+def describe(inspected: InspectedModel) -> list[LayerRecord]:
+    return [describe_layer(inspected, node) for node in walk(inspected.graph)]
 
-    def shapes(names: tuple[str, ...]) -> list[Any]:
-        return [subject.specs[name].shape if name in subject.specs else None for name in names]
 
-    layer: dict[str, Any] = {
+def describe_layer(inspected: InspectedModel, node: Node) -> LayerRecord:
+    def shapes(names: tuple[str, ...]) -> list[Shape | None]:
+        return [inspected.specs[name].shape if name in inspected.specs else None for name in names]
+
+    layer: LayerRecord = {
         "name": node.name,
         "type": node.type,
         "params": dict(sorted(node.params.items())),
@@ -27,12 +40,12 @@ def describe_layer(subject: Subject, node: Node) -> dict[str, Any]:
         "outputs": node.outputs,
         "input_shapes": shapes(node.inputs),
         "output_shapes": shapes(node.outputs),
-        "blobs": {name: subject.specs[name].shape for name in node.inputs if name in subject.graph.constants},
+        "blobs": {name: inspected.specs[name].shape for name in node.inputs if name in inspected.graph.constants},
     }
-    if problem := node.problem or subject.refusals.get(node, "").removeprefix(f"{node.label}: "):
+    if problem := node.problem or inspected.refusals.get(node, "").removeprefix(f"{node.label}: "):
         layer["problem"] = problem
-    elif node.type == "Deconvolution" and node.outputs[0] in subject.specs:
-        axes = node.layer.axes(*layer["input_shapes"][:2])
+    elif isinstance(node.layer, Deconvolution) and node.outputs[0] in inspected.specs:
+        axes = node.layer.axes(*[inspected.specs[name].shape for name in node.inputs[:2]])
         geometry = node.layer.geometry(len(axes))
         layer["pads"] = [axis.begin for axis in axes] + [axis.end for axis in axes]
         layer["arithmetic"] = [_arithmetic(geometry, index, axis) for index, axis in enumerate(axes)]

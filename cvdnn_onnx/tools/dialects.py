@@ -3,13 +3,11 @@
 The tests hold every statement here against the installed engines.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from cvdnn_layers.geometry import Axis, Geometry
-from cvdnn_onnx.tools.subject import spell
+from cvdnn_onnx.tools.inspected import spell
 
 Window = tuple[int, int]  # on one axis: the output's size, and where in the uncropped result it begins
 

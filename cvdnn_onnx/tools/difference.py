@@ -1,7 +1,5 @@
 """How two arrays differ: in size, by a shift, or in values."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 

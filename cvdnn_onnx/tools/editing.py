@@ -1,7 +1,5 @@
 """Editing a ModelProto, and reading and writing the files around it."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Container, Iterable, Mapping
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Writing an equivalent model that other engines read right."""
 
-from __future__ import annotations
-
 import os
 import warnings
 from collections.abc import Iterator, Mapping
@@ -22,8 +20,8 @@ from cvdnn_onnx.tools.checking import case_of, with_constants
 from cvdnn_onnx.tools.dialects import BEYOND_OPENCV4, misreadings
 from cvdnn_onnx.tools.difference import relative_error
 from cvdnn_onnx.tools.editing import declaration, redeclare, refuse_overwrite, remove_inputs, serialized, write_whole
+from cvdnn_onnx.tools.inspected import InspectedModel, Shapes, spell
 from cvdnn_onnx.tools.rewriting import Chain, rewrite
-from cvdnn_onnx.tools.subject import Shapes, Subject, spell
 
 
 @dataclass(frozen=True)
@@ -49,39 +47,41 @@ def fix(
 
     The result is run against the original, and only then written to `output`, if that is given.
     """
-    subject = Subject(model, shapes)
+    inspected = InspectedModel(model, shapes)
     if output is not None:
-        refuse_overwrite(output := Path(output).expanduser(), _files(model, subject))
-    subject.require_runnable()
-    flat = subject
-    if any(node.op_type == "ConvTranspose" for function in subject.model.proto.functions for node in _nodes(function)):
-        flat = Subject(onnx.inliner.inline_local_functions(subject.model.inlined()), shapes)
+        refuse_overwrite(output := Path(output).expanduser(), _files(model, inspected))
+    inspected.require_runnable()
+    flat = inspected
+    if any(
+        node.op_type == "ConvTranspose" for function in inspected.model.proto.functions for node in _nodes(function)
+    ):
+        flat = InspectedModel(onnx.inliner.inline_local_functions(inspected.model.inlined()), shapes)
     fixer = _Fixer(flat, opencv4)
-    fixer.other_changes += ["moved the external weights into the file"] * any(_external(subject))
-    fixer.other_changes += ["inlined the model's functions"] * (flat is not subject)
+    fixer.other_changes += ["moved the external weights into the file"] * any(_external(inspected))
+    fixer.other_changes += ["inlined the model's functions"] * (flat is not inspected)
     fixer.mend(fixer.proto.graph, flat.graph, flat.specs)
     fixer.declare()
-    apart = _verify(subject, fixer.proto)
+    apart = _verify(inspected, fixer.proto)
     if output is not None:
         write_whole(Path(output), serialized(fixer.proto))
-    return Fix(fixer.changes, fixer.other_changes, apart, subject.notes, fixer.proto)
+    return Fix(fixer.changes, fixer.other_changes, apart, inspected.notes, fixer.proto)
 
 
 class _Fixer:
-    def __init__(self, subject: Subject, opencv4: bool) -> None:
-        self.subject, self.opencv4, self.proto = subject, opencv4, subject.model.inlined()
+    def __init__(self, inspected: InspectedModel, opencv4: bool) -> None:
+        self.inspected, self.opencv4, self.proto = inspected, opencv4, inspected.model.inlined()
         self.opset = next((entry.version for entry in self.proto.opset_import if entry.domain in ("", "ai.onnx")), 1)
         self.taken = {name for node in _nodes(self.proto.graph) for name in (node.name, *node.input, *node.output)}
-        self.taken.update(subject.specs)
+        self.taken.update(inspected.specs)
         self.changes: list[Change] = []
         self.other_changes: list[str] = []
         self.doubled = cache(self._doubled)
 
     def _doubled(self, name: str, axis: int) -> Mapping[str, TensorSpec]:
         """Every spec, were this size of this input twice as large."""
-        spec = self.subject.inputs[name]
+        spec = self.inspected.inputs[name]
         spec = spec._replace(shape=tuple(n * 2 if i == axis else n for i, n in enumerate(spec.shape)))
-        return infer_specs(self.subject.graph, self.subject.inputs | {name: spec})[0]
+        return infer_specs(self.inspected.graph, self.inspected.inputs | {name: spec})[0]
 
     def mend(self, proto: onnx.GraphProto, graph: Graph, outer: Mapping[str, TensorSpec]) -> None:
         specs, makers = with_constants(graph, outer), {name: node for node in graph.nodes for name in node.outputs}
@@ -107,7 +107,7 @@ class _Fixer:
     def replacement(
         self, original: onnx.NodeProto, node: Node, graph: Graph, specs: Mapping[str, TensorSpec]
     ) -> list[onnx.NodeProto]:
-        if (case := case_of(self.subject, node, specs)) is None:
+        if (case := case_of(self.inspected, node, specs)) is None:
             raise error("the shape of its weights is only known in a run, so it cannot be checked or rewritten")
         engines = {name: does for name, does in misreadings(case).items() if self.opencv4 or name != "OpenCV 4"}
         if not engines:
@@ -127,16 +127,16 @@ class _Fixer:
 
     def pin(self, node: Node) -> None:
         """The pads that output_shape stands for hold at one size only: declare each input size that reaches it."""
-        subject = self.subject
-        if node.inputs[0] not in subject.specs:
+        inspected = self.inspected
+        if node.inputs[0] not in inspected.specs:
             raise error("its output_shape stands for pads that depend on a size that is only known in a run")
-        for value in [value for value in self.proto.graph.input if value.name in subject.inputs]:
-            spec, axes = subject.inputs[value.name], subject.open_axes(value.name)
+        for value in [value for value in self.proto.graph.input if value.name in inspected.inputs]:
+            spec, axes = inspected.inputs[value.name], inspected.open_axes(value.name)
             for axis in range(spec.rank) if axes is None else axes:
                 x = self.doubled(value.name, axis).get(node.inputs[0])
-                if x.shape[2:] == subject.specs[node.inputs[0]].shape[2:] if x else axis == 0:
+                if x.shape[2:] == inspected.specs[node.inputs[0]].shape[2:] if x else axis == 0:
                     continue
-                if value.name in subject.picked:
+                if value.name in inspected.picked:
                     raise error(
                         f"its output_shape stands for pads that depend on the size of the input {value.name!r}, "
                         f"which is dynamic: give the real one, as in --shape {value.name}={spell(spec.shape)}"
@@ -148,8 +148,8 @@ class _Fixer:
                     self.other_changes.append(f"pinned axis {axis} of the input {value.name!r} to {dim.dim_value}")
 
     def declare(self) -> None:
-        graph, specs = self.proto.graph, self.subject.specs
-        mended = redeclare(graph.input, self.subject.inputs, sized=True)
+        graph, specs = self.proto.graph, self.inspected.specs
+        mended = redeclare(graph.input, self.inspected.inputs, sized=True)
         if mended or self.changes:
             mended += redeclare([*graph.output, *graph.value_info], specs)
         for value in [*graph.input, *graph.output] if self.opencv4 else ():  # it asserts that each has a shape
@@ -160,9 +160,9 @@ class _Fixer:
             self.other_changes.append(f"corrected the declared shape of {', '.join(map(repr, mended))}")
 
 
-def _verify(subject: Subject, fixed: onnx.ModelProto) -> float:
-    feeds, results = subject.feeds(), []
-    for proto in subject.model.inlined(), onnx.load_from_string(serialized(fixed)):
+def _verify(inspected: InspectedModel, fixed: onnx.ModelProto) -> float:
+    feeds, results = inspected.feeds(), []
+    for proto in inspected.model.inlined(), onnx.load_from_string(serialized(fixed)):
         for node in _nodes(proto.graph):  # so that both draw the same numbers
             random = node.op_type.startswith("Random") or node.op_type in ("Bernoulli", "Multinomial")
             if random and all(attribute.name != "seed" for attribute in node.attribute):
@@ -171,7 +171,7 @@ def _verify(subject: Subject, fixed: onnx.ModelProto) -> float:
             graph = import_graph(load_model(proto))
         results.append(Net(graph).forward(feeds, list(graph.outputs)))
     worst = 0.0
-    for name, before, after in zip(subject.graph.outputs, *results):
+    for name, before, after in zip(inspected.graph.outputs, *results):
         worst = max(worst, relative_error(before, after) if before.shape == after.shape else float("inf"))
         if worst > (1e-2 if before.dtype.itemsize == 2 else 1e-3):
             raise error(f"nothing was written, since the rewritten model's output {name!r} is off by {worst:.2g}")
@@ -190,16 +190,16 @@ def _drop_if_unread(graph: onnx.GraphProto, names: set[str]) -> None:
     remove_inputs(graph, names & {tensor.name for tensor in graph.initializer} - read)
 
 
-def _external(subject: Subject) -> Iterator[str]:
-    graph = subject.model.proto.graph
+def _external(inspected: InspectedModel) -> Iterator[str]:
+    graph = inspected.model.proto.graph
     tensors = [*graph.initializer]
     for attribute in [attribute for node in _nodes(graph) for attribute in node.attribute]:
         tensors += [attribute.t, *attribute.g.initializer]
     return (entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location")
 
 
-def _files(model: Source, subject: Subject) -> list[Path]:
+def _files(model: Source, inspected: InspectedModel) -> list[Path]:
     if not isinstance(model, str | os.PathLike):
         return []
     path = Path(model).expanduser()
-    return [path, *[path.parent / location for location in set(_external(subject))]]
+    return [path, *[path.parent / location for location in set(_external(inspected))]]

@@ -1,7 +1,5 @@
 """Running a model in another engine. That may crash, so this file is also the script of a child process."""
 
-from __future__ import annotations
-
 import os
 import pickle
 import signal
@@ -9,7 +7,9 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import numpy as np
 
 # What to install for each.
 PACKAGES = {"opencv": '"cvdnn-onnx[headless]"', "onnxruntime": "onnxruntime", "openvino": "openvino"}
@@ -18,12 +18,12 @@ UNUSABLE = 1  # Python's exit status for an exception, and `run_here` lets only 
 
 
 class Answer(NamedTuple):
-    tensors: dict[str, Any]
+    tensors: dict[str, np.ndarray]
     refusal: str = ""  # also a crash or a hang
     engine: str = ""  # its name and version
 
 
-def run_here(engine: str, path: Path, feeds: Mapping[str, Any], outputs: Sequence[str]) -> Answer:
+def run_here(engine: str, path: Path, feeds: Mapping[str, np.ndarray], outputs: Sequence[str]) -> Answer:
     try:
         if engine == "opencv":
             import cv2
@@ -56,7 +56,7 @@ def run_here(engine: str, path: Path, feeds: Mapping[str, Any], outputs: Sequenc
         return Answer({}, said or type(fault).__name__, engine)
 
 
-def run_apart(engine: str, path: Path, feeds: Mapping[str, Any], outputs: Sequence[str]) -> Answer:
+def run_apart(engine: str, path: Path, feeds: Mapping[str, np.ndarray], outputs: Sequence[str]) -> Answer:
     """The same in a child process, which talks through a file beside the model: engines print what they like."""
     letter = path.with_suffix(".pickle")
     letter.write_bytes(pickle.dumps((engine, path, dict(feeds), list(outputs))))

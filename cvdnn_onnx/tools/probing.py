@@ -1,7 +1,5 @@
 """Getting inner tensors out of another engine, which may refuse some and fuse others away."""
 
-from __future__ import annotations
-
 import tempfile
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
@@ -14,20 +12,20 @@ from cvdnn_layers.base import Array, error
 from cvdnn_onnx.importer.wiring import reads
 from cvdnn_onnx.tools import peers
 from cvdnn_onnx.tools.editing import declaration, redeclare, remove_inputs, serialized
-from cvdnn_onnx.tools.subject import Subject
+from cvdnn_onnx.tools.inspected import InspectedModel
 
 
 class Probe:
-    """Every tensor that is asked for needs a spec in the subject."""
+    """Every tensor that is asked for needs a spec in the inspected."""
 
-    def __init__(self, subject: Subject, engine: str, feeds: Mapping[str, Array]) -> None:
-        self.subject, self.engine, self.feeds, self.proto = subject, engine, feeds, subject.model.inlined()
-        if redeclare(self.proto.graph.input, subject.inputs, sized=True):
-            redeclare([*self.proto.graph.output, *self.proto.graph.value_info], subject.specs)
+    def __init__(self, inspected: InspectedModel, engine: str, feeds: Mapping[str, Array]) -> None:
+        self.inspected, self.engine, self.feeds, self.proto = inspected, engine, feeds, inspected.model.inlined()
+        if redeclare(self.proto.graph.input, inspected.inputs, sized=True):
+            redeclare([*self.proto.graph.output, *self.proto.graph.value_info], inspected.specs)
 
     def run(self, names: Sequence[str] | None = None) -> peers.Answer:
         """The part of the model that computes these tensors, or else the model as it is."""
-        model = self.proto if names is None else _exposing(self.proto, self.subject, names)
+        model = self.proto if names is None else _exposing(self.proto, self.inspected, names)
         feeds = {value.name: self.feeds[value.name] for value in model.graph.input if value.name in self.feeds}
         with tempfile.TemporaryDirectory() as folder:
             (path := Path(folder, "model.onnx")).write_bytes(serialized(model))
@@ -50,7 +48,7 @@ class Probe:
         return dict(up_to(count).tensors), "".join(names[count : count + 1])
 
 
-def _exposing(proto: onnx.ModelProto, subject: Subject, names: Sequence[str]) -> onnx.ModelProto:
+def _exposing(proto: onnx.ModelProto, inspected: InspectedModel, names: Sequence[str]) -> onnx.ModelProto:
     """The part of the model that computes these tensors, with them as its outputs."""
     part = onnx.ModelProto()
     part.CopyFrom(proto)
@@ -64,5 +62,5 @@ def _exposing(proto: onnx.ModelProto, subject: Subject, names: Sequence[str]) ->
     graph.node.extend(node for node in proto.graph.node if not needed.isdisjoint(node.output))
     remove_inputs(graph, {value.name for value in [*graph.input, *graph.initializer]} - needed)
     del graph.output[:], graph.value_info[:]
-    graph.output.extend(declaration(name, subject.specs[name]) for name in names)
+    graph.output.extend(declaration(name, inspected.specs[name]) for name in names)
     return part

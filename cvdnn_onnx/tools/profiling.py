@@ -11,7 +11,7 @@ from cvdnn_layers.base import Array
 from cvdnn_onnx.engine import timings
 from cvdnn_onnx.graph import Node
 from cvdnn_onnx.net.names import leader
-from cvdnn_onnx.tools.subject import Subject, make_net
+from cvdnn_onnx.tools.inspected import InspectedModel
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,9 @@ class Profile:
     layers: list[Cost]  # in running order; folded layers and views cost nothing and are left out
 
 
-def profile(subject: Subject, feeds: dict[str, Array], target: str, runs: int) -> Profile:
+def profile(inspected: InspectedModel, feeds: dict[str, Array], runs: int) -> Profile:
     """Medians over `runs` passes, after one that plans and compiles."""
-    net, outputs = make_net(subject.graph, target), list(subject.graph.outputs)
+    net, outputs = inspected.net(), list(inspected.graph.outputs)
     net.forward(feeds, outputs)
     walls = []
     seconds: dict[Node, list[float]] = defaultdict(lambda: [0.0] * runs)
@@ -54,22 +54,22 @@ def profile(subject: Subject, feeds: dict[str, Array], target: str, runs: int) -
     for node, median in medians.items():
         first, members = leader(node), node.members()
         rest = [member for member in members if member is not first]
-        flops = sum(_flops(subject, member) for member in members)
-        rate = flops / median / 1e9 if _flops(subject, first) and median else None
+        flops = sum(_flops(inspected, member) for member in members)
+        rate = flops / median / 1e9 if _flops(inspected, first) and median else None
         algorithm, names, types = " + ".join(used[node]), [n.name for n in rest], [n.type for n in rest]
         layers.append(Cost(first.name, first.type, median * 1e3, median / total, rate, algorithm, names, types))
     return Profile(statistics.median(walls) * 1e3, runs, layers)
 
 
-def algorithms(subject: Subject, target: str) -> dict[str, str]:
-    """By layer name, how it runs at the subject's shapes."""
-    layers = profile(subject, subject.feeds(), target, runs=1).layers
+def algorithms(inspected: InspectedModel) -> dict[str, str]:
+    """By layer name, how it runs at the inspected's shapes."""
+    layers = profile(inspected, inspected.feeds(), runs=1).layers
     fused = {name: f"part of {layer.name}" for layer in layers for name in layer.fused}
     return fused | {layer.name: layer.algorithm for layer in layers}
 
 
-def _flops(subject: Subject, node: Node) -> int:
-    if node.layer is None or any(name and name not in subject.specs for name in node.inputs + node.outputs):
+def _flops(inspected: InspectedModel, node: Node) -> int:
+    if node.layer is None or any(name and name not in inspected.specs for name in node.inputs + node.outputs):
         return 0
-    outputs = [subject.specs[name] for name in node.outputs if name]
-    return node.layer.flops([subject.specs.get(name) for name in node.inputs], outputs)
+    outputs = [inspected.specs[name] for name in node.outputs if name]
+    return node.layer.flops([inspected.specs.get(name) for name in node.inputs], outputs)

@@ -1,7 +1,5 @@
 """One ConvTranspose, written in the form that every engine reads alike: explicit pads, and a small output_padding."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -8,21 +8,23 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from numpy.typing import ArrayLike
+
 from cvdnn_layers.base import Array, error
 from cvdnn_onnx.engine import Engine, Settings
 from cvdnn_onnx.graph import Declared, Graph
 from cvdnn_onnx.net import devices, pickling
-from cvdnn_onnx.net.blobs import Port, convert
+from cvdnn_onnx.net.blobs import Input, convert
 from cvdnn_onnx.net.inspection import Inspection, as_shape
 from cvdnn_onnx.net.names import listing
 from cvdnn_onnx.runtime.plan import Trace
 
-MOST_REQUESTS = 256
+MAX_REQUESTS = 256
 
 
 class _PerThread(threading.local):
     def __init__(self) -> None:
-        self.inputs: dict[str, Any] = {}
+        self.blobs: dict[str, Array] = {}
         self.trace: Trace = []
 
 
@@ -36,11 +38,11 @@ class Net(Inspection):
 
     def _start(self, graph: Graph, settings: Settings) -> None:
         self._engine = Engine(graph, settings)
-        self._ports = {name: Port(graph, name) for name in graph.inputs}
+        self._inputs = {name: Input(graph, name) for name in graph.inputs}
         self._first_input = next(iter(graph.inputs), "")
-        self._requests: dict[Any, tuple[str, ...]] = {}
+        self._requests: dict[object, tuple[str, ...]] = {}
         self._thread = _PerThread()
-        self._latest_inputs: dict[str, Any] = {}
+        self._latest_blobs: dict[str, Array] = {}
         self._backend, self._target = "DEFAULT", "CPU"
         self._warned: set[str] = set()
         self._editing = threading.RLock()
@@ -49,20 +51,20 @@ class Net(Inspection):
     def _trace(self) -> Trace:
         return self._thread.trace
 
-    def setInput(self, blob: Any, name: str = "", scalefactor: float = 1.0, mean: Any = 0) -> None:
+    def setInput(self, blob: ArrayLike, name: str = "", scalefactor: float = 1.0, mean: ArrayLike = 0) -> None:
         """Keep a copy of `(blob - mean) * scalefactor`: for this thread, and for any thread that has set none."""
         name = name or self._first_input
-        port = self._port(name)
-        exact = port.dtype.kind in "biu"  # only the result need fit an integer input
-        blob = port.normalize(convert(port.label, blob) if exact else port.take(blob), scalefactor, mean)
-        self._thread.inputs[name] = self._latest_inputs[name] = port.take(blob).copy()
+        wanted = self._input(name)
+        exact = wanted.dtype.kind in "biu"  # only the result need fit an integer input
+        blob = wanted.normalize(convert(wanted.label, blob) if exact else wanted.take(blob), scalefactor, mean)
+        self._thread.blobs[name] = self._latest_blobs[name] = wanted.take(blob).copy()
 
     def setInputShape(self, inputName: str, shape: Sequence[int]) -> None:
         """Declare an input's shape anew. No forward pass needs this: each takes its sizes from its blobs."""
-        declared = Declared(self._port(inputName).dtype, as_shape(shape))
+        declared = Declared(self._input(inputName).dtype, as_shape(shape))
         with self._editing:
             graph = replace(self._graph, inputs=self._graph.inputs | {inputName: declared})
-            self._engine, self._ports[inputName] = Engine(graph, self._engine.settings), Port(graph, inputName)
+            self._engine, self._inputs[inputName] = Engine(graph, self._engine.settings), Input(graph, inputName)
 
     def forward(
         self,
@@ -71,7 +73,7 @@ class Net(Inspection):
         *,
         outputName: str | None = None,
         outBlobNames: Sequence[str] | None = None,
-        outputBlobs: Any = None,
+        outputBlobs: object = None,
     ) -> Any:
         """Run a blob, a dict of blobs by input name, or else what `setInput` has kept.
 
@@ -85,9 +87,9 @@ class Net(Inspection):
         elif type(blob) is dict or isinstance(blob, Mapping):
             given = blob  # type: ignore[assignment]
         elif outputs is None and _are_names(blob):
-            given, outputs = self._latest_inputs | self._thread.inputs, blob
+            given, outputs = self._latest_blobs | self._thread.blobs, blob
         elif blob is ... or blob is None or isinstance(blob, list | tuple) and not blob:
-            given = self._latest_inputs | self._thread.inputs
+            given = self._latest_blobs | self._thread.blobs
             # OpenCV's forward(outputBlobs, outputName) gives a tuple.
             if isinstance(outputs, str | None) and (outputBlobs is not None or outputs and blob is not ...):
                 outputs = [outputs] if outputs else []
@@ -100,11 +102,11 @@ class Net(Inspection):
         except (KeyError, TypeError):
             many = many or getattr(outputs, "ndim", 0) > 0
             tensors = self._resolve(tuple(outputs) if many else outputs)
-        ports, feeds = self._ports, {}
+        inputs, feeds = self._inputs, {}
         for name in given:
-            feeds[name] = (ports.get(name) or self._port(name)).take(given[name])
+            feeds[name] = (inputs.get(name) or self._input(name)).take(given[name])
         program = engine.program(tensors)
-        if len(feeds) < len(ports) and (unset := [name for name in program.graph.inputs if name not in feeds]):
+        if len(feeds) < len(inputs) and (unset := [name for name in program.graph.inputs if name not in feeds]):
             raise error(
                 f"input {unset[0]!r} is not set, or its blob is None: call setInput before forward(), "
                 f"or give forward a dict with a blob for each of {listing(program.graph.inputs)}"
@@ -115,7 +117,7 @@ class Net(Inspection):
             results = program.run(feeds, trace)
         except error as refusal:
             for name, x in feeds.items():  # without declared channels, a layer is the first to meet a wrong layout
-                if not ports[name].channels and str(x.shape) in str(refusal) and (hint := ports[name].hint(x.shape)):
+                if not inputs[name].channels and str(x.shape) in str(refusal) and (hint := inputs[name].hint(x.shape)):
                     raise error(f"{refusal}{hint}") from refusal.__cause__
             raise
         except MemoryError as fault:
@@ -127,13 +129,13 @@ class Net(Inspection):
             return (results[0],)
         return tuple([y.copy() if name in tensors[:i] else y for i, (name, y) in enumerate(zip(tensors, results))])
 
-    def forwardAndRetrieve(self, outBlobNames: Sequence[str]) -> tuple[tuple[Any, ...], ...]:
+    def forwardAndRetrieve(self, outBlobNames: Sequence[str]) -> tuple[tuple[Array, ...], ...]:
         """For each of these layers, all of its outputs."""
         groups = [list(filter(None, self._names.layers[self._names.id(name)].outputs)) for name in outBlobNames]
         results = iter(self.forward([name for group in groups for name in group]))
         return tuple(tuple(next(results) for _ in group) for group in groups)
 
-    def _resolve(self, asked: Any) -> tuple[str, ...]:
+    def _resolve(self, asked: object) -> tuple[str, ...]:
         if self.empty():
             raise error("the Net is empty: make one with readNetFromONNX")
         if isinstance(asked, tuple):
@@ -142,14 +144,14 @@ class Net(Inspection):
             tensors = self._graph.outputs[:1] if asked in (None, "") else (self._names.tensor(asked),)
         # Scripts set the two one after the other, so half a wish shows only now.
         self._warn(devices.complaint(self._backend, self._target, final=True))
-        if len(self._requests) < MOST_REQUESTS:
+        if len(self._requests) < MAX_REQUESTS:
             self._requests[asked] = tensors
         return tensors
 
-    def _port(self, name: Any) -> Port:
-        if not isinstance(name, str) or name not in self._ports:
-            raise error(f"there is no input {name!r}; the inputs are {listing(self._ports)}")
-        return self._ports[name]
+    def _input(self, name: object) -> Input:
+        if not isinstance(name, str) or name not in self._inputs:
+            raise error(f"there is no input {name!r}; the inputs are {listing(self._inputs)}")
+        return self._inputs[name]
 
     def enableFusion(self, fusion: bool) -> None:
         self._configure(fusion=bool(fusion))
@@ -177,16 +179,16 @@ class Net(Inspection):
             self._warned.add(complaint)
             warnings.warn(f"{complaint}, so the model runs on the CPU", stacklevel=4)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> pickling.Stored:
         return pickling.store(self._graph, self._engine.settings, self._backend, self._target)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: pickling.Stored) -> None:
         graph, settings, backend, target = pickling.restore(state)
         self._start(graph, settings)
         self._prefer(backend, target)
 
 
-def _are_names(value: Any) -> bool:
+def _are_names(value: object) -> bool:
     if isinstance(value, Array):
         return value.ndim == 1 and value.dtype.kind == "U"
     return isinstance(value, str) or isinstance(value, list | tuple) and (not value or isinstance(value[0], str))

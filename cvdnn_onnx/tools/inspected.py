@@ -1,7 +1,5 @@
 """A model under examination: imported whatever its faults, with a size for every input."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
@@ -15,7 +13,7 @@ from cvdnn_onnx.importer import Source, import_graph, load_model
 from cvdnn_onnx.importer.loading import Model
 from cvdnn_onnx.net import Net
 from cvdnn_onnx.net.blobs import convert, find_channel_axis
-from cvdnn_onnx.net.devices import TARGETS
+from cvdnn_onnx.net.devices import target_id
 from cvdnn_onnx.net.inspection import as_shape
 from cvdnn_onnx.runtime.shapes import infer_specs
 
@@ -24,8 +22,9 @@ Shapes = Sequence[int] | Mapping[Any, Sequence[int]] | None
 GUESSES = (64, 224, 48, 256, 28)  # tried in turn for the sizes that nothing tells
 
 
-class Subject:
-    def __init__(self, source: Source | Model, shapes: Shapes = None) -> None:
+class InspectedModel:
+    def __init__(self, source: Source | Model, shapes: Shapes = None, target: str = "cpu") -> None:
+        self.target = target_id(target)
         self.model = source if isinstance(source, Model) else load_model(source)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
@@ -41,7 +40,7 @@ class Subject:
         """Infer every spec from these shapes, from the declared ones, and from the first guess that the model takes."""
         keyed = shapes if isinstance(shapes, Mapping) else {} if shapes is None else {0: shapes}
         self.given = {self.input_name(key, keyed): as_shape(shape) for key, shape in keyed.items()}
-        symbols: dict[Any, int] = {}  # inputs that call a size by the same name share it
+        symbols: dict[object, int] = {}  # inputs that call a size by the same name share it
         for name, shape in self.given.items():
             if (declared := self.graph.inputs[name].shape) is not None and len(declared) != len(shape):
                 raise error(
@@ -58,7 +57,7 @@ class Subject:
                 break
         self.inputs, self.specs, self.refusals = min(self.attempts, key=lambda attempt: len(attempt[2]))
 
-    def input_name(self, key: str | int, named: Container[Any] = ()) -> str:
+    def input_name(self, key: str | int, named: Container[object] = ()) -> str:
         """A position counts the inputs that are not `named`."""
         names = list(self.graph.inputs)
         others = [name for name in names if name not in named]
@@ -74,7 +73,7 @@ class Subject:
         shape = self.graph.inputs[name].shape
         return None if shape is None else [axis for axis, size in enumerate(shape) if not isinstance(size, int)]
 
-    def _input(self, name: str, guess: int, symbols: Mapping[Any, int]) -> TensorSpec | None:
+    def _input(self, name: str, guess: int, symbols: Mapping[object, int]) -> TensorSpec | None:
         declared = self.graph.inputs[name]
         shape: Any = self.given.get(name, declared.shape)
         if name in self.picked:
@@ -101,7 +100,7 @@ class Subject:
             for name in self.picked
         ]
 
-    def feeds(self, given: Mapping[str, Any] | None = None, seed: int = 0) -> dict[str, Array]:
+    def feeds(self, given: Mapping[str, object] | None = None, seed: int = 0) -> dict[str, Array]:
         """Inputs on which the model can run: the given ones, which set the shapes, and random ones for the rest.
 
         Wide integers are usually indices or lengths, so they stay at 0 and 1.
@@ -119,10 +118,9 @@ class Subject:
             check_size(spec := self.inputs[name])
             if spec.dtype.kind in "biu":
                 top = 127 if spec.dtype.kind != "b" and spec.dtype.itemsize == 1 else 1
-                values: Any = rng.integers(int(spec.size == 1), top, spec.shape, endpoint=True)
+                feeds[name] = rng.integers(int(spec.size == 1), top, spec.shape, endpoint=True).astype(spec.dtype)
             else:
-                values = rng.random(spec.shape, np.float32)
-            feeds[name] = np.asarray(values).astype(spec.dtype)
+                feeds[name] = rng.random(spec.shape, np.float32).astype(spec.dtype, copy=False)
         return feeds
 
     def require_runnable(self, at_these_shapes: bool = True) -> None:
@@ -131,19 +129,16 @@ class Subject:
         if self.refusals and at_these_shapes:
             raise error("\n".join([*self.refusals.values(), *self.notes]))
 
-
-def make_net(graph: Graph, target: str = "cpu") -> Net:
-    if target not in ("cpu", "cuda"):
-        raise error(f"the target is {target!r}, but must be cpu or cuda")
-    net = Net(graph)
-    net.setPreferableTarget(TARGETS.index(target.upper()))
-    return net
+    def net(self) -> Net:
+        net = Net(self.graph)
+        net.setPreferableTarget(self.target)
+        return net
 
 
-def fitting_input(node: Node, stored: Mapping[str, Any], size: int) -> Shape:
+def fitting_input(node: Node, stored: Mapping[str, Array | TensorSpec], size: int) -> Shape:
     """A shape that a convolution with known weights should take, or () for any other node."""
-    weights = stored.get(node.inputs[1]) if isinstance(node.layer, Convolution) and len(node.inputs) > 1 else None
-    if weights is None or (rank := len(weights.shape) - 2) < 1:
+    weights = stored.get(node.inputs[1]) if len(node.inputs) > 1 else None
+    if not isinstance(node.layer, Convolution) or weights is None or (rank := len(weights.shape) - 2) < 1:
         return ()
     try:
         geometry = node.layer.geometry(rank)
