@@ -8,13 +8,14 @@ OPENCV4 := .venv/opencv4
 demo: .venv/demo.done
 	$(BIN)/cvdnn-onnx demo
 
-# Everything on this CPU and OpenCV 5; then OpenCV 4; then the kernels at the two narrower vector widths.
+# Everything on this CPU and OpenCV 5; then OpenCV 4; then the kernels at the two narrower vector widths, and with Arm's registers.
 test: lint .venv/test.done
 	$(BIN)/pytest -q -n auto
 	PYTHONPATH=$(OPENCV4) $(BIN)/pytest -q -n auto tests/opencv
 	if grep -qs avx2 /proc/cpuinfo; then \
 		NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma $(BIN)/pytest -q -n auto tests/kernels; fi
 	NUMBA_CPU_NAME=generic $(BIN)/pytest -q -n auto tests/kernels
+	NUMBA_CPU_NAME=generic TEST_VECTOR_REGISTERS=32 $(BIN)/pytest -q -n auto tests/kernels/test_gemm.py
 
 lint: .venv/test.done
 	$(BIN)/ruff check .

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import cast
 
 import numpy as np
 
 from cvdnn_layers.base import FAULTS, Array, Layer, Params, TensorSpec, blame, error
 from cvdnn_onnx.limits import LIMITS
+
+NO_LAYER = cast(Layer, None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,16 +23,16 @@ class Node:
     params: Params
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    layer: Any = None  # the Layer built from `type` and `params`; None if there is a problem
+    layer: Layer = NO_LAYER  # built from `type` and `params`, unless there is a problem
     problem: str = ""  # why it cannot run: only a lenient import keeps such nodes
-    branches: tuple[
-        Graph, ...
-    ] = ()  # If: then and else. What they read from outside follows the condition in `inputs`.
+    branches: tuple[Graph, ...] = ()  # If: then and else. What they read follows the condition in `inputs`.
     parts: tuple[Node, ...] = ()  # a fused or rewritten node: what it stands for, in order
 
     @classmethod
-    def of(cls, name: str, layer: Layer, inputs: Sequence[str], outputs: Sequence[str], **more: Any) -> Node:
-        return cls(name, layer.type, layer.params, tuple(inputs), tuple(outputs), layer, **more)
+    def of(
+        cls, name: str, layer: Layer, inputs: Sequence[str], outputs: Sequence[str], parts: tuple[Node, ...] = ()
+    ) -> Node:
+        return cls(name, layer.type, layer.params, tuple(inputs), tuple(outputs), layer, parts=parts)
 
     @property
     def label(self) -> str:
@@ -44,6 +46,10 @@ class Node:
         """The constants that it reads, or that its parts would."""
         own = {name for name in self.inputs if name in graph.constants}
         return own.union(*[part.stored(graph) for part in self.parts])
+
+    def flops(self, specs: Mapping[str, TensorSpec]) -> int:
+        inputs = cast(list[TensorSpec], [specs.get(name) for name in self.inputs])  # an omitted one is None
+        return int(self.layer.flops(inputs, [specs[name] for name in self.outputs if name])) if self.layer else 0
 
     def infer(self, inputs: Sequence[TensorSpec | None]) -> Sequence[TensorSpec]:
         """One spec per output, within the limits."""

@@ -1,13 +1,30 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 
 import cvdnn_onnx as dnn
+from cvdnn_layers.jit import target
+from cvdnn_layers.symbolic import Unrecordable
+from cvdnn_onnx.planner import replay
+
+# Any CPU can run another's tiles, if slowly: 4 lanes and 32 registers are Arm's.
+if registers := os.getenv("TEST_VECTOR_REGISTERS"):
+    target.TARGET = target.TARGET._replace(registers=int(registers))
 
 # Seeded, and without a deadline: an example may have to wait for a kernel to compile.
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def fallbacks():
+    """Users would see only a slower new size. Here a native layer must be recordable, and none may fail by a bug."""
+    replay.fallback_observers[:] = [(seen := []).append]
+    yield seen
+    assert not [fall for fall in seen if fall.native or not isinstance(fall.fault, Unrecordable)]
 
 
 @pytest.fixture

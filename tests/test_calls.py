@@ -12,6 +12,7 @@ from onnx.helper import make_node
 
 import cvdnn_onnx as dnn
 from cvdnn_layers import threads
+from cvdnn_onnx.net.explaining import explain
 from models import assert_close, graph_model, node_model, randn, run_onnxruntime
 from small_nets import WEIGHTS, X, autoencoder, difference, regression_case
 
@@ -198,7 +199,7 @@ def test_settings_leave_the_result_alone(net):
     for switch in net.enableFusion, net.enableWinograd:
         switch(False)
         assert_close(net.forward(X), expected(X))
-    assert not net._engine.settings.fusion and not net._engine.settings.winograd
+    assert not explain(net).settings.fusion and not explain(net).settings.winograd
 
 
 @pytest.mark.parametrize(

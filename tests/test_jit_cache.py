@@ -15,7 +15,7 @@ import pytest
 
 import cvdnn_layers
 import cvdnn_onnx
-from cvdnn_layers.kernels import compiler, elf, ir, jit
+from cvdnn_layers.jit import compiler, elf, ir, loader
 from models import node_model, randn
 
 SCRIPT = """
@@ -71,8 +71,9 @@ def test_a_cache_that_was_filled_in_a_race_is_whole_and_right(install):
     assert compiled(start(install, *OPS)) == []
 
 
-def test_an_upgrade_of_a_helpers_source_compiles_anew(install):
-    with (install / "cvdnn_layers/kernels/vectors.py").open("a") as helper:
+@pytest.mark.parametrize("file", ["jit/vectors.py", "cpu/gemm/microkernel.py"])
+def test_an_upgrade_of_a_helpers_source_compiles_anew(install, file):
+    with (install / "cvdnn_layers" / file).open("a") as helper:
         helper.write("# a new release\n")
     assert compiled(start(install))
 
@@ -91,7 +92,7 @@ def test_an_upgrade_of_the_compiler_compiles_anew(install):
 def test_a_damaged_entry_compiles_anew(install, damage):
     for entry in install.rglob("*.jit"):
         entry.write_bytes(damage(entry.read_bytes()))
-    assert {"lead", "serve"} < set(compiled(start(install)))
+    assert {"run_table", "worker_loop"} < set(compiled(start(install)))
     assert compiled(start(install)) == []
 
 
@@ -111,7 +112,7 @@ def test_an_upgrade_of_onnx_reads_its_schemas_anew(install):
 
 
 def test_numba_loads_what_our_loader_declines(install):
-    declining = "from cvdnn_layers.kernels import elf; elf.load = lambda name, code: None"
+    declining = "from cvdnn_layers.jit import elf; elf.load = lambda name, code: None"
     assert compiled(start(install, *OPS, first=declining)) == []
 
 
@@ -130,28 +131,28 @@ llvm.get_host_cpu_name = lambda: "x86-64"
 builtins.open = lambda file, *args, **options: (
     io.StringIO("model: 1\\nflags: sse2\\n") if file == "/proc/cpuinfo" else io.open(file, *args, **options)
 )"""
-    assert {"lead", "serve"} < set(compiled(start(install, first=another_cpu)))
+    assert {"run_table", "worker_loop"} < set(compiled(start(install, first=another_cpu)))
 
 
 @on_x86_linux
 def test_code_for_a_cpu_that_the_program_chose_is_not_kept_as_this_ones(install):
-    next(install.rglob("lead_*.jit")).unlink()
-    assert compiled(start(install, first="import numba; numba.config.CPU_NAME = 'x86-64'")) == ["lead"]
-    assert not any(install.rglob("lead_*.jit"))
+    next(install.rglob("run_table_*.jit")).unlink()
+    assert compiled(start(install, first="import numba; numba.config.CPU_NAME = 'x86-64'")) == ["run_table"]
+    assert not any(install.rglob("run_table_*.jit"))
 
 
 @on_x86_linux
 def test_a_cpu_that_the_program_chose_is_not_passed_on(install, tmp_path):
     chosen = "import numba; numba.config.CPU_NAME, numba.config.CPU_FEATURES = 'x86-64', '+sse2'"
     compiled(start(install, first=chosen, NUMBA_CACHE_DIR=str(tmp_path)))
-    ask = "from cvdnn_layers.kernels import target; assert target.NAME != 'x86-64'"
+    ask = "from cvdnn_layers.jit import target; assert target.TARGET.model != 'x86-64'"
     assert compiled(start(install, first=ask, NUMBA_CACHE_DIR=str(tmp_path)))
 
 
-def test_only_reading_a_model_stores_nothing(install, tmp_path):
+def test_only_reading_a_model_stores_no_kernel(install, tmp_path):
     only_read = "import cvdnn_onnx; cvdnn_onnx.readNetFromONNX('Relu.onnx'); raise SystemExit"
     compiled(start(install, first=only_read, NUMBA_CACHE_DIR=str(tmp_path / "unused")))
-    assert not any((tmp_path / "unused").rglob("*.jit"))
+    assert all(entry.name.startswith("op_") for entry in (tmp_path / "unused").rglob("*.jit"))
 
 
 def test_a_chosen_folder_is_the_only_one_used(install, tmp_path):
@@ -160,33 +161,35 @@ def test_a_chosen_folder_is_the_only_one_used(install, tmp_path):
 
 
 def test_a_read_only_cache_is_read(install, tmp_path):
-    read_only = "import tempfile; tempfile.TemporaryFile = lambda dir: open(dir, 'w')"
+    read_only = (
+        "import pathlib; pathlib.Path.touch = pathlib.Path.write_bytes = lambda path, *_: open(path.parent, 'w')"
+    )
     assert compiled(start(install, first=read_only, XDG_CACHE_HOME=str(tmp_path))) == []
 
 
 def test_nowhere_to_write(install):
     # Permissions do not stop root, but nobody can make a folder where a file is.
-    shutil.rmtree(blocked := install / "cvdnn_layers/kernels/__pycache__")
+    shutil.rmtree(blocked := install / "cvdnn_layers/__pycache__")
     blocked.touch()
     assert compiled(start(install, HOME=str(blocked), XDG_CACHE_HOME=str(blocked)))
     assert not any(install.rglob("*.jit"))
 
 
-def clear(address, count, *_):
+def clear(address: ir.Value, count: ir.Value):
     ir.intrinsic("memset", ir.INT, address.raw, ir.INT32(0), count.raw)
 
 
 @pytest.fixture(scope="module")
 def code():
     """The object file of a kernel that calls the C library."""
-    _, (_, _, (code, _)) = compiler.build("clear", lambda module: ir.define(module, "clear", clear, ()))
+    _, (_, _, (code, _)) = compiler.build("clear", lambda module: loader.define(clear, None, "clear", module))
     return code
 
 
 @on_x86_linux
 def test_loaded_code_runs_and_is_not_writable(code):
     address, data = elf.load("clear", code), np.full(4, 7, np.uint8)
-    jit.Compiled(address).ctypes(data.ctypes.data, 3, 0, 0)
+    ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(address)(data.ctypes.data, 3)
     assert data.tolist() == [0, 0, 0, 7]
     for line in Path("/proc/self/maps").read_text().splitlines():
         first, stop = (int(bound, 16) for bound in line.split()[0].split("-"))

@@ -8,8 +8,8 @@ from onnx import helper
 
 import cvdnn_onnx as dnn
 from cvdnn_layers.symbolic import opaque
-from cvdnn_onnx.runtime.decide import Decider
-from cvdnn_onnx.runtime.replay import Replayer
+from cvdnn_onnx.planner.actions import Decider
+from cvdnn_onnx.planner.replay import FALLBACKS, Replayer, _Recordings
 from fuzz.seeds import Seed
 from models import assert_close, graph_model, randn, run_onnxruntime
 
@@ -22,8 +22,14 @@ def outcome(net, feeds, outputs):
         return str(refusal)
 
 
-@pytest.mark.parametrize("number", range(60))
-def test_random_models_at_random_sizes(number):
+@pytest.mark.parametrize("first", range(0, 60, 10))
+def test_random_models_at_random_sizes(first, replays):
+    for number in range(first, first + 10):
+        check_at_random_sizes(number)
+    assert replays
+
+
+def check_at_random_sizes(number):
     seed = Seed(random.Random(number))
     model, feeds = seed.grow()
     for value in model.graph.input:
@@ -51,6 +57,20 @@ def limits():
     before = dnn.getLimits()
     yield dnn.setLimits
     dnn.setLimits(**before)
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """The results of the recordings that met their conditions for a later size."""
+    found, replay = [], _Recordings.replay
+
+    def counting(self, inputs):
+        if result := replay(self, inputs):
+            found.append(result)
+        return result
+
+    monkeypatch.setattr(_Recordings, "replay", counting)
+    return found
 
 
 def attention():
@@ -81,15 +101,16 @@ def attention():
     return sizeless(nodes, stored)
 
 
-def test_attention_at_every_length():
+def test_attention_at_every_length(replays):
     model = attention()
     net = dnn.readNetFromONNX(model)
     for length in np.random.default_rng(0).permutation(70) + 1:
         x = randn(1, 8, length) / 4
         assert_close(net.forward(x), run_onnxruntime(model, {"x": x})[0], 1e-4)
+    assert len(replays) > 20
 
 
-def test_a_ramp_made_from_the_length_follows_it():
+def test_a_ramp_made_from_the_length_follows_it(replays):
     nodes = [
         ("Shape", "x", "shape"),
         ("Gather", "shape 0", "length"),
@@ -102,20 +123,46 @@ def test_a_ramp_made_from_the_length_follows_it():
     for length in 40, 50, 30, 3, 60, 1, 2000, 45:
         x = randn(length, 4)
         assert_close(net.forward(x), x + np.arange(length, dtype=np.float32)[:, None])
+    assert replays
 
 
 def test_no_layer_is_decided_afresh_for_a_similar_size(monkeypatch):
     net = dnn.readNetFromONNX(attention())
     for length in 101, 103:
         net.forward(randn(1, 8, length))
-    monkeypatch.setattr(Decider, "_work_out", lambda _, task, rows: pytest.fail(task.node.label))
+    monkeypatch.setattr(Decider, "_work_out", lambda _, planned, *rest: pytest.fail(planned.node.label))
     assert net.forward(randn(1, 8, 105)).shape == (2, 4, 210)
 
 
-def test_a_new_limit_holds_for_replayed_layers(limits):
+@pytest.mark.parametrize(
+    "node",
+    [
+        ("Resize", "x roi scales", "y", {"mode": "nearest"}),
+        ("Resize", "x roi scales", "y", {"mode": "cubic", "coordinate_transformation_mode": "align_corners"}),
+        ("Pad", "x pads", "y", {"mode": "reflect"}),
+        ("Pad", "x pads", "y", {}),
+        ("AveragePool", "x", "y", {"kernel_shape": [3, 3], "pads": [1] * 4}),
+        ("DepthToSpace", "x", "y", {"blocksize": 2}),
+        ("ReduceMin", "x", "y", {"axes": [2, 3]}),
+    ],
+    ids=str,
+)
+def test_a_native_layer_is_recorded_whole(node, monkeypatch):
+    stored = {"roi": np.float32([]), "scales": np.float32([1, 1, 1.5, 2]), "pads": np.array([0, 0, 1, 2] * 2)}
+    net, before = dnn.readNetFromONNX(model := sizeless([node], stored)), FALLBACKS.total()
+    for size in 100, 104:
+        net.forward(randn(1, 4, size, size + 20))
+    monkeypatch.setattr(Decider, "_work_out", lambda _, planned, *rest: pytest.fail(planned.node.label))
+    x = randn(1, 4, 108, 130)
+    assert_close(net.forward(x), run_onnxruntime(model, {"x": x})[0], 1e-4)
+    assert FALLBACKS.total() == before
+
+
+def test_a_new_limit_holds_for_replayed_layers(limits, replays):
     net = dnn.readNetFromONNX(attention())
-    for length in 101, 103:
+    for length in 101, 103, 107:
         net.forward(randn(1, 8, length))
+    assert replays
     limits(tensor_bytes=20_000)
     with pytest.raises(dnn.error, match="MatMul.*the limit is 20,000"):
         net.forward(randn(1, 8, 105))
@@ -133,14 +180,15 @@ def test_earlier_sizes_do_not_push_a_plan_over_the_limit(limits):
         assert net.forward({"a": randn(a), "b": randn(b)}).shape == (1,)
 
 
-def test_a_replay_refuses_a_bad_index_even_if_only_its_shape_is_used():
+def test_a_replay_refuses_a_bad_index_even_if_only_its_shape_is_used(replays):
     nodes = [
         *[("Shape", "x", "size"), ("Gather", "table size", "entry"), ("Shape", "entry", "one")],
         *[("Cast", "one", "factor", {"to": 1}), ("Mul", "x factor", "y")],
     ]
     net = dnn.readNetFromONNX(sizeless(nodes, {"table": randn(5)}))
-    for length in 2, 3:
+    for length in 2, 3, 4:
         net.forward(randn(length))
+    assert replays
     with pytest.raises(dnn.error, match="index 9 is out of range"):
         net.forward(randn(9))
 
@@ -151,10 +199,18 @@ def test_a_replay_refuses_a_bad_index_even_if_only_its_shape_is_used():
         lambda a, b: (a * b // 3 - a % 4, [a / 2, -b]),
         lambda a, b: (min(a, b), max(a, 5), abs(a - b), a == b, not a),
         lambda a, b: (opaque(divmod)(a, b + 1), opaque(lambda n: [n] * (n % 3))(b)),
-        lambda a, b: (len(range(a)), {0: "zero"}.get(b), a << 1),  # these cannot be recorded
     ],
 )
-def test_a_replay_gives_what_the_function_gives(function):
+def test_a_replay_gives_what_the_function_gives(function, replays):
     replayer = Replayer()
     for a, b in np.random.default_rng(0).integers(0, 9, (200, 2)).tolist():
         assert replayer(lambda rows: function(*rows[0]), [(a, b)]) == function(a, b)
+    assert len(replays) > 20
+
+
+def test_what_cannot_be_recorded_is_counted_and_still_right(fallbacks):
+    replayer, before = Replayer(), FALLBACKS["Unrecordable"]
+    for a in range(9):
+        assert replayer(lambda rows: [len(range(rows[0][0]))], [(a,)]) == [a]
+    assert FALLBACKS["Unrecordable"] - before == len(fallbacks) > 0
+    fallbacks.clear()

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from onnx import helper
 
 import cvdnn_onnx as dnn
-from cvdnn_onnx.engine import timings
-from cvdnn_onnx.runtime import plan
+from cvdnn_onnx.net.explaining import explain
+from cvdnn_onnx.runtime import plans
 from models import assert_close, graph_model, randn, run_onnxruntime
 
 CHANNELS = 4
@@ -80,7 +80,7 @@ def build(x, blocks, outputs=None):
 
 
 def calls(net):
-    return [(timing.algorithm, [node.type for node in timing.node.members()]) for timing in timings(net._trace)]
+    return [(timing.algorithm, [node.type for node in timing.node.members()]) for timing in explain(net).calls]
 
 
 back = st.sampled_from([0, 0, 0, 1, 2])
@@ -139,7 +139,7 @@ def test_a_long_chain_reuses_two_buffers():
     x = randn(1, CHANNELS, 8, 16)
     net = dnn.readNetFromONNX(build(x, [("convolution", 0, 0)] * 20))
     net.forward(x)
-    assert net._trace[0][0].arena_bytes == 2 * x.nbytes
+    assert explain(net).schedules[0].arena_bytes == 2 * x.nbytes
 
 
 def test_a_fused_node_is_refused_under_its_own_name():
@@ -164,7 +164,7 @@ def test_a_dropped_net_frees_its_weights_without_the_garbage_collector():
     try:
         net = dnn.readNetFromONNX(model)
         net.forward(x)
-        stored = [b.array for call in net._trace[0][0].calls for b in call.buffers if b.array is not None]
+        stored = [b.array for call in explain(net).schedules[0].calls for b in call.buffers if b.array is not None]
         weights = [weakref.ref(array) for array in stored if array.size > 8]
         del net, stored
         assert weights and all(array() is None for array in weights)
@@ -173,14 +173,14 @@ def test_a_dropped_net_frees_its_weights_without_the_garbage_collector():
 
 
 def test_a_packing_goes_with_its_last_plan_and_is_made_again(monkeypatch):
-    monkeypatch.setattr(plan, "MOST_PLANS", 1)
-    monkeypatch.setattr(plan, "MOST_LAYOUTS", 1)
+    monkeypatch.setattr(plans, "MAX_PLANS", 1)
+    monkeypatch.setattr(plans, "MAX_TEMPLATES", 1)
     tiny, large = randn(1, CHANNELS, 1, 1), randn(1, CHANNELS, 7, 19)  # one pixel needs only the middle tap
     model = build(large, [("convolution", 0, 0)])
     model.graph.input[0].type.tensor_type.ClearField("shape")
     net = dnn.readNetFromONNX(model)
     expected = net.forward(tiny)
-    packed = weakref.ref(net._trace[0][0].calls[0].buffers[1].array)
+    packed = weakref.ref(explain(net).schedules[0].calls[0].buffers[2].array)
     net.forward(large)
     assert packed() is None
     np.testing.assert_array_equal(net.forward(tiny), expected)
@@ -192,9 +192,28 @@ def test_the_number_of_threads_does_not_change_a_bit(threads, count):
     net = dnn.readNetFromONNX(build(x, [(name, 0, 1) for name in BLOCKS]))
     threads(1)
     alone = net.forward(x)
+    first = explain(net).schedules
     threads(count)
     for _ in range(5):
         np.testing.assert_array_equal(net.forward(x), alone)
+    assert explain(net).schedules[0] is not first[0]
+
+
+def test_a_plan_follows_the_number_of_threads(threads):
+    x = randn(1, CHANNELS, 16, 24)
+    net, tasks = dnn.readNetFromONNX(build(x, [("convolution", 0, 0)])), []
+    for count in 1, 4, 1:
+        threads(count)
+        np.testing.assert_array_equal(net.forward(x), net.forward(x))
+        tasks.append(explain(net).schedules[0].steps[0].kernel.tasks)
+    assert tasks[0] == tasks[2] < tasks[1]
+
+
+def test_an_activation_joins_the_pooling_before_it():
+    x = randn(1, CHANNELS, 7, 19)
+    net = dnn.readNetFromONNX(build(x, [("pool", 0, 0), ("relu", 0, 0)]))
+    net.forward(x)
+    assert calls(net) == [("sliding window", ["MaxPool", "Relu"])]
 
 
 def test_a_batch_norm_with_an_infinite_scale_is_left_as_it_is():

@@ -12,6 +12,7 @@ from onnx import helper
 
 import cvdnn_onnx as dnn
 from cvdnn_layers.base import LAYERS, create
+from cvdnn_onnx.net.explaining import explain
 from models import assert_close, graph_model, run_onnxruntime
 from one_node import assert_all_close
 from small_nets import TESTDATA, WEIGHTS, X, autoencoder, regression_case
@@ -27,7 +28,7 @@ def test_a_pickle_holds_the_edits_and_settings_and_needs_no_file(tmp_path):
     right = run_onnxruntime(autoencoder(w2=WEIGHTS["w2"] * 2), {"x": X})[0]
     for twin in pickle.loads(pickle.dumps(net)), copy.deepcopy(net), pickle.loads(pickle.dumps(net.forward)).__self__:
         assert_close(twin.forward(X), right)
-        assert twin.getLayerNames() == net.getLayerNames() and not twin._engine.settings.fusion
+        assert twin.getLayerNames() == net.getLayerNames() and not explain(twin).settings.fusion
 
 
 def test_running_adds_nothing_to_it():

@@ -86,7 +86,8 @@ def dump(
         with progress("planning"):
             algorithms = profiling.algorithms(inspected)
         for entry in layers:
-            entry["algorithm"] = algorithms.get(entry["name"], "no step: it is folded, a view or unused")
+            unplanned = "no step: it is folded, a view or unused", ""
+            entry["algorithm"], entry["reason"] = algorithms.get(entry["name"], unplanned)
     if layer:
         shown = [
             e for e in shown if any(p in (e["name"], *e["outputs"]) or fnmatch.fnmatchcase(e["name"], p) for p in layer)

@@ -56,8 +56,12 @@ def layer_lines(layer: LayerRecord) -> Iterator[Line]:
         ):
             yield f"  {axis:6}  {size}  (resolved pads {begin}, {end})", "note"
     if "algorithm" in layer:
-        yield f"  runs as {layer['algorithm']}", "note"
+        yield f"  runs as {_algorithm(layer['algorithm'], layer['reason'])}", "note"
     yield from (f"    {key} : {_value(value)}" for key, value in layer["params"].items())
+
+
+def _algorithm(name: str, reason: str) -> str:
+    return f"{name}: {reason}" if reason else name
 
 
 def _tensor(name: str, shape: Sequence[int] | None) -> str:
@@ -164,7 +168,7 @@ def profile(report: Profile, everything: bool) -> Iterator[Line]:
             f"{layer.milliseconds:.3f}",
             f"{layer.share:.1%}",
             "-" if layer.gflops is None else f"{layer.gflops:.1f}",
-            layer.algorithm,
+            _algorithm(layer.algorithm, layer.reason),
             " ".join(layer.fused_types),
         )
         for layer in slowest

@@ -12,6 +12,7 @@ from cvdnn_onnx.cli import images
 from cvdnn_onnx.cli.files import TENSORS, WRITABLE, InputFile, read_feeds, write_tensors
 from cvdnn_onnx.cli.images import Preprocessing
 from cvdnn_onnx.cli.terminal import progress, tell
+from cvdnn_onnx.optimize.fold import prune
 from cvdnn_onnx.tools.editing import refuse_overwrite
 from cvdnn_onnx.tools.inspected import InspectedModel, spell
 
@@ -46,7 +47,7 @@ def run_files(
         tell("note", "--scale, --mean, --size and --swap-rb act on input images only, and there is none")
 
     net = inspected.net()
-    records, needed = [], net._engine.program(tuple(names)).graph.inputs
+    records, needed = [], prune(inspected.graph, names).inputs
     with progress("running", len(passes) if to_folder else None) as advance:
         for inputs, target in zip(passes, targets):
             record: Params = {"inputs": [str(file.path) for file in inputs]}

@@ -123,7 +123,7 @@ class _Builder:
         except FAULTS as fault:
             params = {key: values.printable(value) for key, value in attributes.items()}
             problem = str(fault) or type(fault).__name__
-            self.nodes.append(Node(name, str(node.type), params, inputs, outputs, None, problem))
+            self.nodes.append(Node(name, str(node.type), params, inputs, outputs, problem=problem))
 
     def convert(self, proto: NodeProto, node: OnnxNode, place: _Place) -> None:
         op = node.type

@@ -11,8 +11,8 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, defs
 
+from cvdnn_layers import cache
 from cvdnn_layers.base import error
-from cvdnn_layers.kernels import store
 from cvdnn_onnx.importer.values import numpy_type
 
 Types = tuple[np.dtype | None, ...]  # None where the type is not known at import
@@ -25,7 +25,7 @@ _FORMAT = 1  # of the schemas on disk: raise it whenever _read_out changes
 _WHOLE: dict[int, int] = {AttributeProto.FLOAT: AttributeProto.INT, AttributeProto.FLOATS: AttributeProto.INTS}
 
 
-class Operand(NamedTuple):
+class Formal(NamedTuple):
     name: str
     optional: bool
     variable: str  # operands with the same one share a type; empty if it binds nothing
@@ -42,8 +42,8 @@ class Schema:
     required: list[str]
     counts: tuple[tuple[int, int], ...]  # the min and max number of inputs, and of outputs
     expands: bool
-    inputs: list[Operand]
-    outputs: list[Operand]
+    inputs: list[Formal]
+    outputs: list[Formal]
 
     def __post_init__(self) -> None:
         self.output_types = lru_cache(256)(self._output_types)
@@ -103,7 +103,7 @@ class Schema:
         return tuple(bound.get(y.variable, y.dtypes[0] if len(y.dtypes) == 1 else None) for y in outputs)
 
 
-def _at(operands: Sequence[Operand], index: int) -> Operand:
+def _at(operands: Sequence[Formal], index: int) -> Formal:
     return operands[min(index, len(operands) - 1)]  # the last may be variadic
 
 
@@ -139,13 +139,13 @@ def _read_out(op: str, opset: int) -> tuple[object, ...]:
 def find_schema(op: str, opset: int) -> Schema | None:
     """A standard op's schema. It is kept on disk, since ONNX answers its first question by building 7 MiB of them."""
     opset = min(opset, defs.onnx_opset_version())
-    entry = store.entry_name("op", op, opset, onnx.__version__, _FORMAT)
-    if not (fields := store.read(entry)):
+    entry = cache.entry_name("op", op, opset, onnx.__version__, _FORMAT)
+    if not (fields := cache.read(entry)):
         if not (isinstance(op, str) and defs.has(op)):  # protobuf gives a name that is not UTF-8 as bytes
             return None
-        fields = store.unwritten[entry] = _read_out(op, opset)
+        cache.write(entry, fields := _read_out(op, opset))
     since, kinds, required, counts, expands, *sides = fields
     inputs, outputs = (
-        [Operand._make((*rest, tuple(_DTYPES[name] for name in types))) for *rest, types in side] for side in sides
+        [Formal._make((*rest, tuple(_DTYPES[name] for name in types))) for *rest, types in side] for side in sides
     )
     return Schema(op, since, kinds, required, counts, expands, inputs, outputs)

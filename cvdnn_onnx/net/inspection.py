@@ -14,14 +14,14 @@ from typing import Any
 import numpy as np
 
 from cvdnn_layers.base import Array, Params, Shape, TensorSpec, error
-from cvdnn_onnx.engine import Engine, timings
 from cvdnn_onnx.graph import Graph, Node
 from cvdnn_onnx.net.blobs import Input, convert
 from cvdnn_onnx.net.editing import with_blobs
 from cvdnn_onnx.net.graphviz import to_dot
 from cvdnn_onnx.net.names import LayerNames, leader, listing, opencv_type
-from cvdnn_onnx.runtime.plan import Trace
-from cvdnn_onnx.runtime.shapes import infer_specs
+from cvdnn_onnx.planner.shapes import infer_specs
+from cvdnn_onnx.runtime.engine import Engine, timings
+from cvdnn_onnx.runtime.plans import Trace
 
 SHAPE_KEYWORDS = "netInputShape", "netInputShapes"
 PerLayer = tuple[tuple[Array, ...], ...]
@@ -154,11 +154,7 @@ class Inspection:
     def getFLOPS(self, *args: object, **named: object) -> int:
         """`getFLOPS([layerId,] netInputShapes)`. A multiply and an add count as two."""
         nodes, specs = self._measure(args, named)
-        return sum(
-            int(node.layer.flops([specs.get(n) for n in node.inputs], [specs[n] for n in node.outputs if n]))
-            for node in nodes
-            if node.layer
-        )
+        return sum(node.flops(specs) for node in nodes)
 
     def getMemoryConsumption(self, *args: object, **named: object) -> tuple[int, int]:
         """`getMemoryConsumption([layerId,] netInputShapes)`: the bytes of the weights, and of all results unshared."""

@@ -11,13 +11,13 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from cvdnn_layers.base import Array, error
-from cvdnn_onnx.engine import Engine, Settings
 from cvdnn_onnx.graph import Declared, Graph
 from cvdnn_onnx.net import devices, pickling
 from cvdnn_onnx.net.blobs import Input, convert
 from cvdnn_onnx.net.inspection import Inspection, as_shape
 from cvdnn_onnx.net.names import listing
-from cvdnn_onnx.runtime.plan import Trace
+from cvdnn_onnx.runtime.engine import Engine, Settings
+from cvdnn_onnx.runtime.plans import Trace
 
 MAX_REQUESTS = 256
 
@@ -114,7 +114,7 @@ class Net(Inspection):
 
         trace: Trace = []
         try:
-            results = program.run(feeds, trace)
+            results = engine.run(program, feeds, trace)
         except error as refusal:
             for name, x in feeds.items():  # without declared channels, a layer is the first to meet a wrong layout
                 if not inputs[name].channels and str(x.shape) in str(refusal) and (hint := inputs[name].hint(x.shape)):

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from cvdnn_layers.base import Array, create, error
-from cvdnn_onnx.engine import Settings
 from cvdnn_onnx.graph import Declared, Graph, Node
 from cvdnn_onnx.net.custom import CustomLayer
+from cvdnn_onnx.runtime.engine import Settings
 
 VERSION = 1
 Stored = dict[str, Any]  # a Net, a graph or a node, as the functions below lay it out

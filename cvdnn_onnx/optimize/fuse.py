@@ -10,7 +10,7 @@ from cvdnn_layers.fused import Fused
 from cvdnn_layers.ops.elementwise import Elementwise
 from cvdnn_onnx.graph import Graph, Node
 
-MOST_MEMBERS = 12  # beyond this, the operands no longer fit in registers
+MAX_MEMBERS = 12  # beyond this, the operands no longer fit in registers
 
 
 def fuse(graph: Graph) -> Graph:
@@ -23,7 +23,7 @@ def fuse(graph: Graph) -> Graph:
         found = readers[node.outputs[0]] if len(node.outputs) == 1 else set()
         index = min(found) if len(found) == 1 else -1
         joinable = index >= 0 and isinstance(groups[index][0].layer, Elementwise)
-        if joinable and elementwise and len(groups[index]) < MOST_MEMBERS:
+        if joinable and elementwise and len(groups[index]) < MAX_MEMBERS:
             groups[index].append(node)
         elif joinable and node.layer.takes_epilogue and index not in heads:
             heads[index] = node

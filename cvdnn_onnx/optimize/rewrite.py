@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -18,9 +19,14 @@ from cvdnn_layers.fused import Standardize
 from cvdnn_layers.geometry import per_side
 from cvdnn_layers.ops.convolution import Convolution
 from cvdnn_layers.ops.elementwise import Elementwise
+from cvdnn_layers.ops.movement import Transpose
+from cvdnn_layers.ops.normalization import BatchNormalization
+from cvdnn_layers.ops.padding import Pad
+from cvdnn_layers.ops.reduction import Reduce
 from cvdnn_onnx.graph import Graph, Node
 
 Offer = tuple[Layer, Sequence[str | Array]] | None  # a layer and its operands: tensors, or new constants
+L = TypeVar("L", bound=Layer)
 _NO_MATCH = ("", "")
 
 
@@ -36,16 +42,19 @@ class _Match:
             return node
         return None
 
+    @staticmethod
+    def layer(node: Node, kind: type[L]) -> L:
+        assert isinstance(node.layer, kind)
+        return node.layer
+
     def operands(self, tensor: str, op: str) -> tuple[str, ...]:
         node = self.maker(tensor, op)
         return node.inputs if node and not node.params else _NO_MATCH
 
     def reduction(self, tensor: str, op: str) -> tuple[str, tuple[int, ...]]:
         """What the op reduces to this tensor, and over which axes, if it keeps them."""
-        if (node := self.maker(tensor, op)) and node.layer.keepdims:
-            axes = (
-                self.constants.get(node.inputs[1], np.empty(0)).ravel().tolist() if node.inputs[1:] else node.layer.axes
-            )
+        if (node := self.maker(tensor, op)) and (layer := self.layer(node, Reduce)).keepdims:
+            axes = self.constants.get(node.inputs[1], np.empty(0)).ravel().tolist() if node.inputs[1:] else layer.axes
             if axes:
                 return node.inputs[0], tuple(axes)
         return "", ()
@@ -57,10 +66,11 @@ class _Match:
 
 def _scale(m: _Match) -> Offer:
     stored = [m.constants.get(name, np.empty((0, 0))) for name in m.node.inputs[1:]]
-    if m.node.layer.training_mode or len(m.node.outputs) > 1 or {x.shape for x in stored} != {(stored[0].size,)}:
+    layer = m.layer(m.node, BatchNormalization)
+    if layer.training_mode or len(m.node.outputs) > 1 or {x.shape for x in stored} != {(stored[0].size,)}:
         return None
     scale, bias, mean, variance = (x.astype(np.float64) for x in stored)
-    factor = scale / np.sqrt(variance + m.node.layer.epsilon)
+    factor = scale / np.sqrt(variance + layer.epsilon)
     folded = [factor.astype(FLOAT32), (bias - mean * factor).astype(FLOAT32)]
     return (create("Scale", {}), [m.node.inputs[0], *folded]) if np.isfinite(folded).all() else None
 
@@ -71,8 +81,8 @@ def _square(m: _Match) -> Offer:
 
 
 def _padded_convolution(m: _Match) -> Offer:
-    pad, layer = m.maker(m.node.inputs[0], "Pad"), m.node.layer
-    if not pad or pad.layer.mode != "constant" or any(pad.inputs[3:]) or "pad_mode" in layer.params:
+    pad, layer = m.maker(m.node.inputs[0], "Pad"), m.layer(m.node, Convolution)
+    if not pad or m.layer(pad, Pad).mode != "constant" or any(pad.inputs[3:]) or "pad_mode" in layer.params:
         return None
     widths, *fill = (m.constants.get(name) for name in pad.inputs[1:3] if name)
     if widths is None or widths.ndim != 1 or widths.size % 2 or any(value is None or value.any() for value in fill):
@@ -121,14 +131,14 @@ def _there_and_back(m: _Match) -> Offer:
         tensor, layer, scalars = between.inputs[0], between.layer, between.inputs[1:]
     else:
         layer, scalars = create("Identity", {}), ()
-    first, back = m.maker(tensor, "Transpose"), m.node.layer.perm
+    first, back = m.maker(tensor, "Transpose"), m.layer(m.node, Transpose).perm or ()
     source = first and m.makers.get(first.inputs[0])
     if not first or not source or not isinstance(source.layer, Convolution) or source.inputs[1] not in m.constants:
         return None
     rank = m.constants[source.inputs[1]].ndim  # without it, a wrong perm would go unrefused
-    if len(first.layer.perm or ()) != rank or sorted(back or ()) != list(range(rank)):
+    if len(there := m.layer(first, Transpose).perm or ()) != rank or sorted(back) != list(range(rank)):
         return None
-    return (layer, [first.inputs[0], *scalars]) if [first.layer.perm[axis] for axis in back] == sorted(back) else None
+    return (layer, [first.inputs[0], *scalars]) if [there[axis] for axis in back] == sorted(back) else None
 
 
 _RULES: dict[str, Sequence[Callable[[_Match], Offer]]] = {

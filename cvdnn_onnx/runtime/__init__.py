@@ -1,1 +1,1 @@
-"""Planning a graph for given shapes, and running the plans."""
+"""Running a graph: its programs, and their plans for each size."""

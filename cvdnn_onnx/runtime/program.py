@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from cvdnn_layers.base import error
-from cvdnn_layers.lowering import Bound, Call, Schedule
+from cvdnn_layers.base import Array, error
+from cvdnn_layers.lowering import Call, NumpyStep, PlanOptions, Schedule, SizedStep
 from cvdnn_onnx.graph import Graph, Node
-from cvdnn_onnx.runtime.decide import Decider
-from cvdnn_onnx.runtime.packing import PackedWeights
-from cvdnn_onnx.runtime.plan import PLANNING, Plans, Trace
-from cvdnn_onnx.runtime.segments import Segment, cut
+from cvdnn_onnx.planner.actions import Decider
+from cvdnn_onnx.planner.packing import PackedWeights
+from cvdnn_onnx.planner.segments import Segment, cut
+from cvdnn_onnx.runtime.plans import PLANNING, Plans, Trace
 
 
 class Program:
@@ -34,23 +34,23 @@ class Program:
         whole = len(self._stages) == 1 and self._stages[0][0].outputs == graph.outputs
         self._only = self._stages[0][1] if whole else None
 
-    def run(self, feeds: Mapping[str, Any], trace: Trace) -> list[Any]:
+    def run(self, feeds: Mapping[str, Array], options: PlanOptions, trace: Trace) -> list[Array]:
         """The graph's outputs, fresh, from C-contiguous feeds of the declared types."""
         if self._only:
-            return self._only.run([feeds[name] for name in self._stages[0][0].inputs], trace)
+            return self._only.run([feeds[name] for name in self._stages[0][0].inputs], options, trace)
         tensors = dict(feeds)
         for work, plans, spent in self._stages:
             if plans is None:
                 assert isinstance(work, Node)
-                results = self._run_alone(work, tensors, trace)
+                results = self._run_alone(work, tensors, options, trace)
             else:
-                results = plans.run([tensors[name] for name in work.inputs], trace)
+                results = plans.run([tensors[name] for name in work.inputs], options, trace)
             tensors.update(zip(work.outputs, results))
             for name in spent:
                 tensors.pop(name, None)
         return [tensors[name] for name in self.graph.outputs]
 
-    def _run_alone(self, node: Node, tensors: Mapping[str, Any], trace: Trace) -> list[Any]:
+    def _run_alone(self, node: Node, tensors: Mapping[str, Array], options: PlanOptions, trace: Trace) -> list[Array]:
         inputs: list[Any] = [
             self.graph.constants.get(name, tensors.get(name)) if name else None for name in node.inputs
         ]
@@ -61,7 +61,7 @@ class Program:
             branch = node.branches[0 if condition.item() else 1]
             with PLANNING:
                 program = self._compile_branch(branch)
-            results = program.run(dict(zip(branch.inputs, inputs[1:])), trace)
+            results = program.run(dict(zip(branch.inputs, inputs[1:])), options, trace)
             return [
                 y.copy() if name in branch.outputs[:i] else y
                 for i, (name, y) in enumerate(zip(branch.outputs, results))
@@ -69,5 +69,6 @@ class Program:
         start = time.perf_counter()
         results = [np.array(y, order="C") for y in node.evaluate(inputs)]
         seconds = [time.perf_counter() - start]
-        trace.append((Schedule([Call(node, 0, ())], [Bound("numpy", None, ())], (), {}, 0, ()), lambda: seconds))
+        step = SizedStep("numpy", NumpyStep(node.layer.evaluate, len(inputs), "its output's shape depends on data"))
+        trace.append((Schedule([Call(node, 0, ())], [step], (), {}, 0, 0, ()), lambda: seconds))
         return results

@@ -22,6 +22,7 @@ class LayerRecord(TypedDict):
     pads: NotRequired[list[int]]
     arithmetic: NotRequired[list[str]]
     algorithm: NotRequired[str]
+    reason: NotRequired[str]  # why that is NumPy
 
 
 def describe(inspected: InspectedModel) -> list[LayerRecord]:

@@ -15,7 +15,7 @@ from cvdnn_onnx.graph import Graph, Node
 from cvdnn_onnx.importer import Source, import_graph, load_model
 from cvdnn_onnx.net import Net
 from cvdnn_onnx.optimize import optimize
-from cvdnn_onnx.runtime.shapes import infer_specs
+from cvdnn_onnx.planner.shapes import infer_specs
 from cvdnn_onnx.tools.checking import case_of, with_constants
 from cvdnn_onnx.tools.dialects import BEYOND_OPENCV4, misreadings
 from cvdnn_onnx.tools.difference import relative_error

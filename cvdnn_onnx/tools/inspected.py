@@ -15,7 +15,7 @@ from cvdnn_onnx.net import Net
 from cvdnn_onnx.net.blobs import convert, find_channel_axis
 from cvdnn_onnx.net.devices import target_id
 from cvdnn_onnx.net.inspection import as_shape
-from cvdnn_onnx.runtime.shapes import infer_specs
+from cvdnn_onnx.planner.shapes import infer_specs
 
 # The first input's shape, or shapes by input name or position.
 Shapes = Sequence[int] | Mapping[Any, Sequence[int]] | None

@@ -25,7 +25,7 @@ class error(Exception):
         theirs = getattr(sys.modules.get("cv2"), "error", None)
         return super().__new__(_also(theirs) if cls is error and isinstance(theirs, type) else cls, *args)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return error, self.args
 
 
@@ -80,7 +80,6 @@ class Layer:
     deterministic = True
     data_dependent = False  # only running it tells the output shapes, so it needs no `infer`
     shape_only = False  # it reads no data: `infer` returns specs with their values
-    strided = False  # `reference` returns NumPy views of its first operand, and reads no element of it
     recordable = True  # `infer` may be given Symbols for sizes
     symbolic = False  # `reference` is right for object arrays of whole numbers, so shape arithmetic can be recorded
     takes_epilogue = False  # elementwise layers that follow it may be fused into it
@@ -108,11 +107,11 @@ class Layer:
         """The definition in plain NumPy: an array, or a sequence of them. It never modifies an input."""
         raise NotImplementedError
 
-    def is_view(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> bool:
+    def is_view(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> bool:
         """Whether, for these specs, the only output holds the first input's bytes unchanged."""
         return False
 
-    def flops(self, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> int:
+    def flops(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
         return sum(output.size for output in outputs)
 
     def evaluate(self, *inputs: Any) -> list[Array]:
@@ -129,7 +128,7 @@ class Layer:
         return self.__class__, *((key, _frozen(value)) for key, value in sorted(self.params.items()))
 
 
-def _frozen(value: Any) -> Hashable:
+def _frozen(value: object) -> Hashable:
     return (value.dtype, value.shape, value.tobytes()) if isinstance(value, Array) else repr(value)
 
 

@@ -5,13 +5,17 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import numpy as np
 
 from cvdnn_layers.base import FLOAT32, Layer, Shape, TensorSpec
-from cvdnn_layers.expression import TRACER, Expression, Term
+from cvdnn_layers.expression import TRACER, Expression, Term, Values
+from cvdnn_layers.lowering import Declined
 from cvdnn_layers.ops.elementwise import Elementwise
 
 Member = tuple[Layer, tuple[int | None, ...]]
+Specs = Sequence[TensorSpec | None]
 
 
 class Fused(Layer):
@@ -29,17 +33,20 @@ class Fused(Layer):
         self.head = None if isinstance(first, Elementwise) else first
         self.value_inputs = [i for i in first.value_inputs if i < len(members[0][1])]
         self.signature = tuple((layer.signature, operands) for layer, operands in members)
-        self._latest: tuple[Sequence[Any], TensorSpec, Epilogue | None] | None = None
 
-    def infer(self, *inputs: Any) -> list[TensorSpec]:
+    def infer(self, *inputs: TensorSpec | None) -> list[TensorSpec]:
         return [self.analyse(inputs)[0]]
 
-    def analyse(self, inputs: Sequence[Any]) -> tuple[TensorSpec, Epilogue | None]:
-        """The result's spec and the epilogue. The planner asks twice running, so the latest answer is kept."""
-        if not (latest := self._latest) or not all(map(operator.is_, inputs, latest[0])):
-            made = [self.head.infer(*inputs[: len(self.members[0][1])])[0]] if self.head else []
-            self._latest = latest = inputs, *_analyse(self.members[len(made) :], inputs, made)
-        return latest[1:]
+    def analyse(self, inputs: Specs) -> tuple[TensorSpec, Epilogue | Declined]:
+        """The result's spec, and the epilogue."""
+        made = [self.head.infer(*inputs[: len(self.members[0][1])])[0]] if self.head else []
+        return _analyse(self.members[len(made) :], inputs, made)
+
+
+class Headless(Layer):
+    """What stands for the head of elementwise layers that have none."""
+
+    type = "Elementwise"
 
 
 class Standardize(Layer):
@@ -64,57 +71,53 @@ class Epilogue(NamedTuple):
     expression: Expression = (("input", 0),)
     operands: tuple[tuple[int, Shape], ...] = ()
 
-    def after(self, formula: Callable[..., Any], *operands: tuple[int, Shape], constants: Any = ()) -> Epilogue:
-        """The same, applied to `formula(m, result, *operands, *constants)` in place of the head's result."""
+    @property
+    def indices(self) -> list[int]:
+        return [index for index, _ in self.operands]
+
+    def after(
+        self, formula: Callable[..., Term], *operands: tuple[int, Shape], constants: tuple[float, ...] = ()
+    ) -> Epilogue:
+        """The same, applied to `formula(result, *constants, *operands)` in place of the head's result."""
         expression = _preceded(self.expression, len(self.operands), formula, len(operands), constants)
         return Epilogue(expression, self.operands + operands)
 
     def after_adding(self, index: int, shape: Shape) -> Epilogue:
         """The same, with a bias first added to the head's result."""
-        return self.after(_biased, (index, shape))
+        return self.after(operator.add, (index, shape))
 
     def viewed(self, reshape: Callable[[Shape], Shape]) -> Epilogue:
         """The same, for a head that sees its output in another shape."""
         return Epilogue(self.expression, tuple([(i, reshape(shape)) for i, shape in self.operands]))
 
 
-def _biased(m: Any, result: Any, bias: Any) -> Any:
-    return result + bias
-
-
 @lru_cache(1024)
 def _preceded(
-    expression: Expression, known: int, formula: Callable[..., Any], added: int, constants: Any
+    expression: Expression, known: int, formula: Callable[..., Term], added: int, constants: tuple[float, ...]
 ) -> Expression:
     inputs = [Term("input", i) for i in range(1 + known + added)]
-    inputs[0] = formula(TRACER, inputs[0], *inputs[1 + known :], *constants)
-    terms: list[Any] = []
+    inputs[0] = formula(inputs[0], *constants, *inputs[1 + known :])
+    terms: list[Term] = []
     for primitive, *operands in expression:
         leaf = inputs[operands[0]] if primitive == "input" else operands[0]
         terms.append(leaf if primitive in ("input", "constant") else Term(primitive, *[terms[i] for i in operands]))
     return terms[-1].flatten()
 
 
-class Split(NamedTuple):
-    head: Any  # a Layer; None if there is nothing but the epilogue
-    inputs: Sequence[Any]  # the head's
-    epilogue: Epilogue
-
-
-def split(layer: Layer, inputs: Sequence[Any], output: TensorSpec) -> Split | None:
-    """Any layer as a head and an epilogue. None if it has an epilogue that one float32 pass cannot compute."""
-    if isinstance(layer, Fused):
-        head, (_, epilogue) = layer.head, layer.analyse(inputs)
-        return epilogue and Split(head, inputs[: len(layer.members[0][1])] if head else (), epilogue)
+def split(layer: Layer, inputs: Specs) -> tuple[Layer, int, Epilogue] | Declined:
+    """Any layer as a head, the number of inputs that are the head's, and an epilogue."""
     if isinstance(layer, Elementwise):
-        _, epilogue = _analyse(((layer, tuple([i if x else None for i, x in enumerate(inputs)])),), inputs, [])
-        return epilogue and Split(None, (), epilogue)
-    return Split(layer, inputs, Epilogue())
+        layer = Fused([(layer, tuple([i if x else None for i, x in enumerate(inputs)]))])
+    if not isinstance(layer, Fused):
+        return layer, len(inputs), Epilogue()
+    if isinstance(epilogue := layer.analyse(inputs)[1], Declined):
+        return epilogue
+    return (layer.head, len(layer.members[0][1]), epilogue) if layer.head else (Headless({}), 0, epilogue)
 
 
 def _analyse(
-    members: tuple[Member, ...], inputs: Sequence[Any], made: list[TensorSpec]
-) -> tuple[TensorSpec, Epilogue | None]:
+    members: tuple[Member, ...], inputs: Specs, made: list[TensorSpec]
+) -> tuple[TensorSpec, Epilogue | Declined]:
     """Broadcasting cares only which sizes are equal or 1, so with the sizes renumbered one trace serves them all."""
     sizes, axes, given = [0, 1], [0, 0], (*inputs, *made)
 
@@ -133,25 +136,32 @@ def _analyse(
     def restored(shape: Shape) -> Shape:
         return tuple(map(sizes.__getitem__, shape))
 
-    return TensorSpec(restored(output.shape), output.dtype), epilogue and epilogue.viewed(restored)
+    spec = TensorSpec(restored(output.shape), output.dtype)
+    return spec, epilogue if isinstance(epilogue, Declined) else epilogue.viewed(restored)
 
 
 @lru_cache(4096)
-def _trace(members: tuple[Member, ...], inputs: int, *pattern: Any) -> tuple[TensorSpec, Epilogue | None]:
-    specs = [own and TensorSpec(*own) for own in pattern]
-    terms = dict.fromkeys(range(inputs, len(specs)), Term("input", 0))  # the head's result, and then each member's
-    for layer, indices in members:
-        specs.append(layer.infer(*[i if i is None else specs[i] for i in indices])[0])
-    output, operands = specs[-1], dict[tuple[int, Shape], Term]()
-    if output.dtype != FLOAT32 or any(specs[i].shape != output.shape for i in terms):
-        return output, None
+def _trace(
+    members: tuple[Member, ...], inputs: int, *pattern: tuple[Shape, np.dtype] | None
+) -> tuple[TensorSpec, Epilogue | Declined]:
+    specs = {i: TensorSpec(*own) for i, own in enumerate(pattern) if own}
+    # The head's result, and then each member's.
+    terms: dict[int, Values] = dict.fromkeys(range(inputs, len(pattern)), Term("input", 0))
+    for result, (layer, indices) in enumerate(members, len(pattern)):
+        output = specs[result] = layer.infer(*[i if i is None else specs[i] for i in indices])[0]
+    operands, grows = dict[tuple[int, Shape], Term](), Declined("it broadcasts a fused layer's result")
+    if any(specs[i].shape != output.shape for i in terms):
+        return output, grows
     for result, (layer, indices) in enumerate(members, len(pattern)):
         assert isinstance(layer, Elementwise)
         given, arguments = [i for i in indices if i is not None], []
         for i, shape in zip(given, layer.aligned([specs[i].shape for i in given])):
-            if specs[i].dtype != FLOAT32 or (i in terms and shape != specs[i].shape):
-                return output, None
+            if specs[i].dtype != FLOAT32:
+                return output, Declined(f"its kernel takes no {specs[i].dtype}")
+            if i in terms and shape != specs[i].shape:
+                return output, grows
             key = i, (1,) * (output.rank - len(shape)) + shape
-            arguments.append(terms.get(i) or operands.setdefault(key, Term("input", len(operands) + 1)))
-        terms[result] = layer.formula(TRACER, *[i if i is None else arguments.pop(0) for i in indices])
-    return output, Epilogue(terms[len(specs) - 1].flatten(), tuple(operands))
+            arguments.append(terms[i] if i in terms else operands.setdefault(key, Term("input", len(operands) + 1)))
+        last = terms[result] = layer.formula(TRACER, *[i if i is None else arguments.pop(0) for i in indices])
+    assert isinstance(last, Term)
+    return output, Epilogue(last.flatten(), tuple(operands))

@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from cvdnn_layers.base import Array, Layer, TensorSpec
+
+
+class PlanOptions(NamedTuple):
+    """All that a plan depends on, beside the graph and its inputs' specs. It is in every planning key."""
+
+    threads: int = 1
+    winograd: bool = True
+    tensor_bytes: int = 0  # the limit under which the tensors were checked
 
 
 @dataclass(frozen=True)
@@ -19,24 +28,42 @@ class Packed:
     spec: TensorSpec = field(compare=False)  # of what `pack` returns
 
 
-class Host(NamedTuple):
+class Launch(NamedTuple):
+    """A native kernel, with its arguments for one size."""
+
+    kernels: Sequence[int]  # itself, and then those that it calls
+    arguments: array[int]
+    tasks: int
+    cycles: float  # an estimate, for all tasks together
+    scratch_bytes: int = 0  # for each thread
+    tables: Sequence[Array] = ()  # what `arguments` points into
+
+
+class NumpyStep(NamedTuple):
     """A kernel in NumPy. `function` takes the first `inputs` operands and returns the others."""
 
     function: Callable[..., Sequence[Array]]
     inputs: int
+    reason: str  # why it is not native
 
 
 class Step(NamedTuple):
-    kernel: Any  # a Host, or whatever the back end launches
+    kernel: Launch | NumpyStep
     operands: Sequence[int | Packed]  # indices into the layer's inputs, then outputs, then temporaries
 
 
 class Lowering(NamedTuple):
-    """How one layer runs at one set of specs. It holds no weights and no addresses, so equal layers share it."""
+    """How one layer runs at one set of specs. It holds no weights and no tensors, so equal layers share it."""
 
     algorithm: str
     steps: Sequence[Step]
     temporaries: Sequence[TensorSpec] = ()
+
+
+class Declined(NamedTuple):
+    """Why a layer is left to NumPy. Plans for other sizes share the reason, so it quotes no size."""
+
+    reason: str
 
 
 STORED, ARENA, FIRST_INPUT = 0, 1, 2
@@ -48,47 +75,56 @@ class Buffer:
 
     slot: int
     index: int = 0  # of its offset into the slot or, if it is STORED, of its folded value. Offset 0 is always 0.
-    array: Any = None  # if it is STORED, and the same for any size. An omitted operand has no value at all.
+    array: Array | None = None  # if it is STORED, and the same for any size. An omitted operand has no value at all.
+
+
+class Labelled(Protocol):
+    """All that a back end needs of the graph's nodes."""
+
+    @property
+    def label(self) -> str: ...
 
 
 class Call(NamedTuple):
-    node: Any  # the graph's Node; back ends use only its `label`
+    node: Labelled
     step: int  # an index; equal layers share their steps
     buffers: Sequence[Buffer]
 
 
-class Bound(NamedTuple):
+class SizedStep(NamedTuple):
     """A step at one size."""
 
     algorithm: str
-    kernel: Any
-    specs: Sequence[Any]  # of its operands, if it is a Host
+    kernel: Launch | NumpyStep
+    specs: Sequence[TensorSpec | None] = ()  # of its operands, if it is a NumpyStep
 
 
 class Schedule(NamedTuple):
     """Schedules for different sizes share their `calls` where they can."""
 
     calls: Sequence[Call]
-    steps: Sequence[Bound]
+    steps: Sequence[SizedStep]
     offsets: Sequence[int]
     folded: Mapping[int, Array]
     arena_bytes: int
+    slots: int
     outputs: Sequence[TensorSpec]
 
 
 class Runner(Protocol):
-    def __call__(self, inputs: Sequence[Any]) -> tuple[list[Any], Callable[[], Sequence[float]]]:
+    def __call__(self, inputs: Sequence[Array]) -> tuple[list[Array], Callable[[], Sequence[float]]]:
         """Run on C-contiguous inputs, from any thread. Gives fresh outputs, and a way to get each call's seconds."""
 
 
 class Backend(Protocol):
     """One device's fast paths. An instance serves one Net."""
 
-    def lower(self, layer: Layer, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> Lowering | None:
-        """None leaves the layer to its reference."""
+    def lower(
+        self, layer: Layer, inputs: Sequence[TensorSpec | None], outputs: Sequence[TensorSpec], options: PlanOptions
+    ) -> Lowering | Declined: ...
 
-    def copy(self, spec: TensorSpec) -> Any:
-        """The kernel that copies its first operand to its second."""
+    def copy(self, spec: TensorSpec) -> Lowering | Declined:
+        """Of the only input to the only output."""
 
-    def linker(self, example: Schedule) -> Callable[[Schedule], Runner]:
+    def linker(self, example: Schedule) -> Callable[[Schedule, PlanOptions], Runner]:
         """What makes a runner of any schedule with the example's calls."""

@@ -19,25 +19,28 @@ import numpy as np
 DATA = int, float, str, bytes, array, np.ndarray  # what a Symbol can stand for
 _TAPE: ContextVar[Tape | None] = ContextVar("tape", default=None)
 _NEW = tuple.__new__  # one object, so that equal calls are one line
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
+Operator = Callable[["Symbol", object], "Symbol"]
 
 
 class Unrecordable(Exception):
     """A Symbol's value was needed."""
 
 
-def _arithmetic(sign: str, operation: Callable[[Any, Any], Any], neutral: int | None = None) -> tuple[Any, Any]:
-    def apply(tape: Tape, a: Any, b: Any) -> Symbol:
+def _arithmetic(
+    sign: str, operation: Callable[[float, float], float], neutral: int | None = None
+) -> tuple[Operator, Operator]:
+    def apply(tape: Tape, a: object, b: object) -> Symbol:
         return tape.assign(f"{{}} {sign} {{}}", (a, b), operation(_number(a), _number(b)))
 
-    def method(self: Symbol, other: Any) -> Any:
+    def method(self: Symbol, other: object) -> Symbol:
         return self if type(other) is int and other == neutral else apply(self.tape, self, other)
 
     return method, method if sign in "+*" else lambda self, other: apply(self.tape, other, self)
 
 
-def _comparison(sign: str, operation: Callable[[Any, Any], Any]) -> Any:
-    def method(self: Symbol, other: Any) -> bool:
+def _comparison(sign: str, operation: Callable[..., object]) -> Any:
+    def method(self: Symbol, other: object) -> bool:
         if type(holds := operation(self.value, _value(other))) is not bool:  # it is an array, or NumPy's own
             raise Unrecordable
         if other is not self:
@@ -51,7 +54,7 @@ def _value(x: Any) -> Any:
     return x.value if type(x) is Symbol else x
 
 
-def _number(x: Any) -> int | float:
+def _number(x: object) -> int | float:
     if not isinstance(value := _value(x), (int, float)):
         raise Unrecordable
     return value
@@ -75,32 +78,34 @@ class Symbol:
     __lt__, __le__ = _comparison("<", operator.lt), _comparison("<=", operator.le)
     __gt__, __ge__ = _comparison(">", operator.gt), _comparison(">=", operator.ge)
 
-    def __neg__(self) -> Any:
+    def __neg__(self) -> Symbol:
         return 0 - self
 
-    def __abs__(self) -> Any:
+    def __abs__(self) -> Symbol:
         return -self if self < 0 else self
 
     def __bool__(self) -> bool:
         _number(self)
         return self != 0
 
-    def __index__(self) -> NoReturn:
+    def __index__(self, *_: object) -> NoReturn:
         raise Unrecordable
 
     __hash__ = __index__  # or a cache would keep it
+    __pow__ = __rpow__ = __lshift__ = __rlshift__ = __rshift__ = __and__ = __or__ = __round__ = __index__
+    __divmod__ = __rdivmod__ = __index__
 
 
 class Tape:
     """A function's lines. They hold only integers and names that are made up here, never text from a model."""
 
-    def __init__(self, inputs: Sequence[Any]) -> None:
+    def __init__(self, inputs: Sequence[object]) -> None:
         self.inputs = [Symbol(self, f"x{i}", value) for i, value in enumerate(inputs)]
         self._lines: dict[str, tuple[Any, list[str]]] = {}  # by expression or statement: what it makes, and reads
-        self._constants: dict[int, tuple[str, Any]] = {}
-        self._wholes: dict[Any, Symbol] = {}  # results that were taken apart, by their parts' names
+        self._constants: dict[int, tuple[str, object]] = {}
+        self._wholes: dict[object, Symbol] = {}  # results that were taken apart, by their parts' names
 
-    def record(self, function: Callable[..., Any], *arguments: Any) -> Callable[[Sequence[Any]], Any]:
+    def record(self, function: Callable[..., Any], *arguments: object) -> Callable[[Sequence[object]], Any]:
         """What gives the function's result for other inputs, or None if it would take another path."""
         before = _TAPE.set(self)
         try:
@@ -121,24 +126,24 @@ class Tape:
         exec("\n ".join(["def replay(inputs):", *reversed(lines)]), namespace)
         return namespace.pop("replay")
 
-    def _name(self, x: Any) -> str:
+    def _name(self, x: object) -> str:
         if type(x) is Symbol:
             return x.name
         if type(x) is int:
             return str(x)
         return self._constants.setdefault(id(x), (f"c{len(self._constants)}", x))[0]
 
-    def assign(self, template: str, operands: Sequence[Any], value: Any) -> Symbol:
+    def assign(self, template: str, operands: Sequence[object], value: object) -> Symbol:
         text = template.format(*(reads := list(map(self._name, operands))))
         if text not in self._lines:
             self._lines[text] = Symbol(self, f"v{len(self._lines)}", value), reads
         return self._lines[text][0]
 
-    def require(self, sign: str, a: Any, b: Any, holds: bool = True) -> None:
+    def require(self, sign: str, a: object, b: object, holds: bool = True) -> None:
         reads = [self._name(a), self._name(b)]
         self._lines.setdefault(f"if {'not ' * holds}{reads[0]} {sign} {reads[1]}: return None", (None, reads))
 
-    def call(self, function: Callable[..., Any], *arguments: Any) -> Symbol:
+    def call(self, function: Callable[..., object], *arguments: object) -> Symbol:
         template = "{}(" + "{}," * len(arguments) + ")"
         return self.assign(template, (function, *arguments), function(*map(_value, arguments)))
 
@@ -179,7 +184,7 @@ def is_recording() -> bool:
     return _TAPE.get() is not None
 
 
-def is_symbolic(x: Any) -> bool:
+def is_symbolic(x: object) -> bool:
     """Whether it is a Symbol, or holds one."""
     if isinstance(x, (tuple, list)):
         return is_recording() and (Symbol in map(type, x) or any([is_symbolic(y) for y in x if type(y) is not int]))
@@ -193,7 +198,7 @@ def opaque(function: Function) -> Function:
     """
 
     @wraps(function, updated=())
-    def call(*arguments: Any) -> Any:
+    def call(*arguments: object) -> object:
         if (tape := _TAPE.get()) and is_symbolic(arguments):
             return tape.unpacked(tape.call(function, *map(tape.packed, arguments)))
         return function(*arguments)
@@ -201,5 +206,5 @@ def opaque(function: Function) -> Function:
     return call  # type: ignore[return-value]
 
 
-def array_of(numbers: Sequence[Any], dtype: np.dtype) -> np.ndarray:
+def array_of(numbers: Sequence[object], dtype: np.dtype) -> np.ndarray:
     return np.array(numbers, object if Symbol in map(type, numbers) else dtype)

@@ -1,4 +1,4 @@
-"""How many threads a forward pass may use. It is apart from the team, so that setting it imports no Numba."""
+"""How many threads a forward pass may use. It is apart from the pool, so that setting it imports no Numba."""
 
 import os
 

@@ -6,9 +6,10 @@ import mmap
 import numpy as np
 
 from cvdnn_layers.base import TensorSpec
-from cvdnn_layers.cpu import CpuBackend
-from cvdnn_layers.cpu.launch import address
-from cvdnn_layers.lowering import Packed
+from cvdnn_layers.cpu.backend import CpuBackend
+from cvdnn_layers.jit import loader
+from cvdnn_layers.jit.records import address
+from cvdnn_layers.lowering import Lowering, Packed, PlanOptions
 from models import assert_close
 
 _KERNEL = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
@@ -34,17 +35,19 @@ def guarded(array, at_end):
 def launch_guarded(launch, arrays, at_end):
     scratch = guarded(np.full(max(launch.scratch_bytes, 8) // 4, np.nan, np.float32), at_end)
     scratch[:2].view(np.int64)[0] = -1
+    loader.load(launch.kernels)
+    kernel = _KERNEL(ctypes.c_int64.from_address(launch.kernels[0]).value)
     addresses = np.array([address(array) for array in arrays], np.int64)
     for task in np.random.default_rng(0).permutation(launch.tasks) if at_end else range(launch.tasks):
-        _KERNEL(launch.kernel)(launch.arguments.buffer_info()[0], address(addresses), task, address(scratch))
+        kernel(launch.arguments.buffer_info()[0], address(addresses), task, address(scratch))
 
 
 def run_guarded(layer, *inputs, winograd=True):
     """The algorithm's name and the outputs. A stray access ends the process; an unwritten output stays NaN."""
     specs = [None if x is None else TensorSpec.of(x) for x in inputs]
     outputs = layer.infer(*specs)
-    lowering = CpuBackend(winograd).lower(layer, specs, outputs)
-    assert lowering, "there is no native kernel for this"
+    lowering = CpuBackend().lower(layer, specs, outputs, PlanOptions(2, winograd))
+    assert isinstance(lowering, Lowering), lowering.reason
     runs = []
     for at_end in (False, True):
         blank = [

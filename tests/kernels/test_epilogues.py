@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import cvdnn_layers.ops  # noqa: F401
 from cvdnn_layers.base import create
-from cvdnn_layers.cpu import convolution
+from cvdnn_layers.cpu.gemm import convolution
 from cvdnn_layers.fused import Fused
 from geometries import Case
 from models import assert_close, randn
@@ -38,6 +38,8 @@ HEADS = [
     ("moments", create("InstanceNormalization", {}), randn(2, 3, 5, 19), randn(3), randn(3, seed=1)),
     ("moments", create("GroupNormalization", {"num_groups": 2}), randn(2, 6, 19), randn(6), randn(6, seed=1)),
     ("moments", create("LayerNormalization", {}), randn(2, 3, 19), randn(19), randn(19, seed=1)),
+    ("sliding", create("MaxPool", {"kernel_size": 3, "stride": 2}), randn(2, 3, 11, 39)),
+    ("sliding", create("AveragePool", {"kernel_size": 3, "pad": 1}), randn(2, 3, 5, 19)),
     ("resample", create("Resize", {"mode": "linear"}), randn(2, 3, 4, 9), None, np.float32([1, 1, 2, 2])),
 ]
 

@@ -10,10 +10,9 @@ from hypothesis import strategies as st
 
 import cvdnn_layers.ops  # noqa: F401
 from cvdnn_layers.base import TensorSpec, create
-from cvdnn_layers.cpu import CpuBackend, choice, convolution
-from cvdnn_layers.cpu.schemes import schemes_for
-from cvdnn_layers.geometry import UNIT_AXIS, Axis
-from cvdnn_layers.lowering import Packed
+from cvdnn_layers.cpu.backend import CpuBackend
+from cvdnn_layers.cpu.gemm import choice, convolution, launch
+from cvdnn_layers.lowering import Packed, PlanOptions
 from geometries import Case, cases
 from models import randn
 
@@ -27,14 +26,14 @@ def test_direct_algorithms_match_the_reference(case):
 def forcing(data):
     """Have the planner take any algorithm and any box, whatever they cost."""
 
-    def choose(_, options, channels, outputs, sizes, packable=True):
+    def choose(options, channels, outputs, sizes, winograd, packable=True):
         found = choice.algorithms(
-            options, channels, outputs, True, packable, not packable or data.draw(st.booleans(), label="lean")
+            options, channels, outputs, True, packable, packable and data.draw(st.booleans(), label="prepacked")
         )
         box = tuple(data.draw(st.integers(1, size), label="box") for size in sizes)
         return data.draw(st.sampled_from(found[::-1]), label="algorithm"), box, 1e-9
 
-    return mock.patch.object(choice.Chooser, "choose", choose)
+    return mock.patch.object(launch, "choose", choose)
 
 
 @settings(max_examples=70)
@@ -58,18 +57,6 @@ def upsampling(x, outputs, kernel=4, stride=2, pad=1, **more):
     return Case("ConvTranspose", x, (x[1], outputs, *[kernel] * rank), attributes)
 
 
-def test_a_large_layer_is_packed_again_only_for_a_real_gain():
-    options = tuple(schemes_for(axis, False) for axis in (UNIT_AXIS, UNIT_AXIS, Axis(99, 99, 5, 1, 1, 2, 2)))
-
-    def algorithms(chooser, *lengths):
-        return {chooser.choose(options, 192, 384, (1, 1, 1, length))[0] for length in lengths}
-
-    lengths = range(500, 5, -7)
-    afresh = set().union(*(algorithms(choice.Chooser(True), length) for length in lengths))
-    assert len(algorithms(choice.Chooser(True), *lengths)) < len(afresh)
-    assert any(a.winograd for a in algorithms(choice.Chooser(True), 1, 5000))
-
-
 @pytest.mark.parametrize(
     ("case", "kept"),
     [
@@ -84,7 +71,7 @@ def test_a_large_layer_is_packed_again_only_for_a_real_gain():
 )
 def test_packed_weights_are_kept_only_where_they_pay(case, kept):
     specs = [None if x is None else TensorSpec.of(x) for x in case.arrays()]
-    lowering = CpuBackend().lower(case.layer(), specs, case.layer().infer(*specs))
+    lowering = CpuBackend().lower(case.layer(), specs, case.layer().infer(*specs), PlanOptions())
     assert any(isinstance(operand, Packed) for step in lowering.steps for operand in step.operands) == kept
     check(case.layer(), *case.arrays())
 

@@ -6,6 +6,7 @@ from guarded import check, run_guarded
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from cvdnn_layers.base import create
 from cvdnn_onnx.importer import import_graph, load_model
 from geometries import Case
 from models import node_model, randn
@@ -53,6 +54,13 @@ def test_rearrangements(shape, data):
     check_op("Tile", x, ints(*[1] * (x.ndim - 2), 2, 3))
 
 
+@pytest.mark.parametrize("dtype", [bool, np.uint8, np.float16, np.int32, np.int64, np.float64])
+def test_any_type_is_moved_as_its_bytes(dtype):
+    x = (randn(3, 19, 21) * 50).astype(np.int64).astype(dtype)
+    for layer in create("Transpose", {"perm": (0, 2, 1)}), create("Transpose", {}), create("Concat", {"axis": 2}):
+        np.testing.assert_array_equal(run_guarded(layer, x)[1][0], layer.evaluate(x)[0])
+
+
 @pytest.mark.parametrize("mode", ["DCR", "CRD"])
 @pytest.mark.parametrize("block", [2, 3, 4])
 def test_pixel_shuffle(mode, block):
@@ -63,7 +71,7 @@ def test_pixel_shuffle(mode, block):
 @given(shapes, st.integers(0, 2))
 def test_reductions_and_normalizations(shape, axis):
     x = randn(*shape) + 3
-    for op in ("ReduceMean", "ReduceMax", "ReduceSum"):
+    for op in ("ReduceMean", "ReduceMax", "ReduceMin", "ReduceSum"):
         check_op(op, x, ints(axis))
     check_op("Softmax", x, axis=axis)
     check_op("GlobalAveragePool", x)

@@ -1,5 +1,1 @@
-"""The CPU back end."""
-
-from cvdnn_layers.cpu.backend import CpuBackend
-
-__all__ = ["CpuBackend"]
+"""The CPU back end, filed by operator: each file holds its ops' argument record, kernel and lowering."""

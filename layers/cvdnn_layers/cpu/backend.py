@@ -2,62 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from cvdnn_layers.base import FLOAT32, Layer, TensorSpec
-from cvdnn_layers.cpu import convolution, matrices, passes, windows
-from cvdnn_layers.cpu.choice import Chooser
-from cvdnn_layers.cpu.launch import Work
-from cvdnn_layers.cpu.linker import Linker
-from cvdnn_layers.cpu.runner import Workspaces
+from cvdnn_layers.base import Layer, TensorSpec
+from cvdnn_layers.cpu import copy, elementwise, normalization, pooling, reduce, resample, softmax  # noqa: F401
+from cvdnn_layers.cpu.executor.loop import MAX_OPERANDS
+from cvdnn_layers.cpu.executor.runner import Workspaces
+from cvdnn_layers.cpu.executor.table import Linker
+from cvdnn_layers.cpu.gemm import convolution, matmul  # noqa: F401
+from cvdnn_layers.cpu.registry import LOWERINGS, Work
 from cvdnn_layers.fused import split
-from cvdnn_layers.kernels import store
-from cvdnn_layers.kernels.team import MOST_OPERANDS
-from cvdnn_layers.lowering import Host, Lowering, Schedule
-
-_LOWERINGS: dict[str, Callable[[Work], Lowering | None]] = {
-    name: lowering
-    for names, lowering in {
-        "Convolution Deconvolution": convolution.convolution,
-        "MatMul": matrices.matmul,
-        "Gemm": matrices.gemm,
-        "MaxPool AveragePool": windows.pooling,
-        "Resize": windows.resize,
-        "Pad": windows.pad,
-        "Transpose Slice Split Expand Tile DepthToSpace SpaceToDepth": passes.rearrangement,
-        "Concat": passes.concat,
-        "GlobalAveragePool GlobalMaxPool ReduceMean ReduceSum ReduceMax": passes.reduction,
-        "InstanceNormalization GroupNormalization": passes.group_normalization,
-        "LayerNormalization": passes.layer_normalization,
-        "Standardize": passes.standardization,
-        "ArgMax": passes.argmax,
-        "Softmax": passes.softmax,
-    }.items()
-    for name in names.split()
-}
+from cvdnn_layers.lowering import Declined, Lowering, PlanOptions, Schedule
 
 
 class CpuBackend:
-    def __init__(self, winograd: bool = True) -> None:
-        store.flush()
-        self._chooser, self._workspaces = Chooser(winograd), Workspaces()
+    def __init__(self) -> None:
+        self._workspaces = Workspaces()
 
-    def lower(self, layer: Layer, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> Lowering | None:
-        if (outputs[0].dtype != FLOAT32 and layer.type != "ArgMax") or (len(outputs) > 1 and not layer.strided):
-            return None
-        parts = split(layer, inputs, outputs[0])
-        if parts is None or len(parts.epilogue.operands) > MOST_OPERANDS - 8:
-            return None
-        head, own, epilogue = parts
-        lowering = _LOWERINGS.get(head.type) if head else passes.chain
-        data = [spec for i, spec in enumerate(own) if spec and i not in head.value_inputs]
-        if not lowering or any([x.dtype != FLOAT32 for x in data]) or any([0 in x.shape for x in (*data, *outputs)]):
-            return None
-        return lowering(Work(head, own, outputs[0], epilogue, len(inputs), self._chooser))
+    def lower(
+        self, layer: Layer, inputs: Sequence[TensorSpec | None], outputs: Sequence[TensorSpec], options: PlanOptions
+    ) -> Lowering | Declined:
+        if isinstance(parts := split(layer, inputs), Declined):
+            return parts
+        head, count, epilogue = parts
+        if not (registered := LOWERINGS.get(type(head))):
+            return Declined(f"{head.type} has no native kernel")
+        data = [spec for i, spec in enumerate(inputs[:count]) if spec and i not in head.value_inputs]
+        if any([0 in spec.shape for spec in (*data, *outputs)]):
+            return Declined("a tensor is empty")
+        for spec in data:
+            if registered.dtypes is not None and spec.dtype not in registered.dtypes:
+                return Declined(f"its kernel takes no {spec.dtype}")
+        lowering = registered.function(Work(head, inputs[:count], outputs, epilogue, inputs, options))
+        if isinstance(lowering, Lowering) and any([len(step.operands) > MAX_OPERANDS for step in lowering.steps]):
+            return Declined(f"a kernel takes at most {MAX_OPERANDS} operands")
+        return lowering
 
-    def copy(self, spec: TensorSpec) -> Any:
-        return spec.dtype == FLOAT32 and spec.size and passes.copy(spec) or Host(lambda x: [x], 1)
+    def copy(self, spec: TensorSpec) -> Lowering | Declined:
+        return copy.whole(spec)
 
     def linker(self, example: Schedule) -> Linker:
         return Linker(example, self._workspaces)

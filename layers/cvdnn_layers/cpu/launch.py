@@ -1,47 +1,108 @@
-"""What the CPU's lowerings share: a launch, tasks, and strided views of operands."""
+"""What every kernel shares: its tensors, its tasks and its scratch, and how Python launches it.
+
+A kernel is `(arguments, tensors, task, scratch, variant)`. It owns no threads and no memory, and checks no bounds.
+"""
 
 from __future__ import annotations
 
-import struct
 from array import array
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple, TypeVar
 
-from cvdnn_layers.base import Array, Shape, TensorSpec
-from cvdnn_layers.fused import Epilogue
-from cvdnn_layers.kernels.formulas import BROADCAST, DENSE, FIXED, STRIDED
-from cvdnn_layers.kernels.jit import compiled
-from cvdnn_layers.kernels.target import LANES
+from cvdnn_layers.jit.ir import Int, Pointer, Value, ints, min_, unravel, when
+from cvdnn_layers.jit.loader import kernel_for
+from cvdnn_layers.jit.records import Rows, flatten
+from cvdnn_layers.jit.target import LANES
+from cvdnn_layers.jit.vectors import LINE
+from cvdnn_layers.lowering import Launch, Packed, Step
 from cvdnn_layers.symbolic import opaque
 
 TASK_CYCLES = 8_000  # enough to hide the cost of claiming a task, and little enough to balance
-LONGEST_AXIS = 2**30  # lanes hold positions as 32-bit integers
+MAX_AXIS = 2**30  # lanes hold positions as 32-bit integers
+
+Args = TypeVar("Args", bound=tuple[object, ...])
+Operands = TypeVar("Operands", bound=tuple[object, ...])
+Variant = TypeVar("Variant", bound=Hashable)
 
 
-class Launch(NamedTuple):
-    kernel: int
-    arguments: array[int]
-    tasks: int
-    cycles: float  # an estimate, for all tasks together
-    scratch_bytes: int = 0
-    tables: Any = None  # whatever `arguments` points into
+class Tensors(NamedTuple):
+    """Most kernels' operands. A lowering gives their numbers (see Work), and the kernel is given their addresses."""
 
-    @classmethod
-    def of(cls, kernel: Callable[..., None], variant: Sequence[Any], arguments: Iterable[int], *rest: Any) -> Launch:
-        return cls(compiled(kernel, *variant).address, _words("q", tuple(arguments)), *rest)
+    x: int
+    y: int
+    weights: int = 0  # if there are any
+    epilogue: Rows[int] = ()
+
+
+class Scratch:
+    """A thread's own memory. Within a step, it remembers what the last task left there."""
+
+    def __init__(self, address: Value) -> None:
+        self.address, self._holds, self.floats = address, ints(address), Pointer(address) + LINE
+
+    @staticmethod
+    def bytes_for(floats: int) -> int:
+        return 4 * (LINE + floats)
+
+    def forget(self) -> None:
+        self._holds[0] = -1
+
+    @contextmanager
+    def unless_it_holds(self, key: Int) -> Iterator[None]:
+        with when(self._holds[0] != key):
+            self._holds[0] = key
+            yield
+
+
+class RowTasks(NamedTuple):
+    """Rows cut into tasks: several short ones together, or a long one in pieces."""
+
+    rows: int
+    width: int
+    rows_each: int
+    pieces: int
+    piece: int
+    total: int  # tasks
+    cycles: float
+
+    def bounds(self, task: Value) -> tuple[Value, Value, Value, Value]:
+        """The first row, the row to stop at, the first column, and the number of columns."""
+        band, piece = unravel(task, [self.pieces])
+        first, left = band * self.rows_each, piece * self.piece
+        return first, min_(first + self.rows_each, self.rows), left, min_(self.piece, self.width - left)
+
+
+@opaque
+def cut_rows(rows: int, width: int, vector_cycles: float, unit: int = LANES) -> RowTasks:
+    """A vector is `unit` elements."""
+    vectors = ceil_div(width, unit)
+    row_cycles = vectors * vector_cycles + 10
+    pieces = min(int(row_cycles // TASK_CYCLES) + 1, vectors)
+    piece, each = ceil_div(vectors, pieces) * unit, max(int(TASK_CYCLES // row_cycles), 1)
+    pieces = ceil_div(width, piece)
+    return RowTasks(rows, width, each, pieces, piece, total=ceil_div(rows, each) * pieces, cycles=rows * row_cycles)
 
 
 _words = opaque(array)
 
 
-@opaque
-def address(table: Array) -> int:
-    return table.__array_interface__["data"][0]
+def launch(
+    kernel: Callable[[Args, Operands, Value, Scratch, Variant], None],
+    variant: Variant,
+    arguments: Args,
+    tasks: int,
+    cycles: float,
+    scratch_floats: int = 0,
+) -> Launch:
+    words, called, tables = flatten(arguments)
+    kernels = kernel_for(kernel, variant), *called
+    return Launch(kernels, _words("q", words), tasks, cycles, Scratch.bytes_for(scratch_floats), tables)
 
 
-@opaque
-def float_bits(value: float) -> int:
-    return struct.unpack("i", array("f", [value]))[0]
+def step(kernel: Launch, tensors: tuple[object, ...], packed: Packed | None = None) -> Step:
+    """With `packed`, the kernel is given that in place of the operand that it is made from."""
+    return Step(kernel, tuple([packed if packed and i == packed.operand else i for i in flatten(tensors)[0]]))
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -50,79 +111,4 @@ def ceil_div(a: int, b: int) -> int:
 
 def odd_lines(floats: int) -> int:
     """A pitch of an odd number of cache lines spreads its rows over all of the cache's sets."""
-    return ((floats + 15) // 16 | 1) * 16
-
-
-@opaque
-def cut_rows(rows: int, width: int, vector_cycles: float, unit: int = LANES) -> tuple[Any, ...]:
-    """The fields of strided.Tasks, the number of tasks, and their cycles. A vector is `unit` elements."""
-    vectors = ceil_div(width, unit)
-    row_cycles = vectors * vector_cycles + 10
-    pieces = min(int(row_cycles // TASK_CYCLES) + 1, vectors)
-    piece, each = ceil_div(vectors, pieces) * unit, max(int(TASK_CYCLES // row_cycles), 1)
-    pieces = ceil_div(width, piece)
-    return rows, each, pieces, piece, ceil_div(rows, each) * pieces, rows * row_cycles
-
-
-def strides_of(shape: Shape) -> Shape:
-    """Of a contiguous tensor, in elements. An axis of size 1 gets 0, so that it broadcasts."""
-    strides, step = [], 1
-    for size in reversed(shape):
-        strides.append(0 if size == 1 else step)
-        step *= size
-    return tuple(strides[::-1])
-
-
-def kinds_of(strides: Sequence[Sequence[int]]) -> tuple[int, ...]:
-    return tuple(
-        [(DENSE if own[-1] == 1 else STRIDED if own[-1] else BROADCAST) if any(own[-3:]) else FIXED for own in strides]
-    )
-
-
-def merge_axes(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> tuple[list[int], list[list[int]]]:
-    """The same views with the fewest axes: none of size 1, and none that every view could run on from the next."""
-    sizes: list[int] = []
-    columns: list[Any] = []
-    for size, column in zip(shape, zip(*strides) if strides else [()] * len(shape)):
-        if size == 1:
-            continue
-        if sizes and columns[-1] == tuple([stride * size for stride in column]):
-            sizes[-1], columns[-1] = sizes[-1] * size, column
-        else:
-            sizes.append(size)
-            columns.append(column)
-    return sizes, [[column[i] for column in columns] for i in range(len(strides))]
-
-
-def padded(values: Sequence[Any], length: int, fill: Any = 0) -> list[Any]:
-    return [fill] * (length - len(values)) + list(values)
-
-
-def map_strides(epilogue: Epilogue, group_size: int = 0) -> list[list[int]]:
-    """Each operand's strides over (batch, group, channel, d, h, w), where the output is a batch of feature maps."""
-    found = [strides_of(shape) for _, shape in epilogue.operands]
-    return [[own[0], own[1] * group_size, own[1], *padded(own[2:], 3)] for own in found]
-
-
-def indices_of(epilogue: Epilogue) -> list[int]:
-    return [index for index, _ in epilogue.operands]
-
-
-def flat(rows: Iterable[Iterable[int]]) -> list[int]:
-    return [value for row in rows for value in row]
-
-
-class Work(NamedTuple):
-    """A layer to lower, all in float32 and with no empty tensor."""
-
-    head: Any
-    inputs: Sequence[Any]  # the head's
-    output: TensorSpec
-    epilogue: Epilogue
-    result: int  # the index of the first output among a step's operands
-    chooser: Any  # the Net's choice.Chooser
-
-    @property
-    def given(self) -> Sequence[Any]:
-        """The inputs, with None for an optional last one."""
-        return *self.inputs, None
+    return ((floats + LINE - 1) // LINE | 1) * LINE

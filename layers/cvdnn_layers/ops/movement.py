@@ -27,7 +27,6 @@ from cvdnn_layers.ops.shape import Arranging
 @register("Transpose")
 class Transpose(Arranging):
     perm: Sequence[int] | None = None
-    strided = True
 
     def order(self, rank: int) -> Sequence[int]:
         if self.perm is None:
@@ -53,7 +52,6 @@ class Slice(Arranging):
     """Operands: the input, starts, ends, and optionally axes and steps."""
 
     value_inputs = (1, 2, 3, 4)
-    strided = True
 
     def ranges(self, x: Shape, starts: Array, ends: Array, *optional: Array | None) -> list[Shape]:
         """The first index that each axis keeps, how many it keeps, and their step."""
@@ -97,7 +95,6 @@ class Repeating(Arranging):
 @register("Expand")
 class Expand(Repeating):
     value_inputs = (1,)
-    strided = True
 
     def output_shape(self, x: Shape, shape: Array) -> Shape:
         sizes = integers("shape", shape)
@@ -156,11 +153,13 @@ class DepthToSpace(Blocks):
             )
         return x[0], x[1] // block, *[size * self.blocksize for size in x[2:]]
 
+    def parts(self, x: Shape) -> Shape:
+        block = [self.blocksize] * (len(x) - 2)
+        channels = [x[1] // math.prod(block)]
+        return x[0], *(block + channels if self.mode == "DCR" else channels + block), *x[2:]
+
     def view(self, x: Array) -> Array:
-        block = [self.blocksize] * (x.ndim - 2)
-        channels = [x.shape[1] // math.prod(block)]
-        parts = block + channels if self.mode == "DCR" else channels + block
-        return x.reshape(len(x), *parts, *x.shape[2:]).transpose(self.unfolding(x.ndim - 2))
+        return x.reshape(self.parts(x.shape)).transpose(self.unfolding(x.ndim - 2))
 
 
 @register("SpaceToDepth")
@@ -172,9 +171,11 @@ class SpaceToDepth(Blocks):
             )
         return x[0], x[1] * self.blocksize ** (len(x) - 2), *[size // self.blocksize for size in x[2:]]
 
+    def parts(self, x: Shape) -> Shape:
+        return *x[:2], *[part for size in x[2:] for part in (size // self.blocksize, self.blocksize)]
+
     def view(self, x: Array) -> Array:
-        parts = [part for size in x.shape[2:] for part in (size // self.blocksize, self.blocksize)]
-        return x.reshape(*x.shape[:2], *parts).transpose(np.argsort(self.unfolding(x.ndim - 2)))
+        return x.reshape(self.parts(x.shape)).transpose(np.argsort(self.unfolding(x.ndim - 2)))
 
 
 @register("Split")
@@ -185,7 +186,6 @@ class Split(Checked):
     axis: int = 0
     allowed = {"num_outputs": POSITIVE}
     value_inputs = (1,)
-    strided = True
 
     def sizes(self, total: int, split: Array | None) -> list[int]:
         count = self.num_outputs

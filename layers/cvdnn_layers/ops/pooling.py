@@ -45,6 +45,7 @@ def _shrinking_first(axes: Sequence[Axis]) -> list[int]:
 
 class Pooling(Windowed, Checked):
     ceil_mode: int = 0
+    takes_epilogue = True
 
     def axes(self, x: Shape) -> tuple[Axis, ...]:
         """The spatial axes for an input of this whole shape. Every window holds at least one pixel."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from cvdnn_layers.base import Array, TensorSpec, error, register
 from cvdnn_layers.ops.operands import FLAG, Checked, OptionalSpec, along, axis_indices, integers, specs_of
+from cvdnn_layers.symbolic import opaque
 
 
 class Stretch(NamedTuple):
@@ -22,30 +23,36 @@ class Stretch(NamedTuple):
     stop: float = 1.0
 
 
-def _crop(i: Array, a: Stretch) -> Array:
-    steps = (
-        i * (a.stop - a.start) * (a.size - 1) / (a.out - 1) if a.out > 1 else i + (a.stop - a.start) * (a.size - 1) / 2
-    )
-    return a.start * (a.size - 1) + steps
+class Line(NamedTuple):
+    """Output pixel i lies at `(i + shift) * times / over + start - back`. The order settles how a tie rounds."""
+
+    shift: float = 0.0
+    times: float = 1.0
+    over: float = 1.0
+    start: float = 0.0
+    back: float = 0.0
 
 
-# Where output pixel i lies in the input.
-_COORDINATES: dict[str, Callable[[Array, Stretch], Array]] = {
-    "half_pixel": lambda i, a: (i + 0.5) / a.scale - 0.5,
-    "half_pixel_symmetric": lambda i, a: (a.size - a.out / a.scale) / 2 + (i + 0.5) / a.scale - 0.5,
-    "pytorch_half_pixel": lambda i, a: (i + 0.5) / a.scale - 0.5 if a.out > 1 else i,
-    "align_corners": lambda i, a: i * (a.size - 1) / max(a.out - 1, 1),
-    "asymmetric": lambda i, a: i / a.scale,
-    "tf_half_pixel_for_nn": lambda i, a: (i + 0.5) / a.scale,
+def _crop(a: Stretch) -> Line:
+    first, extent = a.start * (a.size - 1), (a.stop - a.start) * (a.size - 1)
+    return Line(times=extent, over=a.out - 1, start=first) if a.out > 1 else Line(shift=extent / 2, start=first)
+
+
+_COORDINATES: dict[str, Callable[[Stretch], Line]] = {
+    "half_pixel": lambda a: Line(shift=0.5, over=a.scale, back=0.5),
+    "half_pixel_symmetric": lambda a: Line(shift=0.5, over=a.scale, start=(a.size - a.out / a.scale) / 2, back=0.5),
+    "pytorch_half_pixel": lambda a: Line(shift=0.5, over=a.scale, back=0.5) if a.out > 1 else Line(),
+    "align_corners": lambda a: Line(times=a.size - 1, over=max(a.out - 1, 1)),
+    "asymmetric": lambda a: Line(over=a.scale),
+    "tf_half_pixel_for_nn": lambda a: Line(shift=0.5, over=a.scale),
     "tf_crop_and_resize": _crop,
 }
-_HALF = 0.5 + 1e-6  # a tie that rounding has nudged is still a tie
-_ROUNDINGS: dict[str, Callable[[Array, float], Array]] = {
-    "round_prefer_floor": lambda x, scale: np.ceil(x - _HALF),
-    "round_prefer_ceil": lambda x, scale: np.floor(x + _HALF),
-    "floor": lambda x, scale: np.floor(x),
-    "ceil": lambda x, scale: np.ceil(x),
-    "opset_10": lambda x, scale: np.ceil(x) if scale < 1 else np.floor(x),
+HALF = 0.5 + 1e-6  # a tie that rounding has nudged is still a tie
+_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
+    "round_prefer_floor": lambda x: np.ceil(x - HALF),
+    "round_prefer_ceil": lambda x: np.floor(x + HALF),
+    "floor": np.floor,
+    "ceil": np.ceil,
 }
 _POLICIES: dict[str, Callable[[list[float]], float] | None] = {"stretch": None, "not_larger": min, "not_smaller": max}
 
@@ -61,6 +68,12 @@ FILTERS: dict[str, tuple[int, Callable[[Array, float], Array]]] = {
     "linear": (1, lambda distance, a: np.maximum(1 - distance, 0)),
     "cubic": (2, _cubic),
 }
+
+
+@opaque
+def _whole(size: float) -> int:
+    """A scaled size, rounded to the scale's own precision: 10 pixels at 0.7 are 7, although float32(0.7) < 0.7."""
+    return int(size if size % 1 == 0 else np.float32(size))
 
 
 def saturated(y: Array, dtype: np.dtype) -> Array:
@@ -86,7 +99,7 @@ class Resize(Checked):
     allowed = {
         "mode": ("nearest", *FILTERS),
         "coordinate_transformation_mode": _COORDINATES,
-        "nearest_mode": _ROUNDINGS,
+        "nearest_mode": (*_ROUNDINGS, "opset_10"),
         "keep_aspect_ratio_policy": _POLICIES,
         "antialias": FLAG,
         "exclude_outside": FLAG,
@@ -96,7 +109,7 @@ class Resize(Checked):
 
     @property
     def extrapolates(self) -> bool:
-        """Whether some outputs may be `extrapolation_value`, which `taps` cannot express."""
+        """Whether some outputs may be `extrapolation_value`."""
         return self.coordinate_transformation_mode == "tf_crop_and_resize"
 
     def stretches(self, x: TensorSpec, *optional: OptionalSpec) -> list[Stretch | None]:
@@ -125,9 +138,7 @@ class Resize(Checked):
             factors = scales.ravel().tolist()
             if len(factors) != len(before) or not all(0 < factor < 2**31 for factor in factors):
                 raise error(f"scales is {factors}, but {len(before)} axes need one positive, finite value each")
-            # The product is rounded to the scale's own precision: 10 pixels at 0.7 are 7, although float32(0.7) < 0.7.
-            exact = [size * factor for size, factor in zip(before, factors)]
-            return [int(size if size % 1 == 0 else np.float32(size)) for size in exact], factors
+            return [_whole(size * factor) for size, factor in zip(before, factors)], factors
         if sizes is None or scales is not None:
             raise error(f"it needs either scales or sizes, but has {'neither' if sizes is None else 'both'}")
         after = integers("sizes", sizes)
@@ -136,30 +147,44 @@ class Resize(Checked):
         factors = [out / size if size else 1.0 for size, out in zip(before, after)]
         if choose := _POLICIES[self.keep_aspect_ratio_policy]:
             factors = [choose(factors)] * len(factors)
-            after = [int(size * factors[0] + 0.5) for size in before]
+            after = [opaque(int)(size * factors[0] + 0.5) for size in before]
         return after, factors
 
-    def taps(self, *specs: TensorSpec) -> list[tuple[Array, Array] | None]:
-        """Per axis, the input indices [out, k] and their float64 weights [out, k]. None if the axis is untouched."""
-        return [stretch and self._taps(stretch) for stretch in self.stretches(*specs)]
+    def line(self, axis: Stretch) -> Line:
+        return _COORDINATES[self.coordinate_transformation_mode](axis)
+
+    def is_coarse(self, axis: Stretch) -> bool:
+        """Where the result jumps, float32 coordinates settle a near tie as onnxruntime does."""
+        return (self.mode == "nearest" or self.extrapolates) and axis.size < 2**22 and axis.out < 2**22
+
+    def rounding(self, axis: Stretch) -> str:
+        return self.nearest_mode if self.nearest_mode in _ROUNDINGS else "ceil" if axis.scale < 1 else "floor"
+
+    def squeeze(self, axis: Stretch) -> float:
+        """Against aliasing, a filter that shrinks is wider."""
+        return min(axis.scale, 1) if self.antialias else 1
+
+    def reach(self, axis: Stretch) -> float:
+        return FILTERS[self.mode][0] / self.squeeze(axis)
 
     def _coordinates(self, axis: Stretch) -> Array:
-        # Where the result jumps, float32 settles a near tie as onnxruntime does.
-        coarse = (self.mode == "nearest" or self.extrapolates) and max(axis.size, axis.out) < 2**22
-        pixels = np.arange(axis.out, dtype=np.float32 if coarse else np.float64)
-        return _COORDINATES[self.coordinate_transformation_mode](pixels, axis).astype(np.float64)
+        shift, times, over, start, back = self.line(axis)
+        pixels: Array = np.arange(axis.out, dtype=np.float32 if self.is_coarse(axis) else np.float64)
+        if self.extrapolates and axis.out > 1:  # onnxruntime multiplies by the two factors in turn
+            pixels, times = pixels * (axis.stop - axis.start), axis.size - 1
+        return ((pixels + shift) * times / over + start - back).astype(np.float64)
 
     def _taps(self, axis: Stretch) -> tuple[Array, Array]:
+        """The input indices [out, k] and their float64 weights."""
         if not axis.out:
             return np.zeros((0, 1), np.int64), np.ones((0, 1))
         centres = self._coordinates(axis)[:, None]
         if self.mode == "nearest":
-            indices, weights = _ROUNDINGS[self.nearest_mode](centres, axis.scale), np.ones(centres.shape)
+            indices, weights = _ROUNDINGS[self.rounding(axis)](centres), np.ones(centres.shape)
         else:
-            (radius, weight), squeeze = FILTERS[self.mode], min(axis.scale, 1) if self.antialias else 1
-            reach = math.ceil(radius / squeeze)
+            weight, reach = FILTERS[self.mode][1], math.ceil(self.reach(axis))
             indices = np.floor(centres) + np.arange(1 - reach, reach + 1)
-            weights = weight(abs(indices - centres) * squeeze, self.cubic_coeff_a)
+            weights = weight(abs(indices - centres) * self.squeeze(axis), self.cubic_coeff_a)
             if self.exclude_outside:
                 weights[(indices < 0) | (indices >= axis.size)] = 0
             total = weights.sum(1, keepdims=True)

@@ -28,8 +28,6 @@ class Arranging(Checked):
         return [TensorSpec(self.output_shape(x.shape, *values(others)), x.dtype)]
 
     def reference(self, x: Array, *others: Array | None) -> Array:
-        if self.strided:
-            return self.view(x, *others)
         return self.view(x, *others).reshape(self.output_shape(x.shape, *others))
 
     def flops(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:

@@ -1,0 +1,21 @@
+"""The one window into a Net's insides, for the commands, the tools and the tests. It is not public."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from cvdnn_layers.lowering import Schedule
+from cvdnn_onnx.net.net import Net
+from cvdnn_onnx.runtime.engine import Settings, Timing, timings
+
+
+class Explanation(NamedTuple):
+    settings: Settings
+    schedules: Sequence[Schedule]
+    calls: Sequence[Timing]
+
+
+def explain(net: Net) -> Explanation:
+    """How this thread's latest forward pass ran."""
+    return Explanation(net._engine.settings, [schedule for schedule, _ in net._trace], list(timings(net._trace)))

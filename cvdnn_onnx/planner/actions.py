@@ -1,0 +1,186 @@
+"""What to do with one layer at one set of specs: fold it, view it, lower it or run its parts.
+
+Models repeat their blocks, so decisions are remembered.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import partial
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from cvdnn_layers.base import FAULTS, Array, Layer, TensorSpec, blame, error
+from cvdnn_layers.lowering import Backend, Declined, Lowering, NumpyStep, Packed, PlanOptions, SizedStep, Step
+from cvdnn_layers.symbolic import Unrecordable, is_symbolic, opaque
+from cvdnn_onnx.graph import Node
+from cvdnn_onnx.planner.arena import slice_offsets
+from cvdnn_onnx.planner.keys import SMALL, SpecKey, is_listed, key_of, spec_of
+from cvdnn_onnx.planner.replay import Replayer, fell_back
+
+MAX_DECISIONS = 4096
+_reshaped = opaque(np.reshape)
+Specs = Sequence[TensorSpec | None]
+
+
+class Action(Enum):
+    FOLD = auto()  # compute it while planning
+    VIEW = auto()  # its output is its input's memory
+    JOIN = auto()  # its inputs are made within its output's memory
+    LOWER = auto()  # it takes steps
+    PARTS = auto()  # plan the nodes that it stands for
+
+
+@dataclass(eq=False, slots=True)
+class PlanNode:
+    """A node in its segment. Without a layer, it copies its input."""
+
+    node: Node
+    kind: int  # equal for nodes that are decided alike, given equal specs
+    reads: Sequence[Hashable] = ()  # the names of its operands' specs
+    stored: Sequence[bool] = ()  # for each operand
+    must_fold: bool = False
+    parts: Sequence[PlanNode] = ()
+
+
+class Wiring(NamedTuple):
+    """The part of a decision that shapes a template. It seldom changes with the sizes."""
+
+    action: Action
+    temporaries: int = 0
+    steps: Sequence[tuple[bool, Sequence[int | Packed]]] = ()  # whether each runs in NumPy, and its operands
+
+
+class Decision(NamedTuple):
+    wiring: Wiring
+    outputs: Sequence[SpecKey] = ()
+    sizes: Sequence[int] = ()  # bytes: of the outputs and the temporaries; or of a JOIN, and where each input starts
+    steps: Sequence[SizedStep] = ()
+
+
+class Decider:
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self._decisions: dict[Hashable, Decision] = {}
+        self._kinds: dict[Hashable, int] = {}
+        self.replayers: WeakValueDictionary[Hashable, Replayer] = WeakValueDictionary()
+
+    def kind(self, key: Hashable) -> int:
+        return self._kinds.setdefault(key, len(self._kinds))
+
+    def trim(self) -> None:
+        if len(self._decisions) > MAX_DECISIONS:
+            self._decisions.clear()
+
+    def record(self, planned: PlanNode, keys: tuple[SpecKey, ...], options: PlanOptions) -> Decision:
+        """`decide`, for keys that hold Symbols. What cannot be recorded is decided anew in each replay."""
+        if not is_symbolic(keys) or (planned.node.layer and not planned.node.layer.recordable):
+            return opaque(self.decide)(planned, keys, options)
+        try:
+            return self._work_out(planned, keys, options)
+        except Exception as fault:
+            decision = opaque(self.decide)(planned, keys, options)  # a true refusal leaves here
+            if decision.wiring.action is not Action.PARTS:
+                fell_back(planned.node.label, fault, native=not all([own[0] for own in decision.wiring.steps]))
+            return decision
+
+    def decide(self, planned: PlanNode, keys: tuple[SpecKey, ...], options: PlanOptions) -> Decision:
+        if (decision := self._decisions.get(key := (planned.kind, keys, options))) is None:
+            try:
+                decision = self._work_out(planned, keys, options)
+            except error:
+                if not planned.parts:
+                    raise
+                decision = Decision(Wiring(Action.PARTS))  # one of them will refuse, under its own name
+            self._decisions[key] = decision
+        return decision
+
+    def _work_out(self, planned: PlanNode, keys: Sequence[SpecKey], options: PlanOptions) -> Decision:
+        node, layer, inputs = planned.node, planned.node.layer, [spec_of(key) for key in keys]
+        if not layer:
+            return _lowered(planned, self.backend.copy(inputs[0]), lambda x: [x], inputs, inputs)
+        known = layer.deterministic and all([spec.value is not None for spec in inputs if spec])
+        if node.parts and known:
+            return Decision(Wiring(Action.PARTS))
+        outputs = node.infer(inputs)
+        try:
+            if layer.shape_only:
+                return Decision(Wiring(Action.FOLD), tuple(map(key_of, outputs)))
+            is_view = len(outputs) == 1 and layer.is_view(inputs, outputs)
+            if known and (planned.must_fold or all([spec.size <= SMALL for spec in outputs])):
+                return Decision(Wiring(Action.FOLD), _folded(layer, inputs, outputs, is_view))
+            made = tuple([key_of(TensorSpec(shape, dtype)) for shape, dtype, _ in outputs])
+            if is_view:
+                return Decision(Wiring(Action.VIEW), made)
+            if offsets := slice_offsets(layer, inputs, outputs[0]):
+                return Decision(Wiring(Action.JOIN), made, (outputs[0].nbytes, *offsets))
+            lowering = self.backend.lower(layer, inputs, outputs, options)
+        except FAULTS as fault:
+            raise blame(node.label, fault) from fault
+        if isinstance(lowering, Declined) and node.parts:
+            return Decision(Wiring(Action.PARTS))
+        return _lowered(planned, lowering, layer.evaluate, inputs, outputs)._replace(outputs=made)
+
+
+def _folded(
+    layer: Layer, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], is_view: bool
+) -> Sequence[SpecKey]:
+    values = [spec and spec.value for spec in inputs]
+    if not is_symbolic(inputs):
+        return tuple([key_of(TensorSpec.of(y)) for y in layer.evaluate(*values)[: len(outputs)]])
+    if (is_view or layer.symbolic) and all([spec and is_listed(spec) for spec in (*inputs, *outputs)]):
+        results = [values[0].reshape(outputs[0].shape)] if is_view else layer.evaluate(*values)
+    elif len(outputs) == 1 and not is_listed(outputs[0]):
+        shape, dtype, _ = outputs[0]
+        results = [_reshaped(values[0], shape)] if is_view else _only_result(layer, values, dtype)
+    else:
+        raise Unrecordable
+    return tuple([key_of(TensorSpec(shape, dtype, y)) for y, (shape, dtype, _) in zip(results, outputs)])
+
+
+@opaque
+def _only_result(layer: Layer, values: Sequence[Array], dtype: np.dtype) -> list[Array]:
+    """In a list, whose length a replay checks: so it runs, and may refuse, even if nothing reads the value."""
+    return [layer.evaluate(*values)[0].astype(dtype, copy=False)]
+
+
+def _lowered(
+    planned: PlanNode,
+    lowering: Lowering | Declined,
+    reference: Callable[..., Sequence[Array]],
+    inputs: Sequence[TensorSpec],
+    outputs: Sequence[TensorSpec],
+) -> Decision:
+    if isinstance(lowering, Declined):
+        in_numpy = NumpyStep(reference, len(inputs), lowering.reason)
+        lowering = Lowering("numpy", [Step(in_numpy, range(len(inputs) + len(outputs)))])
+    specs = [spec and TensorSpec(spec.shape, spec.dtype) for spec in (*inputs, *outputs, *lowering.temporaries)]
+    steps, wiring = list[SizedStep](), list[tuple[bool, Sequence[int | Packed]]]()
+
+    def add(algorithm: str, step: Step) -> None:
+        in_numpy = isinstance(step.kernel, NumpyStep)
+        own = tuple([specs[i] for i in step.operands if isinstance(i, int)]) if in_numpy else ()
+        steps.append(SizedStep(algorithm, step.kernel, own))
+        wiring.append((in_numpy, step.operands))
+
+    def ready(operand: int | Packed) -> int | Packed:
+        """An operand that is not stored is packed in the run."""
+        if isinstance(operand, int) or planned.stored[operand.operand]:
+            return operand
+        specs.append(operand.spec)
+        packer = NumpyStep(partial(_listed, operand.pack), 1, "its weights are not stored, so each pass packs them")
+        add("pack weights", Step(packer, (operand.operand, len(specs) - 1)))
+        return len(specs) - 1
+
+    for kernel, operands in lowering.steps:
+        add(lowering.algorithm, Step(kernel, tuple(map(ready, operands))))
+    sizes = tuple([spec.nbytes for spec in specs[len(inputs) :]])
+    return Decision(Wiring(Action.LOWER, len(sizes) - len(outputs), tuple(wiring)), (), sizes, tuple(steps))
+
+
+def _listed(pack: Callable[[Array], Array], array: Array) -> list[Array]:
+    return [pack(array)]

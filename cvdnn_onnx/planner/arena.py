@@ -1,0 +1,80 @@
+"""Which tensors share memory, and where each lies in the arena."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import TypeGuard
+
+from cvdnn_layers.base import Layer, TensorSpec
+from cvdnn_layers.lowering import ARENA, Buffer
+from cvdnn_layers.ops.movement import Concat
+
+ALIGNMENT = 64
+
+
+@dataclass(eq=False, slots=True)
+class Block(Buffer):
+    """A buffer that a call makes. `size` and `start` index a plan's list of sizes, and time is counted in calls."""
+
+    size: int = 0
+    first: int = 0
+    last: int = 0
+    parent: Block | None = None  # what it is a slice of
+    start: int = 0  # within that
+
+
+def slice_offsets(layer: Layer, inputs: Sequence[TensorSpec], output: TensorSpec) -> list[int] | None:
+    """Where each input starts, if the output is no more than the inputs' bytes end to end."""
+    if not isinstance(layer, Concat) or math.prod(output.shape[: layer.axis]) != 1:
+        return None
+    return [0, *accumulate(spec.nbytes for spec in inputs[:-1])]
+
+
+def is_movable(buffer: Buffer) -> TypeGuard[Block]:
+    """Whether its producer can be told to write somewhere else."""
+    return isinstance(buffer, Block) and buffer.slot == ARENA and buffer.parent is None
+
+
+class ArenaOrder:
+    """Which blocks lie above which, so that two overlap only if their lives do not.
+
+    The order is found for one set of sizes, and holds for any. `slices` lists each before its parent; they take
+    its slot, and it takes their lives.
+    """
+
+    def __init__(self, blocks: Sequence[Block], slices: Sequence[Block], sizes: Sequence[int]) -> None:
+        pieces = [(piece, piece.parent) for piece in slices if piece.parent]
+        for piece, parent in pieces:
+            parent.first, parent.last = min(parent.first, piece.first), max(parent.last, piece.last)
+        for piece, parent in reversed(pieces):
+            piece.slot = parent.slot
+        self._slices = [(piece.index, parent.index, piece.start) for piece, parent in reversed(pieces)]
+        self._top = len(blocks)
+        live: list[tuple[int, int, Block]] = []  # start and end, in order
+        pairs = []
+        for block in sorted(filter(is_movable, blocks), key=lambda block: block.first):
+            size, offset = max(sizes[block.size], 1), 0
+            live = [entry for entry in live if entry[2].last >= block.first]
+            below = 0
+            while below < len(live) and live[below][0] - offset < size:
+                offset, below = live[below][1], below + 1
+            # Neighbours are enough: all that live together are linked through them.
+            if below:
+                pairs.append((live[below - 1][0], live[below - 1][2], block.index))
+            pairs.append((offset, block, live[below][2].index if below < len(live) else self._top))
+            live.insert(below, (offset, offset + -(-size // ALIGNMENT) * ALIGNMENT, block))
+        pairs.sort(key=lambda pair: pair[0])
+        self._pairs = [(lower.index, lower.size, upper) for _, lower, upper in pairs]
+
+    def offsets(self, sizes: Sequence[int]) -> list[int]:
+        """For each block, and last the arena's size."""
+        offsets, aligned = [0] * (self._top + 1), [-(-size // ALIGNMENT) * ALIGNMENT for size in sizes]
+        for lower, size, upper in self._pairs:
+            if (end := offsets[lower] + aligned[size]) > offsets[upper]:
+                offsets[upper] = end
+        for piece, parent, start in self._slices:
+            offsets[piece] = offsets[parent] + sizes[start]
+        return offsets

@@ -1,0 +1,52 @@
+"""All that can be done for a segment before any size is known."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from cvdnn_layers.base import TensorSpec
+from cvdnn_layers.lowering import STORED, Buffer
+from cvdnn_onnx.graph import Graph, Node
+from cvdnn_onnx.planner.actions import Decider, PlanNode
+from cvdnn_onnx.planner.keys import OMITTED, SpecKey, key_of
+from cvdnn_onnx.planner.packing import PackedWeights
+from cvdnn_onnx.planner.segments import Segment, value_inputs
+
+
+class SegmentInfo:
+    """`keys` numbers those of the stored tensors, and `places` gives that number for each name that a node reads."""
+
+    def __init__(self, segment: Segment, graph: Graph, decider: Decider, packed: PackedWeights) -> None:
+        self.segment, self.decider, self.packed = segment, decider, packed
+        self._constants = graph.constants
+        results = graph.constants.keys() & segment.outputs
+        names = results.union(*[node.stored(graph) for node in segment.nodes])
+        self.stored = {"": Buffer(STORED)} | {name: Buffer(STORED, array=graph.constants[name]) for name in names}
+        self.keys: dict[SpecKey, int] = {OMITTED: 0}
+        self.places: dict[Hashable, int] = {"": 0}
+        foldable = {*self.stored, *segment.by_value}
+        self.nodes = [self._planned(node, foldable) for node in segment.nodes]
+        for name in results:
+            self._read(name, True)
+
+    def _planned(self, node: Node, foldable: set[str], within: bool = False) -> PlanNode:
+        must_fold = within or not self.segment.by_value.isdisjoint(node.outputs)
+        parts = [self._planned(part, foldable, must_fold) for part in node.parts]
+        folds = node.layer.shape_only or foldable.issuperset(node.inputs)
+        if folds:
+            foldable.update(node.outputs)
+        # Hiding the weights' values lets equal layers with different weights share one decision.
+        shown = node.inputs if folds else value_inputs(node)
+        reads = tuple([self._read(name, name in shown) for name in node.inputs])
+        stored = tuple([name in self.stored for name in node.inputs])
+        kind = self.decider.kind((node.layer.signature, len(node.outputs), must_fold, bool(parts), stored))
+        return PlanNode(node, kind, reads, stored, must_fold, parts)
+
+    def _read(self, name: str, with_value: bool) -> Hashable:
+        if not name or name not in self.stored:
+            return name
+        if (place := name if with_value else (name, "spec")) not in self.places:
+            array = self._constants[name]
+            key = key_of(TensorSpec(array.shape, array.dtype, array if with_value else None))
+            self.places[place] = self.keys.setdefault(key, len(self.keys))
+        return place

@@ -1,0 +1,103 @@
+"""Recording a function on Symbols, and replaying it with other values."""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter
+from collections.abc import Callable, Sequence
+from itertools import islice
+from typing import Generic, NamedTuple, TypeVar
+
+from cvdnn_layers.base import error
+from cvdnn_layers.symbolic import DATA, Symbol, Tape
+
+MAX_RECORDINGS = 8  # paths through one function
+
+Result = TypeVar("Result")
+Inputs = Sequence[tuple[object, ...]]
+
+
+class Fallback(NamedTuple):
+    """A recording failed, so that work is done anew for each size. It is still right, but slow."""
+
+    where: str
+    fault: BaseException
+    native: bool  # whether a kernel waits for it
+
+
+FALLBACKS: Counter[str] = Counter()  # by the kind of fault
+fallback_observers: list[Callable[[Fallback], None]] = []  # the tests turn some into errors
+
+
+def fell_back(where: str, fault: BaseException, native: bool = True) -> None:
+    while fault.__cause__:
+        fault = fault.__cause__
+    FALLBACKS[type(fault).__name__] += 1
+    for observer in fallback_observers:
+        observer(Fallback(where, fault, native))
+
+
+class _Recordings(Generic[Result]):
+    """Those for inputs that differ from `example` only at the `free` places."""
+
+    def __init__(self, example: tuple[object, ...], free: set[int]) -> None:
+        self.example, self.free, self.tries = example, free, MAX_RECORDINGS if free else 0
+        self.fixed = operator.itemgetter(slice(0), *[i for i in range(len(example)) if i not in free])
+        self.expected, self.paths = self.fixed(example), list[Callable[[Sequence[object]], Result | None]]()
+
+    def record(self, function: Callable[[Inputs], Result], rows: Inputs) -> None:
+        tape = Tape(inputs := list(sum(rows, ())))
+        first: dict[int, Symbol] = {}
+        for i in sorted(self.free):
+            inputs[i] = symbol = tape.inputs[i]
+            if type(symbol.value) is int and first.setdefault(symbol.value, symbol) == symbol:
+                inputs[i] = first[symbol.value]  # equal sizes mostly stay so, and then share their lines
+        cells = iter(inputs)
+        self.paths = [tape.record(function, [tuple(islice(cells, len(row))) for row in rows]), *self.paths]
+        self.tries -= 1
+
+    def replay(self, inputs: Sequence[object]) -> Result | None:
+        for path in self.paths:
+            try:
+                result = path(inputs)
+            except (error, ArithmeticError, LookupError, ValueError):
+                continue  # a refusal, which the function itself words best; or a list of another length
+            if result is not None:
+                self.paths = [path, *[other for other in self.paths if other is not path]]
+                return result
+        return None
+
+
+class Replayer(Generic[Result]):
+    """One pure function of some rows of values. Those that have ever changed become Symbols."""
+
+    def __init__(self) -> None:
+        self._recordings = _Recordings[Result]((), set())
+        self._latest: tuple[Inputs, Result] | None = None
+
+    def __call__(self, function: Callable[[Inputs], Result], rows: Inputs) -> Result:
+        if not self._latest or rows != self._latest[0]:
+            self._latest = rows, self._result(function, rows)
+        return self._latest[1]
+
+    def _result(self, function: Callable[[Inputs], Result], rows: Inputs) -> Result:
+        inputs, known = sum(rows, ()), self._recordings
+        if len(inputs) != len(known.example):
+            known = self._recordings = _Recordings(inputs, set())
+        elif known.fixed(inputs) != known.expected:
+            changed = {i for i, (new, old) in enumerate(zip(inputs, known.example)) if new != old}
+            alike = all(type(inputs[i]) is type(known.example[i]) in DATA for i in changed)
+            known = self._recordings = _Recordings(inputs, known.free | changed if alike else set())
+        if (result := known.replay(inputs)) is not None:
+            return result
+        if not known.tries:
+            return function(rows)
+        try:
+            known.record(function, rows)
+            if (result := known.paths[0](inputs)) is None:
+                raise AssertionError("a recording fails its own conditions")
+        except Exception as fault:
+            result = function(rows)  # a refusal leaves here, and costs no try
+            known.tries //= 2  # what could not be recorded now will hardly be next time
+            fell_back("a whole segment", fault)
+        return result

@@ -1,0 +1,210 @@
+"""What a segment's plans for different sizes share: the calls, their buffers, and which layers are decided alike.
+
+Take Conv, Conv, Conv, with weights of one shape, 8 channels, and a first input of 32 x 32. The walk meets one *site*,
+since all three have the same parameters and specs, and notes 3 calls of its one step. Two buffers lie in the arena,
+one above the other, and the last call writes to the output. All that is the template. A plan adds the numbers:
+the step's arguments, a size of 32,768 bytes, and so the offsets 0 and 32,768.
+
+At 40 x 32 the height has changed, so the site is decided once more with a Symbol `h` in its place. That leaves a
+Python function, in essence `size = 8 * h * 32 * 4; if size > limit: return None; arguments = ...`. Every later size
+calls that. Only a size whose site gets other steps or other packed weights needs another template.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from operator import itemgetter
+from typing import NamedTuple
+
+from cvdnn_layers.base import Array, TensorSpec, error
+from cvdnn_layers.lowering import (
+    ARENA,
+    FIRST_INPUT,
+    STORED,
+    Buffer,
+    Call,
+    Packed,
+    PlanOptions,
+    Runner,
+    Schedule,
+    SizedStep,
+)
+from cvdnn_layers.symbolic import is_recording
+from cvdnn_onnx.graph import Node
+from cvdnn_onnx.limits import LIMITS
+from cvdnn_onnx.planner.actions import Action, PlanNode, Wiring
+from cvdnn_onnx.planner.arena import ArenaOrder, Block, is_movable
+from cvdnn_onnx.planner.info import SegmentInfo
+from cvdnn_onnx.planner.keys import SpecKey, spec_of
+from cvdnn_onnx.planner.replay import Replayer
+
+
+class _Site(NamedTuple):
+    """One decision, which may serve many nodes. A plan lists all sites' keys, sizes and steps end to end."""
+
+    planned: PlanNode
+    operands: Callable[[Sequence[SpecKey]], tuple[SpecKey, ...]]
+    wiring: Wiring
+    repeats: Sequence[tuple[int, int]]  # its outputs that equal earlier keys, which later sites read instead
+
+
+class _Found(NamedTuple):
+    """Where a site's results lie in those lists."""
+
+    wiring: Wiring
+    outputs: Sequence[int]
+    size: int
+    step: int
+
+
+class _Numbers(NamedTuple):
+    sizes: Sequence[int]
+    steps: Sequence[SizedStep]
+    folded: Sequence[tuple[int, Array]]
+    outputs: Sequence[TensorSpec]
+
+
+class PlanTemplate:
+    """Made for one set of inputs, and good for any whose decisions have the same wiring."""
+
+    def __init__(self, info: SegmentInfo, inputs: Sequence[SpecKey], options: PlanOptions) -> None:
+        draft, self.options = _Draft(info, inputs, options), options
+        self._keys, self._decider = list(info.keys), info.decider
+        self._sites, self._calls = draft.sites, draft.calls
+        self._outputs = [draft.places[name] for name in info.segment.outputs]
+        self._blocks, self._slices = draft.blocks, draft.slices
+        self._folded = [(block.index, place) for place, block in draft.folded.items() if block.last >= 0]
+        self._order, self._ordered_for = ArenaOrder(self._blocks, self._slices, draft.sizes), sum(draft.sizes)
+        # Segments that repeat a block share their recordings.
+        decided = [(key, site.wiring, site.repeats) for key, site in zip(draft.found, self._sites)]
+        alike = tuple(self._keys), tuple(decided), tuple(self._folded), tuple(self._outputs), options
+        self._replayer = self._decider.replayers.setdefault(alike, Replayer())
+        self._link: Callable[[Schedule, PlanOptions], Runner] | None = None
+
+    def _decided(self, rows: Sequence[SpecKey]) -> _Numbers | tuple[()]:
+        """Nothing if these inputs need another template."""
+        keys, sizes, steps = [*self._keys, *rows], [0], list[SizedStep]()
+        decide = self._decider.record if is_recording() else self._decider.decide
+        for planned, operands, wiring, repeats in self._sites:
+            decision = decide(planned, operands(keys), self.options)
+            keys += decision.outputs
+            if decision.wiring != wiring or any([keys[place] != keys[earlier] for place, earlier in repeats]):
+                return ()
+            sizes += decision.sizes
+            steps += decision.steps
+        folded = [(index, spec_of(keys[place]).value) for index, place in self._folded]
+        return _Numbers(sizes, steps, folded, [spec_of(keys[place]) for place in self._outputs])
+
+    def plan(self, inputs: Sequence[SpecKey]) -> tuple[Schedule, Runner] | None:
+        if not (decided := self._replayer(self._decided, inputs)):
+            return None
+        sizes, steps, folded, outputs = decided
+        offsets, results = self._order.offsets(sizes), sum([spec.nbytes for spec in outputs])
+        # An order found for other proportions may waste room.
+        if sum(sizes) > 2 * self._ordered_for or offsets[-1] + results > LIMITS.plan_bytes:
+            self._order, self._ordered_for = ArenaOrder(self._blocks, self._slices, sizes), sum(sizes)
+            offsets = self._order.offsets(sizes)
+        if (total := offsets[-1] + results) > LIMITS.plan_bytes:
+            largest = max(self._calls, key=lambda call: max(sizes[self._blocks[b.index].size] for b in call.buffers))
+            raise error(
+                f"{largest.node.label}: the tensors of this forward pass need {total:,} bytes, "
+                f"but the limit is {LIMITS.plan_bytes:,} (see setLimits)"
+            )
+        schedule = Schedule(
+            self._calls, steps, offsets, dict(folded), offsets[-1], FIRST_INPUT + len(inputs) + len(outputs), outputs
+        )
+        self._link = self._link or self._decider.backend.linker(schedule)
+        return schedule, self._link(schedule, self.options)
+
+
+def _picker(places: Sequence[int]) -> Callable[[Sequence[SpecKey]], tuple[SpecKey, ...]]:
+    return itemgetter(*places) if len(places) > 1 else lambda found: (found[places[0]],) if places else ()
+
+
+class _Draft:
+    """The walk over a segment's nodes."""
+
+    def __init__(self, info: SegmentInfo, inputs: Sequence[SpecKey], options: PlanOptions) -> None:
+        self.options = options
+        self.info, self.keys, self.sizes, self.steps = info, list(info.keys), [0], 0
+        self.places, self.buffers = dict(info.places), dict(info.stored)
+        self.sites, self.calls, self.slices = list[_Site](), list[Call](), list[Block]()
+        self.blocks = [Block(STORED)]  # the first stands for the inputs and all that is stored
+        self.folded: dict[int, Block] = {}
+        self._first_places: dict[SpecKey, int] = {}
+        self.found: dict[Hashable, _Found] = {}
+        for slot, (name, key) in enumerate(zip(info.segment.inputs, inputs), FIRST_INPUT):
+            self.places[name], self.buffers[name] = len(self.keys), Buffer(slot)
+            self.keys.append(key)
+        self.add(info.nodes)
+        for slot, name in enumerate(info.segment.outputs, FIRST_INPUT + len(inputs)):
+            if is_movable(buffer := self.buffers[name]):
+                buffer.slot = slot
+            else:
+                self.copy(Node(name, "Output", {}, (), ()), name, Buffer(slot))
+
+    def site(self, planned: PlanNode, operands: tuple[int, ...]) -> _Found:
+        if (found := self.found.get(key := (planned.kind, operands))) is None:
+            pick = _picker(operands)
+            wiring, outputs, sizes, steps = self.info.decider.decide(planned, pick(self.keys), self.options)
+            pairs = [(at, self._first_places.setdefault(y, at)) for at, y in enumerate(outputs, len(self.keys))]
+            self.sites.append(_Site(planned, pick, wiring, tuple([pair for pair in pairs if pair[0] != pair[1]])))
+            found = self.found[key] = _Found(wiring, [first for _, first in pairs], len(self.sizes), self.steps)
+            self.keys += outputs
+            self.sizes += sizes
+            self.steps += len(steps)
+        return found
+
+    def add(self, nodes: Sequence[PlanNode]) -> None:
+        places, buffers = self.places, self.buffers
+        for planned in nodes:
+            node = planned.node
+            wiring, outputs, size, step = self.site(planned, tuple([places[name] for name in planned.reads]))
+            if wiring.action is Action.PARTS:
+                self.add(planned.parts)
+                continue
+            if wiring.action is Action.FOLD:
+                results: list[Buffer] = [self.value(place) for place in outputs]
+            elif wiring.action is Action.VIEW:
+                results = [buffers[node.inputs[0]]]
+            elif wiring.action is Action.JOIN:
+                results = [self.join(node, size)]
+            else:
+                results = [self.new(size + i) for i in range(len(outputs) + wiring.temporaries)]
+                self.lower(node, [*[buffers[name] for name in node.inputs], *results], wiring, step)
+            for name, place, buffer in zip(node.outputs, outputs, results):
+                if name:
+                    places[name], buffers[name] = place, buffer
+
+    def new(self, size: int, slot: int = ARENA) -> Block:
+        now = len(self.calls)
+        self.blocks.append(block := Block(slot, len(self.blocks), None, size, now, now if slot == ARENA else -1))
+        return block
+
+    def value(self, place: int) -> Block:
+        return self.folded.get(place) or self.folded.setdefault(place, self.new(0, STORED))
+
+    def lower(self, node: Node, operands: Sequence[Buffer], wiring: Wiring, first_step: int) -> None:
+        for step, (_, own) in enumerate(wiring.steps, first_step):
+            buffers = [
+                self.info.packed.get(operands[i.operand], i) if isinstance(i, Packed) else operands[i] for i in own
+            ]
+            for buffer in buffers:
+                self.blocks[buffer.index].last = len(self.calls)
+            self.calls.append(Call(node, step, buffers))
+
+    def copy(self, node: Node, name: str, target: Buffer) -> None:
+        planned = PlanNode(Node(node.name, node.type, {}, (), ()), self.info.decider.kind(None))
+        found = self.site(planned, (self.places.get((name, "spec")) or self.places[name],))
+        self.lower(node, [self.buffers[name], target], found.wiring, found.step)
+
+    def join(self, node: Node, size: int) -> Block:
+        """Have the producers write straight into their slices, and copy what is already elsewhere."""
+        whole = self.new(size)
+        for start, name in enumerate(node.inputs, size + 1):
+            piece = source if is_movable(source := self.buffers[name]) else self.new(0)
+            if piece is not source:
+                self.copy(node, name, piece)
+            piece.parent, piece.start = whole, start
+            self.slices.append(piece)
+        return whole

@@ -1,0 +1,174 @@
+"""The layers that only move elements, as copies from one strided view to another. A type is just its bytes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from cvdnn_layers.base import FLOAT32, Layer, TensorSpec
+from cvdnn_layers.cpu.elementwise import one_pass
+from cvdnn_layers.cpu.epilogue import Operand
+from cvdnn_layers.cpu.launch import RowTasks, Scratch, Tensors, ceil_div, cut_rows, launch, step
+from cvdnn_layers.cpu.registry import Work, lowers
+from cvdnn_layers.cpu.views import RANK, Dims, View, merge_axes, padded, strides_of
+from cvdnn_layers.jit.ir import Value, dot, loop, min_, unravel, when
+from cvdnn_layers.jit.target import LANES
+from cvdnn_layers.jit.vectors import first_lanes, interleave, load, store
+from cvdnn_layers.lowering import Declined, Launch, Lowering
+from cvdnn_layers.ops.movement import Concat, DepthToSpace, Expand, Slice, SpaceToDepth, Split, Tile, Transpose
+from cvdnn_layers.ops.operands import values
+
+MAX_INTERLEAVED = 4  # rows that are interleaved whole, as in a pixel shuffle or an RGB image
+BYTES = {size: FLOAT32 if size == 4 else np.dtype(f"V{size}") for size in (1, 2, 4, 8)}
+_COPY = (("input", 1),)
+
+
+class TransposeArgs(NamedTuple):
+    """The source runs along the last axis, and the target along the one before."""
+
+    tasks: RowTasks
+    sizes: Dims
+    x_offset: int
+    x_strides: Dims
+    y_offset: int
+    y_strides: Dims
+
+
+class TransposeVariant(NamedTuple):
+    element: Operand
+    interleaved: int  # if the target's axis is so short and leaves no gaps, its length
+
+
+def transpose(p: TransposeArgs, tensors: Tensors, task: Value, _: Scratch, variant: TransposeVariant) -> None:
+    """It transposes squares of LANES by LANES."""
+    element, interleaved = variant
+    x, y = element.at(tensors.x) + p.x_offset, element.at(tensors.y) + p.y_offset
+    first, stop, left, width = p.tasks.bounds(task)
+    for index in loop(first, stop):
+        *outer, band = unravel(index, [*p.sizes[1:-2], (p.sizes[-2] + LANES - 1) // LANES])
+        height = min_(p.sizes[-2] - band * LANES, LANES)
+        for column in loop(left, left + width, LANES):
+            corner, count = (*outer, band * LANES, column), min_(left + width - column, LANES)
+            source, target = x + dot(corner, p.x_strides), y + dot(corner, p.y_strides)
+            rows = [
+                load(source + min_(i, height - 1) * p.x_strides[-2], first_lanes(count))
+                for i in range(interleaved or LANES)
+            ]
+            for i, vector in enumerate(interleave(rows)):
+                if interleaved:
+                    store(target + i * LANES, vector, first_lanes(count * interleaved - i * LANES))
+                    continue
+                with when(count > i):
+                    store(target + i * p.y_strides[-1], vector, first_lanes(height))
+
+
+def _transposition(dtype: np.dtype, source: View, target: View) -> Launch | None:
+    """For a copy whose source runs along another axis than its target does."""
+    sizes, (x, y) = merge_axes(source.shape, [source.strides, target.strides])
+    if not 1 < len(sizes) <= RANK or x[-1] <= 1 or y[-1] != 1 or 1 not in x:
+        return None
+    dense = x.index(1)
+    interleaved = next((n for n in range(2, MAX_INTERLEAVED + 1) if sizes[-1] == n == y[dense]), 0)
+    if sizes[dense] < LANES // 2 or (sizes[-1] < LANES // 2 and not interleaved):
+        return None
+    order = [*range(dense), *range(dense + 1, len(sizes) - 1), len(sizes) - 1, dense]
+    sizes, x, y = ([own[i] for i in order] for own in (sizes, x, y))
+    *outer, across, along = sizes
+    tasks = cut_rows(math.prod(outer) * ceil_div(across, LANES), along, 6 * min(across, LANES))
+    arguments = TransposeArgs(
+        tasks,
+        sizes=padded(sizes, RANK, 1),
+        x_offset=source.offset,
+        x_strides=padded(x, RANK, 0),
+        y_offset=target.offset,
+        y_strides=padded(y, RANK, 0),
+    )
+    return launch(transpose, TransposeVariant(Operand(dtype), interleaved), arguments, tasks.total, tasks.cycles)
+
+
+class Move(NamedTuple):
+    x: int
+    source: View
+    y: int
+    target: View
+
+
+def copies(dtype: np.dtype, moves: Sequence[Move]) -> Lowering | Declined:
+    if dtype.hasobject or dtype.itemsize not in BYTES:
+        return Declined(f"its kernel takes no {dtype}")
+    element, steps = BYTES[dtype.itemsize], []
+    for x, source, y, target in moves:
+        found = _transposition(element, source, target) or one_pass(
+            source.shape, _COPY, [element] * 2, [source.strides, target.strides], source.offset, target.offset
+        )
+        if isinstance(found, Declined):
+            return found
+        steps.append(step(found, Tensors(x, y, epilogue=[x])))
+    return Lowering("strided copy", steps)
+
+
+def whole(spec: TensorSpec) -> Lowering | Declined:
+    flat = View.of([spec.size])
+    return copies(spec.dtype, [Move(0, flat, 1, flat)]) if spec.size else Declined("a tensor is empty")
+
+
+def _gathered(work: Work[Layer], *views: View) -> Lowering | Declined:
+    """Each output is a view of the input, read in C order."""
+    return copies(work.output.dtype, [Move(0, x, work.result(i), View.of(x.shape)) for i, x in enumerate(views)])
+
+
+@lowers(Transpose, dtypes=None)
+def permutation(work: Work[Transpose]) -> Lowering | Declined:
+    return _gathered(work, View.of(work.input().shape).transposed(work.layer.order(work.output.rank)))
+
+
+@lowers(Slice, dtypes=None)
+def slicing(work: Work[Slice]) -> Lowering | Declined:
+    view = View.of(shape := work.input().shape)
+    for axis, kept in enumerate(work.layer.ranges(shape, *values(work.inputs[1:]))):
+        view = view.sliced(axis, *kept)
+    return _gathered(work, view)
+
+
+@lowers(Expand, dtypes=None)
+def expansion(work: Work[Expand]) -> Lowering | Declined:
+    return _gathered(work, View(work.output.shape, padded(strides_of(work.input().shape), work.output.rank, 0)))
+
+
+@lowers(Tile, dtypes=None)
+def repetition(work: Work[Tile]) -> Lowering | Declined:
+    shape, strides, _ = View.of(work.input().shape)
+    sizes = [size for whole, part in zip(work.output.shape, shape) for size in (whole // part, part)]
+    return _gathered(work, View(sizes, [own for stride in strides for own in (0, stride)]))
+
+
+@lowers(DepthToSpace, dtypes=None)
+def depth_to_space(work: Work[DepthToSpace]) -> Lowering | Declined:
+    parts = View.of(work.layer.parts(work.input().shape))
+    return _gathered(work, parts.transposed(work.layer.unfolding(work.output.rank - 2)))
+
+
+@lowers(SpaceToDepth, dtypes=None)
+def space_to_depth(work: Work[SpaceToDepth]) -> Lowering | Declined:
+    parts = View.of(work.layer.parts(work.input().shape))
+    return _gathered(work, parts.transposed(np.argsort(work.layer.unfolding(work.output.rank - 2)).tolist()))
+
+
+def _slices(whole: TensorSpec, axis: int, parts: Sequence[TensorSpec]) -> list[View]:
+    sizes = [part.shape[axis] for part in parts]
+    return [View.of(whole.shape).sliced(axis, *kept) for kept in zip(accumulate(sizes, initial=0), sizes)]
+
+
+@lowers(Split, dtypes=None)
+def split(work: Work[Split]) -> Lowering | Declined:
+    return _gathered(work, *_slices(work.input(), work.layer.axis, work.outputs))
+
+
+@lowers(Concat, dtypes=None)
+def concat(work: Work[Concat]) -> Lowering | Declined:
+    slices = _slices(work.output, work.layer.axis, [work.input(i) for i in range(len(work.inputs))])
+    return copies(work.output.dtype, [Move(i, View.of(y.shape), work.result(), y) for i, y in enumerate(slices)])

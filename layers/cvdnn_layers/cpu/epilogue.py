@@ -1,0 +1,102 @@
+"""How a kernel ends: it reads the epilogue's operands, evaluates the expression, and stores each output once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+
+from cvdnn_layers.base import Layer
+from cvdnn_layers.cpu.registry import Work
+from cvdnn_layers.cpu.views import Dims, padded, strides_of
+from cvdnn_layers.expression import Expression
+from cvdnn_layers.fused import Epilogue
+from cvdnn_layers.jit.ir import Address, Int, Pointer, Value, dot
+from cvdnn_layers.jit.math import evaluate
+from cvdnn_layers.jit.records import Rows
+from cvdnn_layers.jit.storage import tensor
+from cvdnn_layers.jit.vectors import Mask, gather, lanes, load, load_splat, prefetch, splat
+
+PLANES_AHEAD = 2  # a task touches too little of each channel for the hardware to see the next one coming
+
+
+class Access(IntEnum):
+    FIXED = 0  # one value for a plane
+    BROADCAST = 1  # one for a row
+    DENSE = 2
+    STRIDED = 3
+
+    @classmethod
+    def of(cls, strides: Sequence[int]) -> Access:
+        if not any(strides[-3:]):
+            return cls.FIXED
+        return cls.DENSE if strides[-1] == 1 else cls.STRIDED if strides[-1] else cls.BROADCAST
+
+
+class Operand(NamedTuple):
+    dtype: np.dtype
+    access: Access = Access.DENSE
+
+    def at(self, address: Address) -> Pointer:
+        return tensor(address, self.dtype.name)
+
+
+class Ending(NamedTuple):
+    """The part of a kernel's variant that the epilogue decides."""
+
+    expression: Expression
+    operands: tuple[Operand, ...]
+    output: Operand
+
+    @classmethod
+    def of(cls, work: Work[Layer], strides: Sequence[Sequence[int]]) -> Ending:
+        operands = [Operand(work.dtype(i), Access.of(own)) for i, own in zip(work.epilogue.indices, strides)]
+        return cls(work.epilogue.expression, tuple(operands), Operand(work.output.dtype))
+
+
+def map_strides(epilogue: Epilogue, group_size: int = 0) -> list[list[int]]:
+    """Each operand's strides over (batch, group, channel, d, h, w), where the output is a batch of feature maps."""
+    found = [strides_of(shape) for _, shape in epilogue.operands]
+    return [[own[0], own[1] * group_size, own[1], *padded(own[2:], 3, 0)] for own in found]
+
+
+Row = Callable[[Value, Int, Mask], Value]  # from the head's result, its offset in the row and a mask to the output
+
+
+class Finisher:
+    """An Ending within a kernel."""
+
+    def __init__(self, ending: Ending, addresses: Rows[int], strides: Rows[Dims]) -> None:
+        self._expression, self._accesses = ending.expression, [operand.access for operand in ending.operands]
+        self.bases = [operand.at(addresses[i]) for i, operand in enumerate(ending.operands)]
+        self._strides = [strides[i] for i in range(len(self.bases))]
+
+    def plane(self, *outer: Int, prefetching: bool = False) -> Callable[[Int, Int, Int], Row]:
+        """From a plane's three coordinates: what takes the other three, and finishes the row that starts there."""
+        corners = [base + dot(outer, strides) for base, strides in zip(self.bases, self._strides)]
+        fixed = self._constants(Access.FIXED, corners)
+
+        def row(*inner: Int) -> Row:
+            starts = [corner + dot(inner, strides[3:]) for corner, strides in zip(corners, self._strides)]
+            same = fixed | self._constants(Access.BROADCAST, starts)
+
+            def operand(i: int, x: Int, mask: Mask) -> Value:
+                if i in same:
+                    return same[i]
+                _, _, channel, _, _, step = self._strides[i]
+                if self._accesses[i] == Access.STRIDED:
+                    return gather(starts[i] + x * step, lanes() * splat(step), mask)
+                if prefetching:
+                    prefetch(starts[i] + (x + PLANES_AHEAD * channel))
+                return load(starts[i] + x, mask)
+
+            return lambda head, x, mask: evaluate(
+                self._expression, [head, *[operand(i, x, mask) for i in range(len(starts))]]
+            )
+
+        return row
+
+    def _constants(self, access: Access, pointers: Sequence[Pointer]) -> dict[int, Value]:
+        return {i: load_splat(pointer) for i, pointer in enumerate(pointers) if self._accesses[i] == access}

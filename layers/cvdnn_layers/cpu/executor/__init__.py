@@ -1,0 +1,1 @@
+"""Running a schedule: its native steps become a table, which one native loop runs on a pool of threads."""

@@ -1,0 +1,191 @@
+"""The native loop that runs a table of steps, alone or with helper threads. pool.py owns the threads.
+
+A step is a kernel and a range of tasks. Each thread starts on its own share of the range, which keeps its data in
+its own cache from layer to layer, and then takes what the others have left. The caller can always finish alone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from enum import IntEnum
+from typing import NamedTuple
+
+from cvdnn_layers.cpu.launch import Scratch
+from cvdnn_layers.jit.ir import (
+    INT,
+    VOID,
+    Int,
+    Pointer,
+    Value,
+    Variable,
+    emit,
+    intrinsic,
+    ints,
+    loop,
+    raw,
+    repeat,
+    select,
+    stack,
+    when,
+)
+from cvdnn_layers.jit.records import Kernel, Rows, Table, address_of, call, read, size_of, stored
+from cvdnn_layers.jit.target import TARGET
+
+MAX_STEPS, MAX_OPERANDS = 256, 40
+SPINS_BEFORE_SLEEP = 120_000  # a few milliseconds: enough to outlast a plan, for a sleeping core is slow to return
+
+
+class Mailbox(IntEnum):
+    """The words through which a caller posts its table. Those that threads fight over have a cache line each."""
+
+    YIELD = 0  # the address of the system's function
+    STOP = 1
+    POSTED = 8
+    GENERATION = 9
+    BUSY = 16
+    WORDS = 24
+
+
+class Place(NamedTuple):
+    slot: int
+    offset: int  # bytes
+
+
+class TableRow(NamedTuple):
+    kernel: Kernel
+    arguments: int
+    first: int
+    stop: int
+    shared: int  # whether it is worth more than one thread
+    operands: int
+    places: Rows[Place]
+
+
+class WorkspaceArgs(NamedTuple):
+    """What one call owns."""
+
+    threads: int
+    scratch: Table
+    scratch_bytes: int  # for each thread
+    counters: Table  # MAX_STEPS words for finished tasks, and as many for each thread's claimed ones
+    ticks: int  # the address of the cycle counter at the start of each step, and at the end
+    slots: int  # the address of the slots' addresses
+
+
+class _Dispatch(NamedTuple):
+    workspace: Int
+    table: Int
+    steps: Int
+    threads: Int
+
+
+def _peek(word: Pointer) -> Value:
+    return Value(emit().load_atomic(word.raw, "seq_cst", 8))
+
+
+def _update(operation: str, word: Pointer, value: Int) -> Value:
+    return Value(emit().atomic_rmw(operation, word.raw, raw(value), "seq_cst"))
+
+
+def _relax(mailbox: Pointer, spins: Variable) -> None:
+    spins.set(spins + 1)
+    if TARGET.is_x86:
+        intrinsic("llvm.x86.sse2.pause", VOID)
+    with when(spins % 256 == 0):  # the thread that we wait for may need our core
+        call((mailbox + Mailbox.YIELD).address)
+
+
+def _wait(mailbox: Pointer, word: Pointer, waiting: Callable[[Value, Int], Value], value: Int) -> None:
+    spins = Variable(0)
+    with repeat(lambda: waiting(_peek(word), value)):
+        _relax(mailbox, spins)
+
+
+def _claimed(counter: Pointer, first: Value, stop: Value, run: Callable[[Value], None]) -> None:
+    """Run tasks of one thread's share, until none is left."""
+    task = Variable(0)
+
+    def claim() -> Value:
+        task.set(first + _update("add", counter, 1))
+        return task < stop
+
+    with when(first + _peek(counter) < stop), repeat(claim):
+        run(task.get())
+
+
+def _run_step(row: TableRow, step: Value, threads: Int, space: WorkspaceArgs, mailbox: Pointer, me: Int) -> None:
+    """The caller's `me` is the constant 0, and it alone runs what is not shared."""
+    operands, counters, finished = stack(MAX_OPERANDS), ints(space.counters) + step, Variable(0)
+    for i in loop(row.operands):
+        operands[i] = ints(space.slots)[row.places[i].slot] + row.places[i].offset
+    scratch = Scratch(ints(space.scratch).address + me * space.scratch_bytes)
+    scratch.forget()
+
+    def run(task: Value) -> None:
+        call(row.kernel, row.arguments, operands, task, scratch.address)
+        finished.set(finished + 1)
+
+    tasks, together = row.stop - row.first, (threads > 1) & (row.shared != 0)
+    if isinstance(me, int):
+        ints(space.ticks)[step] = _ticks()
+        for task in loop(row.first, select(together, 0, row.stop)):
+            run(task)
+    for turn in loop(select(together, threads, 0)):
+        owner = (turn + me) % threads
+        first, stop = (row.first + tasks * (owner + i) // threads for i in (0, 1))
+        _claimed(counters + (owner + 1) * MAX_STEPS, first, stop, run)
+    with when(threads > 1):
+        with when(finished > 0):
+            _update("add", counters, finished)
+        _wait(mailbox, counters, Value.__lt__, tasks)
+
+
+def _ticks() -> Value:
+    return intrinsic("llvm.readcyclecounter", INT)
+
+
+def _run_steps(dispatch: _Dispatch, mailbox: Pointer, me: Int) -> None:
+    space, cursor = read(WorkspaceArgs, dispatch.workspace), Variable(dispatch.table)
+    for step in loop(dispatch.steps):
+        row = read(TableRow, cursor.get())
+        cursor.set((ints(cursor) + size_of(TableRow) + size_of(Place) * row.operands).address)
+        _run_step(row, step, dispatch.threads, space, mailbox, me)
+
+
+def run_table(space: WorkspaceArgs, table: Value, steps: Value, mailbox_address: Value) -> None:
+    """Helpers may join if there is a mailbox, and no other caller has it."""
+    mailbox, threads = ints(mailbox_address), Variable(1)
+    posted = stored(_Dispatch(address_of(space), table, steps, space.threads))
+    with when(mailbox_address != 0):
+        for thread in loop(space.threads + 1):
+            for step in loop(steps):
+                ints(space.counters)[thread * MAX_STEPS + step] = 0
+        outcome = emit().cmpxchg((mailbox + Mailbox.POSTED).raw, INT(0), address_of(posted).raw, "seq_cst")
+        with when(Value(emit().extract_value(outcome, 1))):
+            _update("add", mailbox + Mailbox.GENERATION, 1)
+            threads.set(space.threads)
+    _run_steps(posted._replace(threads=threads.get()), mailbox, 0)
+    ints(space.ticks)[steps] = _ticks()
+    with when(threads > 1):
+        # Withdraw the table, let its helpers leave, and only then free the mailbox.
+        _update("xchg", mailbox + Mailbox.POSTED, -1)
+        _wait(mailbox, mailbox + Mailbox.BUSY, Value.__gt__, 0)
+        _update("xchg", mailbox + Mailbox.POSTED, 0)
+
+
+def worker_loop(mailbox_address: Value, me: Value) -> None:
+    """Help with posted tables, and return once there has been none for a while."""
+    mailbox, seen, idle = ints(mailbox_address), Variable(-1), Variable(0)
+    with repeat(lambda: (idle < SPINS_BEFORE_SLEEP) & (_peek(mailbox + Mailbox.STOP) == 0)):
+        _relax(mailbox, idle)
+        generation = _peek(mailbox + Mailbox.GENERATION)
+        with when(generation != seen):
+            seen.set(generation)
+            _update("add", mailbox + Mailbox.BUSY, 1)
+            posted = _peek(mailbox + Mailbox.POSTED)
+            with when(posted > 0):
+                dispatch = read(_Dispatch, posted)
+                with when(me < dispatch.threads):
+                    _run_steps(dispatch, mailbox, me)
+                    idle.set(0)
+            _update("sub", mailbox + Mailbox.BUSY, 1)

@@ -1,0 +1,69 @@
+"""The helper threads. Each spins for a moment after a table, in native code, and then sleeps on a lock."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import os
+import sys
+import threading
+
+import numpy as np
+
+from cvdnn_layers.cpu.executor.loop import Mailbox, worker_loop
+from cvdnn_layers.jit.loader import entry_point
+from cvdnn_layers.jit.records import address
+
+if sys.platform == "win32":
+    _YIELD = ctypes.windll.kernel32.SwitchToThread
+else:
+    _YIELD = ctypes.CDLL(None).sched_yield
+
+_worker_loop = entry_point(worker_loop)
+
+
+class ThreadPool:
+    def __init__(self) -> None:
+        self.reset()
+        atexit.register(self.stop)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self.reset)
+
+    def reset(self) -> None:
+        self._mailbox = np.zeros(Mailbox.WORDS, np.int64)
+        self._mailbox[Mailbox.YIELD] = ctypes.cast(_YIELD, ctypes.c_void_p).value or 0
+        self._address, self._spawning = address(self._mailbox), threading.Lock()
+        self._helpers: list[tuple[threading.Thread, threading.Lock]] = []
+
+    def wake(self, count: int) -> int:
+        """Have this many helpers watch the mailbox, and give its address."""
+        if len(self._helpers) < count:
+            self._spawn(count)
+        for _, asleep in self._helpers[:count]:
+            if asleep.locked():
+                with contextlib.suppress(RuntimeError):  # another caller woke it first
+                    asleep.release()
+        return self._address
+
+    def _spawn(self, count: int) -> None:
+        with self._spawning, contextlib.suppress(RuntimeError):  # with no thread to be had, the caller works alone
+            while len(self._helpers) < count:
+                asleep, number = threading.Lock(), len(self._helpers) + 1
+                thread = threading.Thread(target=self._help, args=(asleep, number), name=f"cvdnn-{number}", daemon=True)
+                thread.start()
+                self._helpers.append((thread, asleep))
+
+    def _help(self, asleep: threading.Lock, number: int) -> None:
+        while asleep.acquire() and not self._mailbox[Mailbox.STOP]:
+            _worker_loop(self._address, number, 0, 0)
+
+    def stop(self) -> None:
+        """No helper may still be in compiled code when the interpreter frees it."""
+        self._mailbox[Mailbox.STOP] = 1
+        self.wake(len(self._helpers))
+        for thread, _ in self._helpers:
+            thread.join()
+
+
+POOL = ThreadPool()

@@ -1,0 +1,7 @@
+"""The GEMM that Convolution, Deconvolution and MatMul all come down to.
+
+convolution, matmul, overlap_add      the lowerings
+axis, algorithm, cost, choice         which algorithm, and which box
+launch, task                          the argument record, filled and read
+staging, packing, microkernel         the parts of a task; winograd has their transforms
+"""

@@ -1,0 +1,146 @@
+"""From a GEMM's shape to its arguments."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from cvdnn_layers.cpu.epilogue import Ending
+from cvdnn_layers.cpu.gemm import packing, staging
+from cvdnn_layers.cpu.gemm.algorithm import Algorithm, Packing
+from cvdnn_layers.cpu.gemm.axis import POINTWISE
+from cvdnn_layers.cpu.gemm.choice import Candidates, choose, rounded
+from cvdnn_layers.cpu.gemm.cost import grid_of, shared
+from cvdnn_layers.cpu.gemm.microkernel import MultiplyVariant, VectorAxis, multiply
+from cvdnn_layers.cpu.gemm.task import GemmArgs, GemmKernels, GridAxis, InputStrides, ScratchPlan, WeightStrides, gemm
+from cvdnn_layers.cpu.launch import ceil_div, launch, odd_lines
+from cvdnn_layers.jit.loader import kernel_for
+from cvdnn_layers.jit.records import Kernel
+from cvdnn_layers.jit.target import LANES
+from cvdnn_layers.jit.vectors import MAX_SHUFFLED_STEP
+from cvdnn_layers.lowering import Launch, Packed, PlanOptions
+from cvdnn_layers.symbolic import opaque
+
+MAX_INTERLEAVED = 16  # phases along W
+LONG_SUM = 1 << 14  # terms; beyond this, the error of one running sum nears 1e-5
+IN_PLACE_READS = 12  # an input that is read more often is worth staging in aligned, nearby rows
+
+
+class GemmShape(NamedTuple):
+    """A convolution as the kernels see it. Strides are in floats."""
+
+    batch: int
+    groups: int
+    channels: int  # in a group, and so are the outputs
+    outputs: int
+    sizes: Sequence[int]  # d, h, w
+    outs: Sequence[int]
+    x: InputStrides
+    weights: WeightStrides
+    ending: Ending
+    strides: Sequence[Sequence[int]]  # of the epilogue's operands
+
+
+@lru_cache(1024)
+def _kernels(a: Algorithm, ending: Ending) -> GemmKernels:
+    _, h, w = a.axes
+    stage = staging.StageVariant(h.transform, w.transform, w.step * (w.step <= MAX_SHUFFLED_STEP))
+    combine = staging.CombineVariant(h.transform, w.transform, w.phases * (w.phases <= MAX_INTERLEAVED or a.winograd))
+    pack = Kernel(0)
+    if a.packing is Packing.PER_TASK:
+        pack = kernel_for(packing.pack, packing.PackVariant(a.rows, tuple(own.factors for own in a.axes), a.transposed))
+    return GemmKernels(
+        stage=kernel_for(staging.stage, stage),
+        pack=pack,
+        multiply=kernel_for(multiply, MultiplyVariant(a.tile, a.packing is not Packing.AS_STORED, a.terms > LONG_SUM)),
+        combine=kernel_for(staging.combine, combine) if a.combined else Kernel(0),
+        finish=kernel_for(staging.finish, staging.FinishVariant(h.transform.dilation, ending)),
+    )
+
+
+def _grid_axes(p: GemmShape, a: Algorithm, grid: Sequence[int], box: Sequence[int]) -> list[GridAxis]:
+    axes, pitch = [], 1
+    sizes, outs = (p.batch, *p.sizes), (p.batch, *p.outs)
+    for size, out, total, part, own in reversed([*zip(sizes, outs, grid, box, (POINTWISE, *a.axes))]):
+        axes.append(
+            GridAxis(
+                size,
+                out,
+                grid=total,
+                box=part,
+                boxes=ceil_div(total, part),
+                pitch=pitch,
+                step=own.step,
+                phases=own.phases,
+                halo=own.halo,
+                tile=own.transform.tile,
+                origin=own.origin,
+                lead=own.lead,
+            )
+        )
+        pitch *= part + own.halo
+    return axes[::-1]
+
+
+def _scratch(a: Algorithm, channels: int, axes: Sequence[GridAxis]) -> tuple[ScratchPlan, int]:
+    """And its size."""
+    n, _, h, w = axes
+    channel_pitch = odd_lines(n.box * n.pitch)
+    plane_pitch = odd_lines(channels * channel_pitch + LANES)
+    overshoot = LANES if a.axes[-1].transform.dilation > 1 else 2 * (a.tile.vector_axis == VectorAxis.CHANNELS)
+    sums_pitch = odd_lines(sum([(axis.box - 1) * axis.pitch for axis in axes]) + 1 + overshoot)
+    sums_at = a.planes * plane_pitch
+    combined_at = sums_at + (a.tiles * a.rows + 1) * sums_pitch
+    packed_at = combined_at + (h.tile * w.tile * w.phases + 1) * sums_pitch
+    end = packed_at + (a.steps // a.channels * a.run * a.rows if a.packing is Packing.PER_TASK else 0)
+    return ScratchPlan(channel_pitch, plane_pitch, sums_pitch, sums_at, combined_at, packed_at), end
+
+
+def _launch(p: GemmShape, threads: int, a: Algorithm, best_box: Sequence[int], pixel_cycles: float) -> Launch:
+    grid, blocks = grid_of(a, (p.batch, *p.outs)), ceil_div(p.outputs, a.block)
+    n, d, h, w = axes = _grid_axes(p, a, grid, shared(grid, best_box, a, p.groups, threads))
+    scratch, floats = _scratch(a, p.channels, axes)
+    contiguous = n.box == 1 and (d.box == 1 or h.boxes == 1) and (d.box == h.box == 1 or w.boxes == 1)
+    plain = a.planes == 1 and all(
+        [own.step == 1 and own.halo == own.origin == 0 and own.grid == own.size for own in axes]
+    )
+    is_packed = a.packing is Packing.PREPACKED
+    arguments = GemmArgs(
+        _kernels(a, p.ending),
+        a.tables,
+        groups=p.groups,
+        channels=p.channels,
+        outputs=p.outputs,
+        blocks=blocks,
+        block=a.block,
+        run=a.run,
+        in_place=contiguous and plain and not a.tile.vector_axis and blocks * a.tiles <= IN_PLACE_READS,
+        x=p.x,
+        weights=WeightStrides(n=0, group=a.weights, row=0, column=0) if is_packed else p.weights,
+        block_stride=a.steps * a.rows if is_packed else a.block * p.weights.row,
+        n=n,
+        d=d,
+        h=h,
+        w=w,
+        scratch=scratch,
+        strides=p.strides,
+    )
+    tasks = n.boxes * d.boxes * h.boxes * w.boxes * p.groups * blocks
+    return launch(gemm, None, arguments, tasks, pixel_cycles * math.prod(grid) * p.groups, floats)
+
+
+@opaque
+def launch_convolution(p: GemmShape, candidates: Candidates, options: PlanOptions) -> tuple[str, Launch, Packed | None]:
+    """The algorithm's name, the launch, and how the weights are packed beforehand, if they are."""
+    a, box, cycles = choose(candidates, p.channels, p.outputs, (p.batch, *p.outs), options.winograd)
+    packed = packing.prepacked(1, a, p.groups) if a.packing is Packing.PREPACKED else None
+    return a.name, _launch(p, options.threads, a, box, cycles), packed
+
+
+@opaque
+def launch_matrices(p: GemmShape, options: PlanOptions) -> Launch:
+    """With nothing packed, the algorithm for similar channels will do. In attention they follow the input."""
+    channels, outputs = rounded((p.channels, p.outputs), 3)
+    return _launch(p, options.threads, *choose(((POINTWISE,),) * 3, channels, outputs, (1, *p.outs), False, False))

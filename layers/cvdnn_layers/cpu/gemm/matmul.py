@@ -1,0 +1,66 @@
+"""MatMul and Gemm: A is the GEMM's weights, and B its image."""
+
+from __future__ import annotations
+
+from cvdnn_layers.base import Layer, Shape
+from cvdnn_layers.cpu.epilogue import Ending
+from cvdnn_layers.cpu.gemm import packing
+from cvdnn_layers.cpu.gemm.launch import GemmShape, launch_matrices
+from cvdnn_layers.cpu.gemm.task import InputStrides, WeightStrides
+from cvdnn_layers.cpu.launch import Tensors, step
+from cvdnn_layers.cpu.registry import Work, lowers
+from cvdnn_layers.cpu.views import merge_axes, padded, strides_of
+from cvdnn_layers.expression import Term
+from cvdnn_layers.lowering import Declined, Lowering, Packed
+from cvdnn_layers.ops.matrix import Gemm, MatMul
+
+
+def _matrices(work: Work[Layer], a: Shape, b: Shape, a_strides: Shape, image: Packed | None) -> Lowering | Declined:
+    """Leading axes become the batch and the groups."""
+    rank = max(len(a), len(b))
+    a, b = tuple(padded(a, rank, 1)), tuple(padded(b, rank, 1))
+    leading, (rows, depth), columns = list(map(max, a[:-2], b[:-2])), a[-2:], b[-1]
+    views = [[*strides_of(b)[:-2], 0, 1], [*strides_of(a)[:-2], a_strides[0] * (rows > 1), 0]]
+    views += [list(strides_of(shape)) for _, shape in work.epilogue.operands]
+    sizes, found = merge_axes([*leading, rows], [own[:-1] for own in views])
+    if rows == 1 and not (sizes and found[0][-1] == 0):  # the last axis is a batch of B's, and no rows
+        sizes, found = [*sizes, 1], [[*own, 0] for own in found]
+    if len(sizes) > 3:
+        return Declined("its leading axes broadcast in more than two ways")
+    (batch, groups, rows), (of_b, of_a, *others) = padded(sizes, 3, 1), [padded(own, 3, 0) for own in found]
+    strides = [[*own, 0, 0, whole[-1]] for own, whole in zip(others, views[2:])]
+    shape = GemmShape(
+        batch,
+        groups,
+        channels=depth,
+        outputs=rows,
+        sizes=(1, 1, columns),
+        outs=(1, 1, columns),
+        x=InputStrides(n=of_b[0], group=of_b[1], channel=columns),
+        weights=WeightStrides(n=of_a[0], group=of_a[1], row=of_a[2], column=a_strides[1]),
+        ending=Ending.of(work, strides),
+        strides=strides,
+    )
+    tensors = Tensors(x=1, y=work.result(), weights=0, epilogue=work.epilogue.indices)
+    return Lowering("gemm", [step(launch_matrices(shape, work.options), tensors, image)])
+
+
+@lowers(MatMul)
+def matmul(work: Work[MatMul]) -> Lowering | Declined:
+    a, b = work.input(0).shape, work.input(1).shape
+    return _matrices(work, a, b, (a[-1], 1), None) if len(a) > 1 and len(b) > 1 else Declined("an operand is a vector")
+
+
+def _scaled(product: Term, alpha: float, beta: float, *c: Term) -> Term:
+    return product * alpha + c[0] * beta if c else product * alpha
+
+
+@lowers(Gemm)
+def gemm(work: Work[Gemm]) -> Lowering | Declined:
+    if work.output.rank != 2:
+        return Declined("A is not a matrix")
+    layer, c, (rows, columns) = work.layer, work.optional(2), work.output.shape
+    addend = [(2, tuple(padded(c.shape, 2, 1)))] if c and layer.beta else []
+    work = work._replace(epilogue=work.epilogue.after(_scaled, *addend, constants=(layer.alpha, layer.beta)))
+    depth, image = work.input().size // rows, packing.transposed(1, work.input(1)) if layer.transB else None
+    return _matrices(work, (rows, depth), (depth, columns), (1, rows) if layer.transA else (depth, 1), image)

@@ -1,0 +1,104 @@
+"""Overlap-add: a deconvolution's output, from every input pixel's product with every tap."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import accumulate, chain
+from typing import NamedTuple
+
+import numpy as np
+
+from cvdnn_layers.base import Array, Layer, TensorSpec
+from cvdnn_layers.cpu.epilogue import Ending, Finisher, map_strides
+from cvdnn_layers.cpu.gemm.axis import phases_of
+from cvdnn_layers.cpu.launch import RowTasks, Scratch, Tensors, cut_rows, launch, step
+from cvdnn_layers.cpu.registry import Work
+from cvdnn_layers.cpu.views import Dims
+from cvdnn_layers.geometry import Axis
+from cvdnn_layers.jit.ir import INT32, Pointer, Value, Variable, ints, loop, min_, unravel, when
+from cvdnn_layers.jit.records import Rows, Table, read
+from cvdnn_layers.jit.target import LANES, TARGET
+from cvdnn_layers.jit.vectors import gather, load, row_reader, span, store
+from cvdnn_layers.lowering import Step
+from cvdnn_layers.symbolic import opaque
+
+
+class PhaseTap(NamedTuple):
+    tap: int
+    offset: int  # in the input
+
+
+class PhasedAxis(NamedTuple):
+    axis: Axis
+    starts: Table  # where each phase's taps start, and the last one's stop
+    taps: Table  # of PhaseTap
+
+
+class OverlapArgs(NamedTuple):
+    tasks: RowTasks
+    channels: int
+    order: Table  # int32: where each output of a run lies among the phases' vectors
+    d: PhasedAxis
+    h: PhasedAxis
+    w: PhasedAxis
+    strides: Rows[Dims]
+
+
+def _taps(along: PhasedAxis, phase: Value) -> Iterator[PhaseTap]:
+    for entry in loop(ints(along.starts)[phase], ints(along.starts)[phase + 1]):
+        yield read(PhaseTap, along.taps, entry)
+
+
+def _lines(along: PhasedAxis, position: Value) -> Iterator[tuple[int, Value]]:
+    """The taps that reach this output position, and the input position that each comes from."""
+    for tap, offset in _taps(along, position % along.axis.stride):
+        source = position // along.axis.stride + offset
+        with when(source.within(along.axis.size)):
+            yield tap, source
+
+
+def overlap(p: OverlapArgs, tensors: Tensors, task: Value, scratch: Scratch, variant: Ending) -> None:
+    """The input is the products: (batch, channel, taps..., pixels...)."""
+    d, h, w = p.d.axis, p.h.axis, p.w.axis
+    x, y, finisher = Pointer(tensors.x), variant.output.at(tensors.y), Finisher(variant, tensors.epilogue, p.strides)
+    first, stop, left, width = p.tasks.bounds(task)
+    for index in loop(first, stop):
+        plane, depth, line = unravel(index, [d.out, h.out])
+        rows = finisher.plane(plane // p.channels, 0, plane % p.channels)
+        # One vector for each phase makes this many outputs.
+        for start in loop(left, left + width, w.stride * LANES):
+            for phase in loop(w.stride):
+                total = Variable(0.0)
+                for tap_w, offset in _taps(p.w, phase):
+                    reader = row_reader(start // w.stride + offset, 1, w.size)
+                    for tap_d, z in _lines(p.d, depth):
+                        for tap_h, row in _lines(p.h, line):
+                            tap = ((plane * d.kernel + tap_d) * h.kernel + tap_h) * w.kernel + tap_w
+                            total.set(total + reader(x + ((tap * d.size + z) * h.size + row) * w.size))
+                store(scratch.floats + phase * LANES, total)
+            finish = rows(depth, line, start)
+            for i, mask in span(min_(left + width - start, w.stride * LANES)):
+                value = gather(scratch.floats, load(Pointer(p.order, INT32) + i))
+                store(y + (index * w.out + start + i), finish(value, i, mask), mask)
+
+
+@opaque
+@lru_cache(64)
+def _tap_tables(kernel: int, stride: int, dilation: int, begin: int) -> tuple[Array, Array]:
+    phases = phases_of(range(kernel), stride, dilation, begin, True)
+    return np.array([*accumulate(map(len, phases), initial=0)], np.int64), np.array([*chain(*phases)], np.int64)
+
+
+def add_up(work: Work[Layer], axes: Sequence[Axis], products: TensorSpec) -> Step:
+    """From the work's first temporary."""
+    (d, h, w), (batch, channels), strides = axes, work.output.shape[:2], map_strides(work.epilogue)
+    order = np.arange(w.stride * LANES, dtype=np.int32).reshape(w.stride, LANES).T.copy()
+    loads = d.kernel * h.kernel * w.kernel / (d.stride * h.stride)
+    per_run = loads * 5 + w.kernel * 12 + w.stride * 10 + min(w.out, w.stride * LANES) * 3 + 60
+    tasks = cut_rows(batch * channels * d.out * h.out, w.out, per_run, w.stride * LANES)
+    along_d, along_h, along_w = (PhasedAxis(a, *_tap_tables(a.kernel, a.stride, a.dilation, a.begin)) for a in axes)
+    arguments = OverlapArgs(tasks, channels=channels, order=order, d=along_d, h=along_h, w=along_w, strides=strides)
+    cycles = tasks.cycles + products.nbytes / TARGET.costs.far_bytes_per_cycle / 2
+    found = launch(overlap, Ending.of(work, strides), arguments, tasks.total, cycles, order.size)
+    return step(found, Tensors(x=work.temporary(), y=work.result(), epilogue=work.epilogue.indices))

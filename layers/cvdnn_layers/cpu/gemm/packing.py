@@ -1,0 +1,110 @@
+"""The two packers of weights: in NumPy for a copy that is kept, and within a task where that would be too large."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from cvdnn_layers.base import FLOAT32, Array, TensorSpec
+from cvdnn_layers.cpu.gemm.algorithm import Algorithm
+from cvdnn_layers.cpu.gemm.task import Box, GemmArgs
+from cvdnn_layers.cpu.gemm.winograd import weighted
+from cvdnn_layers.cpu.launch import ceil_div
+from cvdnn_layers.jit.ir import Pointer, Value, ints, loop, min_
+from cvdnn_layers.jit.target import LANES
+from cvdnn_layers.jit.vectors import LINE, first_lanes, interleave, load, prefetch, store
+from cvdnn_layers.lowering import Packed
+
+Factors = Sequence[Sequence[float]]  # for each of an axis's packed weights, a factor for every tap
+_PACKED_AT_ONCE = 1 << 18  # weights
+_CHANNELS_AHEAD = 8
+
+
+def prepacked(operand: int, a: Algorithm, groups: int) -> Packed:
+    return Packed(operand, (a.key, groups), partial(_prepack, a), TensorSpec((groups, a.weights), FLOAT32))
+
+
+def transposed(operand: int, spec: TensorSpec) -> Packed:
+    """The first axis last."""
+    shape = spec.size // spec.shape[0], spec.shape[0]
+    return Packed(
+        operand, "transposed", lambda x: np.ascontiguousarray(x.reshape(len(x), -1).T), TensorSpec(shape, FLOAT32)
+    )
+
+
+def _prepack(a: Algorithm, weights: Array) -> Array:
+    """From the layer's own order to (group, the order in which the micro-kernel reads them)."""
+    sides = (a.channels, a.outputs) if a.transposed else (a.outputs, a.channels)
+    weights = weights.reshape(-1, *sides, *[axis.kernel for axis in a.axes])
+    weights, groups = weights.swapaxes(1, 1 + a.transposed), len(weights)
+    packed = np.zeros((groups, a.blocks, a.steps * a.rows), np.float32)
+    at_once = max(_PACKED_AT_ONCE // (groups * a.steps * a.rows or 1), 1)
+    for first in range(0, a.blocks, at_once):
+        target, start = packed[:, first : first + at_once], 0
+        count = target.shape[1]
+        part = _zero_padded(weights[:, first * a.block : (first + count) * a.block], 1, count * a.block)
+        part = part.transpose(3, 4, 5, 0, 1, 2)
+        with np.errstate(all="ignore"):
+            for index, axis in enumerate(a.axes):
+                part = axis.filtered(part, index)
+        part = part.reshape(-1, groups, count, a.block, a.channels)
+        for reads in a.reads:
+            rows = part[reads].transpose(2, 3, 0, 4, 1, 5).reshape(groups, count, len(reads) * a.block, -1)
+            tiles = ceil_div(rows.shape[2], a.rows)
+            rows = _zero_padded(rows, 2, tiles * a.rows).reshape(groups, count, tiles, a.rows, -1)
+            stop = start + rows[0, 0].size
+            target[:, :, start:stop] = rows.swapaxes(3, 4).reshape(groups, count, -1)
+            start = stop
+    return packed.reshape(groups, -1)
+
+
+def _zero_padded(array: Array, axis: int, size: int) -> Array:
+    """The rows that this adds give sums that are never stored, so a NaN cannot spread through them."""
+    missing = size - array.shape[axis]
+    return np.pad(array, [(0, missing * (i == axis)) for i in range(array.ndim)]) if missing else array
+
+
+class PackVariant(NamedTuple):
+    rows: int
+    filters: tuple[Factors, ...]
+    transposed: bool
+
+
+def pack(p: GemmArgs, box: Box, weights: Pointer, target: Pointer, variant: PackVariant) -> None:
+    """The block is one tile of `rows` outputs. A vector holds one tap of some, and of as many channels as fill it."""
+    rows, strides, kernel = variant.rows, p.weights, [len(own[0]) for own in variant.filters]
+    taps, width, abreast = math.prod(kernel), min(rows, LANES), max(LANES // rows, 1)
+    for channel in loop(0, p.channels, abreast):
+        # Lanes beyond the last channel are not stored. Those beyond the last output repeat it.
+        columns = [weights + min_(channel + i, p.channels - 1) * strides.column for i in range(abreast)]
+        inside = first_lanes((p.channels - channel) * width) if abreast > 1 else None
+        for output in loop(0, rows, width):
+            offsets = [min_(output + i, box.outputs - 1) * strides.row for i in range(width)]
+            values = _by_tap([column + offset for column in columns for offset in offsets], taps)
+            for column in columns:
+                for i in range(0, width, max(LINE // taps, 1) if variant.transposed else 1):
+                    for j in range(0, taps, LINE):
+                        prefetch(column + ((output + i) * strides.row + _CHANNELS_AHEAD * strides.column + j))
+            first = target + (channel * rows + output)
+            for entry, value in enumerate(_filtered(np.array(values, object).reshape(kernel), variant.filters)):
+                store(first + ints(p.tables.weight_places)[entry], value, inside)
+
+
+def _by_tap(kernels: Sequence[Pointer], taps: int) -> list[Value]:
+    """A vector for each tap, with a kernel in each lane."""
+    found = []
+    for first in range(0, taps, LANES):
+        mask = first_lanes(taps - first) if taps - first < LANES else None
+        found += interleave([load(kernel + first, mask) for kernel in kernels])
+    return found[:taps]
+
+
+def _filtered(kernel: Array, filters: Sequence[Factors]) -> Iterator[Value]:
+    """From an array of Values. In C order, and one at a time, so that few are in registers at once."""
+    for factors in filters[0]:
+        part = weighted(factors, list(kernel))
+        yield from _filtered(part, filters[1:]) if filters[1:] else [part]

@@ -1,0 +1,77 @@
+"""Winograd's minimal filtering along one axis, by Toom-Cook interpolation.
+
+outputs = A @ ((G @ taps) * (B @ inputs)), at the points below and at infinity.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from cvdnn_layers.jit.ir import Value
+
+_POINTS = (0.0, 1.0, -1.0, 2.0, -2.0, 0.5)
+Values = TypeVar("Values", Value, np.ndarray)  # an array of them
+
+
+class Transform(NamedTuple):
+    """F(tile, taps): `tile` outputs of a filter with `taps` taps. F(1, 1) is the direct algorithm."""
+
+    tile: int = 1
+    taps: int = 1
+    dilation: int = 1
+
+    @property
+    def points(self) -> int:
+        return self.tile + self.taps - 1
+
+
+@cache
+def matrices(transform: Transform) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A, G and B."""
+    points = np.array(_POINTS[: transform.points - 1])
+
+    def powers(count: int) -> np.ndarray:
+        return np.vstack([np.vander(points, count, increasing=True), np.eye(count)[-1]])
+
+    others = [np.delete(points, i) for i in range(len(points))]
+    scales = np.array([*(np.prod(point - rest) for point, rest in zip(points, others)), 1])
+    roots = [np.atleast_1d(np.poly(rest))[::-1] for rest in (*others, points)]
+    b = np.array([np.pad(row, (0, transform.points - len(row))) for row in roots])
+    return powers(transform.tile).T, powers(transform.taps) / scales[:, None], b
+
+
+def weighted(coefficients: Sequence[float], values: Sequence[Values]) -> Values:
+    # Starting from a coefficient of 1 leaves nothing but additions and FMAs.
+    terms = sorted(((float(c), x) for c, x in zip(coefficients, values) if c), key=lambda term: term[0] != 1)
+    total = terms[0][1] * terms[0][0]
+    for coefficient, value in terms[1:]:
+        total = total + value * coefficient
+    return total
+
+
+def _opposites(transform: Transform) -> range:
+    """Each i for which points i and i + 1 differ only in sign: they share their even and odd halves."""
+    return range(1, min(transform.points - 2, 4), 2)
+
+
+def to_points(transform: Transform, inputs: Sequence[Value]) -> list[Value]:
+    b = matrices(transform)[2]
+    results = [weighted(row, inputs) for row in b]
+    for i in _opposites(transform):
+        common, differing = (b[i] + b[i + 1]) / 2, (b[i] - b[i + 1]) / 2
+        if not (common * differing).any():
+            even, odd = weighted(common, inputs), weighted(differing, inputs)
+            results[i : i + 2] = even + odd, even - odd
+    return results
+
+
+def from_points(transform: Transform, products: Sequence[Value]) -> list[Value]:
+    a, products = matrices(transform)[0].copy(), list(products)
+    for i in _opposites(transform):
+        products[i : i + 2] = products[i] + products[i + 1], products[i] - products[i + 1]
+        a[:, i], a[:, i + 1] = (a[:, i] + a[:, i + 1]) / 2, (a[:, i] - a[:, i + 1]) / 2
+    return [weighted(row, products) for row in a]

@@ -1,0 +1,92 @@
+"""The normalizations: one pass for the moments, and one for the formula and the epilogue."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from cvdnn_layers.base import FLOAT32, Shape, TensorSpec
+from cvdnn_layers.cpu.elementwise import apply_epilogue
+from cvdnn_layers.cpu.launch import Scratch, launch, step
+from cvdnn_layers.cpu.reduce import Fold, ReduceArgs, folds, over_axes, total
+from cvdnn_layers.cpu.registry import Work, lowers
+from cvdnn_layers.cpu.views import padded
+from cvdnn_layers.expression import Term
+from cvdnn_layers.fused import Standardize
+from cvdnn_layers.jit.ir import Pointer, Value
+from cvdnn_layers.jit.math import builtin
+from cvdnn_layers.jit.vectors import splat, store
+from cvdnn_layers.lowering import Declined, Lowering
+from cvdnn_layers.ops.normalization import GroupNormalization, InstanceNormalization, LayerNormalization
+
+
+class MomentTensors(NamedTuple):
+    x: int
+    mean: int
+    inverse: int  # of the standard deviation
+
+
+def _moments(fold: Fold, p: ReduceArgs) -> tuple[Value, Value]:
+    mean = total(fold) * splat(p.scale)
+    return mean, total(fold, lambda x: (x - mean) * (x - mean)) * splat(p.scale)
+
+
+def moments(p: ReduceArgs, tensors: MomentTensors, task: Value, _: Scratch, variant: bool) -> None:
+    """The variant is whether the axis is contiguous."""
+    for fold, offset, mask in folds(p, Pointer(tensors.x), task, variant):
+        mean, variance = _moments(fold, p)
+        store(Pointer(tensors.mean) + offset, mean, mask)
+        store(Pointer(tensors.inverse) + offset, 1.0 / builtin("sqrt", variance + splat(p.epsilon)), mask)
+
+
+def _normalized(_: Term, x: Term, mean: Term, inverse: Term, scale: Term | float = 1.0, *bias: Term) -> Term:
+    return sum(bias, (x - mean) * (inverse * scale))
+
+
+def _two_passes(
+    work: Work[InstanceNormalization | LayerNormalization | Standardize],
+    shape: Shape,
+    axes: range,
+    *scale_and_bias: tuple[int, Shape],
+) -> Lowering | Declined:
+    """Over these axes of the input, seen in this shape."""
+    reduced = shape[: axes.start] + (1,) * len(axes) + shape[axes.stop :]
+    tensors = MomentTensors(x=0, mean=work.temporary(0), inverse=work.temporary(1))
+    operands = (tensors.x, shape), (tensors.mean, reduced), (tensors.inverse, reduced), *scale_and_bias
+    last = apply_epilogue(work._replace(epilogue=work.epilogue.after(_normalized, *operands)), shape)
+    if isinstance(last, Declined):
+        return last
+    p = over_axes(shape, axes.start, axes.stop, 3, work.layer.epsilon)
+    first = step(launch(moments, p.tasks.width == 1, p, p.tasks.total, p.tasks.cycles), tensors)
+    return Lowering("moments, then elementwise", [first, last], [TensorSpec(reduced, FLOAT32)] * 2)
+
+
+@lowers(InstanceNormalization, GroupNormalization)
+def group_normalization(work: Work[InstanceNormalization]) -> Lowering | Declined:
+    shape = work.output.shape
+    groups = work.layer.groups(shape[1])
+
+    def grouped(own: Shape) -> Shape:
+        """The channels as (group, channel within it)."""
+        return own[0], *((groups, own[1] // groups) if own[1] > 1 else (1, 1)), *own[2:]
+
+    stored = [(i, grouped((1, work.input(i).size, *[1] * (len(shape) - 2)))) for i in (1, 2)]
+    work = work._replace(epilogue=work.epilogue.viewed(grouped))
+    return _two_passes(work, grouped(shape), range(2, len(shape) + 1), *stored)
+
+
+@lowers(LayerNormalization)
+def layer_normalization(work: Work[LayerNormalization]) -> Lowering | Declined:
+    if len(work.outputs) > 1:
+        return Declined("its kernel does not give the statistics as outputs")
+    shape, rank = work.output.shape, work.output.rank
+    stored = [(i, tuple(padded(spec.shape, rank, 1))) for i, spec in enumerate(work.inputs) if i and spec]
+    return _two_passes(work, shape, range(work.layer.axis % rank, rank), *stored)
+
+
+@lowers(Standardize)
+def standardization(work: Work[Standardize]) -> Lowering | Declined:
+    shape = work.output.shape
+    axes = sorted(axis + len(shape) * (axis < 0) for axis in work.layer.axes)
+    if axes != list(run := range(len(shape))[axes[0] : axes[-1] + 1]):
+        return Declined("its axes are not one run of neighbours")
+    return _two_passes(work, shape, run)

@@ -1,0 +1,273 @@
+"""Resize and Pad: each output is picked or blended from a few inputs.
+
+A task works out which, for one piece of a row, and then serves many rows. So no table is as long as the output.
+The arithmetic is that of ops/resize.py, in the same order and precision.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from functools import reduce
+from typing import NamedTuple
+
+from cvdnn_layers.base import Layer, TensorSpec
+from cvdnn_layers.cpu.epilogue import Ending, Finisher, Operand, map_strides
+from cvdnn_layers.cpu.launch import MAX_AXIS, TASK_CYCLES, Scratch, Tensors, ceil_div, launch, step
+from cvdnn_layers.cpu.registry import Work, lowers
+from cvdnn_layers.cpu.views import Dims, padded
+from cvdnn_layers.cpu.window import TOO_LONG, sliding_window
+from cvdnn_layers.geometry import Axis
+from cvdnn_layers.jit.ir import (
+    DOUBLES,
+    INDICES,
+    INT,
+    INT32,
+    VECTOR,
+    Pointer,
+    Value,
+    Variable,
+    dot,
+    either,
+    loop,
+    max_,
+    min_,
+    select,
+    unravel,
+)
+from cvdnn_layers.jit.math import builtin
+from cvdnn_layers.jit.records import Rows
+from cvdnn_layers.jit.target import LANES
+from cvdnn_layers.jit.vectors import across, broadcast, first_lanes, gather, lane, lanes, load, permute, splat, store
+from cvdnn_layers.lowering import Declined, Lowering
+from cvdnn_layers.ops.padding import Pad
+from cvdnn_layers.ops.resize import HALF, Resize, Stretch
+
+MAX_TAPS = 16  # along W, or along D and H together
+MAX_PIECE = 1024  # columns, whose tables then stay in the L1 cache
+
+
+class Sampling(NamedTuple):
+    """One axis. Output i lies at `(i + shift) * times / over + start - back`, and reads from `first` up to `stop`."""
+
+    size: int
+    out: int
+    first: int
+    stop: int
+    shift: float = 0.0
+    times: float = 1.0
+    over: float = 1.0
+    start: float = 0.0
+    back: float = 0.0
+    squeeze: float = 1.0  # of the filter, against aliasing
+
+
+class Filter(NamedTuple):
+    """How one axis turns a coordinate into taps."""
+
+    mode: str = "same"  # a filter or a rounding of Resize, or a mode of Pad
+    taps: int = 1
+    coarse: bool = False  # coordinates are float32
+    cubic_a: float = 0.0
+    exclude_outside: bool = False
+
+
+class ResampleArgs(NamedTuple):
+    """The output is (batch, channels, d, h, w). A task is one piece of W, of one band of lines, in some planes."""
+
+    d: Sampling
+    h: Sampling
+    w: Sampling
+    channels: int
+    planes: int
+    planes_each: int
+    band: int
+    bands: int
+    piece: int
+    strides: Rows[Dims]
+
+
+class ResampleVariant(NamedTuple):
+    x: Operand
+    d: Filter
+    h: Filter
+    w: Filter
+    ending: Ending
+
+
+def _weight(filter: Filter, distance: Value) -> Value:
+    if filter.mode == "linear":
+        return max_(1 - distance, 0)
+    a, d = filter.cubic_a, min_(distance, 2)
+    return select(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, a * (d - 1) * ((d - 2) * (d - 2)))
+
+
+def _picked(axis: Sampling, mode: str, at: Value) -> Value:
+    if mode in ("wrap", "reflect"):
+        kept = broadcast(_value(axis.stop - axis.first).cast("sitofp", DOUBLES.element))
+        period = kept if mode == "wrap" else max_(2 * kept - 2, 1)
+        at = at - builtin("floor", at / period) * period
+        return at if mode == "wrap" else min_(at, period - at)
+    up = mode in ("ceil", "round_prefer_floor")
+    return builtin("ceil" if up else "floor", at + ((-HALF if up else HALF) if mode.startswith("round") else 0))
+
+
+def _value(field: float) -> Value:
+    assert isinstance(field, Value)
+    return field
+
+
+def _taps(axis: Sampling, filter: Filter, outputs: Value) -> list[tuple[Value, Value]]:
+    """For each tap of these outputs, its input and its weight."""
+    if filter.mode == "same":
+        return [(outputs, splat(1.0))]
+    kind = VECTOR if filter.coarse else DOUBLES
+    shift, times, over, start, back = (
+        splat(x) if filter.coarse else broadcast(_value(x))
+        for x in (axis.shift, axis.times, axis.over, axis.start, axis.back)
+    )
+    at = ((outputs.cast("sitofp", kind) + shift) * times / over + start - back).cast("fpext", DOUBLES)
+    if filter.taps == 1:
+        sources, weights = [_picked(axis, filter.mode, at)], [splat(1.0)]
+    else:
+        sources = [builtin("floor", at) + (i + 1 - filter.taps // 2) for i in range(filter.taps)]
+        weights = [_weight(filter, builtin("fabs", i - at) * broadcast(_value(axis.squeeze))) for i in sources]
+        if filter.exclude_outside:
+            weights = [
+                select(i.cast("fptosi", INDICES).within(splat(axis.size)), w, 0) for i, w in zip(sources, weights)
+            ]
+        total = reduce(operator.add, weights)
+        weights = [w / select(total != 0, total, 1) for w in weights]
+    last = splat(axis.stop - 1)
+    return [(min_(max_(i.cast("fptosi", INDICES), 0) + splat(axis.first), last), w) for i, w in zip(sources, weights)]
+
+
+def _line_taps(p: ResampleArgs, variant: ResampleVariant, lines: Value) -> list[tuple[Value, Value]]:
+    """The same for whole rows, which D and H choose together."""
+    depths = lines // splat(p.h.out)
+    down = _taps(p.h, variant.h, lines - depths * splat(p.h.out))
+    return [
+        (z * splat(p.h.size) + y, by_h if variant.d.taps == 1 else by_d if variant.h.taps == 1 else by_d * by_h)
+        for z, by_d in _taps(p.d, variant.d, depths)
+        for y, by_h in down
+    ]
+
+
+class _TapTable:
+    """In scratch: for each tap, the inputs of so many outputs, and then their weights."""
+
+    def __init__(self, start: Pointer, taps: int, length: int) -> None:
+        self.sources = [Pointer((start + 2 * i * length).address, INT32) for i in range(taps)]
+        self.weights = [start + (2 * i + 1) * length for i in range(taps)]
+        self.end = start + 2 * taps * length
+
+    def write(self, at: Value, taps: Sequence[tuple[Value, Value]]) -> None:
+        for sources, weights, (source, weight) in zip(self.sources, self.weights, taps):
+            store(sources + at, source)
+            store(weights + at, weight.cast("fptrunc", VECTOR))
+
+
+def resample(p: ResampleArgs, tensors: Tensors, task: Value, scratch: Scratch, variant: ResampleVariant) -> None:
+    x, y = variant.x.at(tensors.x), variant.ending.output.at(tensors.y)
+    finisher, lines = Finisher(variant.ending, tensors.epilogue, p.strides), p.d.out * p.h.out
+    place, group = unravel(task, [(p.planes + p.planes_each - 1) // p.planes_each])
+    left, top = place // p.bands * p.piece, place % p.bands * p.band
+    width, height = min_(p.piece, p.w.out - left), min_(p.band, lines - top)
+    columns = _TapTable(scratch.floats, variant.w.taps, p.piece)
+    rows = _TapTable(columns.end, variant.d.taps * variant.h.taps, p.band)
+    windows = Pointer(rows.end.address, INT32)  # where a vector's inputs start, or -1 if one vector cannot hold them
+    with scratch.unless_it_holds(place):
+        for i in loop(0, height, LANES):
+            rows.write(i, _line_taps(p, variant, min_(lanes(top + i), splat(lines - 1))))
+        for i in loop(0, width, LANES):
+            columns.write(i, taps := _taps(p.w, variant.w, min_(lanes(left + i), splat(p.w.out - 1))))
+            low, high = across(taps[0][0], min_), across(taps[-1][0], max_)
+            windows[i // LANES] = lane(select(high - low < LANES, low, -1))
+
+    for plane in loop(group * p.planes_each, min_((group + 1) * p.planes_each, p.planes)):
+        rows_of = finisher.plane(plane // p.channels, 0, plane % p.channels)
+        for i in loop(height):
+            starts = [x + (plane * p.d.size * p.h.size + own[i].cast("sext", INT)) * p.w.size for own in rows.sources]
+            factors = [splat(own[i] if len(starts) > 1 else 1.0) for own in rows.weights]
+            depth, line = unravel(top + i, [p.h.out])
+            finish, target = rows_of(depth, line, left), y + ((plane * lines + top + i) * p.w.out + left)
+            for j in loop(0, width, LANES):
+                sources, value = [load(own + j) for own in columns.sources], Variable(0.0)
+                weights = [load(own + j) if len(sources) > 1 else 1.0 for own in columns.weights]
+                window = windows[j // LANES].cast("sext", INT)
+                for near in either(window >= 0):
+                    if near:
+                        blend = dot([load(row + window, first_lanes(p.w.size - window)) for row in starts], factors)
+                        picked = [permute(blend, (source - splat(window)) & (LANES - 1)) for source in sources]
+                    else:
+                        picked = [dot([gather(row, source) for row in starts], factors) for source in sources]
+                    value.set(dot(picked, weights))
+                mask = first_lanes(width - j)
+                store(target + j, finish(value.get(), j, mask), mask)
+
+
+def _resampled(work: Work[Layer], axes: Sequence[tuple[Sampling, Filter] | None]) -> Lowering | Declined:
+    """`axes` has None for each that does not change."""
+    if len(axes) > 5 or any(axes[:-3]):
+        return Declined("it changes more than the last three axes")
+    (batch, channels, *_), sizes = padded(work.output.shape, 5, 1), padded(work.input().shape, 3, 1)[-3:]
+    (d, along_d), (h, along_h), (w, along_w) = (
+        own or (Sampling(size, size, 0, size), Filter()) for own, size in zip(padded(axes, 3, None)[-3:], sizes)
+    )
+    down, lines, planes = along_d.taps * along_h.taps, d.out * h.out, batch * channels
+    if max(down, along_w.taps) > MAX_TAPS:
+        return Declined(f"it blends more than {MAX_TAPS} rows or columns")
+    if max(w.size, w.out, d.size * h.size, lines) >= MAX_AXIS:
+        return TOO_LONG
+    piece = ceil_div(w.out, ceil_div(w.out, MAX_PIECE) * LANES) * LANES
+    line_cycles = piece // LANES * (down + along_w.taps + 2) * (1 if w.size <= w.out else LANES) + 10
+    # Working out the taps costs as much as several lines, so a task has at least four vectors of them.
+    band = min(max(TASK_CYCLES // (line_cycles * LANES), 4), ceil_div(lines, LANES)) * LANES
+    planes_each, bands = ceil_div(TASK_CYCLES, line_cycles * min(band, lines)), ceil_div(lines, band)
+    strides = map_strides(work.epilogue.viewed(lambda own: tuple(padded(own, 5, 1))))
+    arguments = ResampleArgs(
+        d, h, w, channels, planes=planes, planes_each=planes_each, band=band, bands=bands, piece=piece, strides=strides
+    )
+    variant = ResampleVariant(Operand(work.input().dtype), along_d, along_h, along_w, Ending.of(work, strides))
+    pieces, scratch = ceil_div(w.out, piece), 2 * (along_w.taps * piece + down * band) + piece
+    tasks, cycles = pieces * bands * ceil_div(planes, planes_each), pieces * planes * lines * line_cycles
+    tensors = Tensors(x=0, y=work.result(), epilogue=work.epilogue.indices)
+    return Lowering("resample", [step(launch(resample, variant, arguments, tasks, cycles, scratch), tensors)])
+
+
+def _stretched(layer: Resize, axis: Stretch) -> tuple[Sampling, Filter]:
+    sampling = Sampling(axis.size, axis.out, 0, axis.size, *layer.line(axis), squeeze=layer.squeeze(axis))
+    if layer.mode == "nearest":
+        return sampling, Filter(layer.rounding(axis), coarse=layer.is_coarse(axis))
+    taps = next((taps for taps in range(2, MAX_TAPS + 1, 2) if taps >= 2 * layer.reach(axis)), MAX_TAPS + 2)
+    return sampling, Filter(layer.mode, taps, False, layer.cubic_coeff_a, bool(layer.exclude_outside))
+
+
+@lowers(Resize)
+def resize(work: Work[Resize]) -> Lowering | Declined:
+    if work.layer.extrapolates:
+        return Declined("its kernel does not extrapolate")
+    stretches = work.layer.stretches(work.input(), *work.inputs[1:])
+    return _resampled(work, [axis and _stretched(work.layer, axis) for axis in stretches])
+
+
+@lowers(Pad)
+def pad(work: Work[Pad]) -> Lowering | Declined:
+    layer, x = work.layer, work.input()
+    widths = layer.widths(x, work.input(1), *work.inputs[2:])
+    axes = [Axis(size, out, 1, 1, 1, *width) for size, out, width in zip(x.shape, work.output.shape, widths)]
+    if layer.mode != "constant":
+        return _resampled(work, [_repeated(layer, axis) if axis.begin or axis.end else None for axis in axes])
+    if any([axis.begin or axis.end for axis in axes[:-3]]):
+        return Declined("it changes more than the last three axes")
+    planes, axes = math.prod(x.shape[:-3]), axes[-3:]
+    before = TensorSpec((1, planes, *x.shape[-3:]), x.dtype)
+    as_maps = work._replace(inputs=[before], outputs=[before])
+    return sliding_window(as_maps, "pad", axes, fill=float(layer.fill(x, *work.inputs[1:])))
+
+
+def _repeated(layer: Pad, axis: Axis) -> tuple[Sampling, Filter]:
+    """Negative pads crop, before any padding."""
+    first, stop = max(-axis.begin, 0), axis.size + min(axis.end, 0)
+    return Sampling(axis.size, axis.out, first, stop, shift=-max(axis.begin, 0)), Filter(layer.mode)

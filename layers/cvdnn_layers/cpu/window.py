@@ -1,0 +1,173 @@
+"""A window that slides over each channel alone, straight from the input: pooling, and depthwise convolution."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from cvdnn_layers.base import Layer
+from cvdnn_layers.cpu.epilogue import Ending, Finisher, Operand, map_strides
+from cvdnn_layers.cpu.launch import MAX_AXIS, RowTasks, Scratch, Tensors, ceil_div, cut_rows, launch, step
+from cvdnn_layers.cpu.registry import Work
+from cvdnn_layers.cpu.views import Dims, padded
+from cvdnn_layers.geometry import UNIT_AXIS, Axis
+from cvdnn_layers.jit.ir import FLOAT, VECTOR, Pointer, Value, Variable, loop, min_, select, stack, unravel, when
+from cvdnn_layers.jit.math import maximum
+from cvdnn_layers.jit.records import Rows
+from cvdnn_layers.jit.target import LANES, TARGET
+from cvdnn_layers.jit.vectors import (
+    LINE,
+    MAX_SHUFFLED_STEP,
+    first_lanes,
+    lanes,
+    load,
+    prefetch,
+    row_reader,
+    splat,
+    store,
+)
+from cvdnn_layers.lowering import Declined, Lowering
+
+MAX_HEIGHT = 32  # of a window: its rows are unrolled
+TOO_LONG = Declined("an axis is too long for 32-bit positions")
+Operation = Literal["weigh", "max", "average", "pad"]
+
+
+class WindowArgs(NamedTuple):
+    tasks: RowTasks  # a row is a band of `variant.rows` lines
+    d: Axis
+    h: Axis
+    w: Axis
+    channels: int
+    multiplier: int  # output channels for each input channel
+    bands: int
+    fill: float  # what lies outside the input
+    pads_count: int  # 1 if an average counts them
+    strides: Rows[Dims]
+
+
+class WindowVariant(NamedTuple):
+    operation: Operation
+    x: Operand
+    rows: int  # a band of so many output rows shares its loads
+    kernel_h: int
+    stride_h: int
+    dilation_h: int
+    stride_w: int  # 0 if it is too long to shuffle
+    ending: Ending
+
+
+def slide(p: WindowArgs, tensors: Tensors, task: Value, _: Scratch, variant: WindowVariant) -> None:
+    d, h, w, rows = p.d, p.h, p.w, variant.rows
+    y, finisher = variant.ending.output.at(tensors.y), Finisher(variant.ending, tensors.epilogue, p.strides)
+    first, stop, left, width = p.tasks.bounds(task)
+    for index in loop(first, stop):
+        plane, depth, band = unravel(index, [d.out, p.bands])
+        n, channel = unravel(plane, [p.channels])
+        rows_of = finisher.plane(n, 0, channel)
+        x = variant.x.at(tensors.x) + plane // p.multiplier * d.size * h.size * w.size
+        weights = Pointer(tensors.weights) + channel * d.kernel * h.kernel * w.kernel
+        for column in loop(left, left + width, LANES):
+            # Through the stack, so that the epilogue is compiled once rather than once for each row.
+            results, mask = stack(rows * LANES, FLOAT), first_lanes(left + width - column)
+            for i, total in enumerate(_band(p, variant, x, weights, depth, band, column)):
+                store(results + i * LANES, total)
+            for row in loop(min_(rows, h.out - band * rows)):
+                line, value = band * rows + row, load(results + row * LANES)
+                if variant.operation == "average":
+                    share = _share(d, splat(depth), p.pads_count) * _share(h, splat(line), p.pads_count)
+                    value = value * share * _share(w, lanes(column), p.pads_count)
+                target = y + (((plane * d.out + depth) * h.out + line) * w.out + column)
+                prefetch(target + rows * w.out, write=True)
+                store(target, rows_of(depth, line, column)(value, 0, mask), mask)
+
+
+def _band(
+    p: WindowArgs, variant: WindowVariant, x: Pointer, weights: Pointer, depth: Value, band: Value, column: Value
+) -> list[Variable]:
+    """One vector of each of a band's rows."""
+    d, h, w, (operation, _, rows, kernel_h, stride_h, dilation_h, stride_w, _) = p.d, p.h, p.w, variant
+    uses: dict[int, list[tuple[int, int]]] = {}  # for each input row, its output rows and taps
+    for row in range(rows):
+        for tap in range(kernel_h):
+            uses.setdefault(row * stride_h + tap * dilation_h, []).append((row, tap))
+    fill = splat({"max": -math.inf, "pad": p.fill}.get(operation, 0.0))
+
+    def gathered(total: Value, values: Value, factor: Value) -> Value:
+        if operation == "pad":
+            return values
+        return maximum(total, values) if operation == "max" else total + values * factor
+
+    totals, top = [Variable(fill) for _ in range(rows)], band * (rows * stride_h) - h.begin
+    for tap_d in loop(d.kernel):
+        z = depth * d.stride + tap_d * d.dilation - d.begin
+        corner, taps = x + (z * h.size + top) * w.size, weights + tap_d * kernel_h * w.kernel
+        with when(z.within(d.size)):
+            for line in sorted({line + rows * stride_h for line in uses} - uses.keys()):  # the next band's
+                for i in range(0, LANES * stride_w, LINE):
+                    prefetch(corner + (line * w.size + column * stride_w + i))
+            for tap_w in loop(w.kernel):
+                reader = row_reader(
+                    column * w.stride + tap_w * w.dilation - w.begin, stride_w or w.stride, w.size, fill
+                )
+                factors = [splat(taps[i * w.kernel + tap_w] if operation == "weigh" else 1.0) for i in range(kernel_h)]
+                for line, users in sorted(uses.items()):
+                    with when((top + line).within(h.size)):
+                        values = reader(corner + line * w.size)
+                        for row, tap in users:
+                            totals[row].set(gathered(totals[row], values, factors[tap]))
+    return totals
+
+
+def _share(axis: Axis, outputs: Value, pads_count: int) -> Value:
+    """One over the number of taps that count for each of these outputs. What ceil_mode adds never does."""
+    count, low, high = Variable(splat(0)), axis.begin * pads_count, axis.end * pads_count
+    for tap in loop(axis.kernel):
+        position = outputs * splat(axis.stride) + splat(tap * axis.dilation - axis.begin + low)
+        count.set(select(position.within(splat(low + axis.size + high)), count + 1, count))
+    return 1.0 / count.cast("sitofp", VECTOR)
+
+
+def in_range(axes: Sequence[Axis]) -> bool:
+    return all([(axis.size + axis.out + LANES) * axis.stride + axis.span + abs(axis.begin) < MAX_AXIS for axis in axes])
+
+
+def sliding_window(
+    work: Work[Layer], operation: Operation, axes: Sequence[Axis], fill: float = 0.0, pads_count: int = 0
+) -> Lowering | Declined:
+    """The input and the output are (batch, channels, *axes)."""
+    (d, h, w), (batch, channels, *_), x = padded(axes, 3, UNIT_AXIS), work.output.shape, work.input()
+    if not in_range(axes):
+        return TOO_LONG
+    if h.kernel > MAX_HEIGHT:
+        return Declined(f"its window is more than {MAX_HEIGHT} rows tall")
+    rows = next((rows for rows in (1, 2, 4) if rows >= h.out), TARGET.registers // 4)
+    bands, strides = ceil_div(h.out, rows), map_strides(work.epilogue)
+    tasks = cut_rows(batch * channels * d.out * bands, w.out, rows * (d.kernel * h.kernel * w.kernel / 2 + 6))
+    arguments = WindowArgs(
+        tasks,
+        d=d,
+        h=h,
+        w=w,
+        channels=channels,
+        multiplier=channels // x.shape[1],
+        bands=bands,
+        fill=fill,
+        pads_count=pads_count,
+        strides=strides,
+    )
+    variant = WindowVariant(
+        operation,
+        x=Operand(x.dtype),
+        rows=rows,
+        kernel_h=h.kernel,
+        stride_h=h.stride,
+        dilation_h=h.dilation,
+        stride_w=w.stride * (w.stride <= MAX_SHUFFLED_STEP),
+        ending=Ending.of(work, strides),
+    )
+    weighs = operation == "weigh"
+    tensors = Tensors(x=0, y=work.result(), weights=int(weighs), epilogue=work.epilogue.indices)
+    found = launch(slide, variant, arguments, tasks.total, tasks.cycles)
+    return Lowering("depthwise" if weighs else "sliding window", [step(found, tensors)])

@@ -1,0 +1,205 @@
+"""Loading, storing and shuffling vectors. A masked-off lane touches no memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+from llvmlite import ir
+
+from cvdnn_layers.jit.ir import (
+    DOUBLE,
+    FLOAT,
+    INDICES,
+    INT,
+    INT32,
+    MASK,
+    VECTOR,
+    Int,
+    Number,
+    Pointer,
+    Value,
+    emit,
+    intrinsic,
+    loop,
+    raw,
+    select,
+    when,
+)
+from cvdnn_layers.jit.storage import STORAGES
+from cvdnn_layers.jit.target import LANES
+
+LINE = 16  # floats in a cache line
+MAX_SHUFFLED_STEP = 4  # a longer step between a row's elements takes a gather
+Mask = Value | None  # None stands for all lanes
+
+
+def broadcast(x: Value) -> Value:
+    """A scalar of any kind in every lane."""
+    first = emit().insert_element(ir.VectorType(x.kind, LANES)(ir.Undefined), x.raw, INT32(0))
+    return Value(emit().shuffle_vector(first, first, INDICES(None)))
+
+
+def splat(x: Number) -> Value:
+    """A number in every lane, as a float32 or an int32."""
+    if not isinstance(x, Value):
+        return Value(raw(x, VECTOR if isinstance(x, float) else INDICES))
+    return broadcast(x.cast("trunc", INT32) if x.kind == INT else x.cast("fptrunc", FLOAT) if x.kind == DOUBLE else x)
+
+
+def lanes(start: Int = 0) -> Value:
+    """start, start + 1, ..."""
+    return Value(INDICES(list(range(LANES)))) + splat(start)
+
+
+def first_lanes(count: Int) -> Value:
+    return lanes() < splat(count)
+
+
+def lane(vector: Value, index: Int = 0) -> Value:
+    return Value(emit().extract_element(vector.raw, raw(index)))
+
+
+def _kind(pointer: Pointer) -> ir.Type:
+    return ir.VectorType(pointer.element, LANES)
+
+
+def _as_vector(pointer: Pointer) -> ir.Value:
+    return emit().bitcast(pointer.raw, _kind(pointer).as_pointer())
+
+
+def _bytes(pointer: Pointer) -> int:
+    return getattr(pointer.element, "width", 32) // 8
+
+
+def _widened(pointer: Pointer, x: Value) -> Value:
+    return STORAGES[pointer.dtype].widen(x) if pointer.dtype else x
+
+
+def _narrowed(pointer: Pointer, x: Value) -> Value:
+    return STORAGES[pointer.dtype].narrow(x) if pointer.dtype else x
+
+
+def _masked_read(operation: str, pointer: Pointer, where: ir.Value, mask: Value, fill: Number) -> Value:
+    kind, plain = _kind(pointer), pointer.element == FLOAT
+    name = f"llvm.masked.{operation}.v{LANES}{pointer.element.intrinsic_name}.{f'v{LANES}' * (operation == 'gather')}p0"
+    found = intrinsic(name, kind, where, INT32(_bytes(pointer)), mask.raw, raw(fill if plain else 0, kind))
+    return found if plain else select(mask, _widened(pointer, found), fill)
+
+
+def _masked_write(operation: str, pointer: Pointer, where: ir.Value, mask: Value, value: Value) -> None:
+    name = (
+        f"llvm.masked.{operation}.v{LANES}{pointer.element.intrinsic_name}.{f'v{LANES}' * (operation == 'scatter')}p0"
+    )
+    intrinsic(name, ir.VoidType(), _narrowed(pointer, value).raw, where, INT32(_bytes(pointer)), mask.raw)
+
+
+def load(pointer: Pointer, mask: Mask = None, fill: Number = 0) -> Value:
+    if mask is None:
+        return _widened(pointer, Value(emit().load(_as_vector(pointer), align=_bytes(pointer))))
+    return _masked_read("load", pointer, _as_vector(pointer), mask, fill)
+
+
+def load_splat(pointer: Pointer) -> Value:
+    return _widened(pointer, broadcast(pointer[0]))
+
+
+def store(pointer: Pointer, value: Value, mask: Mask = None) -> None:
+    if mask is None:
+        emit().store(_narrowed(pointer, value).raw, _as_vector(pointer), align=_bytes(pointer))
+    else:
+        _masked_write("store", pointer, _as_vector(pointer), mask, value)
+
+
+def _addresses(pointer: Pointer, indices: Value) -> ir.Value:
+    total = broadcast(pointer.address) + indices.cast("sext", ir.VectorType(INT, LANES)) * _bytes(pointer)
+    return emit().inttoptr(total.raw, ir.VectorType(pointer.element.as_pointer(), LANES))
+
+
+def _or_all(mask: Mask) -> Value:
+    return Value(raw(1, MASK)) if mask is None else mask
+
+
+def gather(pointer: Pointer, indices: Value, mask: Mask = None, fill: Number = 0) -> Value:
+    return _masked_read("gather", pointer, _addresses(pointer, indices), _or_all(mask), fill)
+
+
+def scatter(pointer: Pointer, indices: Value, value: Value, mask: Mask = None) -> None:
+    _masked_write("scatter", pointer, _addresses(pointer, indices), _or_all(mask), value)
+
+
+def prefetch(pointer: Pointer, write: bool = False) -> None:
+    start = emit().bitcast(pointer.raw, FLOAT.as_pointer())
+    intrinsic("llvm.prefetch.p0", ir.VoidType(), start, INT32(int(write)), INT32(3), INT32(1))
+
+
+def span(count: Int) -> Iterator[tuple[Int, Mask]]:
+    """The offset and mask of each vector in `count` elements. The body is emitted twice: unmasked, and for the tail."""
+    whole = count & -LANES
+    for x in loop(0, whole, LANES):
+        yield x, None
+    with when(whole < count):
+        yield whole, first_lanes(count - whole)
+
+
+def pick(vectors: Sequence[Value], indices: Sequence[int | None]) -> Value:
+    """Lane i is element `indices[i]` of the vectors laid end to end. None leaves a lane open."""
+    used = sorted({i // LANES for i in indices if i is not None}) or [0]
+    halves = used[: (len(used) + 1) // 2], used[(len(used) + 1) // 2 :] or used
+    if len(used) <= 2:
+        sources = [vectors[half[0]] for half in halves]
+        order = [i if i is None else i % LANES + LANES * used.index(i // LANES) for i in indices]
+    else:
+        sources = [
+            pick(vectors, [i if i is not None and i // LANES in half else None for i in indices]) for half in halves
+        ]
+        order = [i if i is None else lane + LANES * (i // LANES in halves[1]) for lane, i in enumerate(indices)]
+    return Value(emit().shuffle_vector(sources[0].raw, sources[1].raw, INDICES([i or 0 for i in order])))
+
+
+def permute(vector: Value, indices: Value) -> Value:
+    """`pick` from one vector, by indices known only at run time. LLVM makes one instruction of this."""
+    result, source, order = VECTOR(ir.Undefined), vector.raw, indices.raw
+    for i in map(INT32, range(LANES)):
+        result = emit().insert_element(result, emit().extract_element(source, emit().extract_element(order, i)), i)
+    return Value(result)
+
+
+def interleave(vectors: Sequence[Value], run: int = 1) -> list[Value]:
+    """The elements of `vectors` taken in turn, `run` at a time. Lanes beyond a whole number of runs are dropped."""
+    count = len(vectors)
+    if count > 2 and count % 2 == 0 and run == 1:  # one shuffle per vector and halving
+        return [part for pair in zip(interleave(vectors[0::2]), interleave(vectors[1::2])) for part in interleave(pair)]
+    order = [
+        v * LANES + start + i for start in range(0, LANES - run + 1, run) for v in range(count) for i in range(run)
+    ]
+    return [pick(vectors, (order[i : i + LANES] + [None] * LANES)[:LANES]) for i in range(0, len(order), LANES)]
+
+
+def deinterleave(vectors: Sequence[Value], step: int, count: int, run: int = 1) -> list[Value]:
+    """The inverse of interleaving `step` vectors. Results beyond `step` start that much further on."""
+    if step > 2 and step % 2 == 0 and run == 1 and count <= 2 * step and step <= LANES:
+        pairs = [deinterleave(vectors[i : i + 2], 2, 2) for i in range(0, step, 2)]
+        halves = [deinterleave([pair[odd] for pair in pairs], step // 2, step // 2) for odd in (0, 1)]
+        found = [halves[e % 2][e // 2] for e in range(step)]
+        later = [pick([found[e], vectors[step]], [*range(1, LANES), LANES + e]) for e in range(max(count - step, 0))]
+        return (found + later)[:count]
+    used = LANES // run * run
+    firsts = [lane // run * step * run + lane % run for lane in range(used)]
+    return [pick(vectors, [i + e * run for i in firsts] + [None] * (LANES - used)) for e in range(count)]
+
+
+def row_reader(start: Int, step: Int, width: Int, fill: Number = 0) -> Callable[[Pointer], Value]:
+    """What loads elements start, start + step, ... from any row of `width`, with `fill` outside it."""
+    if isinstance(step, Value):
+        positions = lanes() * splat(step) + splat(start)
+        inside = positions.within(splat(width))
+        return lambda row: gather(row, positions, inside, fill)
+    masks = {i: (lanes(start) + i).within(splat(width)) for i in range(0, step * LANES, LANES)}
+    return lambda row: deinterleave([load(row + (start + i), mask, fill) for i, mask in masks.items()], step, 1)[0]
+
+
+def across(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    """All lanes combined, in every lane."""
+    for bit in range(LANES.bit_length() - 1):
+        vector = combine(vector, pick([vector], [lane ^ (1 << bit) for lane in range(LANES)]))
+    return vector
