@@ -150,3 +150,18 @@ def test_a_seed_in_the_file_fixes_the_numbers():
     first, again, other = (noise("RandomNormal", seed=seed).forward({}) for seed in (1.0, 1.0, 1.5))
     np.testing.assert_array_equal(first, again)
     assert not np.array_equal(first, other)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_an_omitted_bound_of_clip_is_finite(dtype):
+    x, highest = np.array([-np.inf, 1, np.inf, np.nan], dtype), np.finfo(dtype).max
+    np.testing.assert_array_equal(run("Clip", x, dtype(0)), [0, 1, highest, np.nan])
+    np.testing.assert_array_equal(run("Clip", x, None, dtype(2)), [-highest, 1, 2, np.nan])
+    np.testing.assert_array_equal(run("Clip", x, min=0.0, opset=9), [0, 1, highest, np.nan])
+
+
+def test_a_slope_that_fits_only_the_channels_is_per_channel():
+    net = dnn.readNetFromONNX(node_model("PRelu", randn(1, 3, 5, 5), V))
+    for width in 5, 6, 7, 8:
+        x = randn(1, 3, 5, width)
+        np.testing.assert_array_equal(net.forward(x), np.where(x < 0, x * V[:, None, None], x))

@@ -20,7 +20,7 @@ Expression = tuple[tuple[Any, ...], ...]
 
 
 def _erf(x: Array) -> Array:
-    return np.fromiter(map(math.erf, np.ravel(x).tolist()), np.float64).astype(x.dtype).reshape(np.shape(x))
+    return np.fromiter(map(math.erf, np.ravel(x).astype(np.float64).data), x.dtype, x.size).reshape(np.shape(x))
 
 
 def sigmoid(x: Array) -> Array:

@@ -5,6 +5,7 @@ from cvdnn_layers.ops import (  # noqa: F401
     casting,
     control,
     convolution,
+    cumulative,
     detection,
     elementwise,
     generators,

@@ -71,6 +71,8 @@ class PRelu(TakesAxis, Elementwise):
     def aligned(self, shapes: Sequence[Shape]) -> Sequence[Shape]:
         x, slope = shapes
         aligned = super().aligned(shapes) if len(slope) == 1 < len(x) else shapes
+        if self.axis is None and len(x) > 2 and slope == x[1:2] and slope != x[-1:]:  # as MXNet writes it
+            aligned = [x, slope + (1,) * (len(x) - 2)]
         if broadcast(aligned) != x:
             raise error(f"the slope has shape {slope}, but must broadcast to the input's {x}")
         return aligned

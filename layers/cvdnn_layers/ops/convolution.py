@@ -13,6 +13,7 @@ from cvdnn_layers.base import Array, Layer, Shape, TensorSpec, error, register
 from cvdnn_layers.geometry import SLIDING_KEYS, TRANSPOSED_KEYS, Axis, Geometry
 from cvdnn_layers.ops.indexing import Places
 from cvdnn_layers.ops.operands import integers
+from cvdnn_layers.ops.summation import accumulator, matmul
 
 
 class Windowed(Layer):
@@ -86,12 +87,13 @@ class Convolution(Windowed):
         wide, batch = np.promote_types(x.dtype, np.float32), len(x)
         source = x.astype(wide, copy=False).reshape(batch, self.group, x.shape[1] // self.group, *x.shape[2:])
         grouped = weights.astype(wide, copy=False).reshape(self.group, len(weights) // self.group, *weights.shape[1:])
-        y = np.zeros((batch, self.group, outputs // self.group, *[axis.out for axis in axes]), wide)
+        terms = math.prod([-(-axis.kernel // axis.stride) if self.transposed else axis.kernel for axis in axes])
+        y = np.zeros((batch, self.group, outputs // self.group, *[axis.out for axis in axes]), accumulator(wide, terms))
         for tap, dense, strided in _taps(axes, self.transposed):
             reads, writes = (dense, strided) if self.transposed else (strided, dense)
             matrix, pixels = grouped[tap], source[reads]
             flat = pixels.reshape(*pixels.shape[:3], np.prod(pixels.shape[3:]))
-            product = (matrix.mT if self.transposed else matrix) @ flat
+            product = matmul(matrix.mT if self.transposed else matrix, flat)
             y[writes] += product.reshape(y.shape[:3] + pixels.shape[3:])
         y = y.reshape(batch, outputs, *y.shape[3:])
         return (y if bias is None else y + bias.reshape(-1, *[1] * len(axes))).astype(x.dtype, copy=False)
@@ -130,11 +132,11 @@ class Col2Im(Windowed):
 
     def reference(self, x: Array, image: Array, block: Array) -> Array:
         sizes, places, kernel, *_ = zip(*(axes := self.axes(image, block)))
-        y = np.zeros((len(x), x.shape[1] // math.prod(kernel), *sizes), x.dtype)
+        y = np.zeros((len(x), x.shape[1] // math.prod(kernel), *sizes), accumulator(x.dtype, math.prod(kernel)))
         blocks = x.reshape(*y.shape[:2], *kernel, *places)
-        for tap, dense, strided in _taps(axes, transposed=False):
+        for tap, dense, strided in _taps(axes, transposed=False) if x.size else ():
             y[strided] += blocks[:, :, *tap[1:]][dense]
-        return y
+        return y.astype(x.dtype, copy=False)
 
 
 def _taps(axes: Sequence[Axis], transposed: bool) -> Iterator[list[Places]]:

@@ -10,9 +10,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from cvdnn_layers.base import Array, Layer, Shape, TensorSpec, error, register
+from cvdnn_layers.base import FLOAT32, Array, Layer, Shape, TensorSpec, error, register
 from cvdnn_layers.expression import NUMPY, Primitives, Values
-from cvdnn_layers.ops.operands import check_same_type, widened
+from cvdnn_layers.ops.operands import check_same_type, finite_range, widened
 
 
 def broadcast(shapes: Sequence[Shape]) -> Shape:
@@ -109,7 +109,7 @@ def check_divisor(divisor: Array) -> None:
 
 @register("Clip")
 class Clip(Elementwise):
-    """Each bound is an optional operand or, as before opset 11, a parameter."""
+    """Each bound is an optional operand or, as before opset 11, a parameter. It defaults to the type's finite limit."""
 
     min: float | None = None
     max: float | None = None
@@ -121,9 +121,24 @@ class Clip(Elementwise):
         return [shapes[0], *[()] * (len(shapes) - 1)]
 
     def formula(self, m: Primitives, x: Values, low: Values | None = None, high: Values | None = None) -> Values:
-        floor, ceiling = self.min if low is None else low, self.max if high is None else high
-        x = x if floor is None else m.maximum(x, floor)
-        return x if ceiling is None else m.minimum(x, ceiling)
+        floor, ceiling = self.defaults(FLOAT32)
+        return m.minimum(m.maximum(x, floor if low is None else low), ceiling if high is None else high)
+
+    def defaults(self, dtype: np.dtype) -> tuple[float, float]:
+        lowest, highest = finite_range(dtype)
+        return lowest if self.min is None else self.min, highest if self.max is None else self.max
+
+    def reference(self, x: Array, low: Array | None = None, high: Array | None = None) -> Array:
+        wide, *given = self.operands((x, low, high))
+        floor, ceiling = [default if bound is None else bound for bound, default in zip(given, self.defaults(x.dtype))]
+        return np.asarray(np.minimum(np.maximum(wide, floor), ceiling), x.dtype)
+
+
+def _pairwise(function: Callable[..., Values], xs: Sequence[Values]) -> Values:
+    """Many operands go by halves, so that a sum does not drift and its expression stays shallow."""
+    if len(xs) <= 8:
+        return reduce(function, xs)
+    return function(_pairwise(function, xs[: len(xs) // 2]), _pairwise(function, xs[len(xs) // 2 :]))
 
 
 _ARITHMETIC: dict[str, Callable[..., Values]] = {
@@ -145,10 +160,10 @@ _UNARY: dict[str, Callable[..., Values]] = {
     "Sqrt": lambda p, m, x: m.sqrt(x),
 }
 _VARIADIC: dict[str, Callable[..., Values]] = {
-    "Max": lambda p, m, *xs: reduce(m.maximum, xs),
-    "Mean": lambda p, m, *xs: reduce(operator.add, xs) / len(xs),
-    "Min": lambda p, m, *xs: reduce(m.minimum, xs),
-    "Sum": lambda p, m, *xs: reduce(operator.add, xs),
+    "Max": lambda p, m, *xs: _pairwise(m.maximum, xs),
+    "Mean": lambda p, m, *xs: _pairwise(operator.add, xs) / len(xs),
+    "Min": lambda p, m, *xs: _pairwise(m.minimum, xs),
+    "Sum": lambda p, m, *xs: _pairwise(operator.add, xs),
 }
 for _name, _formula in (_UNARY | _VARIADIC).items():
     define(_name, (Elementwise,), {}, formula=_formula)

@@ -9,6 +9,7 @@ import numpy as np
 
 from cvdnn_layers.base import Array, Layer, Shape, TensorSpec, error, register
 from cvdnn_layers.ops.operands import INT64, Checked, along, axis_index, check_rank, check_same_type, scalar
+from cvdnn_layers.ops.summation import accumulator
 
 Places = tuple[Any, ...]  # a NumPy index
 _REDUCTIONS = {"none": None, "add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum, "mean": np.add}
@@ -123,12 +124,12 @@ class Scattering(Indexed):
         places, (updates,) = self.places(x.shape, indices), others
         if self.reduction == "mean":
             return _mean(x, places, updates)
-        y = x.copy()
+        y = x.astype(accumulator(x.dtype, indices.size) if self.reduction in ("add", "mul") else x.dtype, "C")
         if combine := _REDUCTIONS[self.reduction]:
-            combine.at(y, places, updates)
+            combine.at(y, places, updates.astype(y.dtype, copy=False))
         else:
             y[places] = updates
-        return y
+        return y.astype(x.dtype, copy=False)
 
 
 def _mean(x: Array, places: Places, updates: Array) -> Array:

@@ -11,7 +11,8 @@ import numpy as np
 
 from cvdnn_layers.base import Array, Layer, Shape, TensorSpec, error, register
 from cvdnn_layers.ops.elementwise import broadcast
-from cvdnn_layers.ops.operands import check_same_type, widened
+from cvdnn_layers.ops.operands import check_same_type, specs_of, widened
+from cvdnn_layers.ops.summation import MAX_BLAS_TERMS, accumulator, matmul, total
 
 
 @register("MatMul")
@@ -30,7 +31,7 @@ class MatMul(Layer):
         return [TensorSpec(broadcast([a.shape[:-2], b.shape[:-2]]) + a.shape[-2:-1] + columns, a.dtype)]
 
     def reference(self, a: Array, b: Array) -> Array:
-        return np.asarray(widened(a) @ widened(b), a.dtype)
+        return np.asarray(matmul(widened(a), widened(b)), a.dtype)
 
     def flops(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
         return 2 * outputs[0].size * inputs[0].shape[-1]
@@ -64,7 +65,7 @@ class Gemm(Layer):
         return [TensorSpec(shape, a.dtype)]
 
     def reference(self, a: Array, b: Array, c: Array | None = None) -> Array:
-        y = widened(a.mT if self.transA and a.ndim > 1 else a) @ widened(b.T if self.transB else b)
+        y = matmul(widened(a.mT if self.transA and a.ndim > 1 else a), widened(b.T if self.transB else b))
         if self.alpha != 1:  # a factor of 1.0 would turn integers into floats
             y = y * self.alpha
         if c is not None and self.beta:
@@ -122,10 +123,16 @@ class Einsum(Layer):
         # NumPy never sums over the broadcast axes by itself.
         result = self._result if "." in self._result else "." + self._result
         equation = f"{','.join(self._terms)}->{result}".replace(".", "...")
-        y = np.einsum(equation, *map(widened, inputs), optimize=len(inputs) > 1 and _PAIRWISE)
-        return np.asarray(
-            y if "." in self._result else y.sum(tuple(range(y.ndim - len(self._result))), y.dtype), inputs[0].dtype
-        )
+        extents = self._extents(specs_of(*inputs))
+        terms = math.prod([math.prod(sizes) for label, sizes in extents.items() if label not in self._result])
+        if len(inputs) == 1:  # it converts as it goes
+            y = np.einsum(equation, inputs[0], dtype=accumulator(inputs[0].dtype, terms))
+        else:
+            wide = accumulator(inputs[0].dtype, terms if terms > MAX_BLAS_TERMS else 1)
+            y = np.einsum(equation, *[x.astype(wide, copy=False) for x in inputs], optimize=_PAIRWISE)
+        if "." not in self._result and (leading := tuple(range(y.ndim - len(self._result)))):
+            y = total(y, leading).squeeze(leading)
+        return np.asarray(y).astype(inputs[0].dtype, copy=False)
 
     def flops(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
         return len(inputs) * math.prod(map(math.prod, self._extents(inputs).values()))

@@ -10,7 +10,17 @@ import numpy as np
 
 from cvdnn_layers.base import FLOAT32, Array, Shape, TensorSpec, error, register
 from cvdnn_layers.ops.elementwise import broadcast
-from cvdnn_layers.ops.operands import FLAG, POSITIVE, Checked, axis_index, check_floating, check_rank, widened
+from cvdnn_layers.ops.operands import (
+    FLAG,
+    POSITIVE,
+    Checked,
+    axis_index,
+    axis_indices,
+    check_floating,
+    check_rank,
+    widened,
+)
+from cvdnn_layers.ops.summation import accumulator, mean, total
 
 
 class Normalizing(Checked):
@@ -22,10 +32,8 @@ class Normalizing(Checked):
 
 def _moments(x: Array, axes: Shape) -> tuple[Array, Array, Array]:
     """The input less its mean, the mean and the variance."""
-    count = math.prod([x.shape[axis] for axis in axes])
-    mean = x.sum(axes, keepdims=True) / count
-    centred = x - mean
-    return centred, mean, np.square(centred).sum(axes, keepdims=True) / count
+    centred = x - (centre := mean(x, axes))
+    return centred, centre, mean(np.square(centred), axes)
 
 
 def _check_per_channel(x: TensorSpec, shapes: Sequence[Shape], **operands: TensorSpec) -> None:
@@ -140,6 +148,23 @@ class LayerNormalization(Normalizing):
         return [y.astype(x.dtype, copy=False), *statistics]
 
 
+@register("MeanVarianceNormalization")
+class MeanVarianceNormalization(Normalizing):
+    """ONNX's early definitions take the variance as E[x^2] - E[x]^2, which cancels where the mean is large."""
+
+    axes: Sequence[int] = (0, 2, 3)
+    epsilon: float = 1e-9
+
+    def infer(self, x: TensorSpec) -> list[TensorSpec]:
+        check_floating(x)
+        axis_indices(self.axes, x.rank)
+        return [TensorSpec(x.shape, x.dtype)]
+
+    def reference(self, x: Array) -> Array:
+        centred, _, variance = _moments(widened(x), tuple(self.axes or range(x.ndim)))
+        return np.asarray(centred / (np.sqrt(variance) + self.epsilon), x.dtype)
+
+
 @register("LRN")
 class LRN(Normalizing):
     size: int
@@ -155,12 +180,12 @@ class LRN(Normalizing):
 
     def reference(self, x: Array) -> Array:
         squares = np.square(widened(x))
-        total = squares.copy()
+        sums = squares.astype(accumulator(x.dtype, self.size))
         for shift in range(1, min(self.size // 2 + 1, x.shape[1], x.size)):
-            total[:, :-shift] += squares[:, shift:]
+            sums[:, :-shift] += squares[:, shift:]
             if 2 * shift < self.size:  # an even window reaches one channel further up than down
-                total[:, shift:] += squares[:, :-shift]
-        return (x / (self.bias + self.alpha / self.size * total) ** self.beta).astype(x.dtype, copy=False)
+                sums[:, shift:] += squares[:, :-shift]
+        return (x / (self.bias + self.alpha / self.size * sums) ** self.beta).astype(x.dtype, copy=False)
 
 
 @register("Softmax")
@@ -188,9 +213,9 @@ class Softmax(Normalizing):
         if self.logarithm:
             # The largest term is 1. It stays out of the sum, where it would round small ones away.
             largest = y == 0
-            y -= np.log1p((np.exp(y) - largest).sum(1, keepdims=True) + (largest.sum(1, y.dtype, keepdims=True) - 1))
+            y -= np.log1p(total(np.exp(y) - largest, [1]) + (total(largest, [1]) - 1).astype(y.dtype))
         else:
-            y /= np.exp(y, out=y).sum(1, keepdims=True)
+            y /= total(np.exp(y, out=y), [1])
         return y.reshape(x.shape).astype(x.dtype, copy=False)
 
 

@@ -90,6 +90,13 @@ def widened(x: Array) -> Array:
     return x.astype(np.float32) if x.dtype.itemsize < 4 and x.dtype.kind in "fV" else x
 
 
+def finite_range(dtype: np.dtype) -> tuple[float, float]:
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    highest = float(np.nextafter(np.array(np.inf, dtype), np.array(0, dtype)))  # finfo does not know bfloat16
+    return -highest, highest
+
+
 def along(vector: Array, axis: int, rank: int) -> Array:
     """`vector`, shaped to broadcast along one axis of a tensor."""
     return vector.reshape((len(vector),) + (1,) * (rank - axis - 1))

@@ -21,6 +21,7 @@ from cvdnn_layers.ops.operands import (
     specs_of,
     widened,
 )
+from cvdnn_layers.ops.summation import accumulator, mean
 
 
 def _taps_within(axis: Axis, low: int, high: int) -> tuple[Array, Array]:
@@ -124,7 +125,8 @@ class AveragePool(Pooling):
         for i in _shrinking_first(axes):
             dim = 2 + i
             taps = (np.where(along(real, dim, x.ndim), y.take(pixels, dim), 0) for pixels, real in _taps(axes[i]))
-            y = sum(taps) / along(divisors[i].astype(y.dtype), dim, x.ndim)
+            sums = sum(taps, np.zeros((), accumulator(y.dtype, axes[i].kernel)))
+            y = (sums / along(divisors[i].astype(y.dtype), dim, x.ndim)).astype(y.dtype, copy=False)
         return y.astype(x.dtype, copy=False)
 
 
@@ -147,7 +149,7 @@ class GlobalMaxPool(Layer):
 @register("GlobalAveragePool")
 class GlobalAveragePool(GlobalMaxPool):
     def reference(self, x: Array) -> Array:
-        return widened(x).mean(tuple(range(2, x.ndim)), keepdims=True).astype(x.dtype, copy=False)
+        return mean(x, range(2, x.ndim)).astype(x.dtype, copy=False)
 
 
 @register("MaxUnpool")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import ClassVar
 
@@ -11,6 +10,7 @@ import numpy as np
 from cvdnn_layers.base import Array, Shape, TensorSpec, error, register
 from cvdnn_layers.ops.elementwise import define
 from cvdnn_layers.ops.operands import FLAG, INT64, Checked, axis_index, integers, scalar, specs_of, widened
+from cvdnn_layers.ops.summation import mean, total
 
 
 def _reduced(shape: Shape, axes: Sequence[int], keepdims: int) -> Shape:
@@ -52,32 +52,23 @@ def _extremes(dtype: np.dtype) -> tuple[float, float]:
     return (False, True) if dtype.kind == "b" else (-np.inf, np.inf)
 
 
-def _sum(x: Array, axes: tuple[int, ...]) -> Array:
-    return np.add.reduce(x, axes, keepdims=True)
-
-
-def _mean(x: Array, axes: tuple[int, ...]) -> Array:
-    total, count = _sum(x, axes), math.prod([x.shape[axis] for axis in axes])
-    return (total - np.fmod(total, count)) // count if x.dtype.kind in "iu" else total / count
-
-
 def _log_sum_exp(x: Array, axes: tuple[int, ...]) -> Array:
     x = x.astype(np.promote_types(x.dtype, np.float32), copy=False)
     top = np.nan_to_num(x.max(axes, keepdims=True, initial=-np.inf), posinf=0, neginf=0)
-    return np.log(_sum(np.exp(x - top), axes)) + top
+    return np.log(total(np.exp(x - top), axes)) + top
 
 
 _REDUCTIONS: dict[str, Callable[..., Array]] = {
-    "ReduceL1": lambda x, axes: _sum(np.abs(x), axes),
-    "ReduceL2": lambda x, axes: np.sqrt(_sum(np.square(x, dtype=float if x.dtype.kind in "iu" else None), axes)),
-    "ReduceLogSum": lambda x, axes: np.log(_sum(x, axes)),
+    "ReduceL1": lambda x, axes: total(np.abs(x), axes),
+    "ReduceL2": lambda x, axes: np.sqrt(total(np.square(x, dtype=float if x.dtype.kind in "iu" else None), axes)),
+    "ReduceLogSum": lambda x, axes: np.log(total(x, axes)),
     "ReduceLogSumExp": _log_sum_exp,
     "ReduceMax": lambda x, axes: np.maximum.reduce(x, axes, keepdims=True, initial=_extremes(x.dtype)[0]),
-    "ReduceMean": _mean,
+    "ReduceMean": mean,
     "ReduceMin": lambda x, axes: np.minimum.reduce(x, axes, keepdims=True, initial=_extremes(x.dtype)[1]),
-    "ReduceProd": lambda x, axes: np.multiply.reduce(x, axes, keepdims=True),
-    "ReduceSum": _sum,
-    "ReduceSumSquare": lambda x, axes: _sum(np.square(x), axes),
+    "ReduceProd": lambda x, axes: total(x, axes, np.multiply),
+    "ReduceSum": total,
+    "ReduceSumSquare": lambda x, axes: total(np.square(x), axes),
 }
 for _name, _function in _REDUCTIONS.items():
     define(_name, (Reduce,), {}, function=_function)
@@ -128,23 +119,3 @@ class TopK(Checked):
             keys = ~keys if x.dtype.kind in "iu" else -keys  # negating would overflow the least integer
         indices = np.argsort(keys, self.axis, stable=True).take(np.arange(k.item()), self.axis)
         return np.take_along_axis(x, indices, self.axis), indices.astype(INT64, copy=False)
-
-
-@register("CumSum")
-class CumSum(Checked):
-    exclusive: int = 0
-    reverse: int = 0
-    allowed = {"exclusive": FLAG, "reverse": FLAG}
-    value_inputs = (1,)
-
-    def infer(self, x: TensorSpec, axis: TensorSpec) -> list[TensorSpec]:
-        axis_index(scalar("axis", axis.value), x.rank)
-        return [TensorSpec(x.shape, x.dtype)]
-
-    def reference(self, x: Array, axis: Array) -> Array:
-        y = np.zeros(x.shape, x.dtype)
-        terms, sums = (a.swapaxes(axis.item(), -1)[..., :: -1 if self.reverse else 1] for a in (widened(x), y))
-        if self.exclusive:
-            terms, sums = terms[..., :-1], sums[..., 1:]
-        sums[...] = terms.cumsum(-1)
-        return y

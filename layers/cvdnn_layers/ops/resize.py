@@ -10,6 +10,7 @@ import numpy as np
 
 from cvdnn_layers.base import Array, TensorSpec, error, register
 from cvdnn_layers.ops.operands import FLAG, Checked, OptionalSpec, along, axis_indices, integers, specs_of
+from cvdnn_layers.ops.summation import accumulator
 from cvdnn_layers.symbolic import opaque
 
 
@@ -208,7 +209,8 @@ class Resize(Checked):
             if self.mode == "nearest":
                 y = y.take(indices[:, 0], dim)
             else:
-                y = sum(y.take(i, dim) * along(w, dim, x.ndim) for i, w in zip(indices.T, weights.T.astype(y.dtype)))
+                terms = (y.take(i, dim) * along(w, dim, x.ndim) for i, w in zip(indices.T, weights.T.astype(y.dtype)))
+                y = sum(terms, np.zeros((), accumulator(y.dtype, weights.shape[1]))).astype(y.dtype, copy=False)
         y = saturated(y, x.dtype)
         for dim, axis in work if self.extrapolates else ():
             centres = self._coordinates(axis)

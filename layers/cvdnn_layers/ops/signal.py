@@ -1,4 +1,7 @@
-"""STFT."""
+"""Fourier transforms.
+
+They compute in float64. In float32 a faint bin can cancel to exactly 0 + 0j, whose phase is then 0 / 0.
+"""
 
 from __future__ import annotations
 
@@ -19,6 +22,16 @@ from cvdnn_layers.ops.operands import (
     specs_of,
     widened,
 )
+from cvdnn_layers.ops.summation import blocks
+
+
+def _numbers(parts: Array) -> Array:
+    """Real or complex numbers, from a last axis of 1 or 2 parts."""
+    return np.ascontiguousarray(parts, np.float64).view(np.complex128 if parts.shape[-1] == 2 else np.float64)[..., 0]
+
+
+def _parts(numbers: Array) -> Array:
+    return np.ascontiguousarray(numbers)[..., None].view(np.float64)
 
 
 @register("STFT")
@@ -56,12 +69,12 @@ class STFT(Checked):
 
     def reference(self, signal: Array, frame_step: Array, window: Array | None = None, *more: Array) -> Array:
         step, length = self.framing(*specs_of(signal, frame_step, window, *more))
-        parts = np.atleast_3d(widened(signal))
-        samples = parts[..., 0] + 1j * parts[..., 1] if parts.shape[2] == 2 else parts[..., 0]
-        frames = sliding_window_view(samples, length, 1)[:, ::step]
+        frames = sliding_window_view(_numbers(np.atleast_3d(signal)), length, 1)[:, ::step]
+        y = np.empty((*frames.shape[:2], length // 2 + 1 if self.onesided else length, 2), signal.dtype)
         transform = np.fft.rfft if self.onesided else np.fft.fft
-        spectra = transform(frames if window is None else frames * widened(window))
-        return np.stack([spectra.real, spectra.imag], -1).astype(signal.dtype, copy=False)
+        for some in blocks(y.shape[1], len(y) * length):
+            y[:, some] = _parts(transform(frames[:, some] if window is None else frames[:, some] * widened(window)))
+        return y
 
     def flops(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
         return 5 * outputs[0].size // 2 * self.framing(*inputs)[1].bit_length()

@@ -1,0 +1,43 @@
+"""Running sums and products."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+import numpy as np
+
+from cvdnn_layers.base import Array, TensorSpec, register
+from cvdnn_layers.ops.operands import FLAG, Checked, axis_index, scalar
+from cvdnn_layers.ops.summation import accumulator, blocks
+
+
+def _accumulate(ufunc: np.ufunc, terms: Array, results: Array) -> None:
+    """Along the first axis. What is carried from block to block is never rounded to the results' type."""
+    wide, carried = accumulator(terms.dtype, len(terms)), None
+    for rows in blocks(len(terms), terms[0].size) if terms.size else ():
+        block = terms[rows].astype(wide)
+        if carried is not None:
+            ufunc(carried, block[:1], out=block[:1])
+        results[rows] = ufunc.accumulate(block, 0, wide, block)
+        carried = block[-1:]
+
+
+@register("CumSum")
+class CumSum(Checked):
+    exclusive: int = 0
+    reverse: int = 0
+    allowed = {"exclusive": FLAG, "reverse": FLAG}
+    value_inputs = (1,)
+    ufunc: ClassVar[np.ufunc] = np.add
+
+    def infer(self, x: TensorSpec, axis: TensorSpec) -> list[TensorSpec]:
+        axis_index(scalar("axis", axis.value), x.rank)
+        return [TensorSpec(x.shape, x.dtype)]
+
+    def reference(self, x: Array, axis: Array) -> Array:
+        y = np.full(x.shape, self.ufunc.identity, x.dtype)
+        terms, results = (a.swapaxes(axis.item(), 0)[:: -1 if self.reverse else 1] for a in (x, y))
+        if self.exclusive:
+            terms, results = terms[:-1], results[1:]
+        _accumulate(self.ufunc, terms, results)
+        return y
