@@ -24,16 +24,9 @@ KNOWN_FAILURES = {
     "test_attention_4d_causal_fp16(_expanded)?": "2 of its 192 float16 values are two units in the last place off",
     "test_bernoulli.*": "it expects the very numbers that NumPy drew when the case was made",
     "test_maxunpool_export_4d": "it has four spatial axes, and windows have one to three",
-    "test_(bitcast|bitshift|compress|convinteger|cumprod|(basic_)?deform_conv|dequantizepacked|det|dft)(_.*)?": (
-        "the op is not supported"
-    ),
-    "test_((global)?lppool|hardmax|image_decoder|l[12p]normalization|matmulinteger|melweightmatrix|onehot)(_.*)?": (
-        "the op is not supported"
-    ),
-    "test_(eyelike|qlinearconv|qlinearmatmul|reversesequence|roialign|tensorscatter|tfidfvectorizer|unique)(_.*)?": (
-        "the op is not supported"
-    ),
-    "test_(linear_attention|logcumsumexp|loop11|optional|scan9?|range_.*_expanded)(_.*)?": (
+    "test_dft_inverse(_opset19)?": "it expects a float32 FFT's rounding error, 2e-7, where we give the true 0",
+    "test_image_decoder_.*": "it needs image codecs",
+    "test_(linear_attention|logcumsumexp_.*_expanded|loop11|optional|scan9?|range_.*_expanded)(_.*)?": (
         "it needs Loop, Scan or optionals"
     ),
     "test_sequence_model[1-8]": "it needs sequences",

@@ -130,7 +130,9 @@ def test_faults_are_refused_at_load(body, message):
         dnn.readNetFromONNX(parse(body))
 
 
-UNSUPPORTED = '[first] a = my.Warp <mode = "fast", table = float[2] {1, 2}> (x) [second] b = my.Warp(a) y = Det(b)'
+UNSUPPORTED = (
+    '[first] a = my.Warp <mode = "fast", table = float[2] {1, 2}> (x) [second] b = my.Warp(a) y = StringNormalizer(b)'
+)
 
 
 def test_all_unsupported_ops_are_reported_at_once():
@@ -138,7 +140,7 @@ def test_all_unsupported_ops_are_reported_at_once():
         imported(parse(UNSUPPORTED))
     assert str(refusal.value).splitlines() == [
         "nodes 'first', 'second' (Warp): unsupported op (domain my, opset 3)",
-        "node 'Det_2' (Det): unsupported op (domain ai.onnx, opset 18)",
+        "node 'StringNormalizer_2' (StringNormalizer): unsupported op (domain ai.onnx, opset 18)",
     ]
 
 
@@ -225,7 +227,11 @@ def test_a_branch_within_a_function():
 
 
 @pytest.mark.parametrize(
-    "other, message", [("[inner] r = Det(x)", r"'inner' \(Det\): unsupported"), ("r = Shape(x)", "int64 in the other")]
+    "other, message",
+    [
+        ("[inner] r = StringNormalizer(x)", r"'inner' \(StringNormalizer\): unsupported"),
+        ("r = Shape(x)", "int64 in the other"),
+    ],
 )
 def test_both_branches_are_checked_at_load(other, message):
     body = f"y = If(c) <then_branch = t () => (r) {{ r = Neg(x) }}, else_branch = e () => (r) {{ {other} }}>"

@@ -1,4 +1,4 @@
-"""Conv, ConvTranspose and Col2Im, as OpenCV's parameter dicts."""
+"""The convolutions and Col2Im, as OpenCV's parameter dicts."""
 
 from __future__ import annotations
 
@@ -90,3 +90,9 @@ def _warn_of_odd_pixel(node: OnnxNode, g: Geometry, spans: list[int]) -> None:
 @converter("Col2Im")
 def col2im(node: OnnxNode) -> Params:
     return {name.removesuffix("s"): values for name, values in as_written(node).items()}
+
+
+@converter("ConvInteger", "QLinearConv", "DeformConv")
+def other_convolution(node: OnnxNode) -> Params:
+    weights = node.shape(3 if node.type == "QLinearConv" else 1)
+    return window_params(node, weights) | as_written(node)

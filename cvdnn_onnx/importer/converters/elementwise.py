@@ -33,7 +33,7 @@ def with_type_names(node: OnnxNode, *attributes: str) -> Params:
     return {name: numpy_type(code).name for name, code in codes.items() if code} | as_written(node)
 
 
-@converter("Cast", "CastLike", "QuantizeLinear", "DequantizeLinear")
+@converter("Cast", "CastLike", "BitCast", "QuantizeLinear", "DequantizeLinear", "DequantizePacked")
 def retyping(node: OnnxNode) -> Params:
     node.take("saturate"), node.take("round_mode")  # they apply to 8-bit floats alone, which are refused as results
     if isinstance(name := node.attributes.get("to"), str):  # before opset 6

@@ -22,9 +22,10 @@ def range_(node: OnnxNode) -> Params:
     return {}
 
 
-@converter("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
-def random(node: OnnxNode) -> Params:
-    return with_type_names(node, "dtype")
+@converter("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial")
+@converter("EyeLike", "MelWeightMatrix")
+def typed(node: OnnxNode) -> Params:
+    return with_type_names(node, "dtype", "output_datatype")
 
 
 @converter("Dropout")

@@ -55,7 +55,7 @@ def scatter(node: OnnxNode) -> Params:
     return as_written(node)
 
 
-@converter("MaxPool", "AveragePool", "MaxUnpool")
+@converter("MaxPool", "AveragePool", "LpPool", "MaxUnpool")
 def pool(node: OnnxNode) -> Params:
     if node.attributes.get("auto_pad", "").startswith("SAME"):
         node.take("pads")  # some exporters add the pads that it came to at their own input size
@@ -97,7 +97,7 @@ def layer_normalization(node: OnnxNode) -> Params:
     return _without(node, "stash_type") | ({"statistics": True} if any(node.outputs[1:]) else {})
 
 
-@converter("Softmax", "LogSoftmax")
+@converter("Softmax", "LogSoftmax", "Hardmax")
 def softmax(node: OnnxNode) -> Params:
     old = node.opset < 13
     return {"axis": node.take("axis", 1 if old else -1), "flatten": old}
@@ -106,3 +106,13 @@ def softmax(node: OnnxNode) -> Params:
 @converter("GridSample")
 def grid_sample(node: OnnxNode) -> Params:
     return {"mode": node.take("mode", "linear").removeprefix("bi")} | as_written(node)
+
+
+@converter("RoiAlign")
+def roi_align(node: OnnxNode) -> Params:
+    return ({"coordinate_transformation_mode": "output_half_pixel"} if node.opset < 16 else {}) | as_written(node)
+
+
+@converter("DFT")
+def dft(node: OnnxNode) -> Params:
+    return ({"axis": 1} if node.opset < 20 else {}) | as_written(node)

@@ -6,8 +6,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from cvdnn_layers.base import Array, TensorSpec, register
-from cvdnn_layers.ops.operands import FLAG, Checked, axis_index, scalar
+from cvdnn_layers.base import Array, Layer, TensorSpec, register
+from cvdnn_layers.ops.operands import FLAG, Checked, axis_index, check_floating, scalar
 from cvdnn_layers.ops.summation import accumulator, blocks
 
 
@@ -40,4 +40,24 @@ class CumSum(Checked):
         if self.exclusive:
             terms, results = terms[:-1], results[1:]
         _accumulate(self.ufunc, terms, results)
+        return y
+
+
+@register("CumProd")
+class CumProd(CumSum):
+    ufunc = np.multiply
+
+
+@register("LogCumSumExp")
+class LogCumSumExp(Layer):
+    axis: int = 0
+
+    def infer(self, x: TensorSpec) -> list[TensorSpec]:
+        check_floating(x)
+        axis_index(self.axis, x.rank)
+        return [TensorSpec(x.shape, x.dtype)]
+
+    def reference(self, x: Array) -> Array:
+        y = np.empty(x.shape, x.dtype)
+        _accumulate(np.logaddexp, x.swapaxes(self.axis, 0), y.swapaxes(self.axis, 0))
         return y

@@ -11,7 +11,7 @@ import numpy as np
 
 from cvdnn_layers.base import Array, Layer, Shape, TensorSpec, error, register
 from cvdnn_layers.ops.elementwise import broadcast
-from cvdnn_layers.ops.operands import check_same_type, specs_of, widened
+from cvdnn_layers.ops.operands import check_floating, check_same_type, specs_of, widened
 from cvdnn_layers.ops.summation import MAX_BLAS_TERMS, accumulator, matmul, total
 
 
@@ -74,6 +74,18 @@ class Gemm(Layer):
 
     def flops(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
         return 2 * inputs[0].size * outputs[0].shape[-1]
+
+
+@register("Det")
+class Det(Layer):
+    def infer(self, x: TensorSpec) -> list[TensorSpec]:
+        check_floating(x)
+        if x.rank < 2 or x.shape[-1] != x.shape[-2]:
+            raise error(f"the input has shape {x.shape}, but must be square matrices")
+        return [TensorSpec(x.shape[:-2], x.dtype)]
+
+    def reference(self, x: Array) -> Array:
+        return np.asarray(np.linalg.det(widened(x)), x.dtype)
 
 
 _TERM = r"[a-zA-Z]*(\.\.\.[a-zA-Z]*)?"

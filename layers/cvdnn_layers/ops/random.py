@@ -14,7 +14,7 @@ import numpy as np
 from cvdnn_layers.base import FLOAT32, Array, Layer, Shape, TensorSpec, error, register
 from cvdnn_layers.ops.casting import Retyping
 from cvdnn_layers.ops.elementwise import define
-from cvdnn_layers.ops.operands import scalar, specs_of, widened
+from cvdnn_layers.ops.operands import POSITIVE, Checked, scalar, specs_of, widened
 
 _seed: int | None = None
 _shared: np.random.Generator | None = None  # made on first use, since importing numpy.random slows every start
@@ -73,6 +73,34 @@ def _uniform(p: Any, generator: np.random.Generator, shape: Shape, dtype: np.dty
 for _suffix in "", "Like":
     define(f"RandomNormal{_suffix}", (Random,), {"mean": 0.0, "scale": 1.0}, draw=_normal)
     define(f"RandomUniform{_suffix}", (Random,), {"low": 0.0, "high": 1.0}, draw=_uniform)
+
+
+@register("Multinomial")
+class Multinomial(Checked, Retyping):
+    """Draws classes for each row of unnormalized log-probabilities."""
+
+    sample_size: int = 1
+    seed: float | None = None
+    dtype: str = "int32"
+    allowed = {"sample_size": POSITIVE, "dtype": ("int32", "int64")}
+    deterministic = False
+
+    def result_type(self, *dtypes: np.dtype | None) -> np.dtype:
+        return np.dtype(self.dtype)
+
+    def infer(self, x: TensorSpec) -> list[TensorSpec]:
+        if x.rank != 2 or not x.shape[1]:
+            raise error(f"the input has shape {x.shape}, but must be (N, classes), with at least one class")
+        return self.output((x.shape[0], self.sample_size))
+
+    def reference(self, x: Array) -> Array:
+        y, generator = np.empty((len(x), self.sample_size), self.dtype), _generator(self.seed)
+        for row, logits in enumerate(x):
+            if not np.isfinite(top := float(logits.max())):
+                raise error(f"the highest log-probability of row {row} is {top}, but must be finite")
+            odds = np.exp(logits.astype(np.float64) - top)
+            y[row] = generator.choice(len(odds), self.sample_size, p=odds / odds.sum())
+        return y
 
 
 @register("Dropout")

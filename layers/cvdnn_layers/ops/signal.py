@@ -1,21 +1,25 @@
-"""Fourier transforms.
+"""Fourier transforms, and what goes with them.
 
-They compute in float64. In float32 a faint bin can cancel to exactly 0 + 0j, whose phase is then 0 / 0.
+The transforms compute in float64. In float32 a faint bin can cancel to exactly 0 + 0j, whose phase is then 0 / 0.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from cvdnn_layers.base import Array, TensorSpec, error, register
+from cvdnn_layers.ops.casting import Retyping, check_castable
+from cvdnn_layers.ops.elementwise import Broadcasting
 from cvdnn_layers.ops.operands import (
     FLAG,
     POSITIVE,
     Checked,
     OptionalSpec,
+    axis_index,
     check_choice,
     check_floating,
     scalar,
@@ -78,3 +82,90 @@ class STFT(Checked):
 
     def flops(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
         return 5 * outputs[0].size // 2 * self.framing(*inputs)[1].bit_length()
+
+
+@register("DFT")
+class DFT(Checked):
+    """Operands: the signal, whose last axis holds 1 real or 2 complex parts, and optionally dft_length and the axis.
+
+    With `onesided`, the forward transform takes a real signal and the inverse one gives it.
+    """
+
+    axis: int = -2
+    inverse: int = 0
+    onesided: int = 0
+    allowed = {"inverse": FLAG, "onesided": FLAG}
+    value_inputs = (1, 2)
+
+    def extent(self, x: TensorSpec, length: OptionalSpec = None, axis: OptionalSpec = None) -> tuple[int, int]:
+        """The axis and the length of the transform."""
+        parts = [1 + self.inverse] if self.onesided else [1, 2]
+        if x.rank < 2 or x.shape[-1] not in parts:
+            raise error(f"the signal has shape {x.shape}, but needs a last axis of {' or '.join(map(str, parts))}")
+        index = axis_index(scalar("axis", axis.value) if axis else self.axis, x.rank)
+        if index == x.rank - 1:
+            raise error(f"axis is {index}, but that one holds the real and imaginary parts")
+        size = 2 * (x.shape[index] - 1) if self.onesided and self.inverse else x.shape[index]
+        size = scalar("dft_length", length.value) if length else size
+        if size < 1 or not x.shape[index]:
+            raise error(f"dft_length is {size} and the signal has shape {x.shape}, but both need at least one sample")
+        return index, size
+
+    def infer(self, x: TensorSpec, *others: OptionalSpec) -> list[TensorSpec]:
+        check_floating(x)
+        axis, length = self.extent(x, *others)
+        size = length // 2 + 1 if self.onesided and not self.inverse else length
+        parts = 1 if self.onesided and self.inverse else 2
+        return [TensorSpec((*x.shape[:axis], size, *x.shape[axis + 1 : -1], parts), x.dtype)]
+
+    def reference(self, x: Array, *others: Array | None) -> Array:
+        specs = specs_of(x, *others)
+        (axis, length), [output] = self.extent(*specs), self.infer(*specs)
+        real, complex_ = (np.fft.irfft, np.fft.ifft) if self.inverse else (np.fft.rfft, np.fft.fft)
+        transform = real if self.onesided else complex_
+        y, outer, inner = np.empty(output.shape, x.dtype), math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 : -1])
+        signals, results = (a.reshape(outer, a.shape[axis], inner, a.shape[-1]) for a in (x, y))
+        for some in blocks(outer, inner * max(length, x.shape[axis])) if y.size else ():
+            results[some] = _parts(transform(_numbers(signals[some]), length, 1))
+        return y
+
+    def flops(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
+        return 5 * outputs[0].size // 2 * self.extent(*inputs)[1].bit_length()
+
+
+class Atan2(Broadcasting):
+    """The phase of x + iy, from y and x. ONNX has no such op: this stands for the form that PyTorch spells out."""
+
+    type = "Atan2"
+
+    def reference(self, y: Array, x: Array) -> Array:
+        return np.asarray(np.arctan2(*self.operands((y, x))), y.dtype)
+
+
+@register("MelWeightMatrix")
+class MelWeightMatrix(Retyping):
+    """Triangular filters, a column each. Operands: their count, dft_length, the sample rate, and the edges in hertz."""
+
+    output_datatype: str = "float32"
+    value_inputs = (0, 1)
+
+    def result_type(self, *dtypes: np.dtype | None) -> np.dtype:
+        return check_castable(np.dtype(self.output_datatype))
+
+    def infer(self, bands: TensorSpec, length: TensorSpec, *_: TensorSpec) -> list[TensorSpec]:
+        count, size = scalar("num_mel_bins", bands.value), scalar("dft_length", length.value)
+        if count < 0 or size < 1:
+            raise error(f"num_mel_bins is {count} and dft_length {size}, but they must be at least 0 and 1")
+        return self.output((size // 2 + 1, count))
+
+    def reference(self, *operands: Array) -> Array:
+        names = "num_mel_bins", "dft_length", "sample_rate", "lower_edge_hertz", "upper_edge_hertz"
+        count, length, rate, low, high = map(scalar, names, operands)
+        if not (rate > 0 and 0 <= low <= high <= rate / 2):
+            raise error(f"the edges are {low} and {high} Hz, but must rise from 0 to at most half the rate of {rate}")
+        mels = np.linspace(math.log1p(low / 700), math.log1p(high / 700), count + 2, endpoint=False)  # up to a factor
+        corners = (length + 1) * 700 * np.expm1(mels) // rate
+        y = np.zeros((length // 2 + 1, count), self.output_datatype)
+        for band, (left, peak, right) in enumerate(sliding_window_view(corners, 3) if count else ()):
+            y[:, band] = np.interp(np.arange(len(y)), [min(left, peak - 1), peak, max(right, peak + 1)], [0, 1, 0])
+        return y

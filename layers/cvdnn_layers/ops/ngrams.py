@@ -1,0 +1,65 @@
+"""TfIdfVectorizer, for integer tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from cvdnn_layers.base import FLOAT32, Array, TensorSpec, error, register
+from cvdnn_layers.ops.operands import INT64, POSITIVE, Checked
+
+
+def _keys(grams: Array) -> Array:
+    """Each n-gram on the last axis as one value that sorts."""
+    return np.ascontiguousarray(grams, INT64).view(f"S{8 * grams.shape[-1]}")[..., 0]
+
+
+@register("TfIdfVectorizer")
+class TfIdfVectorizer(Checked):
+    """Counts the pool's n-grams in each row. The pool lists its 1-grams from ngram_counts[0] on, then its 2-grams..."""
+
+    mode: str
+    min_gram_length: int
+    max_gram_length: int
+    max_skip_count: int
+    ngram_counts: Sequence[int]
+    ngram_indexes: Sequence[int]
+    pool_int64s: Sequence[int]
+    weights: Sequence[float] = ()
+    allowed = {"mode": ("TF", "IDF", "TFIDF"), "min_gram_length": POSITIVE, "max_skip_count": range(2**31)}
+
+    def __init__(self, params: Mapping[str, object]) -> None:
+        super().__init__(params)
+        runs = np.split(np.array(self.pool_int64s, INT64), self.ngram_counts)[1:]
+        if sum(map(len, runs)) != len(self.pool_int64s) or any(len(run) % n for n, run in enumerate(runs, 1)):
+            raise error(f"ngram_counts is {list(self.ngram_counts)}, but must cut the pool into whole n-grams")
+        self._pools = [_keys(run.reshape(-1, n)) for n, run in enumerate(runs, 1)]
+        count = sum(map(len, self._pools))
+        if len(self.ngram_indexes) != count or min(self.ngram_indexes, default=-1) < 0:
+            raise error(f"ngram_indexes must hold an index of 0 or more for each of the pool's {count} n-grams")
+        if len(self.weights) not in (0, count):
+            raise error(f"weights has {len(self.weights)} values, but the pool has {count} n-grams")
+
+    def infer(self, x: TensorSpec) -> list[TensorSpec]:
+        if x.rank not in (1, 2) or x.dtype.kind != "i":
+            raise error(f"the input is {x.dtype} {x.shape}, but must be integers, (tokens,) or (N, tokens)")
+        return [TensorSpec((*x.shape[:-1], max(self.ngram_indexes) + 1), FLOAT32)]
+
+    def reference(self, x: Array) -> Array:
+        rows, first = np.atleast_2d(x), 0
+        counts = np.zeros((len(rows), len(self.ngram_indexes)), INT64)
+        for n, pool in enumerate(self._pools, 1):
+            order = pool.argsort()
+            steps = min(self.max_skip_count + 1, (rows.shape[1] - 1) // (n - 1)) if n > 1 else min(x.size, 1)
+            for step in range(1, steps + 1) if len(pool) and self.min_gram_length <= n <= self.max_gram_length else ():
+                grams = _keys(sliding_window_view(rows, (n - 1) * step + 1, 1)[..., ::step])
+                nearest = order.take(pool.searchsorted(grams, sorter=order), mode="clip")
+                found = pool[nearest] == grams
+                np.add.at(counts, (found.nonzero()[0], first + nearest[found]), 1)
+            first += len(pool)
+        y = np.zeros((len(rows), max(self.ngram_indexes) + 1), FLOAT32)
+        weights = self.weights if self.mode != "TF" and len(self.weights) else 1
+        np.add.at(y.T, list(self.ngram_indexes), ((counts > 0 if self.mode == "IDF" else counts) * weights).T)
+        return y.reshape(*x.shape[:-1], y.shape[1])

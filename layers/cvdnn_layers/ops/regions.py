@@ -1,0 +1,136 @@
+"""Pooling regions of interest to a fixed size."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from cvdnn_layers.base import Array, Layer, TensorSpec, error, register
+from cvdnn_layers.ops.operands import POSITIVE, Checked, check_floating, widened
+from cvdnn_layers.ops.summation import blocks, matmul
+
+MAX_SIDE = 1 << 20  # of a box, in pixels of the feature map
+
+
+def _check_boxes(x: TensorSpec, boxes: TensorSpec, columns: int) -> None:
+    check_floating(x, boxes)
+    if x.rank != 4 or 0 in x.shape[2:]:
+        raise error(f"the input has shape {x.shape}, but must be (N, C, H, W), with at least one pixel")
+    if boxes.rank != 2 or boxes.shape[1] != columns:
+        raise error(f"the boxes have shape {boxes.shape}, but must be (boxes, {columns})")
+
+
+def _check_places(corners: Array, images: Array, batch: int) -> None:
+    if (outside := images[~((images >= 0) & (images < batch))]).size:
+        raise error(f"a box has the batch index {outside[0]}, but the input has {batch} images")
+    if (wild := corners[~(abs(corners) <= MAX_SIDE / 2)]).size:
+        raise error(f"a box has a corner at {wild[0]} on the feature map, but it must be within {MAX_SIDE // 2} of 0")
+
+
+def _taps(starts: Array, bin_sizes: Array, bins: int, samples: int, size: int) -> tuple[Array, Array]:
+    """Along one axis, the pixels that each bin of each box reads, and their weights: (boxes, bins, 2 * samples)."""
+    step, dtype = bin_sizes[:, None, None], starts.dtype
+    at = starts[:, None, None] + np.arange(bins, dtype=dtype)[:, None] * step
+    at = at + (np.arange(samples, dtype=dtype) + 0.5) * step / samples
+    inside = (at >= -1) & (at <= size)
+    kept = inside.any((0, 1))
+    kept[kept.argmin()] = True  # samples off the map are zeros, and one stands for them all
+    at, inside = at[..., kept].clip(0, size - 1), inside[..., kept]
+    below = np.floor(at)
+    pixels = np.concatenate([below, np.minimum(below + 1, size - 1)], -1).astype(np.intp)
+    return pixels, np.concatenate([(1 - (at - below)) * inside, (at - below) * inside], -1)
+
+
+@register("RoiAlign")
+class RoiAlign(Checked):
+    """Operands: the feature maps, boxes as rows of x1, y1, x2, y2, and each box's index in the batch."""
+
+    output_height: int = 1
+    output_width: int = 1
+    mode: str = "avg"
+    sampling_ratio: int = 0  # samples along a bin's side; with 0, one for each pixel that it spans
+    spatial_scale: float = 1.0
+    coordinate_transformation_mode: str = "half_pixel"
+    allowed = {
+        "output_height": POSITIVE,
+        "output_width": POSITIVE,
+        "mode": ("avg", "max"),
+        "sampling_ratio": range(257),
+        "coordinate_transformation_mode": ("half_pixel", "output_half_pixel"),
+    }
+
+    def infer(self, x: TensorSpec, boxes: TensorSpec, images: TensorSpec) -> list[TensorSpec]:
+        _check_boxes(x, boxes, 4)
+        if images.shape != boxes.shape[:1] or images.dtype.kind != "i":
+            raise error(f"batch_indices is {images.dtype} {images.shape}, but must be {boxes.shape[0]} integers")
+        return [TensorSpec((boxes.shape[0], x.shape[1], self.output_height, self.output_width), x.dtype)]
+
+    def reference(self, x: Array, boxes: Array, images: Array) -> Array:
+        (batch, channels, height, width), bins = x.shape, (self.output_height, self.output_width)
+        aligned = self.coordinate_transformation_mode == "half_pixel"
+        corners = widened(boxes)[:, [1, 0, 3, 2]] * self.spatial_scale - 0.5 * aligned
+        _check_places(corners, images, batch)
+        starts, sides = corners[:, :2], corners[:, 2:] - corners[:, :2]
+        steps = (sides if aligned else np.maximum(sides, 1)) / np.array(bins, sides.dtype)
+        counts = np.full(steps.shape, self.sampling_ratio) if self.sampling_ratio else np.ceil(steps).astype(int)
+        y = np.zeros((len(boxes), channels, bins[0] * bins[1]), x.dtype)
+        pixels = x.transpose(0, 2, 3, 1)
+        if 4 * y.size > x.size:  # enough is read to pay for a copy in which a pixel's channels lie together
+            pixels = np.ascontiguousarray(pixels)
+        for down, across in np.unique(counts[counts.min(1) > 0], axis=0).tolist() if y.size else ():
+            alike = np.flatnonzero((counts == (down, across)).all(1))
+            for some in blocks(len(alike), 4 * down * across * y.shape[2]):
+                which = alike[some]
+                rows = _taps(starts[which, 0], steps[which, 0], bins[0], down, height)
+                columns = _taps(starts[which, 1], steps[which, 1], bins[1], across, width)
+                for box, *taps in zip(which, *rows, *columns):
+                    self._pool(pixels[images[box]], taps, down * across, y[box].T)
+        return y.reshape(len(boxes), channels, *bins)
+
+    def _pool(self, image: Array, taps: Sequence[Array], samples: int, y: Array) -> None:
+        """One box, from an image (H, W, C) to `y` (bins, C)."""
+        rows, row_weights, columns, column_weights = taps
+        for some in blocks(len(y), rows.shape[1] * columns.shape[1] * y.shape[1]):
+            i, j = np.divmod(np.arange(some.start, some.stop), self.output_width)
+            weights = (row_weights[i, :, None] * column_weights[j, None]).reshape(len(i), 1, -1)
+            values = widened(image[rows[i, :, None], columns[j, None]]).reshape(len(i), -1, y.shape[1])
+            # As in onnxruntime and ONNX's tests, the maximum is that of the weighted corners.
+            y[some] = (values * weights.mT).max(1) if self.mode == "max" else matmul(weights, values)[:, 0] / samples
+
+    def flops(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
+        return 8 * (self.sampling_ratio or 2) ** 2 * outputs[0].size
+
+
+@register("MaxRoiPool")
+class MaxRoiPool(Layer):
+    """Operands: the feature maps, and boxes as rows of batch index, x1, y1, x2, y2. A bin off the map is 0."""
+
+    pooled_shape: Sequence[int]
+    spatial_scale: float = 1.0
+
+    def infer(self, x: TensorSpec, boxes: TensorSpec) -> list[TensorSpec]:
+        _check_boxes(x, boxes, 5)
+        if len(self.pooled_shape) != 2 or min(self.pooled_shape) < 1:
+            raise error(f"pooled_shape is {list(self.pooled_shape)}, but must be a positive height and width")
+        return [TensorSpec((boxes.shape[0], x.shape[1], *self.pooled_shape), x.dtype)]
+
+    def reference(self, x: Array, boxes: Array) -> Array:
+        corners = widened(boxes)[:, [2, 1, 4, 3]] * self.spatial_scale
+        _check_places(corners, boxes[:, 0], len(x))
+        corners = np.trunc(corners + np.copysign(0.5, corners))
+        y = np.zeros((len(boxes), x.shape[1], *self.pooled_shape), x.dtype)
+        for box, (top, left, bottom, right) in enumerate(corners):
+            rows = _bins(top, bottom, self.pooled_shape[0], x.shape[2])
+            columns = _bins(left, right, self.pooled_shape[1], x.shape[3])
+            for i, band in rows.items():
+                for j, span in columns.items():
+                    y[box, :, i, j] = x[int(boxes[box, 0]), :, band, span].max((1, 2))
+        return y
+
+
+def _bins(first: float, last: float, count: int, size: int) -> dict[int, slice]:
+    """The pixels of each bin that has any."""
+    edges = np.arange(count + 1, dtype=np.float32) * (np.float32(max(last - first + 1, 1)) / count)
+    starts, stops = ((side + first).clip(0, size).astype(int) for side in (np.floor(edges[:-1]), np.ceil(edges[1:])))
+    return {i: slice(start, stop) for i, (start, stop) in enumerate(zip(starts, stops)) if start < stop}

@@ -1,0 +1,175 @@
+"""Layers that mark or select elements."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from cvdnn_layers.base import Array, Layer, TensorSpec, error, register
+from cvdnn_layers.ops.casting import Retyping, check_castable
+from cvdnn_layers.ops.normalization import Softmax
+from cvdnn_layers.ops.operands import (
+    FLAG,
+    INT64,
+    Checked,
+    OptionalSpec,
+    along,
+    axis_index,
+    check_rank,
+    check_same_type,
+    scalar,
+    widened,
+)
+
+
+@register("OneHot")
+class OneHot(Layer):
+    """Operands: the indices, the depth, and the values for off and on. An index out of range marks nothing."""
+
+    axis: int = -1
+    value_inputs = (1,)
+
+    def infer(self, indices: TensorSpec, depth: TensorSpec, values: TensorSpec) -> list[TensorSpec]:
+        axis, count = axis_index(self.axis, indices.rank + 1), scalar("depth", depth.value)
+        if not 1 <= count < 2**63:
+            raise error(f"depth is {count}, but must be at least 1, and finite")
+        if values.size != 2:
+            raise error(f"values has shape {values.shape}, but must hold two: off and on")
+        count = int(count) if isinstance(count, float) else count
+        return [TensorSpec((*indices.shape[:axis], count, *indices.shape[axis:]), values.dtype)]
+
+    def reference(self, indices: Array, depth: Array, values: Array) -> Array:
+        axis, count = self.axis % (indices.ndim + 1), int(depth.item())
+        y = np.full((*indices.shape[:axis], count, *indices.shape[axis:]), values.flat[0], values.dtype)
+        places = np.trunc(indices.astype(np.float64)).reshape(math.prod(y.shape[:axis]), math.prod(y.shape[axis + 1 :]))
+        outer, inner = np.nonzero((places >= -count) & (places < count))
+        y.reshape(len(places), count, places.shape[1])[outer, places[outer, inner].astype(INT64), inner] = values.flat[
+            1
+        ]
+        return y
+
+
+@register("Hardmax")
+class Hardmax(Layer):
+    """Marks the first maximum along Softmax's axes."""
+
+    axis: int = -1
+    flatten: bool = False
+
+    def infer(self, x: TensorSpec) -> list[TensorSpec]:
+        return Softmax(self.params).infer(x)
+
+    def reference(self, x: Array) -> Array:
+        rows = widened(x).reshape(Softmax(self.params).extents(x.shape))
+        y = np.zeros(rows.shape, x.dtype)
+        if x.size:
+            np.put_along_axis(y, rows.argmax(1, keepdims=True), 1, 1)
+        return y.reshape(x.shape)
+
+
+@register("EyeLike")
+class EyeLike(Retyping):
+    k: int = 0
+    dtype: str | None = None
+
+    def result_type(self, *dtypes: np.dtype | None) -> np.dtype | None:
+        return check_castable(np.dtype(self.dtype)) if self.dtype else dtypes[0]
+
+    def infer(self, x: TensorSpec) -> list[TensorSpec]:
+        if x.rank != 2:
+            raise error(f"the input has shape {x.shape}, but must be a matrix")
+        return self.output(x.shape, x)
+
+    def reference(self, x: Array) -> Array:
+        return np.eye(len(x), x.shape[1], max(self.k, -len(x)), self.dtype or x.dtype)
+
+
+@register("Compress")
+class Compress(Layer):
+    """Keeps the slices, or without `axis` the elements, where the condition holds. It may be the shorter one."""
+
+    axis: int | None = None
+    data_dependent = True
+
+    def reference(self, x: Array, condition: Array) -> Array:
+        if condition.ndim != 1 or condition.dtype != bool:
+            raise error(f"the condition is {condition.dtype} {condition.shape}, but must be a list of bool")
+        size = x.size if self.axis is None else x.shape[axis_index(self.axis, x.ndim)]
+        return np.compress(condition[:size], x, self.axis)
+
+
+@register("Unique")
+class Unique(Checked):
+    """Results: the distinct elements or slices, where each first occurs, which each input is, and their counts."""
+
+    axis: int | None = None
+    sorted: int = 1
+    allowed = {"sorted": FLAG}
+    data_dependent = True
+
+    def reference(self, x: Array) -> list[Array]:
+        axis = None if self.axis is None else axis_index(self.axis, x.ndim)
+        _, first, inverse, counts = np.unique(widened(x), True, True, True, axis)
+        if not self.sorted:
+            order = first.argsort()
+            first, inverse, counts = first[order], order.argsort()[inverse], counts[order]
+        return [x.take(first, axis), *[y.ravel().astype(INT64, copy=False) for y in (first, inverse, counts)]]
+
+
+def _check_per_sample(name: str, spec: TensorSpec, batch: int) -> None:
+    if spec.shape != (batch,) or spec.dtype.kind != "i":
+        raise error(f"{name} is {spec.dtype} {spec.shape}, but must hold an integer for each of the {batch} samples")
+
+
+@register("ReverseSequence")
+class ReverseSequence(Checked):
+    """Reverses each sample's first steps. The second operand says how many."""
+
+    batch_axis: int = 1
+    time_axis: int = 0
+    allowed = {"batch_axis": FLAG, "time_axis": FLAG}
+
+    def infer(self, x: TensorSpec, lengths: TensorSpec) -> list[TensorSpec]:
+        check_rank("the input", x, 2)
+        if self.batch_axis == self.time_axis:
+            raise error(f"batch_axis and time_axis are both {self.time_axis}, but must differ")
+        _check_per_sample("sequence_lens", lengths, x.shape[self.batch_axis])
+        return [TensorSpec(x.shape, x.dtype)]
+
+    def reference(self, x: Array, lengths: Array) -> Array:
+        steps = x.shape[self.time_axis]
+        if (wrong := lengths[(lengths < 0) | (lengths > steps)]).size:
+            raise error(f"sequence_lens holds {wrong[0]}, but each must be from 0 to the input's {steps} steps")
+        time, ends = along(np.arange(steps), self.time_axis, 2), along(lengths, self.batch_axis, 2)
+        source, samples = np.where(time < ends, ends - 1 - time, time), np.arange(len(lengths))
+        return x[samples[:, None], source] if self.time_axis else x[source, samples]
+
+
+@register("TensorScatter")
+class TensorScatter(Checked):
+    """Operands: a cache, the steps to write into it along `axis`, and optionally where each sample's go."""
+
+    axis: int = -2
+    mode: str = "linear"
+    allowed = {"mode": ("linear", "circular")}
+
+    def infer(self, cache: TensorSpec, update: TensorSpec, starts: OptionalSpec = None) -> list[TensorSpec]:
+        check_same_type(cache, update)
+        if not (axis := axis_index(self.axis, cache.rank)):
+            raise error(f"axis is {self.axis}, but cannot be the batch's")
+        others = [spec.shape[:axis] + spec.shape[axis + 1 :] for spec in (cache, update)]
+        if update.rank != cache.rank or others[0] != others[1] or update.shape[axis] > cache.shape[axis]:
+            raise error(f"the update is {update.shape}, but may only be shorter than {cache.shape}, on axis {axis}")
+        if starts:
+            _check_per_sample("write_indices", starts, cache.shape[0])
+        return [TensorSpec(cache.shape, cache.dtype)]
+
+    def reference(self, cache: Array, update: Array, starts: Array | None = None) -> Array:
+        y, size, count = cache.copy(), cache.shape[self.axis], update.shape[self.axis]
+        starts = np.zeros(len(cache), INT64) if starts is None else starts
+        if self.mode == "linear" and (wrong := starts[(starts < 0) | (starts > size - count)]).size:
+            raise error(f"write_indices holds {wrong[0]}, but {count} steps must start from 0 to {size - count}")
+        places = (starts[:, None] % max(size, 1) + np.arange(count)) % size
+        y.swapaxes(1, self.axis)[np.arange(len(y))[:, None], places] = update.swapaxes(1, self.axis)
+        return y
