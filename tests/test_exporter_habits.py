@@ -1,6 +1,7 @@
 """What exporters write, although ONNX's checker or text would have it otherwise."""
 
 import numpy as np
+import onnx.parser
 import pytest
 from numpy.testing import assert_array_equal
 from onnx import AttributeProto, helper, numpy_helper
@@ -99,3 +100,19 @@ def test_fold():
     attributes = {"strides": [2, 1], "pads": [1, 0, 0, 2], "dilations": [1, 2], "opset": 18}
     assert_like_onnxruntime("Col2Im", randn(2, 12, 15), ints(6, 5), ints(3, 2), **attributes)
     assert_refused(r"need \(N, C \* 6, 15\)", "Col2Im", randn(2, 12, 14), ints(6, 5), ints(3, 2), **attributes)
+
+
+def spelled_out_atan2(turn):
+    return onnx.parser.parse_model(f"""<ir_version: 8, opset_import: ["": 17]>
+        g (float[N] y, float[N] x) => (float[N] phase) <float zero = {{0}}, float pi = {{{turn}}}> {{
+            slope = Div(y, x)  angle = Atan(slope)  above = Greater(y, zero)  left = Less(x, zero)
+            more = Add(angle, pi)  less = Sub(angle, pi)  turned = Where(above, more, less)
+            phase = Where(left, turned, angle)
+        }}""")
+
+
+def test_a_spelled_out_atan2_gives_what_pytorch_does_on_the_real_axis():
+    feeds = {"y": floats(0, 0, 0, 1, -1, 1), "x": floats(-1, 0, 1, -1, -1, 0)}
+    phases = dnn.readNetFromONNX(spelled_out_atan2(3.1415927)).forward(feeds)
+    assert_close(phases, np.pi * floats(1, 0, 0, 0.75, -0.75, 0.5))
+    assert dnn.readNetFromONNX(spelled_out_atan2(3.0)).forward(feeds)[0] == -3  # it is something else

@@ -23,6 +23,7 @@ from cvdnn_layers.ops.movement import Transpose
 from cvdnn_layers.ops.normalization import BatchNormalization
 from cvdnn_layers.ops.padding import Pad
 from cvdnn_layers.ops.reduction import Reduce
+from cvdnn_layers.ops.signal import Atan2
 from cvdnn_onnx.graph import Graph, Node
 
 Offer = tuple[Layer, Sequence[str | Array]] | None  # a layer and its operands: tensors, or new constants
@@ -118,6 +119,25 @@ def _softmax(m: _Match) -> Offer:
     return create("LogSoftmax" if logarithm else "Softmax", {"axis": axes[0]}), [x]
 
 
+def _atan2(m: _Match) -> Offer:
+    """PyTorch's exporters write atan(y / x), and add or subtract pi where x < 0, by whether y > 0."""
+    left, turned, angle = m.node.inputs
+    y, x = m.operands(m.operands(angle, "Atan")[0], "Div")
+    above, *arms = m.operands(turned, "Where")
+    steps = [
+        (left, "Less", x, 0),
+        (above, "Greater", y, 0),
+        (arms[0], "Add", angle, np.pi),
+        (arms[-1], "Sub", angle, np.pi),
+    ]
+    for tensor, op, first, second in steps:
+        operand, constant = m.operands(tensor, op)
+        if not x or operand != first or (value := m.scalar(constant)) is None or abs(value - second) > 1e-3 * second:
+            return None
+    m.passed.clear()  # no parts: where y is 0 they give -pi or NaN, and PyTorch gives pi or 0
+    return Atan2({}), [y, x]
+
+
 def _there_and_back(m: _Match) -> Offer:
     """Exporters of channels-last models put a Transpose on both sides of every convolution."""
     layer: Layer
@@ -148,6 +168,7 @@ _RULES: dict[str, Sequence[Callable[[_Match], Offer]]] = {
     "Pow": [_square],
     "Sub": [_softmax],
     "Transpose": [_there_and_back],
+    "Where": [_atan2],
 }
 
 
