@@ -29,6 +29,13 @@ def phonemes(text: str, language: str) -> str:
     return " ".join(spoken)
 
 
+def write_wav(path: str, audio: np.ndarray, rate: int) -> None:
+    with wave.open(path, "wb") as file:
+        file.setparams((1, 2, rate, len(audio), "NONE", ""))
+        file.writeframes((np.clip(audio, -1, 1) * 32767).astype(np.int16).tobytes())
+    print(f"{len(audio) / rate:.1f} s of speech written to {path}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("voice", help="a path, or OWNER/REPOSITORY/PATH on the Hugging Face hub")
@@ -52,11 +59,7 @@ def main() -> None:
 
     audio = dnn.readNetFromONNX(locate(args.voice)).forward(feeds).ravel()
 
-    rate = config["audio"]["sample_rate"]
-    with wave.open(args.output, "wb") as file:
-        file.setparams((1, 2, rate, len(audio), "NONE", ""))
-        file.writeframes((np.clip(audio, -1, 1) * 32767).astype(np.int16).tobytes())
-    print(f"{len(audio) / rate:.1f} s of speech written to {args.output}")
+    write_wav(args.output, audio, config["audio"]["sample_rate"])
 
 
 if __name__ == "__main__":
