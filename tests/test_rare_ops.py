@@ -101,3 +101,27 @@ def test_empty_tensors():
 )
 def test_refusals(message, op, operands, attributes):
     assert_refused(message, op, *operands, **attributes)
+
+
+def bytes_of(*shape):
+    return (abs(randn(*shape)) * 50).astype(np.uint8)
+
+
+@pytest.mark.parametrize(
+    "op, make, stored, attributes",
+    [
+        ("OneHot", lambda n: np.arange(n), [ints(5), floats(0, 1)], {}),
+        ("DFT", lambda n: randn(2, n, 1), [], {"onesided": 1}),
+        ("EyeLike", lambda n: randn(n, 5), [], {}),
+        ("Hardmax", lambda n: randn(n, 5), [], {}),
+        ("LpPool", lambda n: randn(1, 2, n), [], {"kernel_shape": [2]}),
+        ("RoiAlign", lambda n: randn(1, 2, n, n), [floats(0, 0, 3, 3)[None], ints(0)], {}),
+        ("MatMulInteger", lambda n: bytes_of(n, 4), [bytes_of(4, 3), np.uint8(1), bytes_of(3)], {}),
+        ("ConvInteger", lambda n: bytes_of(1, 2, n), [bytes_of(3, 2, 2), np.uint8(1), bytes_of(3)], {}),
+        ("DynamicQuantizeLinear", lambda n: randn(n), [], {}),
+    ],
+)
+def test_one_net_takes_many_sizes(op, make, stored, attributes):
+    net = dnn.readNetFromONNX(node_model(op, make(3), *stored, **attributes))
+    for n in range(3, 9):
+        np.testing.assert_array_equal(net.forward(make(n)), run(op, make(n), *stored, **attributes), strict=True)
