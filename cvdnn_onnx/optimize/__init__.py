@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from cvdnn_layers.base import Array
 from cvdnn_onnx.graph import Graph
+from cvdnn_onnx.optimize.filters import mark_designed
 from cvdnn_onnx.optimize.fold import fold_constants, merge_duplicates, prune
 from cvdnn_onnx.optimize.fuse import fuse
 from cvdnn_onnx.optimize.rewrite import rewrite
@@ -12,4 +13,4 @@ from cvdnn_onnx.optimize.rewrite import rewrite
 def optimize(graph: Graph, outputs: Sequence[str], fusion: bool, folded: dict[str, Array]) -> Graph:
     """A graph that computes just these tensors. `folded` carries folded constants between calls on one model."""
     graph = fold_constants(prune(graph, outputs), folded)
-    return fuse(prune(rewrite(merge_duplicates(graph)), outputs)) if fusion else graph
+    return fuse(mark_designed(prune(rewrite(merge_duplicates(graph)), outputs))) if fusion else mark_designed(graph)

@@ -82,6 +82,7 @@ class Layer:
     shape_only = False  # it reads no data: `infer` returns specs with their values
     recordable = True  # `infer` may be given Symbols for sizes
     symbolic = False  # `reference` is right for object arrays of whole numbers, so shape arithmetic can be recorded
+    exact = False  # its weights are designed, as a mask's are, so it must sum them plainly: see optimize/filters.py
     takes_epilogue = False  # elementwise layers that follow it may be fused into it
 
     def __init__(self, params: Mapping[str, Any]) -> None:

@@ -110,6 +110,11 @@ def test_large_layers_get_winograd_unless_it_is_off(case):
         upsampling((1, 7, 5, 6, 16), 5, kernel=2, pad=0),
         upsampling((1, 6, 9, 21), 3, kernel=1, stride=3, pad=0),
         upsampling((1, 18, 11), 1, kernel=256, stride=64, pad=0),
+        upsampling((1, 34, 13), 1, kernel=1024, stride=256, pad=0),  # an inverse STFT
+        upsampling((1, 5, 4, 6), 5, kernel=64, stride=32, pad=16),  # FCN-32s
+        upsampling((1, 3, 5, 6), 1, kernel=32, stride=16, pad=8, group=3),
+        upsampling((1, 3, 40), 2, kernel=42, stride=21, pad=3),
+        Case("Conv", (1, 1, 9000), (34, 1, 2048), {"strides": [512]}),  # an STFT
         upsampling((2, 12, 19, 19), 1, group=12),
         upsampling((1, 300, 2, 3), 70),
         same_size((1, 200, 3, 3), 100),

@@ -21,7 +21,7 @@ from cvdnn_layers.geometry import UNIT_AXIS, Axis
 from cvdnn_layers.lowering import Declined, Launch, Lowering
 from cvdnn_layers.ops.convolution import Convolution, Deconvolution
 
-MAX_TABLE_ENTRIES = 1 << 17  # taps or phases
+MAX_TABLE_ENTRIES = 1 << 20  # taps or phases
 MAX_PRODUCTS = 1 << 24  # floats between the two steps of an overlap-add
 
 
@@ -33,7 +33,7 @@ def convolution(work: Work[Convolution]) -> Lowering | Declined:
         work = work._replace(epilogue=work.epilogue.after_adding(2, (1, bias.size, *[1] * len(axes))))
     if not in_range(axes):
         return TOO_LONG
-    if math.prod([axis.kernel * (axis.stride if layer.transposed else 1) for axis in axes]) > MAX_TABLE_ENTRIES:
+    if math.prod([max(axis.kernel, axis.stride * layer.transposed) for axis in axes]) > MAX_TABLE_ENTRIES:
         return Declined(f"it has more than {MAX_TABLE_ENTRIES:,} taps or phases")
     is_depthwise = layer.group == x.shape[1] > 1 and not layer.transposed
     if is_depthwise and isinstance(depthwise := sliding_window(work, "weigh", axes), Lowering):
@@ -112,7 +112,8 @@ def _on_the_grid(work: Work[Convolution], axes: Sequence[Axis], result: int) -> 
         strides=strides,
     )
     candidates = tuple([algorithms_for(axis, transposed) for axis in axes])
-    name, found, packed = launch_convolution(shape, candidates, work.options)
+    options = work.options._replace(winograd=False) if work.layer.exact else work.options
+    name, found, packed = launch_convolution(shape, candidates, options)
     return Lowering(name, [step(found, Tensors(x=0, y=result, weights=1, epilogue=work.epilogue.indices), packed)])
 
 

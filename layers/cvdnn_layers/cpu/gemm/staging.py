@@ -16,12 +16,12 @@ from cvdnn_layers.jit.target import LANES
 from cvdnn_layers.jit.vectors import (
     LINE,
     deinterleave,
+    first_lanes,
     interleave,
     lanes,
     load,
     prefetch,
     row_reader,
-    scatter,
     span,
     splat,
     store,
@@ -112,11 +112,12 @@ def combine(p: GemmArgs, box: Box, piece: Piece, variant: CombineVariant) -> Non
     first = (piece.phase_d * p.h.phases + piece.phase_h) * rows.points * p.w.phases * columns.points
     table, sums = ints(p.tables.product_rows) + first, Pointer(box.sums) + piece.channel * pitch
     target = Pointer(piece.source)
-    if not phases:
-        for product in loop(p.w.phases):
-            for pixel in loop(0, box.pixels, LANES):
-                values = load(sums + (table[product] * pitch + pixel))
-                scatter(target + (pixel * p.w.phases + product), lanes() * splat(p.w.phases), values)
+    if not phases:  # a square of phases and pixels at a time
+        for pixel in loop(0, box.pixels, LANES):
+            for start in loop(0, p.w.phases, LANES):
+                square = [load(sums + (table[min_(start + i, p.w.phases - 1)] * pitch + pixel)) for i in range(LANES)]
+                for i, value in enumerate(interleave(square)):
+                    store(target + ((pixel + i) * p.w.phases + start), value, first_lanes(p.w.phases - start))
         return
     across = phases * columns.points
     for pixel in loop(0, box.pixels, LANES // columns.dilation * columns.dilation):
