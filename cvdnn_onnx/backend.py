@@ -12,6 +12,7 @@ from onnx.backend import base
 from cvdnn_layers.base import Array, error
 from cvdnn_onnx.importer import Source, import_graph, load_model
 from cvdnn_onnx.net import Net
+from cvdnn_onnx.net.exhaustion import guarded
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 Inputs = Array | list[Array] | tuple[Array, ...] | Mapping[str, Array]
@@ -37,6 +38,7 @@ def supports_device(device: str) -> bool:
     return device in ("CPU", "CPU:0")
 
 
+@guarded
 def prepare(model: Source, device: str = "CPU", **_: object) -> base.BackendRep:
     if not supports_device(device):
         raise error(f"the device {device!r} is not available: use 'CPU'")

@@ -105,6 +105,8 @@ class Graph:
     inputs: dict[str, Declared]
     outputs: tuple[str, ...]
     constants: dict[str, Array] = field(default_factory=dict)  # C-contiguous, and never modified
+    declared_outputs: dict[str, Declared] = field(default_factory=dict)  # those whose type is known; only for show
+    metadata: dict[str, str] = field(default_factory=dict)
 
     def blobs(self, node: Node) -> list[Array]:
         """A node's stored operands, in order."""

@@ -247,3 +247,9 @@ def test_opencvs_helpers_name_the_extra_that_brings_them(monkeypatch):
 def test_importing_loads_neither_numba_nor_opencv():
     script = "from cvdnn_onnx import *; import sys; assert not {'numba', 'cv2'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("names", [None, ["y"], []])
+def test_onnxruntimes_order_of_arguments_is_named(names):
+    with pytest.raises(dnn.error, match=r"onnxruntime.*forward\(feeds, names\)"):
+        dnn.readNetFromONNX(autoencoder()).forward(names, {"x": X})

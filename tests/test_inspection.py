@@ -1,6 +1,9 @@
 """Listing, measuring and editing a Net's layers."""
 
+import pickle
+
 import numpy as np
+import onnx
 import pytest
 from onnx.helper import make_node
 
@@ -112,3 +115,34 @@ def test_names_in_a_dump_stay_text(tmp_path):
 def test_a_misnamed_shape_argument_is_not_ignored(net):
     with pytest.raises(dnn.error, match="'shape'.*netInputShapes"):
         net.getFLOPS(shape=(1, 3, 8, 8))
+
+
+def test_the_declarations_and_metadata_survive_edits_and_pickling():
+    model = onnx.parser.parse_model(
+        """<ir_version: 8, opset_import: ["": 17], metadata_props: ["labels": "cat dog"]>
+        g (float[n, 3, ?] x, int64 k) => (float[n, 3, ?] y, z) <float[1] w = {2}> { y = Mul (x, w)  z = Neg (k) }"""
+    )
+    net = dnn.readNetFromONNX(model)
+    net.setParam("y", 0, [3])
+    net.getMetadata().clear()
+    for twin in net, pickle.loads(pickle.dumps(net)):
+        inputs, outputs = ([(t.name, t.shape, t.dtype) for t in side] for side in (twin.getInputs(), twin.getOutputs()))
+        assert inputs == [("x", ("n", 3, None), np.float32), ("k", (), np.int64)]
+        assert outputs == [("y", ("n", 3, None), np.float32), ("z", None, np.int64)]
+        assert twin.getMetadata() == {"labels": "cat dog"}
+
+
+def test_a_branchs_time_goes_to_its_if_whatever_its_layers_are_called():
+    net = dnn.readNetFromONNX(
+        onnx.parser.parse_model(
+            """<ir_version: 8, opset_import: ["": 17]> g (float[n] x, bool c) => (float[n] y, float[n] z) {
+                [same] z = Abs (x)
+                [choice] y = If (c) <then_branch = a () => (float[n] t) { [same] t = Exp (x) },
+                                     else_branch = b () => (float[n] e) { [other] e = Neg (x) }>
+            }"""
+        )
+    )
+    for condition in True, False:
+        net.forward({"x": np.ones(10_000), "c": condition}, "y")
+        total, ticks = net.getPerfProfile()
+        assert total > 0 and dict(zip(net.getLayerNames(), ticks)) == {"same": 0, "choice": total}

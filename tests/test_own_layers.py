@@ -107,13 +107,6 @@ def test_a_class_can_take_over_deconvolution():
 
 
 def test_a_class_can_take_over_an_op_that_the_optimizer_knows():
-    class Double:
-        def __init__(self, params, blobs):
-            pass
-
-        def forward(self, inputs):
-            return [inputs[0] * 2]
-
     model = graph_model([make_node("Identity", ["x"], ["t"], "twice"), make_node("Neg", ["t"], ["y"])], {"x": X})
     net = read_with(Double, "Identity", model)
     np.testing.assert_array_equal(net.forward(X), -2 * X)
@@ -131,3 +124,70 @@ def test_a_class_can_take_over_an_op_that_the_optimizer_knows():
 def test_a_faulty_class_is_explained(forward, cause):
     with pytest.raises(dnn.error, match=f"'crop'.*{cause}"):
         read_with(type("Faulty", (CentreCrop,), {"forward": forward})).forward(X)
+
+
+class Double:
+    def __init__(self, params, blobs):
+        pass
+
+    def forward(self, inputs):
+        return [inputs[0] * 2]
+
+
+def test_a_name_with_a_domain_supplies_that_domains_op_alone():
+    nodes = [make_node("Neg", ["x"], ["t"], domain="com.mine"), make_node("Neg", ["t"], ["y"])]
+    np.testing.assert_array_equal(read_with(Double, "com.mine.Neg", graph_model(nodes, {"x": X})).forward(X), -2 * X)
+
+
+@pytest.mark.parametrize(
+    "op, attributes, told",
+    [
+        ("Tanh", {}, {}),
+        ("LeakyRelu", {"alpha": 0.5}, {"alpha": 0.5, "negative_slope": 0.5}),
+        ("MaxPool", {"kernel_shape": [1, 2]}, {"kernel_shape": (1, 2), "kernel_size": (1, 2), "pool": "MAX"}),
+        ("GlobalAveragePool", {}, {"pool": "AVE", "global_pooling": 1}),
+        ("Sum", {}, {"operation": "sum"}),
+        ("ReduceLogSumExp", {}, {"reduce": "LOG_SUM_EXP"}),
+    ],
+)
+def test_a_class_replaces_the_type_that_get_layer_reports(op, attributes, told):
+    model = node_model(op, X, **attributes)
+    kind = dnn.readNetFromONNX(model).getLayer("node").type
+    net = read_with(Double, kind, model)
+    np.testing.assert_array_equal(net.forward(X), 2 * X)
+    assert (net.getLayer("node").type, net.getLayer("node").params) == (kind, told)
+
+
+def test_an_ops_own_name_stands_for_that_op_alone():
+    model = node_model("LogSoftmax", X)
+    assert_close(read_with(Double, "Softmax", model).forward(X), run_onnxruntime(model, {"x": X})[0])
+
+
+def test_a_class_is_told_opencvs_names_beside_onnxs():
+    model = node_model("Probe", X, strides=[2], dilations=[1, 2], pads=[1, 2, 3, 4], auto_pad="SAME_LOWER")
+    onnx_names = {"strides": (2,), "dilations": (1, 2), "pads": (1, 2, 3, 4), "auto_pad": "SAME_LOWER"}
+    opencv_names = {"stride": 2, "dilation": (1, 2), "pad": (1, 2, 3, 4), "pad_mode": "SAME"}
+    assert read_with(Double, "Probe", model).getLayer("node").params == onnx_names | opencv_names
+
+
+class Above(Double):
+    dataDependent = True
+
+    def forward(self, inputs):
+        x, threshold = inputs
+        return [x[x > threshold].astype(float), np.flatnonzero(x > threshold)]
+
+
+def above(*outputs):
+    nodes = [make_node("Above", ["x", "t"], ["kept", *outputs], "above"), make_node("Neg", ["kept"], ["y"])]
+    return read_with(Above, "Above", graph_model(nodes, {"x": X, "t": np.float32(0)}, outputs=["y", *outputs]))
+
+
+def test_values_may_decide_the_shapes_of_a_class_that_says_so():
+    for net in above("where"), pickle.loads(pickle.dumps(above("where"))):
+        for threshold in 0, 1, 9:
+            y, where = net.forward({"x": X, "t": threshold}, [])
+            np.testing.assert_array_equal(y, -X[threshold < X], strict=True)
+            np.testing.assert_array_equal(where, np.flatnonzero(threshold < X), strict=True)
+    with pytest.raises(dnn.error, match="'above'.*2 arrays, but the node has 3 outputs"):
+        above("where", "more").forward({"x": X, "t": 0})

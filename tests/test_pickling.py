@@ -76,6 +76,7 @@ def test_a_version_1_pickle_still_opens():
     for name, net in nets.items():
         _, x, expected = regression_case(name)
         assert_close(net.forward(x), expected)
+        assert [(y.shape, y.dtype) for y in net.getOutputs()] == [(None, np.float32)] and net.getMetadata() == {}
 
 
 def golden_nets():

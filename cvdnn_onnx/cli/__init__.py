@@ -4,11 +4,12 @@ import io
 import sys
 import warnings
 from collections.abc import Sequence
-from functools import cache
+from functools import lru_cache
 
 from cvdnn_layers.base import error
 from cvdnn_onnx.cli.commands import app
 from cvdnn_onnx.cli.terminal import tell
+from cvdnn_onnx.net.exhaustion import guarded
 
 __all__ = ["main"]
 
@@ -18,10 +19,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
-        tell_once = cache(tell)
+        tell_once = lru_cache(256)(tell)
         warnings.showwarning = lambda message, *_, **__: tell_once("warning", str(message))
         try:
-            app(arguments, prog_name="cvdnn-onnx")
-        except (error, OSError, MemoryError) as refusal:
+            guarded(app, "the command")(arguments, prog_name="cvdnn-onnx")
+        except (error, OSError) as refusal:
             tell("error", str(refusal) or type(refusal).__name__)
             sys.exit(2)

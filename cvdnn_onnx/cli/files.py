@@ -6,13 +6,15 @@ import io
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 
-from cvdnn_layers.base import Array, error
+from cvdnn_layers.base import Array, TensorSpec, error
 from cvdnn_onnx.cli import images
 from cvdnn_onnx.cli.images import Preprocessing
+from cvdnn_onnx.graph import check_size
+from cvdnn_onnx.net.exhaustion import guarded
 from cvdnn_onnx.tools.editing import read_tensor, write_whole
 from cvdnn_onnx.tools.inspected import InspectedModel, spell
 
@@ -44,7 +46,7 @@ def read_feeds(files: Sequence[InputFile], inspected: InspectedModel, preprocess
         try:
             if not unfed or unfed[0] in feeds:
                 raise error("every input that it could be for already has a file")
-            feeds |= _read(file, unfed, inspected, preprocessing)
+            feeds |= guarded(_read, "reading it")(file, unfed, inspected, preprocessing)
         except (error, OSError, ValueError, EOFError, zipfile.BadZipFile) as fault:
             raise error(f"cannot use {str(file.path)!r}: {getattr(fault, 'strerror', None) or fault}") from None
     return feeds
@@ -55,14 +57,7 @@ def _read(
 ) -> dict[str, Array]:
     if file.is_image:
         return {unfed[0]: preprocessing.blob(file.path, inspected, unfed[0])}
-    data = file.path.read_bytes()
-    if file.path.suffix.lower() == ".pb":
-        arrays = dict([read_tensor(data)])
-    elif not data.startswith((b"\x93NUMPY", b"PK")):
-        raise error("it is not in NumPy's format")
-    else:
-        loaded = np.load(io.BytesIO(data))
-        arrays = {"": loaded} if isinstance(loaded, Array) else dict(loaded)
+    arrays = dict([read_tensor(file.path.read_bytes())]) if file.path.suffix.lower() == ".pb" else _numpy(file.path)
     feeds = {name: arrays[name] for name in unfed if name in arrays}
     if not feeds:
         # np.savez numbers the arrays that it is given without names.
@@ -70,11 +65,33 @@ def _read(
             raise error(f"it holds the arrays {list(arrays)}, but the inputs are {list(unfed)}")
         feeds = dict(zip(unfed, arrays.values()))
     for name, x in feeds.items():
-        if not isinstance(x, Array) or x.dtype.kind in "OSUmM":
+        if x.dtype.kind in "OSUmM":
             raise error(f"what it holds for the input {name!r} is not an array of numbers")
         if inspected.given.get(name, x.shape) != x.shape:
             raise error(f"its shape is {spell(x.shape)}, but --shape says {spell(inspected.given[name])}")
     return feeds
+
+
+def _numpy(path: Path) -> dict[str, Array]:
+    with path.open("rb") as opened:
+        stream = opened if opened.seekable() else io.BytesIO(opened.read())
+        if stream.read(2) != b"PK":
+            return {"": _array(stream)}
+        with zipfile.ZipFile(stream) as archive:
+            names = [name for name in archive.namelist() if name.endswith(".npy")]
+            return {name.removesuffix(".npy"): _array(archive.open(name)) for name in names}
+
+
+def _array(stream: IO[bytes]) -> Array:
+    """The header is read first, since a small file can ask for any amount of memory."""
+    stream.seek(0)
+    if (magic := stream.read(8))[:6] != np.lib.format.MAGIC_PREFIX:
+        raise error("it is not in NumPy's format")
+    read_header = np.lib.format.read_array_header_1_0 if magic[6:7] == b"\1" else np.lib.format.read_array_header_2_0
+    shape, _, dtype = read_header(stream)
+    check_size(TensorSpec(shape, dtype))
+    stream.seek(0)
+    return np.lib.format.read_array(stream)
 
 
 def write_tensors(path: Path, results: Mapping[str, Array]) -> None:

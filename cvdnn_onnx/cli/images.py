@@ -12,6 +12,7 @@ from cvdnn_onnx.cli import options
 from cvdnn_onnx.cli.terminal import tell
 from cvdnn_onnx.graph import check_size
 from cvdnn_onnx.net.blobs import COLOURS, find_channel_axis
+from cvdnn_onnx.net.exhaustion import is_out_of_memory
 from cvdnn_onnx.opencv import import_cv2
 from cvdnn_onnx.tools.editing import write_whole
 from cvdnn_onnx.tools.inspected import InspectedModel, spell
@@ -35,7 +36,9 @@ def read_image(path: Path, channels: int = 3) -> Array:
     data = np.fromfile(path, np.uint8)
     try:
         image = cv2.imdecode(data, colours | cv2.IMREAD_ANYDEPTH)
-    except cv2.error:
+    except cv2.error as fault:
+        if is_out_of_memory(fault):
+            raise
         image = None
     if image is None:
         raise error("it is not a .npy, .npz or .pb file, nor an image that OpenCV can read")
@@ -48,7 +51,9 @@ def write_image(path: Path, image: Array) -> None:
     cv2 = import_cv2("writing an image")
     try:
         done, data = cv2.imencode(path.suffix.lower(), image)
-    except cv2.error:
+    except cv2.error as fault:
+        if is_out_of_memory(fault):
+            raise
         done = False
     if not done:
         raise error(f"cannot write {str(path)!r}: OpenCV has no format {path.suffix!r} for this picture; try .png")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import ChainMap, Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -26,7 +27,7 @@ MAX_NAMES = 20  # of the nodes that share one problem, in a refusal
 def import_graph(model: Model, lenient: bool = False, custom: Custom | None = None) -> Graph:
     """With `lenient`, a node that cannot run is kept, with its `problem`. Faults in the wiring are always refused.
 
-    `custom` builds the layers for the ops that it names, in any domain.
+    `custom` builds the layers for the ops that it names: "Foo" in any domain, or "my.Foo".
     """
     proto = model.proto
     if not proto.graph.output:
@@ -39,7 +40,9 @@ def import_graph(model: Model, lenient: bool = False, custom: Custom | None = No
         raise error("subgraphs and functions are nested deeper than Python's recursion limit allows") from None
     if not lenient and (refusal := _problems(graph.nodes)):
         raise error(refusal)
-    return graph
+    typed = [y for y in proto.graph.output if y.type.tensor_type.elem_type in helper.get_all_tensor_dtypes()]
+    outputs = {y.name: values.declared(y) for y in typed}
+    return replace(graph, declared_outputs=outputs, metadata={item.key: item.value for item in proto.metadata_props})
 
 
 def _problems(nodes: Iterable[Node]) -> str:
@@ -127,8 +130,8 @@ class _Builder:
 
     def convert(self, proto: NodeProto, node: OnnxNode, place: _Place) -> None:
         op = node.type
-        if op in self.custom:
-            return self.keep(node, self.custom[op](node))
+        if build := self.custom.get(f"{node.domain}.{op}") or self.custom.get(op):
+            return self.keep(node, build(node))
         if (function := self.local.called_by(proto)) is not None:
             return self.inline(function, proto, node, place)
         if not node.domain and node.opset < 1:

@@ -5,10 +5,11 @@ import sys
 
 import numpy as np
 
-from cvdnn_layers.base import Array, Shape, error
+from cvdnn_layers.base import Array, Shape, TensorSpec, error
 from cvdnn_layers.ops.convolution import Windowed
 from cvdnn_layers.ops.elementwise import Elementwise
 from cvdnn_onnx.graph import Graph
+from cvdnn_onnx.limits import LIMITS
 
 COLOURS = (1, 3, 4)  # the channel counts of images
 
@@ -24,11 +25,29 @@ def convert(what: str, value: object, dtype: np.dtype | None = None) -> Array:
     if array.dtype.kind in "OSU" or not np.can_cast(array.dtype, np.result_type(dtype, float), "same_kind"):
         found = f"an array of {array.dtype.name}" if array.ndim else reprlib.repr(value)
         raise error(f"{what} is {found}, but must be an array of real numbers (not None, strings or complex values)")
+    if array.dtype != dtype or not (array.flags.c_contiguous and array.flags.aligned):
+        check_copy(what, array.shape, dtype)
     with np.errstate(invalid="ignore"):
         result = np.require(array, dtype, ("C", "A"))
     if dtype.kind in "biu" and array.dtype != dtype and (lost := result != array).any():
-        raise error(f"{what} holds {array[lost][0]} as {array.dtype.name}, which does not fit its type, {dtype}")
+        raise error(
+            f"{what} holds {array.flat[lost.argmax()]} as {array.dtype.name}, which does not fit its type, {dtype}"
+        )
     return result
+
+
+def check_copy(what: str, shape: Shape, dtype: np.dtype) -> None:
+    if (size := TensorSpec(shape, dtype).nbytes) > LIMITS.tensor_bytes:
+        raise error(
+            f"{what} of shape {shape} needs {size:,} bytes as {dtype}, "
+            f"but the limit is {LIMITS.tensor_bytes:,} (see setLimits)"
+        )
+
+
+def number(what: str, value: object, kind: type[np.number] = np.float64) -> float:
+    if (array := convert(what, value, np.dtype(kind))).size != 1:
+        raise error(f"{what} is {reprlib.repr(value)}, but must be one number")
+    return array.item()
 
 
 class Input:
@@ -81,22 +100,21 @@ class Input:
 
     def normalize(self, blob: Array, scalefactor: object, mean: object) -> Array:
         """`(blob - mean) * scalefactor`. As in OpenCV, `mean` is filled up to four channels with zeros."""
-        scale = convert("scalefactor", 1 if scalefactor is None else scalefactor, np.dtype(float))
+        scale = number("scalefactor", 1 if scalefactor is None else scalefactor)
         means = convert("mean", 0 if mean is None else mean, np.dtype(float)).ravel().tolist()
-        if scale.size != 1:
-            raise error(f"scalefactor is {scalefactor!r}, but must be one number")
         if scale == 1 and not any(means):
             return blob
+        check_copy(self.label, blob.shape, np.result_type(blob, 1.0))
         channels = blob.shape[self.channel_axis] if blob.ndim > 1 else 1
         means = (means + [0.0] * (4 - len(means)))[:channels]
         if len(set(means)) <= 1:
-            return (blob - max(means, default=0.0)) * scale.item()
+            return (blob - max(means, default=0.0)) * scale
         if len(means) < channels:
             raise error(f"mean is {mean!r}, but {self.label} has {channels} channels")
         result = blob * 1.0
         for channel, value in enumerate(means):
             result.swapaxes(0, self.channel_axis)[channel] -= value
-        return result * scale.item()
+        return result * scale
 
 
 def find_channel_axis(graph: Graph, name: str) -> int:

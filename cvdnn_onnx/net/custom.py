@@ -8,10 +8,12 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from cvdnn_layers.base import FLOAT32, Array, Layer, Params, TensorSpec, error
+import numpy as np
+
+from cvdnn_layers.base import FLOAT32, LAYERS, Array, Layer, Params, TensorSpec, error
 from cvdnn_onnx.importer.registry import OnnxNode, find
-from cvdnn_onnx.net.blobs import convert
-from cvdnn_onnx.net.names import CUSTOM, ONNX_OPS
+from cvdnn_onnx.net.blobs import check_copy, convert
+from cvdnn_onnx.net.names import CUSTOM, ONNX_OPS, OPENCV_TYPES, opencv_params
 
 UserClass = Callable[[Params, list[Array]], Any]
 _CLASSES: dict[str, list[UserClass]] = {}  # as in OpenCV, a later class hides an earlier one until unregistered
@@ -33,15 +35,20 @@ def registered(layer_type: str) -> UserClass | None:
 
 
 def builders() -> dict[str, Callable[[OnnxNode], Layer]]:
-    """What the importer needs to know of the registered classes."""
-    return {ONNX_OPS.get(name, name): partial(_build, name, stack[-1]) for name, stack in _CLASSES.items() if stack}
+    """By op: "Foo" in any domain, "my.Foo" in one, and ".Foo" in the standard one."""
+    named = {name: partial(_build, name, stack[-1]) for name, stack in _CLASSES.items() if stack}
+    # One of OpenCV's types, such as Pooling, stands for several ops. An op's own name, such as Softmax, does not.
+    by_type = {op: kind for op, kind in OPENCV_TYPES.items() if kind in named and kind not in LAYERS}
+    standard = {f".{op}": named[kind] for op, kind in by_type.items() if op not in named}
+    return standard | {ONNX_OPS.get(name, name): build for name, build in named.items()}
 
 
 def _build(layer_type: str, cls: UserClass, node: OnnxNode) -> Layer:
+    theirs = opencv_params(node.type, node.attributes)
     converter = find(node.type) if layer_type in ONNX_OPS else None
     params = converter(node) if converter else {name: node.take(name) for name in list(node.attributes)}
     node.type = CUSTOM + layer_type
-    return CustomLayer(cls, node.type, params, node.inputs, node.constants)
+    return CustomLayer(cls, node.type, theirs | params, node.inputs, len(node.outputs), node.constants)
 
 
 class CustomLayer(Layer):
@@ -51,13 +58,20 @@ class CustomLayer(Layer):
     recordable = False
 
     def __init__(
-        self, cls: UserClass, layer_type: str, params: Params, inputs: Sequence[str], constants: Mapping[str, Array]
+        self,
+        cls: UserClass,
+        layer_type: str,
+        params: Params,
+        inputs: Sequence[str],
+        output_count: int,
+        constants: Mapping[str, Array],
     ) -> None:
         self.user_class, self.type, self.params = cls, layer_type, dict(params)  # type: ignore[misc]
         self._fed = [i for i, name in enumerate(inputs) if name and name not in constants]
         self._turn = threading.RLock()
         with self._user_code():
             self._user = cls(copy.deepcopy(params), [constants[n].copy() for n in inputs if n in constants])
+        self.data_dependent, self._output_count = bool(getattr(self._user, "dataDependent", False)), output_count
 
     @contextmanager
     def _user_code(self) -> Iterator[None]:
@@ -80,12 +94,23 @@ class CustomLayer(Layer):
     def reference(self, *inputs: Array) -> list[Array]:
         with self._user_code():
             # Plans are remembered, but users' layers note in getMemoryShapes what their next forward needs.
-            specs = self.infer(*inputs)
+            specs = [] if self.data_dependent else self.infer(*inputs)
             results = self._user.forward([inputs[i].copy() for i in self._fed])
             if not isinstance(results, list | tuple):
                 raise error(f"forward returned a {type(results).__name__}, but must return a list of arrays")
+            if self.data_dependent:
+                return self._unforeseen(results, inputs[self._fed[0]].dtype if self._fed else FLOAT32)
             results = [convert("the result of forward", y, spec.dtype).copy() for y, spec in zip(results, specs)]
         found, promised = [y.shape for y in results], [spec.shape for spec in specs]
         if found != promised:
             raise error(f"forward returned the shapes {found}, but getMemoryShapes promised {promised}")
         return results
+
+    def _unforeseen(self, results: Sequence[object], first: np.dtype) -> list[Array]:
+        """Results of any shape. Real numbers take the first input's type if that is one; indices and masks stay."""
+        if len(results) < self._output_count:
+            raise error(f"forward returned {len(results)} arrays, but the node has {self._output_count} outputs")
+        arrays = [convert("the result of forward", y) for y in results]
+        for y in arrays:
+            check_copy("the result of forward", y.shape, y.dtype)
+        return [y.astype((first if first.kind == "f" else FLOAT32) if y.dtype.kind == "f" else y.dtype) for y in arrays]

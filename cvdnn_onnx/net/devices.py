@@ -12,7 +12,7 @@ CONSTANTS = {
     f"{prefix}_{name}": value
     for prefix, names in [("DNN_BACKEND", BACKENDS), ("DNN_TARGET", TARGETS), ("ENGINE", ["AUTO", "OPENCV", "ORT"])]
     for value, name in enumerate(names)
-}
+} | {"ENGINE_CLASSIC": 1, "ENGINE_NEW": 2}  # OpenCV 5.0's
 
 
 def named(kind: str, names: list[str], value: int) -> str:

@@ -31,6 +31,6 @@ def with_blobs(graph: Graph, node: Node, blobs: Sequence[object]) -> Graph:
         constants[inputs[i]] = new.reshape(old.shape).copy()
     layer = node.layer
     if isinstance(layer, CustomLayer):
-        layer = CustomLayer(layer.user_class, layer.type, layer.params, inputs, constants)
+        layer = CustomLayer(layer.user_class, layer.type, layer.params, inputs, len(node.outputs), constants)
     edited = replace(node, inputs=tuple(inputs), layer=layer)
     return replace(graph, nodes=tuple(edited if n is node else n for n in graph.nodes), constants=constants)

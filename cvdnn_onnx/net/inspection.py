@@ -9,7 +9,7 @@ import threading
 from collections.abc import Sequence
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,8 +17,9 @@ from cvdnn_layers.base import Array, Params, Shape, TensorSpec, error
 from cvdnn_onnx.graph import Graph, Node
 from cvdnn_onnx.net.blobs import Input, convert
 from cvdnn_onnx.net.editing import with_blobs
+from cvdnn_onnx.net.exhaustion import guarded_methods
 from cvdnn_onnx.net.graphviz import to_dot
-from cvdnn_onnx.net.names import LayerNames, leader, listing, opencv_type
+from cvdnn_onnx.net.names import LayerNames, leader, listing, opencv_type, walk
 from cvdnn_onnx.planner.shapes import infer_specs
 from cvdnn_onnx.runtime.engine import Engine, timings
 from cvdnn_onnx.runtime.plans import Trace
@@ -27,6 +28,15 @@ SHAPE_KEYWORDS = "netInputShape", "netInputShapes"
 PerLayer = tuple[tuple[Array, ...], ...]
 
 
+class TensorInfo(NamedTuple):
+    """An input or output, as the model declares it. What is undeclared is None."""
+
+    name: str
+    shape: tuple[int | str | None, ...] | None
+    dtype: np.dtype | None
+
+
+@guarded_methods
 class NetLayer:
     """One layer of a Net. What it gives are copies: to change the weights, assign `blobs`."""
 
@@ -93,6 +103,25 @@ class Inspection:
     def empty(self) -> bool:
         return not self._graph.outputs
 
+    def getInputs(self) -> list[TensorInfo]:
+        return [TensorInfo(name, found.shape, found.dtype) for name, found in self._graph.inputs.items()]
+
+    def getOutputs(self) -> list[TensorInfo]:
+        graph, declared = self._graph, self._graph.declared_outputs
+        specs: dict[str, TensorSpec] = {}
+        if any(name not in declared for name in graph.outputs):  # the types follow from any sizes that the model takes
+            shapes = {x.name: [n if isinstance(n, int) else 64 for n in x.shape or ()] for x in self.getInputs()}
+            specs, _ = infer_specs(graph, {n: TensorSpec(tuple(s), graph.inputs[n].dtype) for n, s in shapes.items()})
+        return [
+            TensorInfo(name, declared[name].shape, declared[name].dtype)
+            if name in declared
+            else TensorInfo(name, None, specs[name].dtype if name in specs else None)
+            for name in graph.outputs
+        ]
+
+    def getMetadata(self) -> dict[str, str]:
+        return dict(self._graph.metadata)
+
     def getLayerNames(self) -> tuple[str, ...]:
         return tuple(node.name for node in self._names.layers[1:])
 
@@ -135,10 +164,14 @@ class Inspection:
     def getPerfProfile(self) -> tuple[int, Array]:
         """The ticks of this thread's latest forward pass: in all, and per layer."""
         frequency = sys.modules["cv2"].getTickFrequency() if sys.modules.get("cv2") else 1e9
-        ids = {node.name: i for i, node in enumerate(self._graph.nodes, 1)}
+        nodes = list(enumerate(self._graph.nodes, 1))
+        ids = {node.name: i for i, node in nodes}
+        # A branch's layers count towards the node that holds it. Their names need not be unique.
+        holders = {inner.layer: i for i, node in nodes for branch in node.branches for inner in walk(branch)}
         ticks = np.zeros(len(self._names.layers))
         for timing in timings(self._trace):
-            ticks[ids.get(leader(timing.node).name, 0)] += round(timing.seconds * frequency)
+            node = leader(timing.node)
+            ticks[holders.get(node.layer) or ids.get(node.name, 0)] += round(timing.seconds * frequency)
         return int(ticks.sum()), ticks[1:]
 
     def getLayersShapes(self, *args: object, **named: object) -> tuple[Array, PerLayer, PerLayer]:

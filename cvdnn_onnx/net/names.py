@@ -1,10 +1,11 @@
 """Layers and tensors under the ids, names and types that OpenCV 4 gives them."""
 
 import difflib
-from collections.abc import Collection, Iterable
+import re
+from collections.abc import Collection, Iterable, Iterator
 from numbers import Integral
 
-from cvdnn_layers.base import error
+from cvdnn_layers.base import Params, error
 from cvdnn_layers.ops.convolution import Convolution
 from cvdnn_onnx.graph import Graph, Node
 
@@ -38,6 +39,23 @@ OPENCV_TYPES = {
     }.items()
     for ours in all_ours.split()
 }
+# OpenCV's names for attributes, in every op and in one, and the parameters that it adds to tell a type's ops apart.
+RENAMED = {"kernel_shape": "kernel_size", "strides": "stride", "dilations": "dilation", "pads": "pad"}
+RENAMED_IN = {
+    "Clip": {"min": "min_value", "max": "max_value"},
+    "LeakyRelu": {"alpha": "negative_slope"},
+    "Transpose": {"perm": "order"},
+}
+IMPLIED: dict[str, Params] = {
+    "ArgMax": {"op": "max"},
+    "ArgMin": {"op": "min"},
+    "AveragePool": {"pool": "AVE"},
+    "GlobalAveragePool": {"pool": "AVE", "global_pooling": 1},
+    "GlobalMaxPool": {"pool": "MAX", "global_pooling": 1},
+    "LeakyRelu": {"negative_slope": 0.01},
+    "MaxPool": {"pool": "MAX"},
+    "Neg": {"scale": -1},
+}
 ONNX_OPS = {"Convolution": "Conv", "Deconvolution": "ConvTranspose"}  # our other types are named as in ONNX
 CUSTOM = "custom "  # starts the type of a user's layer, lest a rewrite or a fast path take it for ours of that name
 MAX_LISTED = 12
@@ -45,6 +63,29 @@ MAX_LISTED = 12
 
 def opencv_type(node: Node) -> str:
     return OPENCV_TYPES.get(node.type, node.type.removeprefix(CUSTOM))
+
+
+def opencv_params(op: str, attributes: Params) -> Params:
+    """What OpenCV 4 would tell a registered class of this node, where that is not in ONNX's words."""
+    names = RENAMED | RENAMED_IN.get(op, {})
+    params = IMPLIED.get(op, {}) | {names[key]: value for key, value in attributes.items() if key in names}
+    if op == "Pad" and (pads := params.pop("pad", None)):  # each axis's begin and end, side by side
+        params["paddings"] = tuple(size for pair in zip(pads, pads[len(pads) // 2 :]) for size in pair)
+    if attributes.get("auto_pad") in ("SAME_UPPER", "SAME_LOWER", "VALID"):
+        params["pad_mode"] = attributes["auto_pad"].partition("_")[0]
+    if (kind := OPENCV_TYPES.get(op)) == "NaryEltwise":
+        params["operation"] = op.lower()
+    elif kind == "Reduce":
+        params["reduce"] = re.sub("(?<=[a-z])(?=[A-Z])", "_", op.removeprefix("Reduce")).upper()
+    return {key: value[0] if isinstance(value, tuple) and len(value) == 1 else value for key, value in params.items()}
+
+
+def walk(graph: Graph) -> Iterator[Node]:
+    """Every node, those in branches too."""
+    for node in graph.nodes:
+        yield node
+        for branch in node.branches:
+            yield from walk(branch)
 
 
 def leader(node: Node) -> Node:

@@ -6,20 +6,22 @@ import threading
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, overload
 
 from numpy.typing import ArrayLike
 
 from cvdnn_layers.base import Array, error
 from cvdnn_onnx.graph import Declared, Graph
 from cvdnn_onnx.net import devices, pickling
-from cvdnn_onnx.net.blobs import Input, convert
+from cvdnn_onnx.net.blobs import Input, check_copy, convert
+from cvdnn_onnx.net.exhaustion import guarded_methods
 from cvdnn_onnx.net.inspection import Inspection, as_shape
 from cvdnn_onnx.net.names import listing
 from cvdnn_onnx.runtime.engine import Engine, Settings
 from cvdnn_onnx.runtime.plans import Trace
 
 MAX_REQUESTS = 256
+Blobs = ArrayLike | Mapping[str, ArrayLike]
 
 
 class _PerThread(threading.local):
@@ -28,6 +30,7 @@ class _PerThread(threading.local):
         self.trace: Trace = []
 
 
+@guarded_methods
 class Net(Inspection):
     """A model, ready to run from any number of threads. docs/api.md describes every method."""
 
@@ -57,7 +60,11 @@ class Net(Inspection):
         wanted = self._input(name)
         exact = wanted.dtype.kind in "biu"  # only the result need fit an integer input
         blob = wanted.normalize(convert(wanted.label, blob) if exact else wanted.take(blob), scalefactor, mean)
+        check_copy(wanted.label, blob.shape, wanted.dtype)
         self._thread.blobs[name] = self._latest_blobs[name] = wanted.take(blob).copy()
+
+    def _kept(self) -> dict[str, Array]:
+        return self._latest_blobs | self._thread.blobs
 
     def setInputShape(self, inputName: str, shape: Sequence[int]) -> None:
         """Declare an input's shape anew. No forward pass needs this: each takes its sizes from its blobs."""
@@ -66,32 +73,53 @@ class Net(Inspection):
             graph = replace(self._graph, inputs=self._graph.inputs | {inputName: declared})
             self._engine, self._inputs[inputName] = Engine(graph, self._engine.settings), Input(graph, inputName)
 
+    @overload
+    def forward(self, blob: list[str] | tuple[str, ...], outputs: object = ...) -> tuple[Array, ...]: ...  # type: ignore[overload-overlap]
+    @overload
+    def forward(self, blob: Blobs | str = ..., outputs: str | None = ..., *, outputName: str | None = ...) -> Array: ...
+    @overload
+    def forward(
+        self,
+        blob: Blobs | None = ...,
+        outputs: Sequence[str] = ...,
+        *,
+        outBlobNames: object = ...,
+        outputBlobs: object = ...,
+    ) -> tuple[Array, ...]: ...
     def forward(
         self,
         blob: Any = ...,
-        outputs: Any = None,
+        outputs: Any = ...,
         *,
         outputName: str | None = None,
-        outBlobNames: Sequence[str] | None = None,
-        outputBlobs: object = None,
+        outBlobNames: object = None,
+        outputBlobs: object = ...,
     ) -> Any:
         """Run a blob, a dict of blobs by input name, or else what `setInput` has kept.
 
         Gives the first declared output, or the one named, or a tuple for a list of names. As in
         OpenCV, the names may come first. `outputBlobs` is never written to: results are always fresh.
         """
-        if outputs is None:
+        second = outputs
+        if outputs is None or outputs is ...:
             outputs = outputName if outBlobNames is None else outBlobNames
         if type(blob) is Array and blob.dtype.kind != "U":
             given = {self._first_input: blob}
         elif type(blob) is dict or isinstance(blob, Mapping):
             given = blob  # type: ignore[assignment]
-        elif outputs is None and _are_names(blob):
-            given, outputs = self._latest_blobs | self._thread.blobs, blob
+        elif isinstance(outputs, Mapping) and (blob is None or _are_names(blob)):
+            raise error(
+                "forward was given the outputs' names and then the blobs, in the order of onnxruntime's run. "
+                "Here the blobs come first: forward(feeds, names), or forward(feeds, []) for every output"
+            )
+        elif _are_names(blob) and (outputs is None or len(blob) and _are_blobs(outputs)):
+            given, outputs = self._kept(), blob
         elif blob is ... or blob is None or isinstance(blob, list | tuple) and not blob:
-            given = self._latest_blobs | self._thread.blobs
+            given = self._kept()
             # OpenCV's forward(outputBlobs, outputName) gives a tuple.
-            if isinstance(outputs, str | None) and (outputBlobs is not None or outputs and blob is not ...):
+            if isinstance(outputs, str | None) and (
+                outputBlobs is not ... or blob is not ... and (outputs or second is not ...)
+            ):
                 outputs = [outputs] if outputs else []
         else:
             given = {self._first_input: blob}
@@ -120,8 +148,6 @@ class Net(Inspection):
                 if not inputs[name].channels and str(x.shape) in str(refusal) and (hint := inputs[name].hint(x.shape)):
                     raise error(f"{refusal}{hint}") from refusal.__cause__
             raise
-        except MemoryError as fault:
-            raise error(f"the forward pass is within the limits, but ran out of memory: {fault}") from fault
         self._thread.trace = trace
         if not many:
             return results[0]
@@ -177,7 +203,7 @@ class Net(Inspection):
     def _warn(self, complaint: str | None) -> None:
         if complaint and complaint not in self._warned:
             self._warned.add(complaint)
-            warnings.warn(f"{complaint}, so the model runs on the CPU", stacklevel=4)
+            warnings.warn(f"{complaint}, so the model runs on the CPU", stacklevel=5)
 
     def __getstate__(self) -> pickling.Stored:
         return pickling.store(self._graph, self._engine.settings, self._backend, self._target)
@@ -186,6 +212,10 @@ class Net(Inspection):
         graph, settings, backend, target = pickling.restore(state)
         self._start(graph, settings)
         self._prefer(backend, target)
+
+
+def _are_blobs(value: object) -> bool:
+    return isinstance(value, list | tuple) and not any(isinstance(item, str) for item in value)
 
 
 def _are_names(value: object) -> bool:

@@ -42,19 +42,28 @@ def _store_graph(graph: Graph) -> Stored:
         }
         for node in graph.nodes
     ]
-    inputs = {name: {"dtype": found.dtype.name, "shape": found.shape} for name, found in graph.inputs.items()}
-    return {"nodes": nodes, "inputs": inputs, "outputs": graph.outputs, "constants": graph.constants}
+    inputs, declared = (
+        {name: {"dtype": found.dtype.name, "shape": found.shape} for name, found in side.items()}
+        for side in (graph.inputs, graph.declared_outputs)
+    )
+    data = {"nodes": nodes, "inputs": inputs, "outputs": graph.outputs, "constants": graph.constants}
+    return data | {"declared_outputs": declared, "metadata": graph.metadata}
 
 
 def _restore_graph(data: Stored) -> Graph:
     # Out-of-band buffers, as Dask sends them, can arrive at any address.
     constants = {name: np.require(array, requirements=("C", "A")) for name, array in data["constants"].items()}
-    inputs = {name: Declared(np.dtype(found["dtype"]), found["shape"]) for name, found in data["inputs"].items()}
-    return Graph(tuple(_restore_node(node, constants) for node in data["nodes"]), inputs, data["outputs"], constants)
+    inputs, declared = (
+        {name: Declared(np.dtype(found["dtype"]), found["shape"]) for name, found in data.get(side, {}).items()}
+        for side in ("inputs", "declared_outputs")
+    )
+    nodes, metadata = tuple(_restore_node(node, constants) for node in data["nodes"]), data.get("metadata", {})
+    return Graph(nodes, inputs, data["outputs"], constants, declared_outputs=declared, metadata=metadata)
 
 
 def _restore_node(data: Stored, constants: dict[str, Array]) -> Node:
-    kind, params, inputs = data["type"], data["params"], data["inputs"]
-    layer = CustomLayer(data["custom"], kind, params, inputs, constants) if data["custom"] else create(kind, params)
+    kind, params, inputs, count = data["type"], data["params"], data["inputs"], len(data["outputs"])
+    cls = data["custom"]
+    layer = CustomLayer(cls, kind, params, inputs, count, constants) if cls else create(kind, params)
     branches = tuple(map(_restore_graph, data["branches"]))
     return Node(data["name"], kind, params, inputs, data["outputs"], layer, branches=branches)

@@ -7,7 +7,8 @@ from cvdnn_layers.base import FLOAT32, LAYERS, Params, create, error
 from cvdnn_onnx.graph import Declared, Graph, Node
 from cvdnn_onnx.importer import Source, import_graph, load_model
 from cvdnn_onnx.net import custom
-from cvdnn_onnx.net.blobs import convert
+from cvdnn_onnx.net.blobs import check_copy, convert
+from cvdnn_onnx.net.exhaustion import guarded
 from cvdnn_onnx.net.names import CUSTOM, ONNX_OPS
 from cvdnn_onnx.net.net import Net
 
@@ -16,11 +17,15 @@ OTHER_FORMATS = (".caffemodel", ".prototxt", ".pb", ".pbtxt", ".tflite", ".t7", 
 BOOKKEEPING = ("name", "type", "depth", "has_dynamic_shapes", "output_shape_spatial")
 
 
-def readNetFromONNX(onnxFile: Source | None = None, engine: int = 0, *, buffer: Source | None = None) -> Net:
-    """Read a model from a path, bytes, a uint8 array or a ModelProto. OpenCV 5's `engine` has no effect."""
+@guarded
+def readNetFromONNX(
+    onnxFile: Source | None = None, engine: int = 0, mapExternalData: bool = False, *, buffer: Source | None = None
+) -> Net:
+    """Read a model from a path, bytes, a uint8 array or a ModelProto. OpenCV 5's other arguments have no effect."""
     return Net(import_graph(load_model(buffer if onnxFile is None else onnxFile), custom=custom.builders()))
 
 
+@guarded
 def readNet(
     model: Source | None = None,
     config: Source | None = "",
@@ -44,6 +49,7 @@ def readNet(
     return readNetFromONNX(model)
 
 
+@guarded
 def createLayer(type: str, params: Params | None = None, blobs: Sequence[object] = ()) -> Net:
     """A Net of one float32 layer, from a parameter dict as `dump` prints it and the layer's stored operands."""
     if not isinstance(type, str) or not isinstance(params, Mapping | None) or not isinstance(blobs, list | tuple):
@@ -55,11 +61,12 @@ def createLayer(type: str, params: Params | None = None, blobs: Sequence[object]
     for i, blob in enumerate(blobs):
         array = convert(f"blob {i}", blob)
         keeps_type = array.dtype.kind in "biu" and type not in ONNX_OPS  # shapes and indices
-        constants[f"blob{i}"] = array.astype(array.dtype if keeps_type else FLOAT32)
+        check_copy(f"blob {i}", array.shape, dtype := array.dtype if keeps_type else FLOAT32)
+        constants[f"blob{i}"] = array.astype(dtype)
     params = {key: value for key, value in (params or {}).items() if key not in BOOKKEEPING}
     if "auto_pad" in params and "adj" in params:  # only OpenCV 5 writes both, and its adj is ONNX's attribute
         params["output_padding"] = params.pop("adj")
     inputs = ["input", *constants]
-    layer = custom.CustomLayer(user_class, type, params, inputs, constants) if user_class else create(type, params)
+    layer = custom.CustomLayer(user_class, type, params, inputs, 1, constants) if user_class else create(type, params)
     node = Node.of("layer", layer, inputs, ["output"])
     return Net(Graph((node,), {"input": Declared(FLOAT32, None)}, ("output",), constants))

@@ -6,6 +6,7 @@ import numpy as np
 
 from cvdnn_layers.base import error
 from cvdnn_onnx.importer import Source, load_model
+from cvdnn_onnx.net.exhaustion import guarded
 from cvdnn_onnx.opencv import import_cv2
 from cvdnn_onnx.plugin.layer import LAYER_TYPE, OpenCVLayer, bind
 from cvdnn_onnx.plugin.rewrite import replace_deconvolutions
@@ -14,6 +15,7 @@ __all__ = ["readNetFromONNX"]
 _registered = False
 
 
+@guarded
 def readNetFromONNX(onnxFile: Source) -> Any:
     """A real `cv2.dnn.Net`, in which every ConvTranspose with stored weights runs on our layer."""
     global _registered
@@ -24,8 +26,8 @@ def readNetFromONNX(onnxFile: Source) -> Any:
     model, deconvolutions = replace_deconvolutions(load_model(onnxFile), not cv2.__version__.startswith("4."))
     try:
         buffer = np.frombuffer(model.SerializeToString(), np.uint8)
-    except Exception as fault:
-        raise error(f"OpenCV must be handed the model in one piece, which cannot exceed 2 GB: {fault}") from fault
+    except Exception as fault:  # protobuf raises the same for both causes
+        raise error(f"OpenCV needs the model in one piece, but it is over 2 GB or memory ran out: {fault}") from fault
     net = cv2.dnn.readNetFromONNX(buffer)
     if net.empty():
         raise error(f"OpenCV {cv2.__version__} cannot import this model (see its log): try cvdnn_onnx.readNetFromONNX")

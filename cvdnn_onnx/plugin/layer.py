@@ -15,6 +15,7 @@ from cvdnn_layers.base import FAULTS, Array, TensorSpec, blame
 from cvdnn_layers.ops.convolution import Deconvolution
 from cvdnn_onnx.graph import Graph
 from cvdnn_onnx.net import Net
+from cvdnn_onnx.net.exhaustion import guarded
 from cvdnn_onnx.opencv import import_cv2
 
 LAYER_TYPE = "CvdnnDeconvolution"
@@ -50,7 +51,7 @@ class OpenCVLayer:
 
     def __init__(self, params: dict[str, int], blobs: Sequence[Array]) -> None:
         self.key = params["key"]
-        self.getMemoryShapes, self.forward = _guarded(self._shapes), _guarded(self._forward)
+        self.getMemoryShapes, self.forward = _muted(self._shapes), _muted(guarded(self._forward, "forward"))
 
     def _shapes(self, inputs: Sequence[Sequence[int]]) -> list[list[int]]:
         """It leaves refusing to `forward`, since OpenCV 4 also asks at import, with 0 for each undeclared size."""
@@ -66,7 +67,7 @@ class OpenCVLayer:
         return [import_cv2(LAYER_TYPE).Mat(y, wrap_channels=False)] * len(inputs)
 
 
-def _guarded(function: Callable[[Given], list[Made]]) -> Callable[[Given], list[Made]]:
+def _muted(function: Callable[[Given], list[Made]]) -> Callable[[Given], list[Made]]:
     """`function`, giving an empty list where it would raise: an exception that reaches OpenCV hangs the process.
 
     A plain wrapper would meet a pending Ctrl-C on entry, before its `try`. A generator wakes inside one.

@@ -51,7 +51,7 @@ def _rewrite(graph: GraphProto, outer: Recipes, opsets: Opsets, opencv5: bool) -
             continue
         if ours:
             label = node.name or node.output[0]
-            warnings.warn(f"node {label!r} (Deconvolution) has no stored weights, so OpenCV runs it", stacklevel=4)
+            warnings.warn(f"node {label!r} (Deconvolution) has no stored weights, so OpenCV runs it", stacklevel=5)
         elif all(name in recipes for name in node.input if name) and not _subgraphs(node):
             recipe = _merged(node.input, recipes) | dict.fromkeys(node.output[:1], node)
             recipes.update((name, recipe) for name in node.output)

@@ -7,8 +7,10 @@ from cvdnn_layers.base import TensorSpec, error
 from cvdnn_layers.ops.convolution import Convolution
 from cvdnn_onnx.graph import Graph, Node
 from cvdnn_onnx.importer import Source, load_model
+from cvdnn_onnx.net.exhaustion import guarded
+from cvdnn_onnx.net.names import walk
 from cvdnn_onnx.tools.dialects import Case, misreadings
-from cvdnn_onnx.tools.inspected import GUESSES, InspectedModel, Shapes, fitting_input, walk
+from cvdnn_onnx.tools.inspected import GUESSES, InspectedModel, Shapes, fitting_input
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Check:
     notes: list[str]
 
 
+@guarded
 def check(model: Source, shapes: Shapes = None) -> Check:
     """List the nodes that cannot run, and the ConvTranspose nodes that other engines read differently.
 

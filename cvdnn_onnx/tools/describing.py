@@ -6,7 +6,8 @@ from cvdnn_layers.base import Params, Shape
 from cvdnn_layers.geometry import Axis, Geometry
 from cvdnn_layers.ops.convolution import Deconvolution
 from cvdnn_onnx.graph import Node
-from cvdnn_onnx.tools.inspected import InspectedModel, walk
+from cvdnn_onnx.net.names import walk
+from cvdnn_onnx.tools.inspected import InspectedModel
 
 
 class LayerRecord(TypedDict):

@@ -14,6 +14,7 @@ from cvdnn_layers.base import TensorSpec, blame, error
 from cvdnn_onnx.graph import Graph, Node
 from cvdnn_onnx.importer import Source, import_graph, load_model
 from cvdnn_onnx.net import Net
+from cvdnn_onnx.net.exhaustion import guarded
 from cvdnn_onnx.optimize import optimize
 from cvdnn_onnx.planner.shapes import infer_specs
 from cvdnn_onnx.tools.checking import case_of, with_constants
@@ -40,6 +41,7 @@ class Fix:
     model: onnx.ModelProto = field(repr=False, compare=False)
 
 
+@guarded
 def fix(
     model: Source, output: str | os.PathLike[str] | None = None, opencv4: bool = False, shapes: Shapes = None
 ) -> Fix:

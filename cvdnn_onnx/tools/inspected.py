@@ -1,7 +1,7 @@
 """A model under examination: imported whatever its faults, with a size for every input."""
 
 import warnings
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from cvdnn_onnx.net import Net
 from cvdnn_onnx.net.blobs import convert, find_channel_axis
 from cvdnn_onnx.net.devices import target_id
 from cvdnn_onnx.net.inspection import as_shape
+from cvdnn_onnx.net.names import walk
 from cvdnn_onnx.planner.shapes import infer_specs
 
 # The first input's shape, or shapes by input name or position.
@@ -101,27 +102,17 @@ class InspectedModel:
         ]
 
     def feeds(self, given: Mapping[str, object] | None = None, seed: int = 0) -> dict[str, Array]:
-        """Inputs on which the model can run: the given ones, which set the shapes, and random ones for the rest.
-
-        Wide integers are usually indices or lengths, so they stay at 0 and 1.
-        """
+        """Inputs on which the model can run: the given ones, which set the shapes, and random ones for the rest."""
         feeds = {
             name: convert(f"input {name!r}", x, self.graph.inputs[name].dtype) for name, x in (given or {}).items()
         }
         if feeds:
             self.resize(self.given | {name: x.shape for name, x in feeds.items()})
         self.require_runnable()
-        rng = np.random.default_rng(seed)
-        for name in [name for name in self.graph.inputs if name not in feeds]:
-            if name not in self.inputs:
-                raise error(f"the input {name!r} declares no shape: give one, as in --shape 1,3,224,224")
-            check_size(spec := self.inputs[name])
-            if spec.dtype.kind in "biu":
-                top = 127 if spec.dtype.kind != "b" and spec.dtype.itemsize == 1 else 1
-                feeds[name] = rng.integers(int(spec.size == 1), top, spec.shape, endpoint=True).astype(spec.dtype)
-            else:
-                feeds[name] = rng.random(spec.shape, np.float32).astype(spec.dtype, copy=False)
-        return feeds
+        unfed = [name for name in self.graph.inputs if name not in feeds]
+        if unsized := [name for name in unfed if name not in self.inputs]:
+            raise error(f"the input {unsized[0]!r} declares no shape: give one, as in --shape 1,3,224,224")
+        return feeds | noise({name: self.inputs[name] for name in unfed}, seed)
 
     def require_runnable(self, at_these_shapes: bool = True) -> None:
         if problems := [f"{node.label}: {node.problem}" for node in walk(self.graph) if node.problem]:
@@ -129,10 +120,23 @@ class InspectedModel:
         if self.refusals and at_these_shapes:
             raise error("\n".join([*self.refusals.values(), *self.notes]))
 
-    def net(self) -> Net:
-        net = Net(self.graph)
+    def net(self, graph: Graph | None = None) -> Net:
+        net = Net(graph or self.graph)
         net.setPreferableTarget(self.target)
         return net
+
+
+def noise(specs: Mapping[str, TensorSpec], seed: int = 0) -> dict[str, Array]:
+    """Wide integers are usually indices or lengths, so they stay at 0 and 1."""
+    rng, feeds = np.random.default_rng(seed), {}
+    for name, spec in specs.items():
+        check_size(spec)
+        if spec.dtype.kind in "biu":
+            top = 127 if spec.dtype.kind != "b" and spec.dtype.itemsize == 1 else 1
+            feeds[name] = rng.integers(int(spec.size == 1), top, spec.shape, spec.dtype, endpoint=True)
+        else:
+            feeds[name] = rng.random(spec.shape, np.float32).astype(spec.dtype, copy=False)
+    return feeds
 
 
 def fitting_input(node: Node, stored: Mapping[str, Array | TensorSpec], size: int) -> Shape:
@@ -146,14 +150,6 @@ def fitting_input(node: Node, stored: Mapping[str, Array | TensorSpec], size: in
         return ()
     sizes = [-(-out // stride) for out, stride in zip(geometry.output_shape, geometry.strides)] or [size] * rank
     return 1, node.layer.channels(weights.shape)[0], *sizes
-
-
-def walk(graph: Graph) -> Iterator[Node]:
-    """Every node, those in branches too."""
-    for node in graph.nodes:
-        yield node
-        for branch in node.branches:
-            yield from walk(branch)
 
 
 def spell(shape: Sequence[int | str | None] | None) -> str:

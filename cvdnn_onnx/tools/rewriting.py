@@ -7,8 +7,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from cvdnn_layers.base import Array
+from cvdnn_layers.base import Array, TensorSpec
 from cvdnn_layers.geometry import Axis
+from cvdnn_onnx.graph import check_size
 from cvdnn_onnx.tools.dialects import is_pointwise
 
 FLAT = Axis(size=1, out=1, kernel=1, stride=1, dilation=1, begin=0, end=0)
@@ -58,7 +59,8 @@ def rewrite(
     dilated = opencv4 and any(axis.span > axis.kernel for axis in axes)
     if lifted or dilated:
         assert weights is not None
-        dense = np.zeros((*weights.shape[:2], *[axis.span for axis in axes]), weights.dtype)
+        check_size(spec := TensorSpec((*weights.shape[:2], *[axis.span for axis in axes]), weights.dtype))
+        dense = np.zeros(spec.shape, spec.dtype)
         dense[tuple(slice(None, None, step) for step in (1, 1, *[axis.dilation for axis in axes]))] = weights
         operands[0] = chain.constant("weights", dense[:, :, None] if lifted else dense)
         said += ["baked the dilation into the kernel"] * dilated + ["made it 2-D, with a height of 1"] * lifted

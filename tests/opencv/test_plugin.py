@@ -125,9 +125,10 @@ def test_the_weights_live_as_long_as_a_model_that_holds_the_net():
 
 def test_faults_reach_the_caller_and_nothing_hangs():
     script = f"""
-        import _thread, operator, cv2, numpy as np, pytest
+        import _thread, operator, signal, cv2, numpy as np, pytest
         from cvdnn_onnx import plugin
 
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
         net = plugin.readNetFromONNX({regression_case("plain")[0]!r})
         net.setInput(np.ones((1, 7, 4, 4), "f"))
         with pytest.raises(cv2.error, match="'deconv'.* 7 channels"):

@@ -224,3 +224,32 @@ def test_constants_and_helpers_are_opencvs():
 def test_an_error_is_still_a_cv2_error_after_pickling():
     copy = pickle.loads(pickle.dumps(dnn.error("why")))
     assert isinstance(copy, cv2.error) and isinstance(copy, dnn.error) and str(copy) == "why"
+
+
+@pytest.mark.parametrize(
+    "arguments, named",
+    [
+        ((["y"], []), {}),
+        ((["y"], [np.zeros((1, 1), "f")]), {}),
+        ((("y",), None), {}),
+        ((["y"],), {"outputBlobs": []}),
+        ((), {"outputBlobs": None}),
+        ((), {"outputBlobs": None, "outputName": "y"}),
+        ((None, None), {}),
+        ((None,), {}),
+        ((), {"outputName": None}),
+    ],
+)
+def test_each_overload_of_forward_gives_opencvs_type(arguments, named):
+    model, results = as_buffer(autoencoder(["y"])), []
+    for net in dnn.readNetFromONNX(model), cv2.dnn.readNetFromONNX(model):
+        net.setInput(X)
+        results.append(net.forward(*arguments, **named))
+    assert type(results[0]) is type(results[1])
+    assert_close(np.array(results[0]), np.array(results[1]))
+
+
+def test_the_readers_take_opencv_5s_arguments():
+    for arguments in (dnn.ENGINE_CLASSIC,), (dnn.ENGINE_NEW,), (dnn.ENGINE_AUTO, True):
+        assert not dnn.readNetFromONNX(autoencoder(), *arguments).empty()
+    assert not dnn.readNetFromONNX(onnxFile=autoencoder(), engine=0, mapExternalData=False).empty()
