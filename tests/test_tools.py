@@ -9,7 +9,7 @@ from hypothesis import given
 from onnx import helper
 
 import cvdnn_onnx as dnn
-from cvdnn_onnx.tools import check, compare, fix, fixing
+from cvdnn_onnx.tools import check, compare, fix, fixing, isolating
 from cvdnn_onnx.tools.difference import find_shift, is_rounding, relative_error
 from misread import ask, assert_claim_holds, assert_fix_is_read_right, deconvolution, deconvolutions, examples
 from models import assert_close, graph_model, randn, run_onnxruntime
@@ -121,6 +121,69 @@ def test_compare_names_the_layer_that_is_refused():
     report = compare(deconvolution(X, W, **KERAS)[0], "onnxruntime")
     assert (report.first.outcome.name, report.first.cause) == ("up", "refusal")
     assert "output_shape" in report.refusal
+
+
+def amplified(rest="y = Neg (s)"):
+    """The engines' sums differ in their last bits, which the Sin of a large argument blows up."""
+    return parse(
+        f"""g (float[1, 2, 4, 512] x) => (float[1, 2, h, w] y) {{
+            p = MatMul (x, m)  q = Tanh (p)  r = Mul (q, large)  [sin] s = Sin (r)  {rest}
+        }}""",
+        m=randn(512, 4) / 20,
+        large=np.float32(1e6),
+        w=randn(2, 2, 2, 2),
+    )
+
+
+def test_compare_tells_rounding_that_grows_from_a_layer_that_computes_something_else():
+    report = compare(amplified(), "onnxruntime")
+    assert (report.first.outcome.name, report.first.origin, report.culprit) == ("sin", "earlier", None)
+    assert report.first.error_alone < 1e-3 < report.first.outcome.error
+
+    misread = '[up] y = ConvTranspose <strides = [3, 3], auto_pad = "SAME_UPPER"> (s, w)'
+    report = compare(amplified(misread), "onnxruntime")
+    assert (report.first.outcome.name, report.first.origin) == ("sin", "earlier")
+    assert (report.culprit.outcome.name, report.culprit.cause, report.culprit.shift) == ("up", "size", (0, 0))
+
+
+def test_a_flipped_step_of_a_quantize_is_not_blamed_on_it():
+    model = parse(
+        """g (float[256, 512] x) => (float[256, 256] y) {
+            p = MatMul (x, m)  [round] q = QuantizeLinear (p, step, zero)  y = DequantizeLinear (q, step, zero)
+        }""",
+        m=np.concatenate([abs(randn(256, 256)), -abs(randn(256, 256))]) / 20,
+        step=np.float32(0.01),
+        zero=np.uint8(128),
+    )
+    report = compare(model, "onnxruntime")
+    assert (report.first.outcome.name, report.first.origin, report.culprit) == ("round", "earlier", None)
+
+
+def test_compare_finds_the_same_in_batches_of_one_layer(monkeypatch):
+    model = amplified("n = NonZero (x)  c = Cast <to = 1> (n)  y = Sum (s, s)")
+    whole = compare(model, "onnxruntime")
+    monkeypatch.setattr(isolating, "MAX_BATCH_BYTES", 1)
+    asked, run = [], isolating.Pieces.run
+    monkeypatch.setattr(isolating.Pieces, "run", lambda self, names: asked.append(names) or run(self, names))
+    pieces = compare(model, "onnxruntime")
+    assert [(layer.name, layer.differs) for layer in pieces.layers] == [(x.name, x.differs) for x in whole.layers]
+    assert pieces.first.origin == "earlier" and max(map(len, asked)) <= 2 < len(whole.layers)
+
+
+@pytest.mark.parametrize(
+    "engine",
+    [
+        "import numpy; numpy.ones(1 << 50)",
+        "raise ImportError('libonnxruntime.so: failed to map segment from shared object')",
+        "raise RuntimeError('Exception during initialization: std::bad_alloc')",
+        "import os; os.kill(os.getpid(), 9)",
+    ],
+)
+def test_an_engine_that_runs_out_of_memory_is_said_to(tmp_path, monkeypatch, engine):
+    (tmp_path / "onnxruntime.py").write_text(engine)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    with pytest.raises(dnn.error, match="onnxruntime ran out of memory"):
+        compare(deconvolution(X, W)[0], "onnxruntime")
 
 
 def test_compare_survives_a_crash(tmp_path, monkeypatch):

@@ -16,6 +16,12 @@ from cvdnn_onnx.tools.profiling import Profile
 
 MAX_ROWS = 40  # of a table, unless all are asked for
 MAX_VALUES = 16  # of a parameter that is an array
+ORIGINS = {
+    "here": "this layer computes something else: it also differs when run alone on their inputs",
+    "earlier": "the difference comes from earlier, and grows here: run alone on their inputs, it agrees",
+    "fusion": "it agrees layer by layer, and differs only when the engines may fuse layers",
+    "unknown": "not known, since the layer could not be run alone on their inputs",
+}
 
 
 def count(number: int, noun: str) -> str:
@@ -100,11 +106,14 @@ def check(name: str, report: Check) -> Iterator[Line]:
 
 
 def compare(report: Comparison, everything: bool) -> Iterator[Line]:
-    layers, first = report.layers, report.first
+    layers, first, culprit = report.layers, report.first, report.culprit
     if first:
         outcome = first.outcome
         yield f"{report.engine} differs. The first layer that differs is {outcome.name} ({outcome.type})", "error"
         yield f"  cause   {first.cause}: {first.explanation}"
+        if first.cause != "refusal":
+            alone = "" if first.error_alone is None else f" (error {first.error_alone:.1e})"
+            yield f"  origin  {ORIGINS[first.origin]}{alone}"
         yield f"  ours    {spell(outcome.shape)}"
         yield f"  theirs  {'none' if outcome.their_shape is None else spell(outcome.their_shape)}"
     elif report.refusal:
@@ -117,6 +126,18 @@ def compare(report: Comparison, everything: bool) -> Iterator[Line]:
     if first:
         yield ""
         yield from layer_lines(first.layer)
+    if culprit and culprit is not first:
+        yield ""
+        yield (
+            f"The first layer that computes something else is {culprit.outcome.name} ({culprit.outcome.type})",
+            "error",
+        )
+        yield f"  cause   {culprit.cause}: {culprit.explanation}"
+        yield ""
+        yield from layer_lines(culprit.layer)
+    elif first and first.origin == "earlier":
+        yield ""
+        yield "No later layer was found to differ when run alone.", "note"
     start = 0
     if len(layers) > MAX_ROWS and not everything:
         centre = layers.index(first.outcome) if first else len(layers)

@@ -5,15 +5,22 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
 
-from cvdnn_layers.base import Array, TensorSpec, error
+import numpy as np
+
+from cvdnn_layers.base import Array, error
 from cvdnn_onnx.graph import Node
 from cvdnn_onnx.importer import Source
+from cvdnn_onnx.net.exhaustion import guarded
+from cvdnn_onnx.net.names import walk
 from cvdnn_onnx.tools import peers
 from cvdnn_onnx.tools.describing import LayerRecord, describe_layer
 from cvdnn_onnx.tools.dialects import spell_shift
 from cvdnn_onnx.tools.difference import find_shift, is_rounding, relative_error
-from cvdnn_onnx.tools.inspected import InspectedModel, Shapes, spell, walk
+from cvdnn_onnx.tools.inspected import InspectedModel, Shapes, spell
+from cvdnn_onnx.tools.isolating import Pieces
 from cvdnn_onnx.tools.probing import Probe
+
+Tensors = dict[str, Array]
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,10 @@ class Difference:
     cause: str  # "size", "shift", "values" or "refusal"
     explanation: str
     shift: tuple[int, ...] | None = None  # of their picture against ours, if that makes the common part agree
+    # "here" if our layer makes something else of their inputs, "earlier" if it then agrees, "fusion" if a model's
+    # output differs only when the model runs whole, and "unknown" if the layer could not be run alone.
+    origin: str = "unknown"
+    error_alone: float | None = None  # on their inputs
 
 
 @dataclass(frozen=True)
@@ -49,8 +60,10 @@ class Comparison:
     notes: list[str]
     # Ours and theirs at the first layer that differs, else at the last.
     arrays: tuple[Array, Array | None] = field(repr=False, compare=False)
+    culprit: Difference | None = None  # the first layer whose origin is "here": `first`, a later one or none
 
 
+@guarded
 def compare(
     model: Source,
     against: str = "opencv",
@@ -70,50 +83,129 @@ def compare(
     inspected = InspectedModel(model, shapes, target)
     keyed: Mapping[Any, Array] = inputs if isinstance(inputs, Mapping) else {} if inputs is None else {0: inputs}
     feeds = inspected.feeds({inspected.input_name(key, keyed): x for key, x in keyed.items()}, seed)
-    graph, notes = inspected.graph, inspected.warnings + inspected.notes
+    notes = inspected.warnings + inspected.notes
     makers, random = _comparable(inspected)
     if random:
         notes.append(f"{random} layers depend on random numbers, and are not compared")
     if not makers:
         raise error("no layer can be compared: each is constant or depends on random numbers")
 
-    net, names = inspected.net(), list(makers)
-    ours = dict(zip(names, net.forward(feeds, names)))
-    # Asking for inner tensors keeps an engine from fusing, so the outputs come from a run of the model as it is.
-    if outputs := [name for name in graph.outputs if name in makers]:
-        ours.update(zip(outputs, net.forward(feeds, outputs)))
-    inspected.specs.update((name, TensorSpec(y.shape, y.dtype)) for name, y in ours.items())
-    if tolerance is None:
-        tolerance = 1e-2 if any(y.dtype.name.endswith("float16") for y in ours.values()) else 1e-3
-    probe = Probe(inspected, against, feeds)
-    whole, (theirs, refused) = probe.run(), probe.as_far_as_possible(names)
-    theirs.update(whole.tensors)
-
-    def outcome(name: str) -> Outcome:
-        return _outcome(makers[name], name, ours[name], theirs.get(name), tolerance)
-
-    # An engine may fuse a tensor away even so. None can do that to a model's only output, so ask again that way.
-    for index, name in enumerate(names):
-        if name in theirs and outcome(name).differs:
-            theirs.update({} if name in outputs else probe.run([name]).tensors)
-            if outcome(name).differs:
-                for missing in takewhile(lambda earlier: earlier not in theirs, [] if refused else names[:index][::-1]):
-                    theirs.update(probe.run([missing]).tensors)
-                break
-    layers = [outcome(name) for name in names if name in theirs or (whole.refusal and name == refused)]
-    if not whole.refusal and len(layers) < len(names):
-        notes.append(f"{against} does not give {len(names) - len(layers)} of the inner tensors")
+    search = _Search(inspected, against, feeds, makers, tolerance)
+    search.run()
+    layers, whole, first, tolerance = search.layers, search.whole, search.first, search.tolerance
+    if not whole.refusal and len(layers) < len(makers):
+        notes.append(f"{against} does not give {len(makers) - len(layers)} of the inner tensors")
     if tiny := [layer.name for layer in layers if not layer.differs and (layer.error or 0) > tolerance]:
         notes.append(f"{len(tiny)} above the tolerance, such as {tiny[0]!r}, differ by less than 1e-6 and pass")
+    ok, engine = not (first or whole.refusal), whole.engine or against
+    return Comparison(ok, engine, tolerance, first, whole.refusal, layers, notes, search.arrays, search.culprit)
 
-    first = None
-    if found := next((layer for layer in layers if layer.differs), None):
-        other = None if found.their_shape is None else theirs[found.tensor].reshape(found.their_shape)
-        layer = describe_layer(inspected, makers[found.tensor])
-        first = Difference(layer, found, *_diagnose(ours[found.tensor], other, tolerance))
-    shown = first.outcome.tensor if first else layers[-1].tensor if layers else names[-1]
-    ok, arrays = not (first or whole.refusal), (ours[shown], theirs.get(shown))
-    return Comparison(ok, whole.engine or against, tolerance, first, whole.refusal, layers, notes, arrays)
+
+class _Search:
+    """Goes through the tensors a batch at a time, and keeps only what the report needs."""
+
+    def __init__(
+        self,
+        inspected: InspectedModel,
+        engine: str,
+        feeds: Tensors,
+        makers: dict[str, Node],
+        tolerance: float | None,
+    ) -> None:
+        self.inspected, self.makers, self.pieces = inspected, makers, Pieces(inspected, feeds, list(makers))
+        # Asking for inner tensors keeps an engine from fusing, so the outputs come from a run of the model as it is.
+        outputs = [name for name in inspected.graph.outputs if name in makers]
+        self.outputs = self.pieces.run(outputs) if outputs else {}
+        halves = any(inspected.specs[name].dtype.name.endswith("float16") for name in makers if name in inspected.specs)
+        self.tolerance = (1e-2 if halves else 1e-3) if tolerance is None else tolerance
+        self.probe = Probe(inspected, engine, feeds)
+        self.whole = self.probe.run()
+        self.layers: list[Outcome] = []
+        self.arrays: tuple[Array, Array | None] = next(iter(self.outputs.values()), np.zeros(0)), None
+        self.first: Difference | None = None
+        self.culprit: Difference | None = None
+
+    def run(self) -> None:
+        refused = False
+        for names, needed in self.pieces.batches():
+            if not refused:
+                refused = self.batch(names, needed)
+            else:  # the engine may refuse to show a tensor, and still run the model
+                for name in names:
+                    self.visit(name, {}, {})
+
+    def batch(self, names: list[str], needed: list[str]) -> bool:
+        """Whether the engine refused one of these."""
+        ours = self.pieces.run(needed)
+        theirs, refused = self.probe.as_far_as_possible(needed)
+        for index, name in enumerate(names):
+            if (
+                name in theirs
+                and name not in self.outputs
+                and not self.first
+                and self.differs(name, ours[name], theirs)
+            ):
+                # An engine may fuse a tensor away even so, but not a model's only output. Asked that way it may
+                # fuse other layers, so the closer of its two answers counts.
+                answers = self.probe.run([name]).tensors.get(name, theirs[name]), theirs[name]
+                theirs[name] = min(answers, key=lambda y: _distance(self.outcome(name, ours[name], y)))
+                hidden = takewhile(lambda earlier: earlier not in theirs, [] if refused else names[:index][::-1])
+                for other in [*hidden][::-1] if self.differs(name, ours[name], theirs) else ():
+                    theirs.update(self.probe.run([other]).tensors)
+                    self.visit(other, ours, theirs)
+            self.visit(name, ours, theirs, refused=name == refused and bool(self.whole.refusal))
+        return bool(refused)
+
+    def visit(self, name: str, ours: Tensors, theirs: Tensors, refused: bool = False) -> None:
+        whole = name in self.whole.tensors
+        y, other = (self.outputs[name], self.whole.tensors[name]) if whole else (ours.get(name), theirs.get(name))
+        if y is None or other is None and not refused:
+            return
+        self.layers.append(outcome := self.outcome(name, y, other))
+        if not self.first:
+            self.arrays = y, other
+        if not outcome.differs or self.culprit:
+            return
+        origin, alone = ("here", None) if other is None else self.origin(name, ours, theirs)
+        if not self.first or origin == "here":
+            if self.first and alone is not None:  # leave out what it inherits
+                y, other = alone, theirs[name]
+            diagnosis = _diagnose(y, None if other is None else _with_rank(other, y), self.tolerance)
+            error_alone = None if alone is None else self.outcome(name, alone, theirs[name]).error
+            found = Difference(
+                describe_layer(self.inspected, self.makers[name]), outcome, *diagnosis, origin, error_alone
+            )
+            self.first, self.culprit = self.first or found, found if origin == "here" else None
+
+    def origin(self, name: str, ours: Tensors, theirs: Tensors) -> tuple[str, Array | None]:
+        """Also what our layer makes of their inputs."""
+        if name not in theirs:
+            return "unknown", None
+        if not self.differs(name, ours[name], theirs):
+            return "fusion", None
+        try:
+            alone = self.pieces.alone(name, theirs)
+        except error:
+            return "unknown", None
+        if not self.differs(name, alone, theirs):
+            return "earlier", alone
+        if self.first:  # past that layer, nothing has shown that these tensors were not fused away
+            asked = [*self.pieces.sources(name, theirs)[1], name]
+            again = theirs | {key: y for tensor in asked for key, y in self.probe.run([tensor]).tensors.items()}
+            if not self.differs(name, self.pieces.alone(name, again), again):
+                return "earlier", None
+        return "here", alone
+
+    def differs(self, name: str, y: Array, theirs: Tensors) -> bool:
+        return self.outcome(name, y, theirs[name]).differs
+
+    def outcome(self, name: str, ours: Array, theirs: Array | None) -> Outcome:
+        node, theirs = self.makers[name], None if theirs is None else _with_rank(theirs, ours)
+        if theirs is None or theirs.shape != ours.shape:
+            return Outcome(node.name, node.type, name, ours.shape, getattr(theirs, "shape", None), None, True)
+        apart = relative_error(ours, theirs)
+        differs = apart > self.tolerance and not is_rounding(ours, theirs, self.tolerance)
+        return Outcome(node.name, node.type, name, ours.shape, theirs.shape, apart, differs)
 
 
 def _comparable(inspected: InspectedModel) -> tuple[dict[str, Node], int]:
@@ -131,14 +223,13 @@ def _comparable(inspected: InspectedModel) -> tuple[dict[str, Node], int]:
     return makers, skipped
 
 
-def _outcome(node: Node, tensor: str, ours: Array, theirs: Array | None, tolerance: float) -> Outcome:
-    if theirs is not None and ours.ndim < 2 and theirs.size == ours.size:  # OpenCV 4 has no rank below 2
-        theirs = theirs.reshape(ours.shape)
-    if theirs is None or theirs.shape != ours.shape:
-        return Outcome(node.name, node.type, tensor, ours.shape, getattr(theirs, "shape", None), None, True)
-    apart = relative_error(ours, theirs)
-    differs = apart > tolerance and not is_rounding(ours, theirs, tolerance)
-    return Outcome(node.name, node.type, tensor, ours.shape, theirs.shape, apart, differs)
+def _distance(outcome: Outcome) -> float:
+    return np.inf if outcome.error is None else outcome.error
+
+
+def _with_rank(theirs: Array, ours: Array) -> Array:
+    """OpenCV 4 has no rank below 2."""
+    return theirs.reshape(ours.shape) if ours.ndim < 2 and theirs.size == ours.size else theirs
 
 
 def _diagnose(ours: Array, theirs: Array | None, tolerance: float) -> tuple[str, str, tuple[int, ...] | None]:

@@ -21,13 +21,22 @@ def deviation(ours: Array, theirs: Array) -> Array:
 
 def relative_error(ours: Array, theirs: Array) -> float:
     """The largest difference, as a share of our largest finite value."""
-    largest = float(np.abs(ours[np.isfinite(ours)].astype(float)).max(initial=0))
-    return float(deviation(ours, theirs).max(initial=0)) / (largest or 1)
+    largest, apart = _extremes(ours, theirs)
+    return apart / (largest or 1)
+
+
+def _extremes(ours: Array, theirs: Array) -> tuple[float, float]:
+    """Our largest finite value and the largest difference, a block at a time: the temporaries are many."""
+    largest = apart = 0.0
+    for a, b in np.nditer([ours, theirs], ("external_loop", "buffered", "zerosize_ok"), buffersize=1 << 16):
+        largest = max(largest, float(np.abs(a[np.isfinite(a)].astype(float)).max(initial=0)))
+        apart = max(apart, float(deviation(a, b).max()))
+    return largest, apart
 
 
 def is_rounding(ours: Array, theirs: Array, tolerance: float) -> bool:
     """Whether they differ as little as two engines' sigmoids do near zero, and not by a shift."""
-    return tolerance > 0 and deviation(ours, theirs).max() < 1e-6 and not find_shift(ours, theirs, tolerance)
+    return tolerance > 0 and _extremes(ours, theirs)[1] < 1e-6 and not find_shift(ours, theirs, tolerance)
 
 
 def overlap(ours: Array, theirs: Array, shift: Sequence[int] = ()) -> tuple[Array, Array]:

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -14,7 +15,14 @@ import numpy as np
 # What to install for each.
 PACKAGES = {"opencv": '"cvdnn-onnx[headless]"', "onnxruntime": "onnxruntime", "openvino": "openvino"}
 PATIENCE = 300  # seconds
-UNUSABLE = 1  # Python's exit status for an exception, and `run_here` lets only an ImportError out
+# How Python, C++, the loader and each engine say it.
+OUT_OF_MEMORY = re.compile(
+    "MemoryError|bad_alloc|out of memory|insufficient memory|memory allocation|(cannot|unable to|failed to) allocate"
+    "|failed to map segment",
+    re.IGNORECASE,
+)
+UNINSTALLED = 69  # the child's exit status if the engine cannot be imported
+KILLED = -9  # SIGKILL, which is how Linux ends the process that has taken the last of the memory
 
 
 class Answer(NamedTuple):
@@ -39,7 +47,7 @@ def run_here(engine: str, path: Path, feeds: Mapping[str, np.ndarray], outputs: 
 
             engine = f"onnxruntime {onnxruntime.__version__}"
             options = onnxruntime.SessionOptions()
-            options.log_severity_level = 4
+            options.log_severity_level, options.enable_cpu_mem_arena = 4, False  # the arena grows by doubling
             results = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"]).run(outputs, feeds)
         else:
             sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # no usage reports
@@ -49,7 +57,7 @@ def run_here(engine: str, path: Path, feeds: Mapping[str, np.ndarray], outputs: 
             found = openvino.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(dict(feeds))
             results = [found[name] for name in outputs]
         return Answer({name: y for name, y in zip(outputs, results) if y is not None}, "", engine)
-    except ImportError:
+    except (ImportError, MemoryError):
         raise
     except Exception as fault:  # each engine has its own exceptions
         said = " ".join(str(fault).replace(str(path), "the model").split())
@@ -64,15 +72,31 @@ def run_apart(engine: str, path: Path, feeds: Mapping[str, np.ndarray], outputs:
         child = subprocess.run([sys.executable, "-P", __file__, letter], capture_output=True, timeout=PATIENCE)
     except subprocess.TimeoutExpired:
         return Answer({}, f"no answer within {PATIENCE} s")
+    said = child.stderr.decode(errors="replace").strip()
+    last = said.rpartition("\n")[2].strip()
+    if child.returncode == KILLED:
+        raise MemoryError("the system killed its process, as it does when memory runs out")
+    if child.returncode and (sign := OUT_OF_MEMORY.search(said)):
+        raise MemoryError(last if sign[0] in last else sign[0])
     if child.returncode < 0:
         return Answer({}, f"it crashed: {signal.strsignal(-child.returncode)}")
-    if child.returncode == UNUSABLE:
-        raise ImportError(child.stderr.decode(errors="replace").strip().rpartition("\n")[2])
+    if child.returncode == UNINSTALLED:
+        raise ImportError(last)
     if child.returncode:
-        return Answer({}, f"it crashed with the exit status {child.returncode}")
-    return Answer(*pickle.loads(letter.read_bytes()))
+        return Answer({}, f"it crashed with the exit status {child.returncode}" + f": {last}" * bool(last))
+    with letter.open("rb") as file:
+        answer = Answer(*pickle.load(file))
+    if OUT_OF_MEMORY.search(answer.refusal):
+        raise MemoryError(answer.refusal)
+    return answer
 
 
 if __name__ == "__main__":
     letter = Path(sys.argv[1])
-    letter.write_bytes(pickle.dumps(tuple(run_here(*pickle.loads(letter.read_bytes())))))
+    try:
+        answer = run_here(*pickle.loads(letter.read_bytes()))
+    except ImportError as fault:
+        print(" ".join(str(fault).split()), file=sys.stderr)
+        sys.exit(UNINSTALLED)
+    with letter.open("wb") as file:
+        pickle.dump(tuple(answer), file, 5)  # this protocol writes an array without copying it

@@ -3,7 +3,6 @@
 import tempfile
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from functools import cache
 from pathlib import Path
 
 import onnx
@@ -34,18 +33,19 @@ class Probe:
             except ImportError as fault:
                 remedy = f"pip install {peers.PACKAGES[self.engine]}"
                 raise error(f"{self.engine} cannot be loaded ({fault}): {remedy}") from None
+            except MemoryError as fault:
+                raise error(f"{self.engine} ran out of memory ({fault}): try a smaller input") from None
 
     def as_far_as_possible(self, names: Sequence[str]) -> tuple[dict[str, Array], str]:
         """The tensors before the first one that the engine refuses, and that one's name."""
+        tensors: dict[str, Array] = {}  # of the latest run that was not refused, which is the longest
 
-        @cache
-        def up_to(count: int) -> peers.Answer:
-            return self.run(names[:count]) if count else peers.Answer({})
+        def refuses(count: int) -> bool:
+            answer = self.run(names[:count])
+            tensors.update(answer.tensors)
+            return bool(answer.refusal)
 
-        count = len(names)
-        if up_to(count).refusal:
-            count = bisect_left(range(1, count), True, key=lambda count: bool(up_to(count).refusal))
-        return dict(up_to(count).tensors), "".join(names[count : count + 1])
+        return tensors, names[bisect_left(range(1, len(names)), True, key=refuses)] if refuses(len(names)) else ""
 
 
 def _exposing(proto: onnx.ModelProto, inspected: InspectedModel, names: Sequence[str]) -> onnx.ModelProto:
