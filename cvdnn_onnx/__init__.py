@@ -11,6 +11,10 @@ from cvdnn_onnx.limits import getLimits, setLimits
 from cvdnn_onnx.net import Net, createLayer, readNet, readNetFromONNX, registerLayer, unregisterLayer
 from cvdnn_onnx.net.devices import CONSTANTS as _CONSTANTS
 from cvdnn_onnx.net.devices import getAvailableTargets
+from cvdnn_onnx.net.models import ImageModel as Model
+from cvdnn_onnx.net.models import KeypointsModel, SegmentationModel
+from cvdnn_onnx.net.text_detection import TextDetectionModel_DB
+from cvdnn_onnx.net.text_recognition import TextRecognitionModel
 from cvdnn_onnx.opencv import import_cv2 as _import_cv2
 
 __version__ = "0.1.0"
@@ -18,7 +22,12 @@ __version__ = "0.1.0"
 globals().update(_CONSTANTS)
 
 __all__ = [
+    "KeypointsModel",
+    "Model",
     "Net",
+    "SegmentationModel",
+    "TextDetectionModel_DB",
+    "TextRecognitionModel",
     "createLayer",
     "error",
     "getAvailableTargets",
