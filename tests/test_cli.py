@@ -276,6 +276,47 @@ def test_warmup_shows_progress_on_a_terminal_and_fills_the_cache(tmp_path):
     assert json.loads(warm.stdout)["compiled"] == [] and warm.stderr == b""
 
 
+@pytest.fixture
+def shapes_run(monkeypatch):
+    """The shapes of each forward pass that succeeds."""
+    found, forward = set(), dnn.Net.forward
+
+    def watched(net, feeds, *outputs):
+        results = forward(net, feeds, *outputs)
+        found.add(tuple(x.shape for x in feeds.values()))
+        return results
+
+    monkeypatch.setattr(dnn.Net, "forward", watched)
+    return found
+
+
+def parsed(text):
+    return onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {text}')
+
+
+@pytest.mark.parametrize("shape", ["1,3,8..40,8..40", "x=1x3x8...40x8...40", "[1, 3, 8 .. 40, 8 .. 40]"])
+def test_warmup_covers_ranges_and_other_inputs_follow_their_named_sizes(cli, shapes_run, shape):
+    model = parsed("g (float[1, 3, h, w] x, float[1, 1, h, w] mask) => (float[1, 3, h, w] y) { y = Mul (x, mask) }")
+    status, _, err = cli("warmup", model, "--shape", shape)
+    sizes = {x[2:] for x, _ in shapes_run}
+    assert status == 0 and "refuses" not in err and f"ran {len(sizes)} sizes" in err
+    assert len(sizes) > 40 and {(8, 8), (40, 40)} < sizes and np.min([*sizes]) == 8 and np.max([*sizes]) == 40
+
+
+def test_warmup_finds_the_sizes_that_a_model_takes(cli, shapes_run):
+    model = parsed("g (float[1, 1, h, w] x) => (float[1, 64, a, b] y) { y = SpaceToDepth <blocksize = 8> (x) }")
+    status, _, err = cli("warmup", model, "--shape", "1,1,7..26,9..17")
+    assert status == 0 and "refuses" in err and shapes_run == {((1, 1, h, 16),) for h in (8, 16, 24)}
+    status, _, err = cli("warmup", model, "--shape", "1,1,9..15,8")
+    assert status == 2 and "no size in the ranges runs" in err
+
+
+@pytest.mark.parametrize("shape", ["1,3,40..8,8", "1,3,8..,8", "1,3,0..8,8", "1,3,1..2..3,8"])
+def test_a_bad_range_is_refused(cli, shape):
+    status, _, err = cli("warmup", KERAS, "--shape", shape)
+    assert status == 2 and "rising ranges" in err
+
+
 def test_warmup_without_a_model(cli):
     status, out, _ = cli("warmup")
     assert status == 0 and "cache is warm" in out

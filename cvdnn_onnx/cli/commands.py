@@ -218,7 +218,7 @@ def run(
         raise error("\n".join(failures + tally))
 
 
-@app.command(epilog=_example("warmup model.onnx --shape 1,3,640,640"))
+@app.command(epilog=_example("warmup model.onnx --shape 1,3,160..640,160..640"))
 def warmup(
     model: Annotated[
         Path | None, typer.Argument(metavar="[MODEL]", help="Without one, some typical layers are compiled.")
@@ -228,21 +228,18 @@ def warmup(
     target: Target = "cpu",
     as_json: Json = False,
 ) -> None:
-    """Compile a model's kernels into the disk cache, so that its first run is fast."""
-    notes: list[str] = []
-    if model:
-        inspected = InspectedModel(model, options.shapes(shape), target)
-        work, notes = [(inspected.net(), inspected.feeds(_given(inspected, inputs, Preprocessing())))], inspected.notes
-    elif shape or inputs:
-        raise error("--shape and --input need a MODEL")
-    else:
-        work = list(warming.typical_nets(target))
-    compiled: list[str] = []
-    with observing(compiled.append), progress("warming up", None if model else len(work)) as advance:
-        for net, feeds in work:
-            net.forward(feeds)  # asking for one output or for all may fuse differently
-            net.forward(feeds, net.getUnconnectedOutLayersNames())
-            advance()
+    """Compile a model's kernels into the disk cache, so that its first run is fast. --shape takes ranges."""
+    spans, notes, compiled = options.ranges(shape), list[str](), list[str]()
+    with observing(compiled.append):
+        if model:
+            inspected = InspectedModel(model, {key: [axis[-1] for axis in axes] for key, axes in spans.items()}, target)
+            given = _given(inspected, inputs, Preprocessing())
+            ranges = {inspected.input_name(key, spans): axes for key, axes in spans.items()}
+            notes = warming.warm_model(inspected, ranges, given)
+        elif shape or inputs:
+            raise error("--shape and --input need a MODEL")
+        else:
+            warming.warm_typical(target)
     done = f"compiled {reports.count(len(compiled), 'kernel')}" if compiled else "every kernel was already compiled"
     _report(as_json, {"compiled": compiled}, [(f"The cache is warm: {done}", "good")], notes)
 

@@ -47,6 +47,7 @@ InputFiles = Annotated[
     ),
 ]
 
+_SIZE = "0*[1-9][0-9]{0,11}"
 _IMAGES = "Images, as in blobFromImage"
 Scale = Annotated[
     str | None,
@@ -75,7 +76,7 @@ def _items(text: str) -> list[str]:
 
 def sizes(option: str, text: str, example: str) -> Shape:
     items = _items(text)
-    if not all(re.fullmatch(r"0*[1-9][0-9]{0,11}", item) for item in items):
+    if not all(re.fullmatch(_SIZE, item) for item in items):
         raise error(f"{option} is {text!r}, but must be positive whole numbers, as in {option} {example}")
     return tuple(map(int, items))
 
@@ -92,12 +93,31 @@ def numbers(option: str, text: str, example: str, counts: Sequence[int] = (1,)) 
 
 
 def shapes(texts: Sequence[str] | None) -> dict[str | int, Shape]:
+    return {key: sizes("--shape", text, "1,3,224,224") for key, text in _by_input(texts).items()}
+
+
+def ranges(texts: Sequence[str] | None) -> dict[str | int, tuple[range, ...]]:
+    """Shapes in which a size may be a range, such as 160..640. It includes both ends."""
+    found = {}
+    for key, text in _by_input(texts).items():
+        items = _items(re.sub(r"\s*(\.\.\.?|…)\s*", "..", text))
+        ends = [re.fullmatch(f"({_SIZE})(?:\\.\\.({_SIZE}))?", item) for item in items]
+        found[key] = tuple(range(int(m[1]), int(m[2] or m[1]) + 1) if m else range(0) for m in ends)
+        if not all(found[key]):
+            raise error(
+                f"--shape is {text!r}, but must be positive whole numbers or rising ranges, "
+                "as in --shape 1,3,160..640,160..640"
+            )
+    return found
+
+
+def _by_input(texts: Sequence[str] | None) -> dict[str | int, str]:
     """By input name, or else by position among those without a name."""
-    found: dict[str | int, Shape] = {}
+    found: dict[str | int, str] = {}
     for text in texts or ():
         name, _, shape = text.rpartition("=")
         if name.strip() in found:
             raise error(f"--shape is given twice for the input {name.strip()!r}")
         position = sum(isinstance(key, int) for key in found)
-        found[name.strip() or position] = sizes("--shape", shape, "1,3,224,224")
+        found[name.strip() or position] = shape
     return found

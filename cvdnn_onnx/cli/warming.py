@@ -1,13 +1,17 @@
-"""Typical layers, for filling the kernel cache when the model is not known yet."""
+"""The `warmup` command: a model's sizes, or some typical layers when the model is not known yet."""
 
-from collections.abc import Iterator
+from itertools import zip_longest
 
 import numpy as np
 
-from cvdnn_layers.base import FLOAT32, Array, create
+from cvdnn_layers.base import FLOAT32, Array, create, error
+from cvdnn_onnx.cli.reports import count
+from cvdnn_onnx.cli.terminal import progress
 from cvdnn_onnx.graph import Declared, Graph, Node
 from cvdnn_onnx.net import Net
 from cvdnn_onnx.net.devices import target_id
+from cvdnn_onnx.tools.inspected import InspectedModel
+from cvdnn_onnx.tools.warming import SAMPLES, Ranges, warm
 
 # The type, the parameters, and the shapes of the input and the weights.
 TYPICAL = [
@@ -22,13 +26,44 @@ TYPICAL = [
 ]
 
 
-def typical_nets(target: str) -> Iterator[tuple[Net, dict[str, Array]]]:
-    """Each layer with a bias, alone and before a Relu, and an input for it."""
-    for kind, params, x, weights in TYPICAL:
-        layer, channels = create(kind, params), weights[kind == "Deconvolution"]
-        constants = {"w": np.ones(weights, FLOAT32), "b": np.ones(channels, FLOAT32)}
-        nodes = Node.of(kind, layer, ["x", "w", "b"], ["y"]), Node.of("Relu", create("Relu", {}), ["y"], ["z"])
-        for output in "yz":
-            net = Net(Graph(nodes, {"x": Declared(FLOAT32, x)}, (output,), constants))
+def warm_typical(target: str) -> None:
+    """Each layer with a bias, alone and before a Relu."""
+    with progress("warming up", len(TYPICAL)) as advance:
+        for kind, params, x, weights in TYPICAL:
+            layer, channels = create(kind, params), weights[kind == "Deconvolution"]
+            constants = {"w": np.ones(weights, FLOAT32), "b": np.ones(channels, FLOAT32)}
+            nodes = Node.of(kind, layer, ["x", "w", "b"], ["y"]), Node.of("Relu", create("Relu", {}), ["y"], ["z"])
+            net = Net(Graph(nodes, {"x": Declared(FLOAT32, x)}, ("y", "z"), constants))
             net.setPreferableTarget(target_id(target))
-            yield net, {"x": np.ones(x, FLOAT32)}
+            for output in "yz":
+                net.forward(np.ones(x, FLOAT32), output)
+            advance()
+
+
+def warm_model(inspected: InspectedModel, ranges: Ranges, given: dict[str, Array]) -> list[str]:
+    """Gives notes. An input that has neither a file nor a shape follows the ranges of the sizes that it names."""
+    ranged = [name for name, axes in ranges.items() if any(len(axis) > 1 for axis in axes)]
+    if not ranged:
+        given, ranges = inspected.feeds(given), {}
+    elif both := [name for name in ranged if name in given]:
+        raise error(f"the input {both[0]!r} has both a range of sizes and a file, which has one size")
+    else:
+        inspected.require_runnable(at_these_shapes=False)
+        declared = {name: found.shape or () for name, found in inspected.graph.inputs.items()}
+        named = {
+            label: axis
+            for name in ranged
+            for label, axis in zip(declared[name], ranges[name])
+            if isinstance(label, str) and declared[name].count(label) == 1
+        }
+        ranges = {
+            name: ranges.get(name)
+            or [named.get(str(label), range(n, n + 1)) for label, n in zip_longest(declared[name], spec.shape)]
+            for name, spec in inspected.inputs.items()
+            if name not in given
+        }
+    with progress("warming up", SAMPLES if ranged else None) as advance:
+        sweep = warm(inspected.net(), ranges, given, advance)
+    notes = [f"ran {count(sweep.sizes, 'size')} within the ranges"] * bool(ranged)
+    notes += [f"the model refuses {sweep.refused} others, as in: {sweep.refusal}"] * bool(sweep.refused)
+    return inspected.notes + notes
