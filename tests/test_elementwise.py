@@ -162,6 +162,6 @@ def test_an_omitted_bound_of_clip_is_finite(dtype):
 
 def test_a_slope_that_fits_only_the_channels_is_per_channel():
     net = dnn.readNetFromONNX(node_model("PRelu", randn(1, 3, 5, 5), V))
-    for width in 5, 6, 7, 8:
+    for width in 5, 6, 7, 8, 3, 9:  # where it fits the last axis, ONNX's rule holds
         x = randn(1, 3, 5, width)
-        np.testing.assert_array_equal(net.forward(x), np.where(x < 0, x * V[:, None, None], x))
+        np.testing.assert_array_equal(net.forward(x), np.where(x < 0, x * (V if width == 3 else V[:, None, None]), x))

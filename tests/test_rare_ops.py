@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from onnx import TensorProto
+from onnx import AttributeProto, TensorProto
 
 import cvdnn_onnx as dnn
 from models import assert_close, node_model, randn
@@ -125,3 +125,19 @@ def test_one_net_takes_many_sizes(op, make, stored, attributes):
     net = dnn.readNetFromONNX(node_model(op, make(3), *stored, **attributes))
     for n in range(3, 9):
         np.testing.assert_array_equal(net.forward(make(n)), run(op, make(n), *stored, **attributes), strict=True)
+
+
+@pytest.mark.parametrize("op", ["NonZero", "Unique"])
+def test_a_result_whose_size_depends_on_data_is_held_to_the_limit(op):
+    limits = dnn.getLimits()
+    dnn.setLimits(tensor_bytes=4000)
+    try:
+        assert_refused("needs 8,000 bytes, but the limit is 4,000", op, np.ones(1000, np.uint8))
+    finally:
+        dnn.setLimits(**limits)
+
+
+def test_mean_variance_normalization_over_an_empty_list_of_axes_takes_them_all():
+    model = node_model("MeanVarianceNormalization", X)
+    model.graph.node[0].attribute.add(name="axes", type=AttributeProto.INTS)
+    assert_close(dnn.readNetFromONNX(model).forward(X), (X - X.mean()) / X.std())

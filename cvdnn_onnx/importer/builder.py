@@ -155,8 +155,9 @@ class _Builder:
         if not (convert := find(op)):
             return self.expand(schema, proto, node, place)
         node.take("consumed_inputs")  # a hint about memory, in the first opsets
+        meant = "axes" if op == "MeanVarianceNormalization" else "shape"  # an empty one is not the default
         for name, value in list(node.attributes.items()):
-            if isinstance(value, tuple | str) and not value and name not in (*schema.required, "shape"):
+            if isinstance(value, tuple | str) and not value and name not in (*schema.required, meant):
                 node.take(name)  # an empty list or text stands for the default
         params = convert(node)
         if node.attributes:

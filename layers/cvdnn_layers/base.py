@@ -108,6 +108,10 @@ class Layer:
         """The definition in plain NumPy: an array, or a sequence of them. It never modifies an input."""
         raise NotImplementedError
 
+    def foresee(self, *inputs: Array) -> Sequence[TensorSpec]:
+        """Those outputs of a data-dependent layer that may outgrow its operands, for the limits to be checked first."""
+        return ()
+
     def is_view(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> bool:
         """Whether, for these specs, the only output holds the first input's bytes unchanged."""
         return False

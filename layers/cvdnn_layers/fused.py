@@ -12,6 +12,7 @@ import numpy as np
 from cvdnn_layers.base import FLOAT32, Layer, Shape, TensorSpec
 from cvdnn_layers.expression import TRACER, Expression, Term, Values
 from cvdnn_layers.lowering import Declined
+from cvdnn_layers.ops.activations import PRelu
 from cvdnn_layers.ops.elementwise import Elementwise
 
 Member = tuple[Layer, tuple[int | None, ...]]
@@ -120,11 +121,14 @@ def _analyse(
 ) -> tuple[TensorSpec, Epilogue | Declined]:
     """Broadcasting cares only which sizes are equal or 1, so with the sizes renumbered one trace serves them all."""
     sizes, axes, given = [0, 1], [0, 0], (*inputs, *made)
+    # A flat slope of a PRelu goes with whichever axis it fits, so there every equality counts.
+    slopes = [indices[1] for layer, indices in members if isinstance(layer, PRelu)]
+    across = any([spec and spec.rank == 1 for i, spec in enumerate(given) if i in slopes])
 
     def number(size: int, axis: int) -> int:
         for i, (known, at) in enumerate(zip(sizes, axes)):
             # A recording should not hang on whether a height happens to equal a width.
-            if (type(size) is type(known) is int or at in (0, axis)) and size == known:
+            if (across or type(size) is type(known) is int or at in (0, axis)) and size == known:
                 return i
         sizes.append(size)
         axes.append(axis)

@@ -179,6 +179,9 @@ class Trilu(Layer):
 class NonZero(Layer):
     data_dependent = True
 
+    def foresee(self, *inputs: Array) -> list[TensorSpec]:
+        return [TensorSpec((x.ndim, int(np.count_nonzero(x))), INT64) for x in inputs]
+
     def reference(self, x: Array) -> Array:
         return np.array(x.nonzero(), INT64) if x.ndim else np.empty((0, int(bool(x))), INT64)
 

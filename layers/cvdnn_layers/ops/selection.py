@@ -108,6 +108,10 @@ class Unique(Checked):
     allowed = {"sorted": FLAG}
     data_dependent = True
 
+    def foresee(self, *inputs: Array) -> list[TensorSpec]:
+        counts = [x.size if self.axis is None else x.shape[axis_index(self.axis, x.ndim)] for x in inputs]
+        return [TensorSpec((count,), INT64) for count in counts]
+
     def reference(self, x: Array) -> list[Array]:
         axis = None if self.axis is None else axis_index(self.axis, x.ndim)
         _, first, inverse, counts = np.unique(widened(x), True, True, True, axis)
