@@ -50,7 +50,7 @@ def mark_designed(graph: Graph) -> Graph:
         return False
 
     def marked(node: Node) -> Node:
-        if not isinstance(node.layer, Convolution) or is_trained(node.inputs[1]):
+        if not isinstance(node.layer, Convolution) or len(node.inputs) < 2 or is_trained(node.inputs[1]):
             return node
         layer = copy.copy(node.layer)
         layer.exact, layer.signature = True, (node.layer.signature, "exact")
