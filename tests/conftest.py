@@ -32,3 +32,11 @@ def threads():
     """`threads(n)` sets the number of threads for one test."""
     yield dnn.setNumThreads
     dnn.setNumThreads(-1)
+
+
+@pytest.fixture
+def limits():
+    """`limits(name=value)` sets limits for one test."""
+    before = dnn.getLimits()
+    yield dnn.setLimits
+    dnn.setLimits(**before)

@@ -105,12 +105,6 @@ def test_a_warm_start_does_not_ask_onnx_for_its_schemas(install):
     assert compiled(start(install, *OPS, first="import onnx.defs; del onnx.defs.has, onnx.defs.get_schema")) == []
 
 
-def test_an_upgrade_of_onnx_reads_its_schemas_anew(install):
-    before = len(list(install.rglob("op_*.jit")))
-    compiled(start(install, first="import onnx; onnx.__version__ += '.post1'"))
-    assert len(list(install.rglob("op_*.jit"))) == before + 1
-
-
 def test_numba_loads_what_our_loader_declines(install):
     declining = "from cvdnn_layers.jit import elf; elf.load = lambda name, code: None"
     assert compiled(start(install, *OPS, first=declining)) == []

@@ -146,6 +146,33 @@ def test_external_data_in_the_models_folder(tmp_path, location):
     assert_adds(save_external(tmp_path, location, offset=3))
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no such names")
+@pytest.mark.parametrize("location", ["w:0", "layer\\w", "c:\\w", "..\\w"])
+def test_a_location_is_a_posix_path(tmp_path, location):
+    write(tmp_path / location, W.tobytes())
+    assert_adds(save_external(tmp_path, location))
+
+
+def test_a_weight_over_the_limit_is_refused_unread(tmp_path, limits):
+    path = write(tmp_path / "model.onnx", node_model("Add", X, np.zeros(1 << 20, np.float32)).SerializeToString())
+    limits(tensor_bytes=1 << 20)
+    tracemalloc.start()
+    with pytest.raises(error, match="'stored0'.* needs 4,194,304 bytes"):
+        readNetFromONNX(path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1 << 20
+
+
+def test_running_out_of_memory_is_our_error():
+    class Endless(io.BytesIO):
+        def read(self):
+            return bytes(1 << 60)
+
+    with pytest.raises(error, match="ran out of memory"):
+        readNetFromONNX(Endless())
+
+
 @pytest.mark.parametrize("shared", [[], ["weights.bin"], ["model.onnx", "weights.bin"]])
 def test_external_data_in_a_hub_cache(tmp_path, shared):
     blobs, snapshot = tmp_path / "repository/blobs", tmp_path / "repository/snapshots/main"

@@ -53,13 +53,6 @@ def sizeless(nodes, stored, inputs="x"):
 
 
 @pytest.fixture
-def limits():
-    before = dnn.getLimits()
-    yield dnn.setLimits
-    dnn.setLimits(**before)
-
-
-@pytest.fixture
 def replays(monkeypatch):
     """The results of the recordings that met their conditions for a later size."""
     found, replay = [], _Recordings.replay

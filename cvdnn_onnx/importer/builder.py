@@ -9,14 +9,14 @@ from dataclasses import replace
 from typing import NamedTuple, cast
 
 import numpy as np
-from onnx import FunctionProto, GraphProto, NodeProto, TypeProto, helper
 
 import cvdnn_layers.ops  # noqa: F401  (registers the layers)
 from cvdnn_layers.base import FAULTS, FLOAT32, Array, Layer, Params, Shape, TensorSpec, create, error
 from cvdnn_layers.ops.casting import Retyping
 from cvdnn_onnx.graph import Declared, Graph, Node
 from cvdnn_onnx.importer import functions, values, wiring
-from cvdnn_onnx.importer.loading import Model
+from cvdnn_onnx.importer.loading import Model, within_resources
+from cvdnn_onnx.importer.protos import pb, type_code
 from cvdnn_onnx.importer.registry import OnnxNode, find
 from cvdnn_onnx.importer.schema import Schema, Types, find_schema
 
@@ -24,6 +24,7 @@ Custom = Mapping[str, Callable[[OnnxNode], Layer]]
 MAX_NAMES = 20  # of the nodes that share one problem, in a refusal
 
 
+@within_resources()
 def import_graph(model: Model, lenient: bool = False, custom: Custom | None = None) -> Graph:
     """With `lenient`, a node that cannot run is kept, with its `problem`. Faults in the wiring are always refused.
 
@@ -33,14 +34,10 @@ def import_graph(model: Model, lenient: bool = False, custom: Custom | None = No
     if not proto.graph.output:
         raise error("the model's graph has no outputs")
     opsets = ({"": 1} if proto.ir_version < 3 else {}) | functions.versions(proto.opset_import)
-    try:
-        builder = _Builder(model, custom or {}, functions.LocalFunctions(proto))
-        graph = builder.build(proto.graph, _Place(opsets))
-    except RecursionError:
-        raise error("subgraphs and functions are nested deeper than Python's recursion limit allows") from None
+    graph = _Builder(model, custom or {}, functions.LocalFunctions(proto)).build(proto.graph, _Place(opsets))
     if not lenient and (refusal := _problems(graph.nodes)):
         raise error(refusal)
-    typed = [y for y in proto.graph.output if y.type.tensor_type.elem_type in helper.get_all_tensor_dtypes()]
+    typed = [y for y in proto.graph.output if y.type.tensor_type.elem_type in pb.TensorProto.DataType.values()[1:]]
     outputs = {y.name: values.declared(y) for y in typed}
     return replace(graph, declared_outputs=outputs, metadata={item.key: item.value for item in proto.metadata_props})
 
@@ -77,7 +74,7 @@ class _Builder:
         self.dtypes: dict[str, np.dtype | None] = {}
         self.tensors, self.node_names = wiring.UniqueNames(), wiring.UniqueNames()
 
-    def build(self, graph: GraphProto, place: _Place) -> Graph:
+    def build(self, graph: pb.GraphProto, place: _Place) -> Graph:
         stored = [(tensor.name, self.model.array(tensor)) for tensor in graph.initializer]
         stored += [(sparse.values.name, values.dense(self.model, sparse)) for sparse in graph.sparse_initializer]
         self.constants.update(stored)
@@ -99,7 +96,7 @@ class _Builder:
         self.add_all(nodes, set(self.dtypes), outputs, place)
         return Graph(tuple(self.nodes), self.inputs, outputs, self.constants)
 
-    def add_all(self, nodes: Sequence[NodeProto], start: set[str], outputs: Iterable[str], place: _Place) -> None:
+    def add_all(self, nodes: Sequence[pb.NodeProto], start: set[str], outputs: Iterable[str], place: _Place) -> None:
         functions.check_depth(place.depth)
         # Names from the file are settled first, so that no made-up name takes one.
         wishes = [node.name and f"{place.prefix}{node.name}" for node in nodes]
@@ -113,7 +110,7 @@ class _Builder:
         for index in wiring.in_order(nodes, labels, start, outputs):
             self.add(values.tidied(nodes[index]), names[index], place)
 
-    def add(self, proto: NodeProto, name: str, place: _Place) -> None:
+    def add(self, proto: pb.NodeProto, name: str, place: _Place) -> None:
         domain, inputs, outputs = functions.standard(proto.domain), _trimmed(proto.input), _trimmed(proto.output)
         opset, attributes = place.opsets.get(domain, 0), Params()
         known = self.constants, ChainMap(self.inputs, self.derived), self.dtypes, self.tensors
@@ -128,7 +125,7 @@ class _Builder:
             problem = str(fault) or type(fault).__name__
             self.nodes.append(Node(name, str(node.type), params, inputs, outputs, problem=problem))
 
-    def convert(self, proto: NodeProto, node: OnnxNode, place: _Place) -> None:
+    def convert(self, proto: pb.NodeProto, node: OnnxNode, place: _Place) -> None:
         op = node.type
         if build := self.custom.get(f"{node.domain}.{op}") or self.custom.get(op):
             return self.keep(node, build(node))
@@ -188,7 +185,7 @@ class _Builder:
         inputs, outputs = _trimmed(node.inputs), tuple(node.outputs)
         self.nodes.append(Node(node.name, node.type, layer.params, inputs, outputs, layer, branches=branches))
 
-    def add_if(self, proto: NodeProto, node: OnnxNode, place: _Place) -> None:
+    def add_if(self, proto: pb.NodeProto, node: OnnxNode, place: _Place) -> None:
         arms = {attribute.name: attribute.g for attribute in proto.attribute}
         outer = {name: None for arm in arms.values() for name in wiring.captured(arm)}
         passed = {
@@ -217,31 +214,34 @@ class _Builder:
         node.inputs += passed
         self.keep(node, create("If", {}), tuple(types[0]), tuple(branches))
 
-    def inline(self, function: FunctionProto, proto: NodeProto, node: OnnxNode, place: _Place) -> None:
+    def inline(self, function: pb.FunctionProto, proto: pb.NodeProto, node: OnnxNode, place: _Place) -> None:
         body = functions.inline(function, proto, node.name, self.tensors)
         self.local.spend(body)
         opsets = {**place.opsets, **functions.versions(function.opset_import)}
         start = set(filter(None, wiring.reads(proto)))
         self.add_all(body, start, filter(None, node.outputs), _Place(opsets, place.depth + 1, f"{node.name}/"))
 
-    def expand(self, schema: Schema, proto: NodeProto, node: OnnxNode, place: _Place) -> None:
+    def expand(self, schema: Schema, proto: pb.NodeProto, node: OnnxNode, place: _Place) -> None:
         """Put ONNX's definition in place of an op that has no layer. If that cannot run, the op takes the blame."""
         if not schema.expands:
             raise _unsupported(node)
         first = len(self.nodes)
-        self.inline(functions.definition(schema.definition, node.opset, proto, self.guesses(node)), proto, node, place)
+        self.inline(functions.definition(node.opset, proto, self.guesses(node)), proto, node, place)
         if failed := next((part for part in self.nodes[first:] if part.problem), None):
             del self.nodes[first:]
             raise _unsupported(node, f": its definition needs {failed.type}: {failed.problem}")
 
-    def guesses(self, node: OnnxNode) -> Iterator[list[TypeProto]]:
+    def guesses(self, node: OnnxNode) -> Iterator[list[pb.TypeProto]]:
         """The operands' types: first with no size that is only a hint, and then with all that can be inferred."""
         types = []
         for index, name in enumerate(node.inputs):
-            shape, code = node.shape(index), helper.np_dtype_to_tensor_dtype(node.dtype(index) or FLOAT32)
-            if shape and name not in self.constants:
-                shape = (None,) * len(shape)
-            types.append(helper.make_tensor_type_proto(code, shape) if name else TypeProto())
+            types.append(kind := pb.TypeProto())
+            if name:
+                kind.tensor_type.elem_type = type_code(node.dtype(index) or FLOAT32)
+            if (shape := node.shape(index)) is not None:
+                kind.tensor_type.shape.SetInParent()
+                sizes = shape if name in self.constants else [None] * len(shape)
+                kind.tensor_type.shape.dim.extend(pb.TensorShapeProto.Dimension(dim_value=size) for size in sizes)
         yield types
         yield [self.local.inferred_types().get(name, kind) for name, kind in zip(node.inputs, types)]
 

@@ -7,9 +7,8 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from onnx import FunctionProto, ModelProto, NodeProto, OperatorSetIdProto, TypeProto, helper, shape_inference
-
 from cvdnn_layers.base import error
+from cvdnn_onnx.importer.protos import pb, remembered
 from cvdnn_onnx.importer.wiring import UniqueNames, subgraphs
 from cvdnn_onnx.limits import LIMITS
 
@@ -21,7 +20,7 @@ def standard(domain: str) -> str:
     return "" if domain == "ai.onnx" else domain
 
 
-def versions(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
+def versions(imports: Iterable[pb.OperatorSetIdProto]) -> dict[str, int]:
     return {standard(entry.domain): entry.version for entry in imports}
 
 
@@ -30,7 +29,7 @@ def check_depth(depth: int) -> None:
         raise error(f"subgraphs and functions are nested over {LIMITS.nesting} deep, the nesting limit (see setLimits)")
 
 
-def every_node(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+def every_node(nodes: Iterable[pb.NodeProto]) -> Iterator[pb.NodeProto]:
     for node in nodes:
         yield node
         for graph in subgraphs(node):
@@ -40,7 +39,7 @@ def every_node(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
 class LocalFunctions:
     """A model's functions. Recursion, and calls that multiply beyond reason, are refused before any is inlined."""
 
-    def __init__(self, model: ModelProto) -> None:
+    def __init__(self, model: pb.ModelProto) -> None:
         self._functions = {(standard(f.domain), f.name, f.overload): f for f in model.functions}
         self._sizes: dict[int, int] = {}
         self._inlined = 0
@@ -48,10 +47,10 @@ class LocalFunctions:
         if self._functions:
             self._check(self._size(model.graph.node, ()) - len(model.graph.node))
 
-    def called_by(self, node: NodeProto) -> FunctionProto | None:
+    def called_by(self, node: pb.NodeProto) -> pb.FunctionProto | None:
         return self._functions.get((standard(node.domain), node.op_type, node.overload)) if self._functions else None
 
-    def spend(self, nodes: Sequence[NodeProto]) -> None:
+    def spend(self, nodes: Sequence[pb.NodeProto]) -> None:
         """Count what was really inlined: a subgraph that is passed as an attribute escapes the estimate."""
         self._inlined += sum(1 for _ in every_node(nodes))
         self._check(self._inlined)
@@ -60,7 +59,7 @@ class LocalFunctions:
         if count > MAX_INLINED_NODES:
             raise error(f"the model's functions expand to {count:,} nodes, but the limit is {MAX_INLINED_NODES:,}")
 
-    def _size(self, nodes: Iterable[NodeProto], callers: tuple[int, ...]) -> int:
+    def _size(self, nodes: Iterable[pb.NodeProto], callers: tuple[int, ...]) -> int:
         check_depth(len(callers))
         total = 0
         for node in every_node(nodes):
@@ -74,30 +73,40 @@ class LocalFunctions:
         return total
 
 
-def definition(schema: Any, opset: int, call: NodeProto, guesses: Iterable[Sequence[TypeProto]]) -> FunctionProto:
-    """The function that ONNX gives for this node, with the first of these lists of operand types that suffices.
-
-    `schema` is an OpSchema, whose type stubs lack these methods.
-    """
-    fixed, dependent = schema.function_opset_versions, schema.context_dependent_function_opset_versions
-    version = max((v for v in (*fixed, *dependent) if v <= opset), default=min([*fixed, *dependent]))
-    build = schema.get_context_dependent_function_with_opset_version
+def definition(opset: int, call: pb.NodeProto, guesses: Iterable[Sequence[pb.TypeProto]]) -> pb.FunctionProto:
+    """The function that ONNX gives for this node, with the first of these lists of operand types that suffices."""
+    # Without its names, so that nodes that are alike ask the same question.
+    alike = pb.NodeProto(op_type=call.op_type, attribute=call.attribute)
+    alike.input.extend(name and f"x{index}" for index, name in enumerate(call.input))
+    alike.output.extend(name and f"y{index}" for index, name in enumerate(call.output))
     for types in guesses:
-        with suppress(Exception):  # each of ONNX's builders has its own way to fail
-            if version in fixed:
-                body = schema.get_function_with_opset_version(version)
-            else:
-                body = build(version, call.SerializeToString(), [kind.SerializeToString() for kind in types])
-            if (function := FunctionProto.FromString(body)).node:
-                defaults = (attribute.default_value for attribute in schema.attributes.values())
-                function.attribute_proto.extend(default for default in defaults if default.name)
-                return function
+        if body := remembered(_define, opset, alike.SerializeToString(), *(x.SerializeToString() for x in types)):
+            return pb.FunctionProto.FromString(body)
     raise error("ONNX cannot expand it, with these attributes and what is known of its operands' shapes")
 
 
-def inferred_types(model: ModelProto) -> dict[str, TypeProto]:
+def _define(opset: int, call: bytes, *types: bytes) -> bytes:
+    from onnx import defs
+
+    schema: Any = defs.get_schema(pb.NodeProto.FromString(call).op_type, min(opset, defs.onnx_opset_version()))
+    fixed, dependent = schema.function_opset_versions, schema.context_dependent_function_opset_versions
+    version = max((v for v in (*fixed, *dependent) if v <= opset), default=min([*fixed, *dependent]))
+    function = pb.FunctionProto()
+    with suppress(Exception):  # each of ONNX's builders has its own way to fail
+        if version in fixed:
+            function.ParseFromString(schema.get_function_with_opset_version(version))
+        else:
+            function.ParseFromString(schema.get_context_dependent_function_with_opset_version(version, call, types))
+    defaults = (attribute.default_value for attribute in schema.attributes.values())
+    function.attribute_proto.extend(default for default in defaults if default.name)
+    return function.SerializeToString() if function.node else b""
+
+
+def inferred_types(model: pb.ModelProto) -> dict[str, pb.TypeProto]:
     """What ONNX's own inference finds, without the model's value_info, which may be stale."""
-    bare = ModelProto()
+    from onnx import shape_inference
+
+    bare = pb.ModelProto()
     bare.CopyFrom(model)
     del bare.graph.value_info[:], bare.graph.output[:]
     with suppress(shape_inference.InferenceError):
@@ -105,7 +114,7 @@ def inferred_types(model: ModelProto) -> dict[str, TypeProto]:
     return {value.name: value.type for value in (*bare.graph.input, *bare.graph.value_info)}
 
 
-def inline(function: FunctionProto, call: NodeProto, prefix: str, tensors: UniqueNames) -> list[NodeProto]:
+def inline(function: pb.FunctionProto, call: pb.NodeProto, prefix: str, tensors: UniqueNames) -> list[pb.NodeProto]:
     """Copies of the function's nodes, wired to the call's tensors and holding its attributes."""
     if len(call.input) > len(function.input) or len(call.output) > len(function.output):
         raise error(
@@ -114,11 +123,11 @@ def inline(function: FunctionProto, call: NodeProto, prefix: str, tensors: Uniqu
         )
     attributes = {attribute.name: attribute for attribute in (*function.attribute_proto, *call.attribute)}
     bound = dict.fromkeys(["", *function.input], "") | dict(zip(function.input, call.input))
-    body = FunctionProto(node=function.node).node
+    body = pb.FunctionProto(node=function.node).node
     passed_on = []
     for formal, actual in zip(function.output, call.output):
         if actual and bound.setdefault(formal, actual) != actual:
-            passed_on.append(helper.make_node("Identity", [bound[formal]], [actual]))
+            passed_on.append(pb.NodeProto(op_type="Identity", input=[bound[formal]], output=[actual]))
     rename = cache(lambda name: bound[name] if name in bound else tensors.fresh(f"{prefix}/{name}"))
     for node in list(every_node(body)):
         _rename(node, rename)
@@ -132,7 +141,7 @@ def inline(function: FunctionProto, call: NodeProto, prefix: str, tensors: Uniqu
     return [*body, *passed_on]
 
 
-def _rename(node: NodeProto, rename: Callable[[str], str]) -> None:
+def _rename(node: pb.NodeProto, rename: Callable[[str], str]) -> None:
     node.input[:], node.output[:] = [rename(name) for name in node.input], [rename(name) for name in node.output]
     for graph in subgraphs(node):
         for entry in (*graph.input, *graph.output, *graph.initializer, *(s.values for s in graph.sparse_initializer)):

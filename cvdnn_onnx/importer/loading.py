@@ -6,24 +6,31 @@ import io
 import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import chain
-from pathlib import Path, PureWindowsPath
+from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
-import onnx
 from google.protobuf.message import DecodeError, Message  # type: ignore[import-untyped, unused-ignore]
-from onnx import TensorProto, helper, numpy_helper
 
 from cvdnn_layers.base import FAULTS, Array, TensorSpec, blame, error
 from cvdnn_onnx.graph import check_size
 from cvdnn_onnx.importer import wire
+from cvdnn_onnx.importer.protos import numpy_type, pb
 
-Source = str | os.PathLike[str] | bytes | bytearray | memoryview | Array | BinaryIO | onnx.ModelProto
+Source = str | os.PathLike[str] | bytes | bytearray | memoryview | Array | BinaryIO | pb.ModelProto
 
 MAX_PROTOBUF_BYTES = 2**31 - 1
 MAX_INLINE_BYTES = 1024  # ONNX's shape inference reads the values of small tensors
+# Where a tensor without raw data lists its numbers. The narrower types are in int32_data, float16 as its bits.
+_FIELDS: dict[int, tuple[str, type]] = {
+    pb.TensorProto.FLOAT: ("float_data", np.float32),
+    pb.TensorProto.DOUBLE: ("double_data", np.float64),
+    pb.TensorProto.INT64: ("int64_data", np.int64),
+    pb.TensorProto.UINT32: ("uint64_data", np.uint64),
+    pb.TensorProto.UINT64: ("uint64_data", np.uint64),
+}
 _LFS_POINTER = rb"version https://git-lfs"
 # What gets mistaken for a model, by its first bytes. They only explain a failure, and never cause one.
 _LOOKALIKES = {
@@ -45,20 +52,20 @@ _LOOKALIKES = {
 
 
 # The raw data of tensors that no longer hold it, by their id. Each tensor is listed too, which keeps that id its own.
-Detached = Mapping[int, tuple[TensorProto, bytes]]
+Detached = Mapping[int, tuple[pb.TensorProto, bytes]]
 
 
 class Model(NamedTuple):
-    proto: onnx.ModelProto  # external and detached data are outside it, so copy it with `inlined`
+    proto: pb.ModelProto  # external and detached data are outside it, so copy it with `inlined`
     folder: str | None  # where external data lies; None for a model that came from memory
     linked: tuple[str, ...] = ()  # the folders that the model's file leads to, if it is a link, as in a hub's cache
     detached: Detached = {}
 
-    def array(self, tensor: TensorProto) -> Array:
+    def array(self, tensor: pb.TensorProto) -> Array:
         """The tensor's value: aligned, C-contiguous, read-only, and tied to no file or buffer."""
         try:
             spec = _spec(tensor)
-            if tensor.data_location == TensorProto.EXTERNAL:
+            if tensor.data_location == pb.TensorProto.EXTERNAL:
                 array = _from_bytes(tensor, spec, self._external(tensor, spec))
             elif id(tensor) in self.detached:
                 array = _from_bytes(tensor, spec, self.detached[id(tensor)][1])
@@ -68,23 +75,26 @@ class Model(NamedTuple):
                 array = _from_field(tensor, spec)
         except (*FAULTS, OSError) as fault:
             raise blame(f"tensor {tensor.name!r}", fault) from fault
-        array = np.require(array, requirements=("C", "A"))
+        if not array.flags.aligned:
+            array = array.copy()
         array.flags.writeable = False
         return array
 
-    def inlined(self) -> onnx.ModelProto:
+    def inlined(self) -> pb.ModelProto:
         """A copy of the model that needs no other file."""
-        proto = onnx.ModelProto()
+        from onnx import numpy_helper
+
+        proto = pb.ModelProto()
         proto.CopyFrom(self.proto)
         for original, tensor in zip(self.proto.graph.initializer, proto.graph.initializer):
             if id(original) in self.detached:
                 tensor.raw_data = self.detached[id(original)][1]
         for tensor in _messages(proto):
-            if isinstance(tensor, TensorProto) and tensor.data_location == TensorProto.EXTERNAL:
+            if isinstance(tensor, pb.TensorProto) and tensor.data_location == pb.TensorProto.EXTERNAL:
                 tensor.CopyFrom(numpy_helper.from_array(self.array(tensor), tensor.name))
         return proto
 
-    def _external(self, tensor: TensorProto, spec: TensorSpec) -> bytes:
+    def _external(self, tensor: pb.TensorProto, spec: TensorSpec) -> bytes:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         path = self._locate(entries.get("location", ""))
         for key in "offset", "length":
@@ -111,7 +121,9 @@ class Model(NamedTuple):
                 "and so has no folder: pass the model's path instead"
             )
         folders = [Path(folder).resolve() for folder in (self.folder, *self.linked)]
-        relative = PureWindowsPath(location)  # it knows both kinds of slash, and both kinds of absolute path
+        relative: PurePath = PurePosixPath(location)
+        if "\\" in location and not any(os.path.lexists(folder / relative) for folder in folders):
+            relative = PureWindowsPath(location)  # ONNX asks for POSIX paths, but tools on Windows write their own
         paths = [folder.joinpath(*relative.parts) for folder in folders]
         path = next(filter(os.path.lexists, paths), paths[0])
         # Hugging Face's cache links a repository's blobs on to a store that all its repositories share.
@@ -127,9 +139,20 @@ class Model(NamedTuple):
         return path
 
 
+@contextmanager
+def within_resources() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise error("the model is within the limits, but reading it ran out of memory") from None
+    except RecursionError:
+        raise error("subgraphs and functions are nested deeper than Python's recursion limit allows") from None
+
+
+@within_resources()
 def load_model(source: Source | None) -> Model:
     """From a path, a buffer, an open binary file or a ModelProto. A file's extension means nothing."""
-    if isinstance(source, onnx.ModelProto):
+    if isinstance(source, pb.ModelProto):
         if not source.HasField("graph"):
             raise error("the ModelProto is empty: it has no graph")
         return Model(source, None)
@@ -154,7 +177,7 @@ def _folders(path: Path) -> Iterator[str]:
         yield from _folders(folder / path.readlink())
 
 
-def _read(path: str) -> tuple[onnx.ModelProto, Detached]:
+def _read(path: str) -> tuple[pb.ModelProto, Detached]:
     if os.path.isdir(path):
         raise error(f"{path!r} is a folder (a directory), not a model's file")
     try:
@@ -173,7 +196,7 @@ def _read(path: str) -> tuple[onnx.ModelProto, Detached]:
     return _parse(data, f"the file {path!r}"), {}
 
 
-def _parse_split(data: bytes, weights: list[bytes | None]) -> tuple[onnx.ModelProto, Detached]:
+def _parse_split(data: bytes, weights: list[bytes | None]) -> tuple[pb.ModelProto, Detached]:
     proto, detached = _parse(data, "the file"), {}
     for tensor, raw in zip(proto.graph.initializer, weights):
         if raw and len(raw) > MAX_INLINE_BYTES:
@@ -183,8 +206,8 @@ def _parse_split(data: bytes, weights: list[bytes | None]) -> tuple[onnx.ModelPr
     return proto, detached
 
 
-def _parse(data: bytes | memoryview, what: str) -> onnx.ModelProto:
-    proto = onnx.ModelProto()
+def _parse(data: bytes | memoryview, what: str) -> pb.ModelProto:
+    proto = pb.ModelProto()
     try:
         proto.ParseFromString(data)
         # The opsets follow the graph, so a file that is cut between two fields parses, but lacks them.
@@ -193,6 +216,8 @@ def _parse(data: bytes | memoryview, what: str) -> onnx.ModelProto:
         detail = "it imports no opset" if proto.HasField("graph") else "it has no graph"
     except DecodeError as fault:
         detail = str(fault)
+        if re.search("alloc|out of memory", detail.lower()):
+            raise MemoryError from fault
         if "depth" in detail.lower():
             raise error(f"{what} nests its subgraphs deeper than protobuf's limit, which is about 30") from None
     head = bytes(data[:512])
@@ -200,18 +225,18 @@ def _parse(data: bytes | memoryview, what: str) -> onnx.ModelProto:
     raise error(f"{what} {cause}" + (f" ({len(data):,} bytes; {detail})" if head[:1] == b"\x08" else ""))
 
 
-def _spec(tensor: TensorProto) -> TensorSpec:
-    if tensor.data_type not in helper.get_all_tensor_dtypes():
-        raise error(f"its data type is {tensor.data_type}, which ONNX does not define")
-    spec = TensorSpec(tuple(tensor.dims), helper.tensor_dtype_to_np_dtype(tensor.data_type))
+def _spec(tensor: pb.TensorProto) -> TensorSpec:
+    spec = TensorSpec(tuple(tensor.dims), numpy_type(tensor.data_type))
     if min(spec.shape, default=0) < 0:
         raise error(f"its dims are {spec.shape}, but cannot be negative")
     check_size(spec)
     return spec
 
 
-def _stored_bytes(tensor: TensorProto, spec: TensorSpec) -> int:
-    packed = re.fullmatch(r"U?INT([24])|FLOAT([46])E\w+", TensorProto.DataType.Name(tensor.data_type))
+def _stored_bytes(tensor: pb.TensorProto, spec: TensorSpec) -> int:
+    if spec.dtype.isbuiltin == 1:
+        return spec.nbytes
+    packed = re.fullmatch(r"U?INT([24])|FLOAT([46])E\w+", pb.TensorProto.DataType.Name(tensor.data_type))
     return -(-spec.size * int(packed[1] or packed[2]) // 8) if packed else spec.nbytes
 
 
@@ -223,16 +248,25 @@ def _check_count(found: int, needed: int, unit: str, spec: TensorSpec) -> None:
         )
 
 
-def _from_bytes(tensor: TensorProto, spec: TensorSpec, data: bytes) -> Array:
+def _from_bytes(tensor: pb.TensorProto, spec: TensorSpec, data: bytes) -> Array:
     _check_count(len(data), _stored_bytes(tensor, spec), "bytes", spec)
     if spec.dtype.kind == "b":
         return np.frombuffer(data, np.uint8).reshape(spec.shape).astype(bool)
     if spec.dtype.isbuiltin == 1:  # no copy: the array keeps the bytes
         return np.frombuffer(data, spec.dtype).reshape(spec.shape)
-    return numpy_helper.to_array(TensorProto(data_type=tensor.data_type, dims=spec.shape, raw_data=data))
+    from onnx import numpy_helper
+
+    return numpy_helper.to_array(pb.TensorProto(data_type=tensor.data_type, dims=spec.shape, raw_data=data))
 
 
-def _from_field(tensor: TensorProto, spec: TensorSpec) -> Array:
+def _from_field(tensor: pb.TensorProto, spec: TensorSpec) -> Array:
+    if spec.dtype.isbuiltin == 1 and spec.dtype.kind in "biuf":
+        field, kept_as = _FIELDS.get(tensor.data_type, ("int32_data", np.int32))
+        _check_count(len(numbers := getattr(tensor, field)), spec.size, "values", spec)
+        array: Array = np.array(numbers, kept_as).reshape(spec.shape)
+        return array.astype(np.uint16).view(np.float16) if spec.dtype == np.float16 else array.astype(spec.dtype)
+    from onnx import helper, numpy_helper
+
     found = len(getattr(tensor, helper.tensor_dtype_to_field(tensor.data_type)))
     stored = _stored_bytes(tensor, spec)
     needed = stored if stored < spec.nbytes else spec.size * (2 if spec.dtype.kind == "c" else 1)
@@ -240,7 +274,7 @@ def _from_field(tensor: TensorProto, spec: TensorSpec) -> Array:
     return numpy_helper.to_array(tensor)
 
 
-def _with_text_names(proto: onnx.ModelProto) -> onnx.ModelProto:
+def _with_text_names(proto: pb.ModelProto) -> pb.ModelProto:
     """Protobuf gives a name that is not UTF-8 as bytes. Its odd bytes become escapes, so that every name is text."""
     graph = proto.graph
     names = [value.name for value in (*graph.input, *graph.node, *graph.output)]

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from cvdnn_layers.base import LAYERS, Array, Params
 from cvdnn_onnx.graph import Declared
@@ -44,7 +43,7 @@ class OnnxNode:
         """An operand's type, if it is known at import."""
         return self.dtypes.get(self.operand(index))
 
-    def add_input(self, index: int, array: ArrayLike) -> None:
+    def add_input(self, index: int, array: Array | Sequence[float]) -> None:
         """Store `array` as this operand: an old opset's attribute that has since become an input."""
         self.inputs += [""] * (index + 1 - len(self.inputs))
         self.inputs[index] = self.tensors.fresh(f"{self.name}:{index}")

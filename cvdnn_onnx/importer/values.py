@@ -5,25 +5,20 @@ from __future__ import annotations
 import copy
 
 import numpy as np
-import onnx
-from onnx import AttributeProto
 
 from cvdnn_layers.base import FLOAT32, Array, Params, TensorSpec, error
 from cvdnn_onnx.graph import Declared, check_size
 from cvdnn_onnx.importer.loading import Model
+from cvdnn_onnx.importer.protos import numpy_type, pb
 
 _CONSTANT_TYPES = {"float": np.float32, "floats": np.float32, "int": np.int64, "ints": np.int64}
-_FIELDS = {"f": "FLOAT", "i": "INT", "s": "STRING", "t": "TENSOR", "g": "GRAPH"}
-_KINDS = frozenset(AttributeProto.AttributeType.keys())
+_SHORT = {"FLOAT": "f", "INT": "i", "STRING": "s", "TENSOR": "t", "GRAPH": "g", "TYPE_PROTO": "tp"}
+# The field that holds each type of attribute.
+_FIELDS = {code: _SHORT.get(kind, kind.lower()) for kind, code in pb.AttributeProto.AttributeType.items()}
+_TYPES = {field: code for code, field in _FIELDS.items()}
 
 
-def numpy_type(code: int) -> np.dtype:
-    if code not in onnx.helper.get_all_tensor_dtypes():
-        raise error(f"{code} is no tensor type of ONNX")
-    return onnx.helper.tensor_dtype_to_np_dtype(code)
-
-
-def declared(value: onnx.ValueInfoProto) -> Declared:
+def declared(value: pb.ValueInfoProto) -> Declared:
     if (form := value.type.WhichOneof("value")) not in (None, "tensor_type"):
         raise error(f"the input {value.name!r} is declared as a {form}, but only tensors are supported")
     kind = value.type.tensor_type
@@ -33,38 +28,42 @@ def declared(value: onnx.ValueInfoProto) -> Declared:
     )
 
 
-def tidied(node: onnx.NodeProto) -> onnx.NodeProto:
+def tidied(node: pb.NodeProto) -> pb.NodeProto:
     """The node without tools' private attributes, and with the attribute types that ONNX's first releases omit."""
     if all(attribute.type and attribute.name[:2] != "__" for attribute in node.attribute):
         return node
     node = copy.deepcopy(node)
     for index, attribute in reversed(list(enumerate(node.attribute))):
         for field, _ in attribute.ListFields():
-            if not attribute.type and (kind := _FIELDS.get(field.name, field.name.upper())) in _KINDS:
-                attribute.type = getattr(AttributeProto, kind)
+            if not attribute.type and field.name in _TYPES:
+                attribute.type = _TYPES[field.name]
         if not attribute.type or attribute.name[:2] == "__":
             del node.attribute[index]
     return node
 
 
-def attribute_value(model: Model, value: object) -> object:
+def attribute_value(model: Model, attribute: pb.AttributeProto) -> object:
     """Lists become tuples, tensors arrays, and subgraphs and types a short description."""
+    if name := attribute.ref_attr_name:
+        raise error(f"{attribute.name} refers to a function's attribute {name!r}, outside any function")
+    field = _FIELDS[attribute.type]
+    value = getattr(attribute, field)
+    if field in ("i", "f"):
+        return value
+    if field in ("ints", "floats"):
+        return tuple(value)
+    return tuple([_plain(model, item) for item in value]) if field[1:].endswith("s") else _plain(model, value)
+
+
+def _plain(model: Model, value: object) -> object:
     match value:
-        case AttributeProto(ref_attr_name=""):
-            return attribute_value(model, onnx.helper.get_attribute_value(value))
-        case AttributeProto():
-            raise error(f"{value.name} refers to a function's attribute {value.ref_attr_name!r}, outside any function")
-        case int() | float() | None:
-            return value
         case bytes():
             return value.decode(errors="backslashreplace")
-        case list():
-            return tuple([attribute_value(model, item) for item in value])
-        case onnx.TensorProto():
+        case pb.TensorProto():
             return model.array(value)
-        case onnx.SparseTensorProto():
+        case pb.SparseTensorProto():
             return dense(model, value)
-        case onnx.GraphProto():
+        case pb.GraphProto():
             return f"<graph of {len(value.node)} nodes>"
     return "<type>"
 
@@ -75,7 +74,7 @@ def printable(value: object) -> object:
     return tuple(map(printable, value)) if isinstance(value, tuple) else value
 
 
-def dense(model: Model, sparse: onnx.SparseTensorProto) -> Array:
+def dense(model: Model, sparse: pb.SparseTensorProto) -> Array:
     values, indices, shape = model.array(sparse.values), model.array(sparse.indices), tuple(sparse.dims)
     check_size(TensorSpec(shape, values.dtype))
     array = np.zeros(shape, values.dtype)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import BinaryIO
 
+from cvdnn_onnx.limits import LIMITS
+
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # field numbers, each in the message before it
 _VARINT, _DELIMITED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}  # wire types
 
@@ -27,6 +29,8 @@ def _without(file: BinaryIO, end: int, path: tuple[int, ...], weights: list[byte
             raise ValueError("a field is of no known type, or longer than its message")
         if kind != _DELIMITED:
             kept += _varint(tag) + file.read(length)
+        elif (number,) == path and length > LIMITS.tensor_bytes:
+            file.seek(stop)  # unread, and refused by its name and dims once those are parsed
         elif (number,) == path:
             weights[-1] = file.read(length)
         else:

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from onnx import GraphProto, NodeProto
-
 from cvdnn_layers.base import error
+from cvdnn_onnx.importer.protos import pb
 
 
 class UniqueNames:
@@ -25,28 +24,30 @@ class UniqueNames:
         return name
 
 
-def subgraphs(node: NodeProto) -> list[GraphProto]:
+def subgraphs(node: pb.NodeProto) -> list[pb.GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
 
 
-def given(graph: GraphProto) -> list[str]:
+def given(graph: pb.GraphProto) -> list[str]:
     """The tensors that exist before the first node runs."""
     named = [*graph.input, *graph.initializer, *(sparse.values for sparse in graph.sparse_initializer)]
     return [entry.name for entry in named]
 
 
-def reads(node: NodeProto) -> list[str]:
+def reads(node: pb.NodeProto) -> list[str]:
     """A node's operands, and what its subgraphs take from around them."""
     return [*node.input, *(name for graph in subgraphs(node) for name in captured(graph))]
 
 
-def captured(graph: GraphProto) -> list[str]:
+def captured(graph: pb.GraphProto) -> list[str]:
     own = {"", *given(graph), *(name for node in graph.node for name in node.output)}
     read = [*(name for node in graph.node for name in reads(node)), *(value.name for value in graph.output)]
     return [name for name in dict.fromkeys(read) if name not in own]
 
 
-def in_order(nodes: Sequence[NodeProto], labels: Sequence[str], start: set[str], outputs: Iterable[str]) -> list[int]:
+def in_order(
+    nodes: Sequence[pb.NodeProto], labels: Sequence[str], start: set[str], outputs: Iterable[str]
+) -> list[int]:
     """The nodes' indices, each after those that it reads from. An order that already works is kept."""
     makers: dict[str, int] = {}
     for index, node in enumerate(nodes):

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from cvdnn_layers.base import Array, create, error
+from cvdnn_layers.ops.casting import named_type
 from cvdnn_onnx.graph import Declared, Graph, Node
 from cvdnn_onnx.net.custom import CustomLayer
 from cvdnn_onnx.runtime.engine import Settings
@@ -54,7 +55,7 @@ def _restore_graph(data: Stored) -> Graph:
     # Out-of-band buffers, as Dask sends them, can arrive at any address.
     constants = {name: np.require(array, requirements=("C", "A")) for name, array in data["constants"].items()}
     inputs, declared = (
-        {name: Declared(np.dtype(found["dtype"]), found["shape"]) for name, found in data.get(side, {}).items()}
+        {name: Declared(named_type(found["dtype"]), found["shape"]) for name, found in data.get(side, {}).items()}
         for side in ("inputs", "declared_outputs")
     )
     nodes, metadata = tuple(_restore_node(node, constants) for node in data["nodes"]), data.get("metadata", {})

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import numpy as np
-from onnx import TensorProto
 
 from cvdnn_layers.base import Params, error
+from cvdnn_onnx.importer.protos import numpy_type, pb
 from cvdnn_onnx.importer.registry import OnnxNode, as_written, converter
-from cvdnn_onnx.importer.values import numpy_type
 
 
 @converter("Add", "Sub", "Mul", "Div", "Pow", "And", "Or", "Xor", "Equal", "Less", "Greater")
@@ -37,7 +36,7 @@ def with_type_names(node: OnnxNode, *attributes: str) -> Params:
 def retyping(node: OnnxNode) -> Params:
     node.take("saturate"), node.take("round_mode")  # they apply to 8-bit floats alone, which are refused as results
     if isinstance(name := node.attributes.get("to"), str):  # before opset 6
-        node.attributes["to"] = TensorProto.DataType.Value(name.upper())
+        node.attributes["to"] = pb.TensorProto.DataType.Value(name.upper())
     if node.attributes.get("to") == 0:
         raise error("to is 0, which is no tensor type")
     if node.type == "CastLike" and (dtype := node.dtype(1)) is not None:

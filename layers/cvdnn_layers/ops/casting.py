@@ -3,20 +3,34 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from cvdnn_layers.base import FLOAT32, Array, Layer, Shape, TensorSpec, error, register
 from cvdnn_layers.ops.operands import along, axis_index
 
+TYPE_PARAMS = ("to", "dtype", "output_dtype", "precision")  # the parameters that name a type
 # The integers that are quantised to, with their ranges. The narrow ones come from ml_dtypes, which onnx brings.
 _RANGES = {f"uint{bits}": (0, 2**bits - 1) for bits in (2, 4, 8, 16)}
 _RANGES |= {f"int{bits}": (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) for bits in (2, 4, 8, 16)}
 
 
+def named_type(name: str) -> np.dtype:
+    """NumPy knows bfloat16 and the narrower types only once ml_dtypes is imported, which is too slow to do always."""
+    if name not in np.sctypeDict:
+        import ml_dtypes  # noqa: F401
+    return np.dtype(name)
+
+
 class Retyping(Layer):
     """A layer whose result need not have an operand's type. Its parameters give types by their NumPy names."""
+
+    def __init__(self, params: Mapping[str, object]) -> None:
+        super().__init__(params)
+        for key in TYPE_PARAMS:
+            if isinstance(name := params.get(key), str):
+                named_type(name)
 
     def result_type(self, *dtypes: np.dtype | None) -> np.dtype | None:
         """The result's type, from those of the operands. A type that is not known is None, on either side."""
