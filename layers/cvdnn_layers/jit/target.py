@@ -38,7 +38,6 @@ class Target(NamedTuple):
     features: str
     lanes: int  # floats in a vector
     registers: int  # vector registers
-    masked_memory: bool  # whether a load or a store can leave out lanes
     l2_bytes: int = 512 << 10  # what a task may keep there
     costs: Costs = Costs()
 
@@ -46,7 +45,7 @@ class Target(NamedTuple):
     def of(cls, triple: str, model: str, features: str) -> Target:
         has = features.split(",")
         lanes = 16 if "+avx512f" in has else 8 if "+avx2" in has else 4
-        return cls(triple, model, features, lanes, 16 if triple.startswith("x86") and lanes < 16 else 32, lanes > 4)
+        return cls(triple, model, features, lanes, 16 if triple.startswith("x86") and lanes < 16 else 32)
 
     @property
     def is_x86(self) -> bool:
@@ -54,6 +53,14 @@ class Target(NamedTuple):
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
+
+    def masks_runs(self, element_bytes: int) -> bool:
+        """Whether one instruction loads or stores only some lanes of a vector."""
+        return self.has("avx2" if element_bytes >= 4 else "avx512bw")
+
+    def masks_gathers(self, element_bytes: int) -> bool:
+        """The same, for gathers and scatters. LLVM uses AVX2's gather only on some CPUs."""
+        return element_bytes >= 4 and self.has("avx512f")
 
 
 def _sources() -> bytes:

@@ -1,4 +1,8 @@
-"""Loading, storing and shuffling vectors. A masked-off lane touches no memory."""
+"""Loading, storing and shuffling vectors. A masked-off lane touches none of the array.
+
+Where a CPU has no masked instruction, LLVM branches for each lane. So there, one branch takes a whole vector plainly,
+and the rest go lane by lane without a branch: those that are off are diverted to a spare word of the stack.
+"""
 
 from __future__ import annotations
 
@@ -18,15 +22,18 @@ from cvdnn_layers.jit.ir import (
     Number,
     Pointer,
     Value,
+    Variable,
+    either,
     emit,
     intrinsic,
     loop,
     raw,
     select,
+    stack,
     when,
 )
 from cvdnn_layers.jit.storage import STORAGES
-from cvdnn_layers.jit.target import LANES
+from cvdnn_layers.jit.target import LANES, TARGET
 
 LINE = 16  # floats in a cache line
 MAX_SHUFFLED_STEP = 4  # a longer step between a row's elements takes a gather
@@ -51,8 +58,26 @@ def lanes(start: Int = 0) -> Value:
     return Value(INDICES(list(range(LANES)))) + splat(start)
 
 
+class _RunMask(Value):
+    """A mask for which scalars tell whether all lanes are on. That is cheaper than asking the lanes."""
+
+    def __init__(self, mask: Value, whole: Value) -> None:
+        super().__init__(mask.raw)
+        self.whole = whole
+
+
 def first_lanes(count: Int) -> Value:
-    return lanes() < splat(count)
+    return _RunMask(lanes() < splat(count), Value(raw(count)) >= LANES)
+
+
+def lanes_within(start: Int, width: Int) -> Value:
+    """Those of start, start + 1, ... that lie in a row of `width`."""
+    first = Value(raw(start))
+    return _RunMask(lanes(start).within(splat(width)), (first >= 0) & (first + LANES <= width))
+
+
+def _is_whole(mask: Value) -> Value:
+    return mask.whole if isinstance(mask, _RunMask) else mask.cast("bitcast", ir.IntType(LANES)) == -1
 
 
 def lane(vector: Value, index: Int = 0) -> Value:
@@ -96,7 +121,12 @@ def _masked_write(operation: str, pointer: Pointer, where: ir.Value, mask: Value
 def load(pointer: Pointer, mask: Mask = None, fill: Number = 0) -> Value:
     if mask is None:
         return _widened(pointer, Value(emit().load(_as_vector(pointer), align=_bytes(pointer))))
-    return _masked_read("load", pointer, _as_vector(pointer), mask, fill)
+    if TARGET.masks_runs(_bytes(pointer)):
+        return _masked_read("load", pointer, _as_vector(pointer), mask, fill)
+    found = Variable(_widened(pointer, Value(_kind(pointer)(None))))
+    for whole in either(_is_whole(mask), likely=True):
+        found.set(load(pointer) if whole else gather(pointer, lanes(), mask, fill))
+    return found.get()
 
 
 def load_splat(pointer: Pointer) -> Value:
@@ -106,25 +136,35 @@ def load_splat(pointer: Pointer) -> Value:
 def store(pointer: Pointer, value: Value, mask: Mask = None) -> None:
     if mask is None:
         emit().store(_narrowed(pointer, value).raw, _as_vector(pointer), align=_bytes(pointer))
-    else:
+    elif TARGET.has("avx512f"):
         _masked_write("store", pointer, _as_vector(pointer), mask, value)
+    else:  # AVX2 has a masked store, but on AMD it is many times slower than a plain one
+        for whole in either(_is_whole(mask), likely=True):
+            if whole:
+                store(pointer, value)
+            elif TARGET.masks_runs(_bytes(pointer)):
+                _masked_write("store", pointer, _as_vector(pointer), mask, value)
+            else:
+                scatter(pointer, lanes(), value, mask)
 
 
-def _addresses(pointer: Pointer, indices: Value) -> ir.Value:
+def _scattered(pointer: Pointer, indices: Value, mask: Mask) -> tuple[ir.Value, Value]:
+    """The lanes' addresses, and what is left of the mask for the instruction to apply."""
     total = broadcast(pointer.address) + indices.cast("sext", ir.VectorType(INT, LANES)) * _bytes(pointer)
-    return emit().inttoptr(total.raw, ir.VectorType(pointer.element.as_pointer(), LANES))
-
-
-def _or_all(mask: Mask) -> Value:
-    return Value(raw(1, MASK)) if mask is None else mask
+    if mask is not None and not TARGET.masks_gathers(_bytes(pointer)):
+        total, mask = select(mask, total, broadcast(stack(1).address)), None
+    addresses = emit().inttoptr(total.raw, ir.VectorType(pointer.element.as_pointer(), LANES))
+    return addresses, Value(raw(1, MASK)) if mask is None else mask
 
 
 def gather(pointer: Pointer, indices: Value, mask: Mask = None, fill: Number = 0) -> Value:
-    return _masked_read("gather", pointer, _addresses(pointer, indices), _or_all(mask), fill)
+    addresses, applied = _scattered(pointer, indices, mask)
+    found = _masked_read("gather", pointer, addresses, applied, fill)
+    return found if mask is None or mask is applied else select(mask, found, fill)
 
 
 def scatter(pointer: Pointer, indices: Value, value: Value, mask: Mask = None) -> None:
-    _masked_write("scatter", pointer, _addresses(pointer, indices), _or_all(mask), value)
+    _masked_write("scatter", pointer, *_scattered(pointer, indices, mask), value)
 
 
 def prefetch(pointer: Pointer, write: bool = False) -> None:
@@ -194,7 +234,7 @@ def row_reader(start: Int, step: Int, width: Int, fill: Number = 0) -> Callable[
         positions = lanes() * splat(step) + splat(start)
         inside = positions.within(splat(width))
         return lambda row: gather(row, positions, inside, fill)
-    masks = {i: (lanes(start) + i).within(splat(width)) for i in range(0, step * LANES, LANES)}
+    masks = {i: lanes_within(start + i, width) for i in range(0, step * LANES, LANES)}
     return lambda row: deinterleave([load(row + (start + i), mask, fill) for i, mask in masks.items()], step, 1)[0]
 
 

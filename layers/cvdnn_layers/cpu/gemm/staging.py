@@ -18,12 +18,11 @@ from cvdnn_layers.jit.vectors import (
     deinterleave,
     first_lanes,
     interleave,
-    lanes,
+    lanes_within,
     load,
     prefetch,
     row_reader,
     span,
-    splat,
     store,
 )
 
@@ -95,7 +94,7 @@ def _window_row(
     results = [Variable(0.0) for _ in range(transform.points)]
     with when(y.within(height)):
         reach = (LANES // dilation * tile + taps - 1) * dilation
-        parts = [load(row + (start + i), (lanes(start) + i).within(splat(width))) for i in range(0, reach, LANES)]
+        parts = [load(row + (start + i), lanes_within(start + i, width)) for i in range(0, reach, LANES)]
         inputs = deinterleave(parts, tile, transform.points, dilation)
         for result, value in zip(results, winograd.to_points(transform, inputs)):
             result.set(value)

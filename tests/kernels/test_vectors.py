@@ -1,0 +1,56 @@
+"""Masked loads and stores, which each CPU does in its own way."""
+
+import ctypes
+
+import numpy as np
+import pytest
+from guarded import guarded
+from llvmlite import binding
+from llvmlite.ir import Module
+
+from cvdnn_layers.jit import ir, loader, vectors
+from cvdnn_layers.jit.storage import tensor
+from cvdnn_layers.jit.target import LANES, TARGET
+
+DTYPES = ["float32", "uint8", "int16", "int64"]
+
+
+def shift(x: ir.Value, y: ir.Value, start: ir.Value, width: ir.Value, variant):
+    """Copy the part of a vector that lies in the row. After y's row comes the whole vector, with 9 for the rest."""
+    dtype, mask = variant, vectors.lanes_within(start, width)
+    value = vectors.load(tensor(x, dtype) + start, mask, 9)
+    vectors.store(tensor(y, dtype) + start, value, ir.Value(mask.raw))  # a mask that only its lanes describe
+    vectors.store(tensor(y, dtype) + 3 * LANES, value)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_only_lanes_that_are_on_touch_the_array(dtype):
+    loader.load([kernel := loader.kernel_for(shift, dtype)])
+    run = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(ctypes.c_int64.from_address(kernel).value)
+    for width, at_end in [(width, at_end) for width in (1, LANES - 1, LANES, LANES + 2) for at_end in (False, True)]:
+        x = guarded(np.arange(10, 10 + width).astype(dtype), at_end)
+        for start in range(-LANES, width + 1):
+            y = guarded(np.zeros(4 * LANES, dtype), False)
+            run(x.ctypes.data, y.ctypes.data, start, width)
+            covered = range(start, start + LANES)
+            assert y[: 3 * LANES].tolist() == [x[i] if i in covered and i < width else 0 for i in range(3 * LANES)]
+            assert y[3 * LANES :].tolist() == [x[i] if 0 <= i < width else 9 for i in covered]
+
+
+def spread(x: ir.Value, y: ir.Value, step: ir.Value, count: ir.Value, variant):
+    indices, mask = vectors.lanes() * vectors.splat(step), vectors.first_lanes(count)
+    vectors.scatter(tensor(y, variant), indices, vectors.gather(tensor(x, variant), indices, mask), mask)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("kernel", "max_branches"), [(shift, 2), (spread, 0)])
+def test_no_lane_has_a_branch_of_its_own(kernel, max_branches, dtype):
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    loader.define(kernel, dtype, "kernel", module := Module())
+    machine = binding.Target.from_triple(TARGET.triple).create_target_machine(TARGET.model, TARGET.features)
+    names = [
+        line.split()[0] for line in machine.emit_assembly(binding.parse_assembly(str(module))).splitlines() if line
+    ]
+    branches = [name for name in names if name.startswith(("j", "b.", "cb", "tbz", "tbnz")) and name != "jmp"]
+    assert len(branches) <= 2 * max_branches  # a condition of two parts may take two
