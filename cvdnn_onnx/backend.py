@@ -13,6 +13,7 @@ from cvdnn_layers.base import Array, error
 from cvdnn_onnx.importer import Source, import_graph, load_model
 from cvdnn_onnx.net import Net
 from cvdnn_onnx.net.exhaustion import guarded
+from cvdnn_onnx.problems import refuse_problems, stopped
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 Inputs = Array | list[Array] | tuple[Array, ...] | Mapping[str, Array]
@@ -21,6 +22,8 @@ Inputs = Array | list[Array] | tuple[Array, ...] | Mapping[str, Array]
 class _Prepared(base.BackendRep):
     def __init__(self, model: Source) -> None:
         graph = import_graph(load_model(model))
+        if any(stopped(graph)):  # a run gives every output
+            refuse_problems(graph.nodes)
         self.net, self._inputs, self._outputs = Net(graph), list(graph.inputs), list(graph.outputs)
         self._results = base.namedtupledict("Outputs", self._outputs)
 

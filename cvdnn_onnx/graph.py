@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import cast
 
 import numpy as np
@@ -24,8 +24,8 @@ class Node:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     layer: Layer = NO_LAYER  # built from `type` and `params`, unless there is a problem
-    problem: str = ""  # why it cannot run: only a lenient import keeps such nodes
-    branches: tuple[Graph, ...] = ()  # If: then and else. What they read follows the condition in `inputs`.
+    problem: str = ""  # why it cannot run
+    branches: tuple[Graph, ...] = ()  # the subgraphs of an If, Loop or Scan
     parts: tuple[Node, ...] = ()  # a fused or rewritten node: what it stands for, in order
 
     @classmethod
@@ -109,7 +109,19 @@ class Graph:
     constants: dict[str, Array] = field(default_factory=dict)  # C-contiguous, and never modified
     declared_outputs: dict[str, Declared] = field(default_factory=dict)  # those whose type is known; only for show
     metadata: dict[str, str] = field(default_factory=dict)
+    feedable: dict[str, Declared] = field(default_factory=dict)  # constants that a call may give other values
+    dtypes: dict[str, np.dtype] = field(default_factory=dict)  # the tensors' types, as far as the import could tell
 
     def blobs(self, node: Node) -> list[Array]:
         """A node's stored operands, in order."""
         return [self.constants[name] for name in node.inputs if name in self.constants]
+
+    def fed(self, inputs: dict[str, Declared]) -> Graph:
+        """The graph with these of its constants as its last inputs."""
+        nodes = []
+        for node in self.nodes:
+            if read := {name: inputs[name] for branch in node.branches for name in inputs if name in branch.constants}:
+                node = replace(node, inputs=(*node.inputs, *read), branches=tuple(b.fed(read) for b in node.branches))
+            nodes.append(node)
+        constants = {name: array for name, array in self.constants.items() if name not in inputs}
+        return replace(self, nodes=tuple(nodes), inputs=self.inputs | inputs, constants=constants)

@@ -13,6 +13,7 @@ class Limits:
     tensor_bytes: int = 16 << 30
     plan_bytes: int = 32 << 30
     nesting: int = 64
+    trips: int = 250_000  # of one run of one Loop
 
 
 LIMITS = Limits()
@@ -24,7 +25,7 @@ def getLimits() -> dict[str, int]:
 
 
 def setLimits(**limits: float) -> None:
-    """Change some of `tensor_bytes`, `plan_bytes` and `nesting`, for this process's later loads and plans."""
+    """Change some of `tensor_bytes`, `plan_bytes`, `nesting` and `trips`, for this process from now on."""
     for name, value in limits.items():
         if name not in getLimits():
             raise error(f"there is no limit {name!r}; the limits are {', '.join(getLimits())}")

@@ -27,10 +27,6 @@ KNOWN_FAILURES = {
     "test_dft_inverse(_opset19)?": "it expects a float32 FFT's rounding error, 2e-7, where we give the true 0",
     "test_dequantizepacked_empty": "its format has blocks of 256 elements",
     "test_image_decoder_.*": "it needs image codecs",
-    "test_(linear_attention|logcumsumexp_.*_expanded|loop11|optional|scan9?|range_.*_expanded)(_.*)?": (
-        "it needs Loop, Scan or optionals"
-    ),
-    "test_sequence_model[1-8]": "it needs sequences",
 }
 STANDARD_TYPES = "BOOL FLOAT16 FLOAT DOUBLE INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64".split()
 

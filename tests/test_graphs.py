@@ -85,6 +85,21 @@ def test_ir_3_lists_its_weights_as_inputs():
     assert run(model) == [-2, 4, 6]
 
 
+def test_an_initializer_that_is_listed_as_an_input_can_be_fed():
+    branches = "then_branch = t () => (r) { r = Mul(a, w) }, else_branch = e () => (r) { r = Neg(a) }"
+    inputs = "float[n] x, bool c, float[1] w = {10}, float b = {1}"
+    model = parse(f"k = Abs(w) a = Sum(x, k, b) y = If(c) <{branches}>", inputs=inputs)
+    net, feeds = pickle.loads(pickle.dumps(dnn.readNetFromONNX(model))), {"x": X, "c": True}
+    assert net.forward(feeds | {"w": [1, 2, 3]}).tolist() == [1, 10, 21]
+    assert net.forward(feeds | {"w": [2], "b": 0, "c": False}).tolist() == [-1, -4, -5]
+    assert net.forward(feeds).tolist() == [100, 130, 140]
+    with pytest.raises(dnn.error, match="input 'c' is not set"):
+        net.forward({"x": X, "b": 0})
+    for name, blob in (feeds | {"b": -10}).items():
+        net.setInput(blob, name)
+    assert net.forward().tolist() == [-10, 20, 30]
+
+
 def test_stale_value_info_is_ignored():
     model = parse("a = Neg(x) y = Relu(a)")
     model.graph.value_info.append(helper.make_tensor_value_info("a", onnx.TensorProto.INT8, [7, 7]))
@@ -110,7 +125,7 @@ def test_an_omitted_part_of_a_split_still_counts():
         ("y = Neg(x) y = Abs(x)", "'y' is made twice"),
         ("x = Neg(x) y = Abs(x)", "'x' is made twice"),
         ("y = my.Relu(x)", r"unsupported op \(domain my, opset 3\), which is not the standard Relu"),
-        ("y = Scale(x, x, x)", "unsupported op"),
+        ("y = Convolution(x, x)", "unsupported op"),
         ("y = Relu <slope = 1.0> (x)", "unknown attribute 'slope'"),
         ("i = Shape(x) y = ReduceMean <axes = [0]> (x, i)", "unknown attribute 'axes': version 18"),
         ("y = Concat(x, x)", "required attribute 'axis'"),
@@ -130,18 +145,25 @@ def test_faults_are_refused_at_load(body, message):
         dnn.readNetFromONNX(parse(body))
 
 
-UNSUPPORTED = (
-    '[first] a = my.Warp <mode = "fast", table = float[2] {1, 2}> (x) [second] b = my.Warp(a) y = StringNormalizer(b)'
-)
+UNSUPPORTED = '[first] a = my.Warp <mode = "fast", table = float[2] {1, 2}> (x) [second] b = my.Warp(a) y = Unheard(b)'
 
 
 def test_all_unsupported_ops_are_reported_at_once():
     with pytest.raises(dnn.error) as refusal:
         imported(parse(UNSUPPORTED))
     assert str(refusal.value).splitlines() == [
-        "nodes 'first', 'second' (Warp): unsupported op (domain my, opset 3)",
-        "node 'StringNormalizer_2' (StringNormalizer): unsupported op (domain ai.onnx, opset 18)",
+        "Unheard (node 'Unheard_2'): unsupported op (domain ai.onnx, opset 18)",
+        "Warp (nodes 'first', 'second'): unsupported op (domain my, opset 3)",
     ]
+
+
+def test_an_unsupported_op_stops_only_the_outputs_that_need_it():
+    net = dnn.readNetFromONNX(parse("y = Neg(x) [odd] w = my.Warp(y) z = Abs(w) idle = my.Idle(x)", outputs="y, z"))
+    for each in net, pickle.loads(pickle.dumps(net)):
+        assert each.forward(X).tolist() == [1, -2, -3] and "Warp" in each.dump()
+        for asked in "z", "odd", []:
+            with pytest.raises(dnn.error, match=r"^Warp \(node 'odd'\): unsupported op \(domain my, opset 3\)$"):
+                each.forward(X, asked)
 
 
 def test_a_lenient_import_keeps_what_cannot_run():
@@ -228,10 +250,7 @@ def test_a_branch_within_a_function():
 
 @pytest.mark.parametrize(
     "other, message",
-    [
-        ("[inner] r = StringNormalizer(x)", r"'inner' \(StringNormalizer\): unsupported"),
-        ("r = Shape(x)", "int64 in the other"),
-    ],
+    [("[inner] r = Unheard(x)", r"Unheard \(node 'inner'\): unsupported"), ("r = Shape(x)", "int64 in the other")],
 )
 def test_both_branches_are_checked_at_load(other, message):
     body = f"y = If(c) <then_branch = t () => (r) {{ r = Neg(x) }}, else_branch = e () => (r) {{ {other} }}>"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import ChainMap, Counter, defaultdict
+from collections import ChainMap, Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -13,45 +13,40 @@ import numpy as np
 import cvdnn_layers.ops  # noqa: F401  (registers the layers)
 from cvdnn_layers.base import FAULTS, FLOAT32, Array, Layer, Params, Shape, TensorSpec, create, error
 from cvdnn_layers.ops.casting import Retyping
+from cvdnn_layers.ops.sequences import Container, ContainerLayer, ValueType
 from cvdnn_onnx.graph import Declared, Graph, Node
 from cvdnn_onnx.importer import functions, values, wiring
-from cvdnn_onnx.importer.loading import Model, within_resources
-from cvdnn_onnx.importer.protos import pb, type_code
-from cvdnn_onnx.importer.registry import OnnxNode, find
-from cvdnn_onnx.importer.schema import Schema, Types, find_schema
+from cvdnn_onnx.importer.control import CONTROL, Types
+from cvdnn_onnx.importer.expansions import EXPANSIONS, Writer
+from cvdnn_onnx.importer.inference import Inference, type_proto
+from cvdnn_onnx.importer.loading import Model
+from cvdnn_onnx.importer.protos import pb
+from cvdnn_onnx.importer.registry import Converter, OnnxNode, find
+from cvdnn_onnx.importer.schema import find_schema
+from cvdnn_onnx.problems import UNSUPPORTED, refuse_problems, stopped
 
 Custom = Mapping[str, Callable[[OnnxNode], Layer]]
-MAX_NAMES = 20  # of the nodes that share one problem, in a refusal
 
 
-@within_resources()
 def import_graph(model: Model, lenient: bool = False, custom: Custom | None = None) -> Graph:
-    """With `lenient`, a node that cannot run is kept, with its `problem`. Faults in the wiring are always refused.
+    """A node that cannot run is kept, with its `problem`. Unless `lenient`, some output must do without such nodes.
 
     `custom` builds the layers for the ops that it names: "Foo" in any domain, or "my.Foo".
+    Faults in the wiring are always refused.
     """
     proto = model.proto
     if not proto.graph.output:
         raise error("the model's graph has no outputs")
+    for x in proto.graph.input:
+        if (form := x.type.WhichOneof("value")) not in (None, "tensor_type"):
+            raise error(f"the input {x.name!r} is declared as a {form}, but only tensors are supported")
     opsets = ({"": 1} if proto.ir_version < 3 else {}) | functions.versions(proto.opset_import)
     graph = _Builder(model, custom or {}, functions.LocalFunctions(proto)).build(proto.graph, _Place(opsets))
-    if not lenient and (refusal := _problems(graph.nodes)):
-        raise error(refusal)
+    if not lenient and all(stopped(graph)):
+        refuse_problems(graph.nodes)
     typed = [y for y in proto.graph.output if y.type.tensor_type.elem_type in pb.TensorProto.DataType.values()[1:]]
     outputs = {y.name: values.declared(y) for y in typed}
     return replace(graph, declared_outputs=outputs, metadata={item.key: item.value for item in proto.metadata_props})
-
-
-def _problems(nodes: Iterable[Node]) -> str:
-    alike: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for node in nodes:
-        if node.problem:
-            alike[node.type, node.problem].append(repr(node.name))
-    lines = []
-    for (op, problem), names in alike.items():
-        more = f" and {len(names) - MAX_NAMES} more" if len(names) > MAX_NAMES else ""
-        lines.append(f"node{'s' * (len(names) > 1)} {', '.join(names[:MAX_NAMES])}{more} ({op}): {problem}")
-    return "\n".join(lines)
 
 
 class _Place(NamedTuple):
@@ -63,18 +58,26 @@ class _Place(NamedTuple):
 
 
 class _Builder:
-    """Builds one Graph: the model's, or a branch of an If."""
+    """Builds one Graph: the model's, or a subgraph within the `outer` one."""
 
-    def __init__(self, model: Model, custom: Custom, local: functions.LocalFunctions) -> None:
+    def __init__(
+        self, model: Model, custom: Custom, local: functions.LocalFunctions, outer: _Builder | None = None
+    ) -> None:
         self.model, self.custom, self.local = model, custom, local
         self.nodes: list[Node] = []
         self.inputs: dict[str, Declared] = {}
         self.constants: dict[str, Array] = {}
+        self.feedable: dict[str, Declared] = outer.feedable if outer else {}
         self.derived: dict[str, Declared] = {}  # what follows from constants alone, such as dequantized weights
-        self.dtypes: dict[str, np.dtype | None] = {}
+        self.dtypes: dict[str, ValueType] = {}
+        self.inference: Inference = Inference(
+            self.constants, self.inputs, self.dtypes, outer.inference if outer else None
+        )
         self.tensors, self.node_names = wiring.UniqueNames(), wiring.UniqueNames()
+        self.known = self.constants, ChainMap(self.inputs, self.derived), self.dtypes, self.tensors
 
-    def build(self, graph: pb.GraphProto, place: _Place) -> Graph:
+    def build(self, graph: pb.GraphProto, place: _Place, passed: Sequence[str] = ()) -> Graph:
+        """`passed` names more inputs, for what a subgraph reads from around it."""
         stored = [(tensor.name, self.model.array(tensor)) for tensor in graph.initializer]
         stored += [(sparse.values.name, values.dense(self.model, sparse)) for sparse in graph.sparse_initializer]
         self.constants.update(stored)
@@ -88,13 +91,26 @@ class _Builder:
         for name, count in Counter(x.name for x in graph.input if x.name not in self.constants).items():
             if count > 1:
                 raise error(f"the input {name!r} is listed twice")
-        self.inputs.update((x.name, values.declared(x)) for x in graph.input if x.name not in self.constants)
-        for name, tensor in (self.inputs | self.constants).items():
-            self.dtypes.setdefault(name, tensor.dtype)
-        outputs, nodes = tuple(value.name for value in graph.output), list(graph.node)
+        for x in graph.input:
+            declared = values.declared(x)
+            if x.name not in self.constants:
+                self.inputs[x.name] = declared
+                self.dtypes.setdefault(x.name, declared.dtype)
+            elif not place.depth:
+                self.feedable[x.name] = Declared(self.constants[x.name].dtype, declared.shape)
+        for name in passed:
+            self.inputs[name] = Declared(kind if isinstance(kind := self.dtypes.get(name), np.dtype) else FLOAT32, None)
+        self.dtypes.update((name, array.dtype) for name, array in self.constants.items())
+        outputs, nodes = [value.name for value in graph.output], list(graph.node)
         self.tensors.taken.update(self.dtypes, *(node.output for node in nodes))
         self.add_all(nodes, set(self.dtypes), outputs, place)
-        return Graph(tuple(self.nodes), self.inputs, outputs, self.constants)
+        for index, name in enumerate(outputs):
+            if name in self.inputs and isinstance(self.dtypes[name], Container):  # or a segment would have to copy it
+                outputs[index] = self.tensors.fresh(name)
+                self.add(pb.NodeProto(op_type="Identity", input=[name], output=[outputs[index]]), outputs[index], place)
+        dtypes = {name: kind for name, kind in self.dtypes.items() if isinstance(kind, np.dtype)}
+        feedable = {} if place.depth else self.feedable
+        return Graph(tuple(self.nodes), self.inputs, tuple(outputs), self.constants, feedable=feedable, dtypes=dtypes)
 
     def add_all(self, nodes: Sequence[pb.NodeProto], start: set[str], outputs: Iterable[str], place: _Place) -> None:
         functions.check_depth(place.depth)
@@ -113,8 +129,7 @@ class _Builder:
     def add(self, proto: pb.NodeProto, name: str, place: _Place) -> None:
         domain, inputs, outputs = functions.standard(proto.domain), _trimmed(proto.input), _trimmed(proto.output)
         opset, attributes = place.opsets.get(domain, 0), Params()
-        known = self.constants, ChainMap(self.inputs, self.derived), self.dtypes, self.tensors
-        node = OnnxNode(name, proto.op_type, opset, {}, list(inputs), list(outputs), *known, domain)
+        node = OnnxNode(name, proto.op_type, opset, {}, list(inputs), list(outputs), *self.known, domain, self.feedable)
         try:
             for attribute in proto.attribute:
                 attributes[attribute.name] = values.attribute_value(self.model, attribute)
@@ -133,12 +148,14 @@ class _Builder:
             return self.inline(function, proto, node, place)
         if not node.domain and node.opset < 1:
             raise error("the model imports no opset of the standard domain, so the op's version is unknown")
+        if (ours := EXPANSIONS.get((node.domain, op))) and node.opset < ours.before:
+            return self.expand(Writer(node, self.inference).function(ours.expand), proto, node, place)
         if node.domain or not (schema := find_schema(op, node.opset)):
             raise _unsupported(node, f", which is not the standard {op}" if find_schema(op, 1) else "")
         node.opset = max(node.opset, schema.since)
         if op == "Split":  # an output that is omitted still takes its share
             node.outputs = list(proto.output)
-        if not (op == "Constant" or find(op) or schema.expands):
+        if not ((convert := find(op)) or op == "Constant" or schema.expands):
             raise _unsupported(node)
         if (fitted := schema.fitted(proto.attribute, node.inputs, node.outputs)) is not schema:
             schema, node.opset = fitted, fitted.since
@@ -147,23 +164,32 @@ class _Builder:
             array = self.constants[node.outputs[0]] = values.constant_value(node.attributes)
             self.dtypes[node.outputs[0]] = array.dtype
             return None
-        if op == "If":
-            return self.add_if(proto, node, place)
-        if not (convert := find(op)):
-            return self.expand(schema, proto, node, place)
+        self.inference.waiting.append((proto, schema.since))
+        if op in CONTROL:
+            return self.add_control(proto, node, place)
+        if op == "Identity" and isinstance(types[0], Container):
+            node.type = "Optional"
+            return self.keep(node, create(node.type, {}), types)
+        if convert:
+            return self.add_layer(node, convert, schema.required, types)
+        return self.expand(functions.definition(node.opset, proto, self.guesses(node)), proto, node, place)
+
+    def add_layer(self, node: OnnxNode, convert: Converter, required: Sequence[str], types: Types) -> None:
         node.take("consumed_inputs")  # a hint about memory, in the first opsets
-        meant = "axes" if op == "MeanVarianceNormalization" else "shape"  # an empty one is not the default
+        meant = "axes" if node.type == "MeanVarianceNormalization" else "shape"  # an empty one is not the default
         for name, value in list(node.attributes.items()):
-            if isinstance(value, tuple | str) and not value and name not in (*schema.required, meant):
+            if isinstance(value, tuple | str) and not value and name not in (*required, meant):
                 node.take(name)  # an empty list or text stands for the default
         params = convert(node)
         if node.attributes:
             raise error(f"the attribute {next(iter(node.attributes))!r} is not supported")
         layer = create(node.type, params)
         if isinstance(layer, Retyping):
-            types = (layer.result_type(*map(self.dtypes.get, node.inputs)),)
+            types = [layer.result_type(*map(node.dtype, range(len(node.inputs))))]
+        elif isinstance(layer, ContainerLayer):
+            types = [layer.result_type(*map(self.dtypes.get, node.inputs))]
         self.keep(node, layer, types)
-        return self.measure(self.nodes[-1])
+        self.measure(self.nodes[-1])
 
     def measure(self, node: Node) -> None:
         """Note the shapes of computed weights, so that their layer's dict is as full as with stored ones."""
@@ -182,37 +208,38 @@ class _Builder:
 
     def keep(self, node: OnnxNode, layer: Layer, types: Types = (), branches: tuple[Graph, ...] = ()) -> None:
         self.dtypes.update((name, dtype) for name, dtype in zip(node.outputs, types) if name)
-        inputs, outputs = _trimmed(node.inputs), tuple(node.outputs)
+        inputs, outputs = tuple(node.inputs) if branches else _trimmed(node.inputs), tuple(node.outputs)
         self.nodes.append(Node(node.name, node.type, layer.params, inputs, outputs, layer, branches=branches))
 
-    def add_if(self, proto: pb.NodeProto, node: OnnxNode, place: _Place) -> None:
-        arms = {attribute.name: attribute.g for attribute in proto.attribute}
-        outer = {name: None for arm in arms.values() for name in wiring.captured(arm)}
-        passed = {
-            name: Declared(self.dtypes.get(name) or FLOAT32, None) for name in outer if name not in self.constants
-        }
-        branches, types = [], []
-        for key in "then_branch", "else_branch":
-            arm, inner = arms[key], _Builder(self.model, self.custom, self.local)
-            if len(arm.output) < len(node.outputs):
-                raise error(f"it has {len(node.outputs)} outputs, but its {key} has {len(arm.output)}")
-            # The other arm may use one of these names for a tensor of its own.
-            own = wiring.captured(arm)
-            inner.tensors.taken.update(own, wiring.given(arm), *(child.output for child in arm.node))
-            inner.inputs.update((name if name in own else inner.tensors.fresh(name), x) for name, x in passed.items())
-            inner.constants.update((name, self.constants[name]) for name in own if name in self.constants)
+    def add_control(self, proto: pb.NodeProto, node: OnnxNode, place: _Place) -> None:
+        graphs = {attribute.name: attribute.g for attribute in proto.attribute if attribute.HasField("g")}
+        captured = {key: wiring.captured(graph) for key, graph in graphs.items()}
+        passed = list({name: None for names in captured.values() for name in names if name not in self.constants})
+        branches = []
+
+        def build(key: str, operands: Types) -> Types:
+            graph, own, inner = graphs[key], captured[key], _Builder(self.model, self.custom, self.local, self)
+            stored = {tensor.name for tensor in graph.initializer}
+            if len(formals := [x for x in graph.input if x.name not in stored]) != len(operands):
+                raise error(f"its {key} declares {len(formals)} inputs, but is given {len(operands)}")
+            for x, kind in zip(formals, operands):
+                inner.dtypes[x.name] = values.value_type(x.type) if kind is None else kind
             inner.dtypes.update((name, self.dtypes.get(name)) for name in own)
-            branches.append(branch := inner.build(arm, place._replace(depth=place.depth + 1)))
-            if len(branch.inputs) != len(passed):
-                raise error(f"its {key} declares inputs, but a branch takes none")
-            types.append([inner.dtypes.get(name) for name in branch.outputs])
-        if refusal := _problems(child for branch in branches for child in branch.nodes):
-            raise error(f"in its branches, {refusal}")
-        for name, first, second in zip(node.outputs, *types):
-            if first is not None and second is not None and first != second:
-                raise error(f"its output {name!r} is {first} in one branch and {second} in the other")
+            inner.constants.update((name, self.constants[name]) for name in own if name in self.constants)
+            # The other branch may use one of the passed names for a tensor of its own.
+            inner.tensors.taken.update(own, wiring.given(graph), *(child.output for child in graph.node))
+            names = [name if name in own else inner.tensors.fresh(name) for name in passed]
+            branches.append(branch := inner.build(graph, place._replace(depth=place.depth + 1), names))
+            if any(stopped(branch)):
+                try:
+                    refuse_problems(branch.nodes)
+                except error as refusal:
+                    raise error(f"in its {key}, {refusal}") from None
+            return [inner.dtypes.get(name) for name in branch.outputs]
+
+        params, types = CONTROL[node.type](node, build)
         node.inputs += passed
-        self.keep(node, create("If", {}), tuple(types[0]), tuple(branches))
+        self.keep(node, create(node.type, params), types, tuple(branches))
 
     def inline(self, function: pb.FunctionProto, proto: pb.NodeProto, node: OnnxNode, place: _Place) -> None:
         body = functions.inline(function, proto, node.name, self.tensors)
@@ -221,12 +248,10 @@ class _Builder:
         start = set(filter(None, wiring.reads(proto)))
         self.add_all(body, start, filter(None, node.outputs), _Place(opsets, place.depth + 1, f"{node.name}/"))
 
-    def expand(self, schema: Schema, proto: pb.NodeProto, node: OnnxNode, place: _Place) -> None:
-        """Put ONNX's definition in place of an op that has no layer. If that cannot run, the op takes the blame."""
-        if not schema.expands:
-            raise _unsupported(node)
+    def expand(self, function: pb.FunctionProto, proto: pb.NodeProto, node: OnnxNode, place: _Place) -> None:
+        """Put its definition in place of an op that has no layer. If that cannot run, the op takes the blame."""
         first = len(self.nodes)
-        self.inline(functions.definition(node.opset, proto, self.guesses(node)), proto, node, place)
+        self.inline(function, proto, node, place)
         if failed := next((part for part in self.nodes[first:] if part.problem), None):
             del self.nodes[first:]
             raise _unsupported(node, f": its definition needs {failed.type}: {failed.problem}")
@@ -235,20 +260,16 @@ class _Builder:
         """The operands' types: first with no size that is only a hint, and then with all that can be inferred."""
         types = []
         for index, name in enumerate(node.inputs):
-            types.append(kind := pb.TypeProto())
-            if name:
-                kind.tensor_type.elem_type = type_code(node.dtype(index) or FLOAT32)
-            if (shape := node.shape(index)) is not None:
-                kind.tensor_type.shape.SetInParent()
-                sizes = shape if name in self.constants else [None] * len(shape)
-                kind.tensor_type.shape.dim.extend(pb.TensorShapeProto.Dimension(dim_value=size) for size in sizes)
+            if (shape := node.shape(index)) and name not in self.constants:
+                shape = (None,) * len(shape)
+            types.append(type_proto(self.dtypes.get(name), shape) if name else pb.TypeProto())
         yield types
-        yield [self.local.inferred_types().get(name, kind) for name, kind in zip(node.inputs, types)]
+        yield [self.inference.type_of(name) if name else pb.TypeProto() for name in node.inputs]
 
 
 def _unsupported(node: OnnxNode, detail: str = "") -> error:
     opset = f"opset {node.opset}" if node.opset else "no opset imported"
-    return error(f"unsupported op (domain {node.domain or 'ai.onnx'}, {opset}){detail}")
+    return error(f"{UNSUPPORTED} (domain {node.domain or 'ai.onnx'}, {opset}){detail}")
 
 
 def _trimmed(names: Iterable[str]) -> tuple[str, ...]:

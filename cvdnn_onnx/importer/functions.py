@@ -8,11 +8,12 @@ from functools import cache
 from typing import Any
 
 from cvdnn_layers.base import error
-from cvdnn_onnx.importer.protos import pb, remembered
+from cvdnn_onnx.importer.protos import pb, remembered, tensor_proto
 from cvdnn_onnx.importer.wiring import UniqueNames, subgraphs
 from cvdnn_onnx.limits import LIMITS
 
 MAX_INLINED_NODES = 1_000_000
+FLOAT, DOUBLE = pb.TensorProto.FLOAT, pb.TensorProto.DOUBLE
 
 
 def standard(domain: str) -> str:
@@ -43,7 +44,6 @@ class LocalFunctions:
         self._functions = {(standard(f.domain), f.name, f.overload): f for f in model.functions}
         self._sizes: dict[int, int] = {}
         self._inlined = 0
-        self.inferred_types = cache(lambda: inferred_types(model))
         if self._functions:
             self._check(self._size(model.graph.node, ()) - len(model.graph.node))
 
@@ -97,26 +97,28 @@ def _define(opset: int, call: bytes, *types: bytes) -> bytes:
             function.ParseFromString(schema.get_function_with_opset_version(version))
         else:
             function.ParseFromString(schema.get_context_dependent_function_with_opset_version(version, call, types))
+    if {pb.TypeProto.FromString(kind).tensor_type.elem_type for kind in types} & {FLOAT, DOUBLE} == {DOUBLE}:
+        _in_doubles(function)
     defaults = (attribute.default_value for attribute in schema.attributes.values())
     function.attribute_proto.extend(default for default in defaults if default.name)
     return function.SerializeToString() if function.node else b""
 
 
-def inferred_types(model: pb.ModelProto) -> dict[str, pb.TypeProto]:
-    """What ONNX's own inference finds, without the model's value_info, which may be stale."""
-    from onnx import shape_inference
+def _in_doubles(function: pb.FunctionProto) -> None:
+    """Definitions take float32 for the precise type, and so would round float64 operands."""
+    from onnx import numpy_helper
 
-    bare = pb.ModelProto()
-    bare.CopyFrom(model)
-    del bare.graph.value_info[:], bare.graph.output[:]
-    with suppress(shape_inference.InferenceError):
-        bare = shape_inference.infer_shapes(bare)
-    return {value.name: value.type for value in (*bare.graph.input, *bare.graph.value_info)}
+    for node in every_node(function.node):
+        for attribute in node.attribute:
+            if (node.op_type, attribute.name, attribute.i) == ("Cast", "to", FLOAT):
+                attribute.i = DOUBLE
+            elif attribute.t.data_type == FLOAT:
+                attribute.t.CopyFrom(tensor_proto(numpy_helper.to_array(attribute.t).astype(float)))
 
 
 def inline(function: pb.FunctionProto, call: pb.NodeProto, prefix: str, tensors: UniqueNames) -> list[pb.NodeProto]:
     """Copies of the function's nodes, wired to the call's tensors and holding its attributes."""
-    if len(call.input) > len(function.input) or len(call.output) > len(function.output):
+    if any(call.input[len(function.input) :]) or any(call.output[len(function.output) :]):
         raise error(
             f"it has {len(call.input)} inputs and {len(call.output)} outputs, "
             f"but its function has {len(function.input)} and {len(function.output)}"
@@ -126,6 +128,8 @@ def inline(function: pb.FunctionProto, call: pb.NodeProto, prefix: str, tensors:
     body = pb.FunctionProto(node=function.node).node
     passed_on = []
     for formal, actual in zip(function.output, call.output):
+        if actual and not formal:
+            raise error(f"its output {actual!r} is not supported")
         if actual and bound.setdefault(formal, actual) != actual:
             passed_on.append(pb.NodeProto(op_type="Identity", input=[bound[formal]], output=[actual]))
     rename = cache(lambda name: bound[name] if name in bound else tensors.fresh(f"{prefix}/{name}"))

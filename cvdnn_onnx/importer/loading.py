@@ -6,7 +6,7 @@ import io
 import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
 from typing import BinaryIO, NamedTuple
@@ -139,17 +139,6 @@ class Model(NamedTuple):
         return path
 
 
-@contextmanager
-def within_resources() -> Iterator[None]:
-    try:
-        yield
-    except MemoryError:
-        raise error("the model is within the limits, but reading it ran out of memory") from None
-    except RecursionError:
-        raise error("subgraphs and functions are nested deeper than Python's recursion limit allows") from None
-
-
-@within_resources()
 def load_model(source: Source | None) -> Model:
     """From a path, a buffer, an open binary file or a ModelProto. A file's extension means nothing."""
     if isinstance(source, pb.ModelProto):

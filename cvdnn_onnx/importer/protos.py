@@ -7,19 +7,19 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec, module_from_spec
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from cvdnn_layers import cache
-from cvdnn_layers.base import error
+from cvdnn_layers.base import Array, error
 
 Plain = TypeVar("Plain")
-_FORMAT = 2  # of the answers on disk: raise it whenever one of them changes
+_FORMAT = 3  # of the answers on disk: raise it whenever one of them changes
 # By code, from 1. The later types are not NumPy's own.
 _TYPES = dict(enumerate(map(np.dtype, "f4 u1 i1 u2 i2 i4 i8 O ? f2 f8 u4 u8 c8 c16".split()), 1))
 
@@ -62,10 +62,26 @@ def numpy_type(code: int) -> np.dtype:
     from onnx import helper
 
     if code not in helper.get_all_tensor_dtypes():
-        raise error(f"its data type is {code}, which ONNX does not define")
+        raise error(f"its data type is {code}, but {code} is no tensor type of ONNX")
     return helper.tensor_dtype_to_np_dtype(code)
 
 
 @lru_cache
 def type_code(dtype: np.dtype) -> int:
     return next(code for code in pb.TensorProto.DataType.values() if code and numpy_type(code) == dtype)
+
+
+def tensor_proto(array: Array) -> pb.TensorProto:
+    """For types of a byte or more."""
+    return pb.TensorProto(data_type=type_code(array.dtype), dims=array.shape, raw_data=array.tobytes())
+
+
+def attribute_proto(name: str, value: str | float | Sequence[float] | Array) -> pb.AttributeProto:
+    """Without its type, which `values.tidied` tells from the field that is set."""
+    if isinstance(value, Array):
+        return pb.AttributeProto(name=name, t=tensor_proto(value))
+    listed = value if isinstance(value, tuple | list) else [value]
+    items = [item.encode() if isinstance(item, str) else item for item in listed]
+    one, many = {bytes: ("s", "strings"), float: ("f", "floats")}.get(type(items[0] if items else 0), ("i", "ints"))
+    fields: dict[str, Any] = {many: items} if listed is value else {one: items[0]}
+    return pb.AttributeProto(name=name, **fields)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from cvdnn_layers.base import LAYERS, Array, Params
+from cvdnn_layers.ops.sequences import ValueType
 from cvdnn_onnx.graph import Declared
 from cvdnn_onnx.importer.wiring import UniqueNames
 
@@ -25,9 +26,10 @@ class OnnxNode:
     outputs: list[str]
     constants: dict[str, Array]
     declared: Mapping[str, Declared]
-    dtypes: Mapping[str, np.dtype | None] = field(default_factory=dict)
+    dtypes: Mapping[str, ValueType] = field(default_factory=dict)
     tensors: UniqueNames = field(default_factory=UniqueNames)
     domain: str = ""
+    feedable: dict[str, Declared] = field(default_factory=dict)
 
     def take(self, attribute: str, default: Any = None) -> Any:
         return self.attributes.pop(attribute, default)
@@ -36,12 +38,13 @@ class OnnxNode:
         return self.inputs[index] if index < len(self.inputs) else ""
 
     def constant(self, index: int) -> Array | None:
-        """An operand's value, if it is stored."""
+        """An operand's value, if it is stored. A layer that is built on it cannot be fed another."""
+        self.feedable.pop(self.operand(index), None)
         return self.constants.get(self.operand(index))
 
     def dtype(self, index: int) -> np.dtype | None:
         """An operand's type, if it is known at import."""
-        return self.dtypes.get(self.operand(index))
+        return kind if isinstance(kind := self.dtypes.get(self.operand(index)), np.dtype) else None
 
     def add_input(self, index: int, array: Array | Sequence[float]) -> None:
         """Store `array` as this operand: an old opset's attribute that has since become an input."""

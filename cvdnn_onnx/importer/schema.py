@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cvdnn_layers.base import error
+from cvdnn_layers.ops.sequences import ValueType
 from cvdnn_onnx.importer.protos import numpy_type, pb, remembered
 
-Types = tuple[np.dtype | None, ...]  # None where the type is not known at import
 # 6 is as good as 6.0.
 _WHOLE: dict[int, int] = {
     pb.AttributeProto.FLOAT: pb.AttributeProto.INT,
@@ -77,9 +77,9 @@ class Schema:
                 return f"its input {index} ({operand.name}) is omitted, but is required"
         return ""
 
-    def _output_types(self, inputs: Types, count: int) -> Types:
+    def _output_types(self, inputs: tuple[ValueType, ...], count: int) -> tuple[ValueType, ...]:
         """Check the operands' types, and give those of the outputs as far as they follow from them."""
-        bound: dict[str, np.dtype] = {}
+        bound: dict[str, ValueType] = {}
         for index, dtype in enumerate(inputs):
             operand = _at(self.inputs, index)
             if dtype is None:
@@ -90,7 +90,8 @@ class Schema:
             if operand.variable and (first := bound.setdefault(operand.variable, dtype)) != dtype:
                 raise error(f"its input {index} ({operand.name}) is {dtype}, but must be {first} like an earlier one")
         outputs = [_at(self.outputs, index) for index in range(count)]
-        return tuple(bound.get(y.variable, np.dtype(y.types[0]) if len(y.types) == 1 else None) for y in outputs)
+        sole = [np.dtype(y.types[0]) if len(y.types) == 1 and y.types[0] in np.sctypeDict else None for y in outputs]
+        return tuple([bound.get(y.variable, dtype) for y, dtype in zip(outputs, sole)])
 
 
 def _at(operands: Sequence[Formal], index: int) -> Formal:
@@ -103,11 +104,14 @@ def _describe(op: str) -> list[tuple[object, ...]]:
 
     codes = sorted(helper.get_all_tensor_dtypes())
     names = {f"tensor({pb.TensorProto.DataType.Name(code).lower()})": numpy_type(code).name for code in codes}
+    names |= {"seq": "sequence", "optional": "optional"}
 
     def types(schema: defs.OpSchema, formal: defs.OpSchema.FormalParameter) -> set[str]:
         # Not `formal.types`, which raises in onnx 1.20.
         allowed = {rule.type_param_str: rule.allowed_type_strs for rule in schema.type_constraints}
-        return set(allowed.get(formal.type_str, [formal.type_str]))
+        return {
+            kind if kind in names else kind.split("(")[0] for kind in allowed.get(formal.type_str, [formal.type_str])
+        }
 
     def operand(formal: defs.OpSchema.FormalParameter, own: set[str], later: set[str]) -> tuple[object, ...]:
         # Exporters use types before an op's version allows them, and int32 for sizes. The layers take both.
@@ -130,7 +134,7 @@ def _describe(op: str) -> list[tuple[object, ...]]:
             since,
             {name: int(formal.type) for name, formal in schema.attributes.items()},
             [name for name, attribute in schema.attributes.items() if attribute.required],
-            ((schema.min_input, schema.max_input), (1, schema.max_output)),
+            ((0 if op == "Loop" else schema.min_input, schema.max_input), (1, schema.max_output)),
             schema.has_function or schema.has_context_dependent_function,
             [operand(formal, types(schema, formal), later.get(formal.name, set())) for formal in schema.inputs],
             [operand(formal, types(schema, formal), set()) for formal in schema.outputs],

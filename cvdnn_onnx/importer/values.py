@@ -7,6 +7,7 @@ import copy
 import numpy as np
 
 from cvdnn_layers.base import FLOAT32, Array, Params, TensorSpec, error
+from cvdnn_layers.ops.sequences import Container, ValueType
 from cvdnn_onnx.graph import Declared, check_size
 from cvdnn_onnx.importer.loading import Model
 from cvdnn_onnx.importer.protos import numpy_type, pb
@@ -19,13 +20,17 @@ _TYPES = {field: code for code, field in _FIELDS.items()}
 
 
 def declared(value: pb.ValueInfoProto) -> Declared:
-    if (form := value.type.WhichOneof("value")) not in (None, "tensor_type"):
-        raise error(f"the input {value.name!r} is declared as a {form}, but only tensors are supported")
     kind = value.type.tensor_type
     shape = tuple(d.dim_value if d.dim_value > 0 else d.dim_param or None for d in kind.shape.dim)
     return Declared(
         numpy_type(kind.elem_type) if kind.elem_type else FLOAT32, shape if kind.HasField("shape") else None
     )
+
+
+def value_type(kind: pb.TypeProto) -> ValueType:
+    if (form := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        return Container(form.removesuffix("_type"), value_type(getattr(kind, form).elem_type))
+    return numpy_type(kind.tensor_type.elem_type) if kind.tensor_type.elem_type else None
 
 
 def tidied(node: pb.NodeProto) -> pb.NodeProto:

@@ -21,6 +21,7 @@ from cvdnn_onnx.net.exhaustion import guarded_methods
 from cvdnn_onnx.net.graphviz import to_dot
 from cvdnn_onnx.net.names import LayerNames, leader, listing, opencv_type, walk
 from cvdnn_onnx.planner.shapes import infer_specs
+from cvdnn_onnx.problems import refuse_problems
 from cvdnn_onnx.runtime.engine import Engine, timings
 from cvdnn_onnx.runtime.plans import Trace
 
@@ -215,6 +216,7 @@ class Inspection:
         if refusals:
             raise error(next(iter(refusals.values())))
         nodes = self._names.layers if layerId is None else [self._node(layerId)]
+        refuse_problems(nodes)
         for node in nodes:
             if any(name and name not in specs for name in node.outputs):
                 raise error(f"{node.label}: its shape depends on data, so only a forward pass can tell it")

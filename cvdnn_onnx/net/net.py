@@ -69,6 +69,8 @@ class Net(Inspection):
     def setInputShape(self, inputName: str, shape: Sequence[int]) -> None:
         """Declare an input's shape anew. No forward pass needs this: each takes its sizes from its blobs."""
         declared = Declared(self._input(inputName).dtype, as_shape(shape))
+        if inputName not in self._inputs:  # an initializer has its shape
+            return
         with self._editing:
             graph = replace(self._graph, inputs=self._graph.inputs | {inputName: declared})
             self._engine, self._inputs[inputName] = Engine(graph, self._engine.settings), Input(graph, inputName)
@@ -130,11 +132,16 @@ class Net(Inspection):
         except (KeyError, TypeError):
             many = many or getattr(outputs, "ndim", 0) > 0
             tensors = self._resolve(tuple(outputs) if many else outputs)
-        inputs, feeds = self._inputs, {}
+        inputs, feeds, usual = self._inputs, {}, True
         for name in given:
-            feeds[name] = (inputs.get(name) or self._input(name)).take(given[name])
+            if (wanted := inputs.get(name)) is None:
+                wanted, usual = self._input(name), False
+            feeds[name] = wanted.take(given[name])
+        if not usual:
+            engine = engine.feeding(frozenset(feeds.keys() - inputs.keys()))
         program = engine.program(tensors)
-        if len(feeds) < len(inputs) and (unset := [name for name in program.graph.inputs if name not in feeds]):
+        complete = usual and len(feeds) == len(inputs)
+        if not complete and (unset := [name for name in program.graph.inputs if name not in feeds]):
             raise error(
                 f"input {unset[0]!r} is not set, or its blob is None: call setInput before forward(), "
                 f"or give forward a dict with a blob for each of {listing(program.graph.inputs)}"
@@ -145,7 +152,8 @@ class Net(Inspection):
             results = engine.run(program, feeds, trace)
         except error as refusal:
             for name, x in feeds.items():  # without declared channels, a layer is the first to meet a wrong layout
-                if not inputs[name].channels and str(x.shape) in str(refusal) and (hint := inputs[name].hint(x.shape)):
+                wanted = self._input(name)
+                if not wanted.channels and str(x.shape) in str(refusal) and (hint := wanted.hint(x.shape)):
                     raise error(f"{refusal}{hint}") from refusal.__cause__
             raise
         self._thread.trace = trace
@@ -175,6 +183,8 @@ class Net(Inspection):
         return tensors
 
     def _input(self, name: object) -> Input:
+        if isinstance(name, str) and name in (graph := self._graph).feedable:
+            return Input(Graph((), {name: graph.feedable[name]}, ()), name)
         if not isinstance(name, str) or name not in self._inputs:
             raise error(f"there is no input {name!r}; the inputs are {listing(self._inputs)}")
         return self._inputs[name]

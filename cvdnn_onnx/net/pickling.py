@@ -11,6 +11,7 @@ from cvdnn_onnx.net.custom import CustomLayer
 from cvdnn_onnx.runtime.engine import Settings
 
 VERSION = 1
+_DECLARED = "inputs", "declared_outputs", "feedable"
 Stored = dict[str, Any]  # a Net, a graph or a node, as the functions below lay it out
 
 
@@ -40,30 +41,34 @@ def _store_graph(graph: Graph) -> Stored:
             "outputs": node.outputs,
             "branches": [_store_graph(branch) for branch in node.branches],
             "custom": node.layer.user_class if isinstance(node.layer, CustomLayer) else None,
+            "problem": node.problem,
         }
         for node in graph.nodes
     ]
-    inputs, declared = (
-        {name: {"dtype": found.dtype.name, "shape": found.shape} for name, found in side.items()}
-        for side in (graph.inputs, graph.declared_outputs)
-    )
-    data = {"nodes": nodes, "inputs": inputs, "outputs": graph.outputs, "constants": graph.constants}
-    return data | {"declared_outputs": declared, "metadata": graph.metadata}
+    data: Stored = {
+        side: {name: {"dtype": found.dtype.name, "shape": found.shape} for name, found in getattr(graph, side).items()}
+        for side in _DECLARED
+    }
+    data |= {"nodes": nodes, "outputs": graph.outputs, "constants": graph.constants, "metadata": graph.metadata}
+    return data | {"dtypes": {name: dtype.name for name, dtype in graph.dtypes.items()}}
 
 
 def _restore_graph(data: Stored) -> Graph:
     # Out-of-band buffers, as Dask sends them, can arrive at any address.
     constants = {name: np.require(array, requirements=("C", "A")) for name, array in data["constants"].items()}
-    inputs, declared = (
+    inputs, declared, feedable = (
         {name: Declared(named_type(found["dtype"]), found["shape"]) for name, found in data.get(side, {}).items()}
-        for side in ("inputs", "declared_outputs")
+        for side in _DECLARED
     )
     nodes, metadata = tuple(_restore_node(node, constants) for node in data["nodes"]), data.get("metadata", {})
-    return Graph(nodes, inputs, data["outputs"], constants, declared_outputs=declared, metadata=metadata)
+    dtypes = {name: named_type(dtype) for name, dtype in data.get("dtypes", {}).items()}
+    return Graph(nodes, inputs, data["outputs"], constants, declared, metadata, feedable, dtypes)
 
 
 def _restore_node(data: Stored, constants: dict[str, Array]) -> Node:
     kind, params, inputs, count = data["type"], data["params"], data["inputs"], len(data["outputs"])
+    if data.get("problem"):
+        return Node(data["name"], kind, params, inputs, data["outputs"], problem=data["problem"])
     cls = data["custom"]
     layer = CustomLayer(cls, kind, params, inputs, count, constants) if cls else create(kind, params)
     branches = tuple(map(_restore_graph, data["branches"]))

@@ -8,6 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from cvdnn_layers.base import Array, TensorSpec, error
+from cvdnn_layers.ops.control import Control
+from cvdnn_layers.ops.sequences import ContainerLayer
 from cvdnn_onnx.graph import Graph, Node
 from cvdnn_onnx.limits import LIMITS
 
@@ -23,7 +25,7 @@ def prune(graph: Graph, outputs: Sequence[str]) -> Graph:
             nodes.append(node)
     inputs = {name: declared for name, declared in graph.inputs.items() if name in needed}
     constants = {name: array for name, array in graph.constants.items() if name in needed}
-    return Graph(tuple(reversed(nodes)), inputs, tuple(outputs), constants)
+    return replace(graph, nodes=tuple(reversed(nodes)), inputs=inputs, outputs=tuple(outputs), constants=constants)
 
 
 def fold_constants(graph: Graph, folded: dict[str, Array]) -> Graph:
@@ -43,7 +45,11 @@ def fold_constants(graph: Graph, folded: dict[str, Array]) -> Graph:
         waiting.clear()
 
     for node in graph.nodes:
-        if node.branches or not node.layer.deterministic or any(n and n not in specs for n in node.inputs):
+        if (
+            isinstance(node.layer, Control | ContainerLayer)
+            or not node.layer.deterministic
+            or any(n and n not in specs for n in node.inputs)
+        ):
             nodes.append(node)
             continue
         names = [name for name in node.outputs if name]

@@ -19,6 +19,7 @@ from cvdnn_onnx.runtime.plans import PLANNING, Trace
 from cvdnn_onnx.runtime.program import Program
 
 MAX_PROGRAMS = 8
+MAX_FEEDINGS = 4
 _options = lru_cache(16)(PlanOptions)  # quicker than making one, which a tiny layer would feel
 
 
@@ -34,12 +35,20 @@ class Engine:
         self._folded: dict[str, Array] = {}
         self._packed = PackedWeights()
         self._programs: dict[tuple[str, ...], Program] = {}
+        self._feeding: dict[frozenset[str], Engine] = {}
 
     @cached_property
     def backend(self) -> Backend:
         from cvdnn_layers.cpu.backend import CpuBackend  # it may have to compile, and only a run needs it
 
         return CpuBackend()
+
+    def feeding(self, names: frozenset[str]) -> Engine:
+        """The engine for calls that give these constants other values. This one goes on folding and packing them."""
+        if (engine := self._feeding.get(names)) is None:
+            engine = Engine(self.graph.fed({name: self.graph.feedable[name] for name in sorted(names)}), self.settings)
+            self._feeding = dict([*self._feeding.items(), (names, engine)][-MAX_FEEDINGS:])
+        return engine
 
     def program(self, outputs: tuple[str, ...]) -> Program:
         """The program that computes these tensors, inner ones too. It needs the inputs of its own `graph` only."""

@@ -3,29 +3,31 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping
-from functools import lru_cache
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from cvdnn_layers.base import Array, error
+from cvdnn_layers.base import Array
 from cvdnn_layers.lowering import Call, NumpyStep, PlanOptions, Schedule, SizedStep
 from cvdnn_onnx.graph import Graph, Node
 from cvdnn_onnx.planner.actions import Decider
 from cvdnn_onnx.planner.packing import PackedWeights
 from cvdnn_onnx.planner.segments import Segment, cut
+from cvdnn_onnx.runtime.control import run_control
 from cvdnn_onnx.runtime.plans import PLANNING, Plans, Trace
 
 
 class Program:
-    """Safe from many threads. `compile_branch` makes the program for one arm of an If."""
+    """Safe from many threads. `compile_branch` makes the program for a branch or a body."""
 
     def __init__(
         self, graph: Graph, decider: Decider, packed: PackedWeights, compile_branch: Callable[[Graph], Program]
     ) -> None:
         self.graph = graph
-        self._compile_branch = lru_cache(None)(compile_branch)
+        self._compile_branch = compile_branch
+        self._branches: dict[Graph, Program] = {}
         self._stages = [
             (work, Plans(work, graph, decider, packed) if isinstance(work, Segment) else None, spent)
             for work, spent in cut(graph)
@@ -50,22 +52,18 @@ class Program:
                 tensors.pop(name, None)
         return [tensors[name] for name in self.graph.outputs]
 
+    def _run_branch(self, options: PlanOptions, trace: Trace, branch: Graph, inputs: Sequence[Array]) -> list[Array]:
+        if (program := self._branches.get(branch)) is None:
+            with PLANNING:
+                program = self._branches[branch] = self._branches.get(branch) or self._compile_branch(branch)
+        return program.run(dict(zip(branch.inputs, inputs)), options, trace)
+
     def _run_alone(self, node: Node, tensors: Mapping[str, Array], options: PlanOptions, trace: Trace) -> list[Array]:
         inputs: list[Any] = [
             self.graph.constants.get(name, tensors.get(name)) if name else None for name in node.inputs
         ]
         if node.branches:
-            condition = inputs[0]
-            if condition.size != 1:
-                raise error(f"{node.label}: the condition has shape {condition.shape}, but must be a single value")
-            branch = node.branches[0 if condition.item() else 1]
-            with PLANNING:
-                program = self._compile_branch(branch)
-            results = program.run(dict(zip(branch.inputs, inputs[1:])), options, trace)
-            return [
-                y.copy() if name in branch.outputs[:i] else y
-                for i, (name, y) in enumerate(zip(branch.outputs, results))
-            ]
+            return run_control(node, inputs, partial(self._run_branch, options, trace), trace)
         start = time.perf_counter()
         results = [np.array(y, order="C") for y in node.evaluate(inputs)]
         seconds = [time.perf_counter() - start]

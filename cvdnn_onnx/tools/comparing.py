@@ -215,11 +215,14 @@ def _comparable(inspected: InspectedModel) -> tuple[dict[str, Node], int]:
     wanted = in_file & {*inspected.varying, *graph.outputs}
     for node in graph.nodes:
         inside = [node, *[inner for branch in node.branches for inner in walk(branch)]]
-        if not all(inner.layer.deterministic for inner in inside) or not random.isdisjoint(node.inputs):
+        if not all(inner.layer and inner.layer.deterministic for inner in inside) or not random.isdisjoint(node.inputs):
             random.update(filter(None, node.outputs))
             skipped += 1
             continue
-        makers.update((name, node) for name in node.outputs if name in wanted)
+        tensors = [
+            name for name in node.outputs if name in graph.dtypes or not node.layer.data_dependent
+        ]  # no sequences
+        makers.update((name, node) for name in tensors if name in wanted)
     return makers, skipped
 
 

@@ -92,7 +92,9 @@ class _Fixer:
             node = makers.get(original.output[0])
             if node and node.branches:
                 branches = {attribute.name: attribute.g for attribute in original.attribute}
-                for key, branch in zip(("then_branch", "else_branch"), node.branches):
+                for key, branch in zip(
+                    ("then_branch", "else_branch") if node.type == "If" else ("body",), node.branches
+                ):
                     self.mend(branches[key], branch, specs)
             elif node and node.type == "Deconvolution":
                 try:

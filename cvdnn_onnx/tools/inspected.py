@@ -17,6 +17,7 @@ from cvdnn_onnx.net.devices import target_id
 from cvdnn_onnx.net.inspection import as_shape
 from cvdnn_onnx.net.names import walk
 from cvdnn_onnx.planner.shapes import infer_specs
+from cvdnn_onnx.problems import refuse_problems, stopped
 
 # The first input's shape, or shapes by input name or position.
 Shapes = Sequence[int] | Mapping[Any, Sequence[int]] | None
@@ -115,8 +116,8 @@ class InspectedModel:
         return feeds | noise({name: self.inputs[name] for name in unfed}, seed)
 
     def require_runnable(self, at_these_shapes: bool = True) -> None:
-        if problems := [f"{node.label}: {node.problem}" for node in walk(self.graph) if node.problem]:
-            raise error("\n".join(problems))
+        if all(stopped(self.graph)):
+            refuse_problems(self.graph.nodes)
         if self.refusals and at_these_shapes:
             raise error("\n".join([*self.refusals.values(), *self.notes]))
 

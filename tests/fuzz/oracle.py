@@ -75,7 +75,7 @@ def judge(data, feeds):
             cause = cause.__cause__
         return ("refused", "") if cause is None else ("vague", f"{type(cause).__name__} in {refusal}")
     assert before == {name: x.tobytes() for name, x in feeds.items()}, "an input was modified"
-    if not all(node.branches or node.layer.deterministic for node in graph.nodes):
+    if not all(node.branches or node.problem or node.layer.deterministic for node in graph.nodes):
         return "undefined", ""
     values, verdict = reference(graph, feeds), "matched"
     # Padding may be skipped or multiplied, and ONNX does not say which. Only an Inf or NaN weight can tell.

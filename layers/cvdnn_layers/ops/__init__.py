@@ -29,6 +29,7 @@ from cvdnn_layers.ops import (  # noqa: F401
     resize,
     sampling,
     selection,
+    sequences,
     shape,
     signal,
 )

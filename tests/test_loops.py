@@ -1,0 +1,174 @@
+"""Loop, Scan, and the sequences and optionals around them."""
+
+import pickle
+import signal
+import threading
+
+import numpy as np
+import pytest
+from onnx import parser
+
+import cvdnn_onnx as dnn
+from models import randn, run_onnxruntime
+from one_node import assert_all_close
+
+X = randn(4, 3)
+STORED = "<int64 zero = {0}, int64 one = {1}, int64 last = {-1}, int64 two = {2}, bool yes = {1}, float cap = {9}>"
+
+
+def parse(body, outputs="y", opset=18, inputs="float[a, b] x, int64 n"):
+    return parser.parse_model(
+        f'<ir_version: 8, opset_import: ["": {opset}]> g ({inputs}) => ({outputs}) {STORED} {{ {body} }}'
+    )
+
+
+def loop(operands, body, results="y"):
+    """A loop that carries one tensor, from `v` to `w`, and stacks `s` if there is a second result."""
+    stacks = ", float[?, ?] s" * ("," in results)
+    return f"[repeat] {results} = Loop({operands}) <body = b (int64 i, bool c, v) => (bool d, w{stacks}) {{ {body} }}>"
+
+
+def run(model, n=3, x=X):
+    return dnn.readNetFromONNX(model).forward({"x": x, "n": n}, [])
+
+
+def assert_like_onnxruntime(model, n=3, x=X):
+    feeds = {"x": x, "n": np.array(n)}
+    assert_all_close(
+        pickle.loads(pickle.dumps(dnn.readNetFromONNX(model))).forward(feeds, []), run_onnxruntime(model, feeds)
+    )
+
+
+GO_ON, UNTIL_CAP = "d = Identity(c)", "m = ReduceMax <keepdims = 0> (w) d = Less(m, cap)"
+ENDLESS = parse(loop('"", yes, x', f"w = Neg(v) {GO_ON}"))
+
+
+@pytest.mark.parametrize("operands", ["n, yes, x", 'n, "", x', '"", yes, x'])
+@pytest.mark.parametrize("n", [1, 2, 100])
+def test_a_loop_ends_by_its_count_or_its_condition(operands, n):
+    body = f"f = Cast <to = 1> (i) g = Abs(x) w = Sum(v, g, f) s = Neg(v) {UNTIL_CAP}"
+    assert_like_onnxruntime(parse(loop(operands, body, "y, z"), "y, z"), n)
+
+
+def test_a_carried_tensor_may_grow():
+    assert_like_onnxruntime(parse(loop("n, yes, x", f"w = Concat <axis = 0> (v, x) {GO_ON}")), 20)
+
+
+def test_no_trip_gives_copies_and_empty_stacks():
+    y, z = run(parse(loop("n, yes, x", f"w = Neg(v) s = Transpose(v) {GO_ON}", "y, z"), "y, z"), 0)
+    assert (y == X).all() and not np.shares_memory(y, X)
+    assert (z.shape, z.dtype) == ((0, 3, 4), np.float32)
+
+
+def test_loops_and_branches_nest():
+    arms = "then_branch = t () => (p) { p = Add(u, x) }, else_branch = e () => (q) { q = Mul(u, v) }"
+    inner = f"w = Loop(i, yes, v) <body = k (int64 j, bool e, u) => (bool f, t) {{ f = Identity(e) h = Less(j, one) t = If(h) <{arms}> }}>"  # noqa: E501
+    assert_like_onnxruntime(parse(loop("n, yes, x", f"{inner} {GO_ON}")), 4)
+
+
+def test_the_limit_on_trips(limits):
+    limits(trips=5)
+    assert len(run(parse(loop("n, yes, x", f"w = Neg(v) s = Neg(v) {GO_ON}", "y, z"), "z"), 5)[0]) == 5
+    with pytest.raises(dnn.error, match=r"'repeat' \(Loop\): it has not ended after 5 trips.*setLimits"):
+        run(ENDLESS)
+
+
+def test_what_a_loop_collects_stays_within_the_limits(limits):
+    limits(tensor_bytes=4800, plan_bytes=100_000)
+    with pytest.raises(dnn.error, match=r"'repeat'.*\(101, 4, 3\) needs 4,848 bytes"):
+        run(parse(loop("n, yes, x", f"w = Neg(v) s = Neg(v) {GO_ON}", "y, z"), "z"), 10**9)
+    appending = loop("n, yes, empty", f"w = SequenceInsert(v, x) {GO_ON}", "all")
+    with pytest.raises(dnn.error, match="'repeat'.*sequences reach"):
+        run(parse(f"empty = SequenceEmpty() {appending} y = SequenceLength(all)"), 10**9)
+
+
+def test_ctrl_c_stops_a_loop(limits):
+    limits(trips=2**62)
+    net = dnn.readNetFromONNX(parse(loop("n, yes, x", f"w = Neg(v) {GO_ON}")))
+    net.forward({"x": X, "n": 1})
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.05, signal.raise_signal, [signal.SIGINT]).start()
+            net.forward({"x": X, "n": 2**60})
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert (net.forward({"x": X, "n": 3}) == -X).all()
+
+
+def test_a_bodys_time_counts_but_its_trace_does_not_grow():
+    net = dnn.readNetFromONNX(parse(loop("n, yes, x", f"w = Neg(v) {GO_ON}")))
+    net.forward({"x": X, "n": 1000})
+    assert net.getPerfProfile()[0] > 0 and len(net._trace) < 100
+
+
+@pytest.mark.parametrize(
+    "body, message",
+    [
+        (loop("n, yes, x", f"w = Concat <axis = 0> (v, x) s = Neg(v) {GO_ON}", "q, y"), r"\(4, 3\) and later \(8, 3\)"),
+        (loop("n, yes, x", f"w = Shape(v) {GO_ON}"), "'x' is float32 before the first trip and int64 after it"),
+        (loop("n, yes, x, x", f"w = Neg(v) {GO_ON}"), "its body declares 3 inputs, but is given 4"),
+        (loop("n, yes, x", "w = Neg(v) d = Less(v, w)"), r"the body's condition has shape \(4, 3\)"),
+        (loop("n, yes, x", f"w = Unheard(v) {GO_ON}"), "in its body, Unheard"),
+        ("s = SplitToSequence(x) y = SequenceAt(s, n)", "position is 7, but the sequence has 4 tensors"),
+        ("s = SplitToSequence(x, zero) y = SequenceAt(s, zero)", "split is 0"),
+        ("s = SequenceEmpty() y = ConcatFromSequence <axis = 0> (s)", "the sequence is empty"),
+        ("t = Transpose(x) s = SequenceConstruct(x, t) y = ConcatFromSequence <axis = 0> (s)", "cannot be joined"),
+        ("s = SequenceConstruct(x) y = SequenceInsert(s, n)", "is int64, but the sequence holds float32"),
+        ("s = SequenceConstruct(x) y = Neg(s)", "is sequence of float32, but Neg takes"),
+        ("y = SequenceLength(x)", "is float32, but SequenceLength takes sequence"),
+        ("o = Optional <type = float[1]> () y = OptionalGetElement(o)", "the optional is empty"),
+    ],
+)
+def test_faults_are_named(body, message):
+    with pytest.raises(dnn.error, match=message):
+        run(parse(body), 7)
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        "",
+        ", scan_input_directions = [1, 0], scan_output_directions = [1]",
+        ", scan_input_axes = [-1, 1], scan_output_axes = [-1]",
+    ],
+)
+def test_scan(attributes):
+    body = (
+        "body = b (float[?] v, float[?] p, float[?] q) => (float[?] w, float[?] s) { s = Mul(p, v) w = Sum(v, q, cap) }"
+    )
+    scan = f"start = Gather(x, zero) t = Neg(x) y, z = Scan(start, x, t) <num_scan_inputs = 2, {body}{attributes}>"
+    assert_like_onnxruntime(parse(scan, "y, z"), x=randn(3, 3))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "s = SplitToSequence <axis = -1, keepdims = 0> (x) y = SequenceAt(s, last)",
+        "s = SplitToSequence(x, n) y = SequenceAt(s, one)",
+        "k = Constant <value_ints = [1, 0, 2]> () s = SplitToSequence <axis = 1> (x, k) y = SequenceAt(s, two)",
+        "s = SplitToSequence(x) t = SequenceErase(s) u = SequenceErase(t, zero) y = ConcatFromSequence <axis = 1> (u)",
+        "m = Neg(x) s = SequenceConstruct(x, x) t = SequenceInsert(s, m, last) u = Identity(t) "
+        "y = ConcatFromSequence <axis = -1, new_axis = 1> (u)",
+        "s = SplitToSequence(x) t = SequenceMap(s, x) <body = f (float[1, ?] p, float[?, ?] q) => (float[?, ?] r) "
+        "{ r = Add(p, q) }> y = ConcatFromSequence <axis = 0> (t)",
+        "o = Optional(x) p = Identity(o) y = OptionalGetElement(p)",
+        "o = Optional <type = float[1]> () p = Identity(o) y = OptionalHasElement(p)",
+    ],
+)
+def test_sequences_and_optionals(body):
+    assert_like_onnxruntime(parse(body))
+
+
+def test_a_list_that_a_loop_appends_to():
+    """As PyTorch exports it. The list that is read passes through the body unchanged."""
+    body = "r = SequenceAt(rows, i) p = Mul(r, r) more = SequenceInsert(made, p) d = Identity(c)"
+    model = parse(
+        "all = SplitToSequence(x) count = SequenceLength(all) empty = SequenceEmpty() "
+        f"same, full = Loop(count, yes, all, empty) <body = b (i, c, rows, made) => (d, rows, more) {{ {body} }}> "
+        "y = ConcatFromSequence <axis = 0> (full) z = SequenceAt(same, last)",
+        "y, z, full",
+    )
+    y, z, full = run(model)
+    assert (y == X * X).all() and (z == X[-1:]).all()
+    assert [row.shape for row in full] == [(1, 3)] * 4
