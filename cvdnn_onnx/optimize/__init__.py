@@ -8,12 +8,13 @@ from cvdnn_onnx.optimize.filters import mark_designed
 from cvdnn_onnx.optimize.fold import fold_constants, merge_duplicates, prune
 from cvdnn_onnx.optimize.fuse import fuse
 from cvdnn_onnx.optimize.rewrite import rewrite
+from cvdnn_onnx.optimize.widen import widen
 from cvdnn_onnx.problems import refuse_problems
 
 
 def optimize(graph: Graph, outputs: Sequence[str], fusion: bool, folded: dict[str, Array]) -> Graph:
     """A graph that computes just these tensors. `folded` carries folded constants between calls on one model."""
-    graph = prune(graph, outputs)
+    graph = prune(widen(graph), outputs)
     refuse_problems(graph.nodes)
     graph = fold_constants(graph, folded)
     return fuse(mark_designed(prune(rewrite(merge_duplicates(graph)), outputs))) if fusion else mark_designed(graph)

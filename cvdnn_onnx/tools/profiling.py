@@ -52,11 +52,12 @@ def profile(inspected: InspectedModel, feeds: dict[str, Array], runs: int) -> Pr
             used[node][algorithm] = reason
     medians = {node: statistics.median(values) for node, values in seconds.items()}
     total, layers = sum(medians.values()) or 1, []
+    imported = {node.name: node for node in inspected.graph.nodes}  # a half-precision layer runs on other tensors
     for node, median in medians.items():
         first, members = leader(node), node.members()
         rest = [member for member in members if member is not first]
-        flops = sum(_flops(inspected, member) for member in members)
-        rate = flops / median / 1e9 if _flops(inspected, first) and median else None
+        flops = sum(_flops(inspected, imported.get(member.name, member)) for member in members)
+        rate = flops / median / 1e9 if _flops(inspected, imported.get(first.name, first)) and median else None
         algorithm, names, types = " + ".join(used[node]), [n.name for n in rest], [n.type for n in rest]
         reason = "; ".join(filter(None, used[node].values()))
         layers.append(Cost(first.name, first.type, median * 1e3, median / total, rate, algorithm, names, types, reason))
