@@ -15,6 +15,7 @@ from cvdnn_onnx.graph import Declared, Graph
 from cvdnn_onnx.net import devices, pickling
 from cvdnn_onnx.net.blobs import Input, check_copy, convert
 from cvdnn_onnx.net.exhaustion import guarded_methods
+from cvdnn_onnx.net.fixed_sizes import SizeCheck
 from cvdnn_onnx.net.inspection import Inspection, as_shape
 from cvdnn_onnx.net.names import listing
 from cvdnn_onnx.runtime.engine import Engine, Settings
@@ -42,6 +43,7 @@ class Net(Inspection):
     def _start(self, graph: Graph, settings: Settings) -> None:
         self._engine = Engine(graph, settings)
         self._inputs = {name: Input(graph, name) for name in graph.inputs}
+        self._size_check = SizeCheck(graph)
         self._first_input = next(iter(graph.inputs), "")
         self._requests: dict[object, tuple[str, ...]] = {}
         self._thread = _PerThread()
@@ -157,6 +159,8 @@ class Net(Inspection):
                     raise error(f"{refusal}{hint}") from refusal.__cause__
             raise
         self._thread.trace = trace
+        if self._size_check.needed:
+            self._size_check(engine.graph, tensors, feeds)
         if not many:
             return results[0]
         if len(results) == 1:
