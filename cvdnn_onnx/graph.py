@@ -9,7 +9,7 @@ from typing import cast
 import numpy as np
 
 from cvdnn_layers.base import FAULTS, Array, Layer, Params, TensorSpec, blame, error
-from cvdnn_onnx.limits import LIMITS
+from cvdnn_onnx.limits import LIMITS, TRY_TILES
 
 NO_LAYER = cast(Layer, None)
 
@@ -89,7 +89,7 @@ def check_size(spec: TensorSpec) -> None:
     if spec.nbytes > LIMITS.tensor_bytes:
         raise error(
             f"a tensor of shape {spec.shape} needs {spec.nbytes:,} bytes, "
-            f"but the limit is {LIMITS.tensor_bytes:,} (see setLimits)"
+            f"but the limit is {LIMITS.tensor_bytes:,} (see setLimits){TRY_TILES if spec.rank > 2 else ''}"
         )
 
 

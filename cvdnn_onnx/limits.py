@@ -6,6 +6,7 @@ from numbers import Real
 from cvdnn_layers.base import error
 
 MAX_NESTING = 100  # the importer recurses once per level, and must stay within Python's own limit
+TRY_TILES = ". A large input can run in tiles: use forwardTiled, or run --tile"
 
 
 @dataclass

@@ -51,7 +51,7 @@ def main() -> None:
 
     net = dnn.readNetFromONNX(locate(f"{args.model}/onnx/model.onnx"))
     feeds = [{"input_ids": [[0, *row, 0]], "style": styles[len(row) - 1], "speed": [args.speed]} for row in tokens]
-    write_wav(args.output, np.concatenate([net.forward(phrase).ravel() for phrase in feeds]), RATE)
+    write_wav(args.output, map(net.forward, feeds), RATE)
 
 
 if __name__ == "__main__":

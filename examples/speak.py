@@ -1,4 +1,4 @@
-"""Say a text with a piper voice, into a WAV file.
+"""Say a text with a piper voice, into a WAV file that grows as the speech is computed.
 
     python examples/speak.py rhasspy/piper-voices/en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx "Hello." hello.wav
 
@@ -13,6 +13,7 @@ import shutil
 import subprocess
 import unicodedata
 import wave
+from collections.abc import Iterable
 
 import numpy as np
 from hub import locate
@@ -29,11 +30,13 @@ def phonemes(text: str, language: str) -> str:
     return " ".join(spoken)
 
 
-def write_wav(path: str, audio: np.ndarray, rate: int) -> None:
+def write_wav(path: str, pieces: Iterable[np.ndarray], rate: int) -> None:
+    """The file can be played from the first piece on."""
     with wave.open(path, "wb") as file:
-        file.setparams((1, 2, rate, len(audio), "NONE", ""))
-        file.writeframes((np.clip(audio, -1, 1) * 32767).astype(np.int16).tobytes())
-    print(f"{len(audio) / rate:.1f} s of speech written to {path}")
+        file.setparams((1, 2, rate, 0, "NONE", ""))
+        for piece in pieces:
+            file.writeframes((np.clip(piece, -1, 1) * 32767).astype(np.int16).tobytes())
+            print(f"{file.getnframes() / rate:.1f} s of speech written to {path}", flush=True)
 
 
 def main() -> None:
@@ -57,9 +60,8 @@ def main() -> None:
     if config["num_speakers"] > 1:
         feeds["sid"] = [args.speaker]
 
-    audio = dnn.readNetFromONNX(locate(args.voice)).forward(feeds).ravel()
-
-    write_wav(args.output, audio, config["audio"]["sample_rate"])
+    net = dnn.readNetFromONNX(locate(args.voice))
+    write_wav(args.output, net.forwardStream(feeds), config["audio"]["sample_rate"])
 
 
 if __name__ == "__main__":

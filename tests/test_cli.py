@@ -16,6 +16,7 @@ import pytest
 from onnx import helper
 
 import cvdnn_onnx as dnn
+from chains import Chain
 from cvdnn_onnx.cli import demo, main
 from misread import deconvolution
 from models import assert_close, graph_model, node_model, randn
@@ -258,6 +259,27 @@ def test_run_takes_a_folder_of_odd_images_and_keeps_going_after_a_bad_one(cli):
     assert sorted(os.listdir("out")) == ["alpha.npy", "grey.png.npy", "grey.tif.npy"]
     for path in Path("out").iterdir():
         assert_close(np.load(path), np.broadcast_to(grey, (1, 3, 10, 12)))
+
+
+def test_dump_gives_each_axis_a_scale_and_a_halo_or_its_global_layer(cli):
+    chain = Chain()
+    chain("Softmax", chain.conv(chain.conv("x", 5, strides=[2, 2]), 3), axis=3)
+    model = chain.model({"x": randn(1, 2, 16, 16, dtype=np.float64)})
+    assert "axis 2  scale 0.5, halo 4 before and 4 after, period 2" in (shown := cli("dump", model).out)
+    assert "axis 3  global: softmax2 (Softmax) sees the whole axis" in shown
+    assert [axis.get("halo") or axis["layer"] for axis in cli("dump", model, "--json").json["axes"]] == [
+        [4, 4],
+        "softmax2",
+    ]
+
+
+def test_run_in_tiles_keeps_a_picture_at_its_own_size(cli):
+    cv2.imwrite("in.png", PIXELS)
+    fixed = node_model("Reshape", randn(1, 3, 4, 4), [1, 3, 4, 4])
+    for model, options in (identity(1, 3, 4, 4), ["--tile", 5]), (fixed, ["--overlap", 1]):
+        assert cli("run", model, "in.png", "-o", "out.png", *options).status == 0
+        assert np.array_equal(cv2.imread("out.png"), PIXELS)
+    assert "--overlap" in cli("run", fixed, "in.png", "-o", "out.png", "--size", "4x4", "--tile", 2).err
 
 
 def test_warmup_shows_progress_on_a_terminal_and_fills_the_cache(tmp_path):

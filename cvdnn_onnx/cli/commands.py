@@ -24,6 +24,7 @@ from cvdnn_onnx.opencv import import_cv2
 from cvdnn_onnx.tools import profiling
 from cvdnn_onnx.tools.describing import describe
 from cvdnn_onnx.tools.editing import refuse_overwrite
+from cvdnn_onnx.tools.halos import halos
 from cvdnn_onnx.tools.inspected import InspectedModel
 
 app = typer.Typer(
@@ -98,7 +99,8 @@ def dump(
     if layer and not shown:
         raise error(f"no layer matches {', '.join(map(repr, layer + (types or [])))}; * is a wildcard, as in '*up*'")
     notes = inspected.notes + [f"no layer has the type {' or '.join(types or ())}"] * bool(types and not shown)
-    _report(as_json, {"layers": shown}, reports.dump(str(model), inspected, layers, shown), notes)
+    axes = halos(inspected)
+    _report(as_json, {"layers": shown, "axes": axes}, reports.dump(str(model), inspected, layers, shown, axes), notes)
 
 
 @app.command(epilog=_example("check model.onnx"))
@@ -200,6 +202,10 @@ def run(
     mean: Mean = None,
     size: Size = None,
     swap_rb: SwapRB = False,
+    tile: Annotated[int | None, typer.Option(min=1, metavar="N", help="Run in exact tiles of N pixels.")] = None,
+    overlap: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="Blend tiles that overlap by N instead.")
+    ] = None,
     threads: Threads = None,
     target: Target = "cpu",
     as_json: Json = False,
@@ -210,7 +216,7 @@ def run(
     inspected.require_runnable(at_these_shapes=False)
     tell("warning", *inspected.warnings)
     preprocessing = Preprocessing.parse(scale, mean, size, swap_rb)
-    records = running.run_files(inspected, inputs, output, suffix, preprocessing)
+    records = running.run_files(inspected, inputs, output, suffix, preprocessing, tile, overlap)
     failures = [record["error"] for record in records if "error" in record]
     _report(as_json, {"results": records}, [running.summary(record) for record in records if "output" in record])
     if failures:

@@ -68,6 +68,7 @@ class Preprocessing:
     mean: tuple[float, ...] = (0.0,)
     size: Shape | None = None  # width and height
     swap_rb: bool = False
+    own_size: bool = False  # whatever the model declares, since it will run in tiles
 
     @classmethod
     def parse(cls, scale: str | None, mean: str | None, size: str | None, swap_rb: bool) -> Preprocessing:
@@ -90,7 +91,7 @@ class Preprocessing:
             raise error(f"the input {name!r} is {spell(shape)}, but an image has two axes and 1, 3 or 4 channels")
         if len(self.mean) not in (1, shape[channel]):
             raise error(f"--mean has {len(self.mean)} values, but the input {name!r} has {shape[channel]} channels")
-        image, free = read_image(path, shape[channel]), inspected.open_axes(name)
+        image, free = read_image(path, shape[channel]), None if self.own_size else inspected.open_axes(name)
         own = image.shape[1::-1]
         bound = [name in inspected.given or free is not None and len(shape) + at not in free for at in (width, height)]
         size = self.size or tuple(shape[at] if b else n for at, b, n in zip((width, height), bound, own))

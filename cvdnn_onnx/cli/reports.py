@@ -11,6 +11,7 @@ from cvdnn_onnx.tools.comparing import Comparison
 from cvdnn_onnx.tools.describing import LayerRecord
 from cvdnn_onnx.tools.dialects import BEYOND_OPENCV4
 from cvdnn_onnx.tools.fixing import Fix
+from cvdnn_onnx.tools.halos import HaloRecord
 from cvdnn_onnx.tools.inspected import InspectedModel, spell
 from cvdnn_onnx.tools.profiling import Profile
 
@@ -29,7 +30,11 @@ def count(number: int, noun: str) -> str:
 
 
 def dump(
-    name: str, inspected: InspectedModel, layers: Sequence[LayerRecord], shown: Sequence[LayerRecord]
+    name: str,
+    inspected: InspectedModel,
+    layers: Sequence[LayerRecord],
+    shown: Sequence[LayerRecord],
+    axes: Sequence[HaloRecord],
 ) -> Iterator[Line]:
     graph, types = inspected.graph, Counter(layer["type"] for layer in layers)
     weights = sum(array.size for array in graph.constants.values())
@@ -40,6 +45,12 @@ def dump(
         yield f"  input   {_tensor(tensor, shape)} {declared.dtype}"
     for tensor in graph.outputs:
         yield f"  output  {_tensor(tensor, inspected.specs[tensor].shape if tensor in inspected.specs else None)}"
+    for axis in axes:
+        if "halo" in axis:
+            halo = "halo {} before and {} after".format(*axis["halo"])
+            yield f"  axis {axis['axis']}  scale {axis['scale']:g}, {halo}, period {axis['period']}"
+        else:
+            yield f"  axis {axis['axis']}  global: {axis['layer']} ({axis['type']}) {axis['reason']}"
     if broken := sum("problem" in layer for layer in layers):
         yield f"  {count(broken, 'layer')} cannot run, marked with !!", "error"
     for layer in shown:

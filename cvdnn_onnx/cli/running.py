@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from cvdnn_layers.base import Params, error
@@ -18,7 +19,13 @@ from cvdnn_onnx.tools.inspected import InspectedModel, spell
 
 
 def run_files(
-    inspected: InspectedModel, texts: Sequence[str], place: str, suffix: str | None, preprocessing: Preprocessing
+    inspected: InspectedModel,
+    texts: Sequence[str],
+    place: str,
+    suffix: str | None,
+    preprocessing: Preprocessing,
+    tile: int | None,
+    overlap: int | None,
 ) -> list[Params]:
     """One record per forward pass. A pass that fails has an "error", and the others still run."""
     files, output = [InputFile.parse(text, inspected) for text in texts], Path(place).expanduser()
@@ -47,15 +54,23 @@ def run_files(
         tell("note", "--scale, --mean, --size and --swap-rb act on input images only, and there is none")
 
     net = inspected.net()
-    records, needed = [], prune(inspected.graph, names).inputs
-    with progress("running", len(passes) if to_folder else None) as advance:
+    records, needed = list[Params](), prune(inspected.graph, names).inputs
+    tiled = (tile, overlap) != (None, None)
+
+    def count(done: int, total: int) -> None:  # as if every pass had as many tiles as this one
+        advance(len(records) * total + done, len(passes) * total)
+
+    with progress("tiles" if tiled else "running", 0 if tiled else len(passes) if to_folder else None) as advance:
         for inputs, target in zip(passes, targets):
             record: Params = {"inputs": [str(file.path) for file in inputs]}
             try:
-                feeds = read_feeds(inputs, inspected, preprocessing)
+                feeds = read_feeds(inputs, inspected, replace(preprocessing, own_size=tiled))
                 if unfed := [name for name in inspected.graph.inputs if name not in feeds and name in needed]:
                     raise error(f"the input {unfed[0]!r} has no file: add one, as in {unfed[0]}=FILE")
-                results = dict(zip(names, net.forward(feeds, names)))
+                if tiled:
+                    results = dict(zip(names, net.forwardTiled(feeds, tile, overlap, outputs=names, progress=count)))
+                else:
+                    results = dict(zip(names, net.forward(feeds, names)))
                 if suffix in images.SUFFIXES:
                     name, x = next(iter(feeds.items()))
                     fed = x.shape if inputs[0].is_image and x.ndim > 2 else None
@@ -69,7 +84,8 @@ def run_files(
                 named = str(refusal).startswith("cannot use")
                 record["error"] = str(refusal) if named else f"{', '.join(record['inputs'])}: {refusal}"
             records.append(record)
-            advance()
+            if not tiled:
+                advance()
     return records
 
 

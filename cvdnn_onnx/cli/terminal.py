@@ -76,25 +76,31 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]], right: Sequence[
 
 
 @contextmanager
-def progress(activity: str, total: int | None = None) -> Iterator[Callable[[], None]]:
-    """On a terminal, a bar that also names each kernel while it compiles. Gives the call that advances it."""
+def progress(activity: str, total: int | None = None) -> Iterator[Callable[..., None]]:
+    """On a terminal, a bar that also names each kernel while it compiles. Gives the call that advances it.
+
+    That goes one step further, or to `(done, total)`. A total of 0 is one that will come that way.
+    """
     if not (sys.stderr and sys.stderr.isatty()):
-        yield lambda: None
+        yield lambda *_: None
         return
     from rich import progress as rich
     from rich.console import Console
 
     columns = [rich.SpinnerColumn(), rich.TextColumn("{task.description}", markup=False)]
-    columns += [rich.BarColumn(), rich.MofNCompleteColumn()] if total else []
+    columns += [rich.BarColumn(), rich.MofNCompleteColumn()] if total is not None else []
     console = Console(file=sys.stderr)
     with rich.Progress(*columns, rich.TimeElapsedColumn(), console=console, transient=True) as display:
-        task = display.add_task(activity, total=total)
+        task = display.add_task(activity, total=total or None)
 
         def announce(kernel: str) -> None:
             display.update(task, description=f"{activity}: compiling {kernel} (only this once)", refresh=True)
 
+        def advance(done: int | None = None, total: int | None = None) -> None:
+            display.update(task, advance=1, completed=done, total=total, description=activity, refresh=done == 1)
+
         with observing(announce):
-            yield lambda: display.update(task, advance=1, description=activity)
+            yield advance
 
 
 @contextmanager

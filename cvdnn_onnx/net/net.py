@@ -16,8 +16,9 @@ from cvdnn_onnx.net import devices, pickling
 from cvdnn_onnx.net.blobs import Input, check_copy, convert
 from cvdnn_onnx.net.exhaustion import guarded_methods
 from cvdnn_onnx.net.fixed_sizes import SizeCheck
-from cvdnn_onnx.net.inspection import Inspection, as_shape
+from cvdnn_onnx.net.inspection import as_shape
 from cvdnn_onnx.net.names import listing
+from cvdnn_onnx.net.piecewise import Piecewise
 from cvdnn_onnx.runtime.engine import Engine, Settings
 from cvdnn_onnx.runtime.plans import Trace
 
@@ -32,7 +33,7 @@ class _PerThread(threading.local):
 
 
 @guarded_methods
-class Net(Inspection):
+class Net(Piecewise):
     """A model, ready to run from any number of threads. docs/api.md describes every method."""
 
     __module__ = "cvdnn_onnx"  # pickles name it, so it must not move with this file
@@ -185,6 +186,12 @@ class Net(Inspection):
         if len(self._requests) < MAX_REQUESTS:
             self._requests[asked] = tensors
         return tensors
+
+    @staticmethod
+    def _spawn(settings: Settings, graph: Graph) -> Net:
+        net = Net()
+        net._start(graph, settings)
+        return net
 
     def _input(self, name: object) -> Input:
         if isinstance(name, str) and name in (graph := self._graph).feedable:

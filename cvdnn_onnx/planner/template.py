@@ -31,7 +31,7 @@ from cvdnn_layers.lowering import (
 )
 from cvdnn_layers.symbolic import is_recording
 from cvdnn_onnx.graph import Node
-from cvdnn_onnx.limits import LIMITS
+from cvdnn_onnx.limits import LIMITS, TRY_TILES
 from cvdnn_onnx.planner.actions import Action, PlanNode, Wiring
 from cvdnn_onnx.planner.arena import ArenaOrder, Block, is_movable
 from cvdnn_onnx.planner.info import SegmentInfo
@@ -108,7 +108,7 @@ class PlanTemplate:
             largest = max(self._calls, key=lambda call: max(sizes[self._blocks[b.index].size] for b in call.buffers))
             raise error(
                 f"{largest.node.label}: the tensors of this forward pass need {total:,} bytes, "
-                f"but the limit is {LIMITS.plan_bytes:,} (see setLimits)"
+                f"but the limit is {LIMITS.plan_bytes:,} (see setLimits){TRY_TILES}"
             )
         schedule = Schedule(
             self._calls, steps, offsets, dict(folded), offsets[-1], FIRST_INPUT + len(inputs) + len(outputs), outputs

@@ -175,7 +175,7 @@ class Resize(Checked):
             pixels, times = pixels * (axis.stop - axis.start), axis.size - 1
         return ((pixels + shift) * times / over + start - back).astype(np.float64)
 
-    def _taps(self, axis: Stretch) -> tuple[Array, Array]:
+    def taps(self, axis: Stretch) -> tuple[Array, Array]:
         """The input indices [out, k] and their float64 weights."""
         if not axis.out:
             return np.zeros((0, 1), np.int64), np.ones((0, 1))
@@ -205,7 +205,7 @@ class Resize(Checked):
         work = [(dim, axis) for dim, axis in enumerate(self.stretches(*specs)) if axis]
         y: Any = x if self.mode == "nearest" else x.astype(np.promote_types(x.dtype, np.float32), copy=False)
         for dim, axis in sorted(work, key=lambda item: (item[1].scale, -item[0])):  # shrink first, to stay small
-            indices, weights = self._taps(axis)
+            indices, weights = self.taps(axis)
             if self.mode == "nearest":
                 y = y.take(indices[:, 0], dim)
             else:

@@ -1,0 +1,125 @@
+"""Tiles for a model that no tiling gets exactly: windows of one size that overlap, and fade towards their edges."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from fractions import Fraction
+
+import numpy as np
+
+from cvdnn_layers.base import TensorSpec, error
+from cvdnn_onnx.graph import Graph
+from cvdnn_onnx.tiling.axes import SpatialAxis, likely_scale, share_that_fits
+from cvdnn_onnx.tiling.fields import PROBE, Track, with_companions
+from cvdnn_onnx.tiling.graphs import Runnable, Specs, resolve
+from cvdnn_onnx.tiling.grids import Grid
+
+DEFAULT_WINDOW = 1 << 18  # pixels: 512 x 512, or 64 x 64 x 64
+MULTIPLE = 64  # few models refuse a size that is a multiple of this
+
+
+class Blending:
+    def __init__(self, graph: Graph, inputs: Specs, axes: Sequence[SpatialAxis]) -> None:
+        self._graph, self._inputs, self._axes, self._lead = graph, inputs, axes, axes[0].lead
+
+    def plan(self, net: Runnable, tile: Sequence[int], overlap: Sequence[int]) -> tuple[list[Grid], Specs]:
+        """The grid along each axis, and the whole outputs."""
+        graph, axes, lead = self._graph, self._axes, self._lead
+        window = list(tile) or [self._default_window(axis) for axis in axes]
+        candidates = {name: track for axis in axes for name, track in axis.tracks.items()}
+        cut, specs = with_companions(lead, candidates, lambda names: (names, self._sized(names, window)))
+        while not tile and share_that_fits(graph, specs) < 1 and max(window) > 4 * max(*overlap, 1):
+            if not self._outputs(cut, smaller := [size // 2 if size == max(window) else size for size in window]):
+                break
+            window, specs = smaller, self._sized(cut, smaller)
+        if not specs.keys() >= set(graph.outputs):  # only a run tells their shapes
+            zeros = {name: np.zeros(specs[name].shape, x.dtype) for name, x in self._inputs.items()}
+            results = net.forward(zeros | {n: x.value for n, x in self._inputs.items() if x.value is not None}, [])
+            specs |= {name: TensorSpec(y.shape, y.dtype) for name, y in zip(graph.outputs, results)}
+
+        measured = self._measured_tracks(cut, window, specs)
+        tracks = measured or {name: self._guessed_tracks(name, specs[name], window) for name in graph.outputs}
+        whole = self._outputs(cut, [axis.size for axis in axes]) if measured else {}
+        if measured and self._outputs(cut, fitted := [min(size, axis.size) for size, axis in zip(window, axes)]):
+            specs = self._sized(cut, fitted)  # the model takes a smaller window, so nothing needs padding
+
+        grids, outputs = [], {name: specs[name] for name in graph.outputs}
+        for i, axis in enumerate(axes):
+            along, totals = {name: track for name, track in axis.tracks.items() if name in cut}, {}
+            for name in graph.outputs:
+                along[name] = track = tracks[name][i]
+                y = whole.get(name) or track.grown(specs[name], axis.size - specs[lead].shape[axis.dim])
+                totals[name] = max(track.pixels(y), 1)
+                outputs[name] = track.resized(outputs[name], totals[name])
+            grids.append(_grid(lead, along, specs, totals, overlap[i]))
+        return grids, outputs
+
+    def _default_window(self, axis: SpatialAxis) -> int:
+        declared = self._graph.inputs[self._lead].shape
+        if declared and isinstance(size := declared[axis.dim], int) and size > 0:
+            return size
+        return min(round(DEFAULT_WINDOW ** (1 / len(self._axes))), -(-axis.size // MULTIPLE) * MULTIPLE)
+
+    def _sized(self, cut: Collection[str], window: Sequence[int]) -> Specs:
+        specs = dict(self._inputs)
+        for axis, size in zip(self._axes, window):
+            specs |= {n: t.resized(specs[n], math.ceil(size * t.scale)) for n, t in axis.tracks.items() if n in cut}
+        return resolve(self._graph, specs)[1]
+
+    def _outputs(self, cut: Collection[str], window: Sequence[int]) -> Specs:
+        """Nothing if the model refuses this window, or only a run would tell."""
+        with suppress(error, KeyError):
+            specs = self._sized(cut, window)
+            return {name: specs[name] for name in self._graph.outputs}
+        return {}
+
+    def _measured_tracks(self, cut: Collection[str], window: list[int], specs: Specs) -> dict[str, list[Track]]:
+        """Each output's axes, from how it grows with the window. Nothing if one does not."""
+        tracks: dict[str, list[Track]] = {name: [] for name in self._graph.outputs}
+        for i, size in enumerate(window):
+            for name, y in self._outputs(cut, [*window[:i], size + PROBE * size, *window[i + 1 :]]).items():
+                grown = [(dim, b - a) for dim, (a, b) in enumerate(zip(specs[name].shape, y.shape)) if b > a]
+                for dim, growth in grown if len(grown) == 1 else ():
+                    scale = Fraction(growth, PROBE * size).limit_denominator(size)
+                    tracks[name] += [Track(dim, scale)] if scale else []
+        return tracks if all(len({t.dim for t in found}) == len(window) for found in tracks.values()) else {}
+
+    def _guessed_tracks(self, name: str, y: TensorSpec, window: Sequence[int]) -> list[Track]:
+        """For a model of fixed size: the last axes, or those before the channels, whichever is more like the window."""
+
+        def unlikeness(first: int) -> float:
+            ratios = [math.log(out / size) for out, size in zip(y.shape[first:], window)]
+            return max(ratios) - min(ratios) + (first != usual)
+
+        last = y.rank - len(window)
+        usual = last - (self._axes[-1].dim < self._inputs[self._lead].rank - 1)  # the input's own layout
+        firsts = [first for first in (last, last - 1) if first >= 0 and min(y.shape[first:][: len(window)]) > 1]
+        if not firsts:
+            raise error(f"output {name!r} has shape {y.shape} for a tile of {window}, so it is no picture to blend")
+        first = min(firsts, key=unlikeness)
+        return [Track(dim, likely_scale(y.shape[dim], size)) for dim, size in enumerate(window, first)]
+
+
+def _grid(lead: str, tracks: Mapping[str, Track], tile: Specs, totals: Mapping[str, int], overlap: int) -> Grid:
+    """Windows that overlap by at least `overlap`, and cover `totals` pixels of each output."""
+    sizes = {name: track.pixels(tile[name]) for name, track in tracks.items()}
+    period = math.lcm(*[track.scale.denominator for track in tracks.values()])
+    covered = int(min(sizes[name] / tracks[name].scale for name in (lead, *totals)))
+    last = math.ceil(max((totals[name] - sizes[name]) / tracks[name].scale for name in totals) / period) * period
+    if last > 0 and overlap + period > covered:
+        raise error(f"overlap is {overlap}, but must be at most {covered - period} for tiles of {sizes[lead]}")
+    starts = [*range(0, last, max(covered - overlap, period) // period * period), max(last, 0)]
+    bounds, fades = {}, {}
+    for name, total in totals.items():
+        size, firsts = sizes[name], [int(start * tracks[name].scale) for start in starts]
+        if tile[name].dtype.kind in "biu":  # labels have no average, so each pixel comes from the nearest tile
+            bounds[name] = [0, *[min((a + b + size) // 2, total) for a, b in zip(firsts, firsts[1:])], total]
+            continue
+        inward = np.minimum(np.arange(size), np.arange(size)[::-1]) + 0.5
+        fade = np.sin(np.minimum(inward / max(float(overlap * tracks[name].scale), 0.5), 1) * np.pi / 2) ** 2
+        fades[name] = fade, (summed := np.zeros(total))
+        for first in firsts:
+            summed[first : first + size] += fade[: max(total - first, 0)]
+    return Grid(tracks[lead].dim, sizes[lead], starts, tracks, sizes, bounds, fades)

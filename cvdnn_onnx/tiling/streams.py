@@ -1,0 +1,247 @@
+"""`Net.createStream`: running a model on an input that arrives in pieces.
+
+The graph is cut into stages wherever its rate changes, and each keeps its own context. Most of a vocoder's halo
+comes from its first layers and most of its work from its last, which so need not recompute that halo.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from fractions import Fraction
+from functools import partial
+from itertools import repeat
+from typing import NamedTuple
+
+import numpy as np
+
+from cvdnn_layers.base import Array, error
+from cvdnn_layers.ops.convolution import Windowed
+from cvdnn_onnx.graph import Declared, Graph, check_size
+from cvdnn_onnx.tiling.fields import SIZED, Margins, Obstacle, ReceptiveField, Track, with_companions
+from cvdnn_onnx.tiling.graphs import Spawn, Specs, between, input_specs, key_of, remember, resolve
+from cvdnn_onnx.tiling.grids import is_long_enough
+
+# A stream's length is unknown, so the graph is analysed at the first of these that it takes.
+TRIAL_LENGTHS = (1024, 2**8 * 3 * 5 * 7, *range(1025, 1057))
+MAX_CROPS = 1024  # lengths whose margins a stage remembers
+Blobs = dict[str, Array]
+
+
+class StageContext(NamedTuple):
+    """What one stream has left in one stage."""
+
+    start: int = 0  # where `held` begins, in the whole input
+    held: Mapping[str, Array] = {}
+    sent: Mapping[str, int] = {}  # pixels of each output
+
+
+class _StreamStage:
+    def __init__(self, field: ReceptiveField, spawn: Spawn) -> None:
+        self.field, self._net = field, spawn(field.graph)
+        self._crops: dict[Hashable, dict[str, Margins] | None] = {}
+        for node, edges in field.edges.items():
+            if edges[0][1].drifts:
+                raise Obstacle(field.graph, node, SIZED)
+        period = field.period
+        self._shortest = field.length % period or period
+        while self._shortest < field.length and not is_long_enough(field, self._shortest):
+            self._shortest += -(-self._shortest // period) * period
+        # SAME pads with a stride may depend on the length's remainder. Refuse that now, rather than in mid-stream.
+        for extra in range(1, period):
+            if extra <= 8 or period % extra == 0:
+                self._crop(field.length + extra)
+
+    def _crop(self, length: int) -> dict[str, Margins] | None:
+        try:
+            return self.field.crop(length)
+        except error:
+            return None
+        except Obstacle:
+            if length < self._shortest:
+                return None
+            raise
+
+    def advance(self, context: StageContext, given: Mapping[str, Array], last: bool) -> tuple[StageContext, Blobs]:
+        """Take a piece of each input, and give what has become final."""
+        field, (start, held, sent) = self.field, context
+        held = {n: np.concatenate([held[n], given[n]] if held else [given[n]], t.dim) for n, t in field.cut.items()}
+        available = held[field.lead].shape[field.cut[field.lead].dim]
+        # Some models take only some lengths, so the newest frames may have to wait.
+        for length in range(available, max(available - field.period, 0), -1):
+            margins = remember(self._crops, length, partial(self._crop, length), MAX_CROPS)
+            if margins or last:
+                break
+        else:
+            return StageContext(start, held, sent), self.nothing()
+        tracks = {name: field.tracks[name] for name in field.graph.outputs}
+        origins = {name: int(start * track.scale) for name, track in tracks.items()}
+        firsts = {name: sent.get(name, 0) - origin for name, origin in origins.items()}
+        if start and any(y.before > firsts[name] for name, y in (margins or {}).items()):
+            raise Obstacle(field.graph, field.graph.nodes[-1], f"reads further back at a length of {start + length}")
+        stops = {} if last else {name: max(y.size - y.after, firsts[name]) for name, y in (margins or {}).items()}
+        if stops == firsts:
+            return StageContext(start, held, sent), self.nothing()
+
+        feeds = {name: given[name] for name in field.graph.inputs}
+        feeds |= {name: held[name][track.part(0, int(length * track.scale))] for name, track in field.cut.items()}
+        results = zip(tracks.items(), self._net.forward(feeds, []))
+        pieces = {name: y[track.part(firsts[name], stops.get(name))] for (name, track), y in results}
+        spare = [(stop - field.margins[name].before) / tracks[name].scale for name, stop in stops.items()]
+        reserve = field.period > 1  # one period more, for a pad that fills the last one by reflection
+        dropped = max(min([Fraction(length - self._shortest), *spare]) // field.period - reserve, 0) * field.period
+        held = {name: held[name][track.part(int(dropped * track.scale))].copy() for name, track in field.cut.items()}
+        return StageContext(start + dropped, held, {name: origins[name] + stop for name, stop in stops.items()}), pieces
+
+    def nothing(self) -> Blobs:
+        field = self.field
+        return {n: np.empty(*field.tracks[n].resized(field.specs[n], 0)[:2]) for n in field.graph.outputs}
+
+
+class Pipeline:
+    """A graph's stages, for one kind of input. It holds no stream's state, so streams share it."""
+
+    def __init__(self, graph: Graph, spawn: Spawn, inputs: Specs, cut: dict[str, Track]) -> None:
+        def at(length: int) -> tuple[Graph, Specs]:
+            return resolve(graph, inputs | {n: t.resized(inputs[n], length * t.scale) for n, t in cut.items()})
+
+        lead = next(iter(cut))
+        declared = (graph.inputs[lead].shape or [None])[-1]
+        for length in (*TRIAL_LENGTHS, *([declared] if isinstance(declared, int) else [])):
+            with suppress(error):
+                flat, specs = at(length)
+                break
+        else:
+            flat, specs = at(length := inputs[lead].shape[-1])
+        for other in (1, length + 1, length + 2, 64 * length) if flat.nodes != graph.nodes else ():
+            with suppress(error):  # an If must take the same branch at every length
+                for node, rival in zip(flat.nodes, at(other)[0].nodes):
+                    if node.name != rival.name:
+                        raise Obstacle(flat, node, f"lies in an If that {SIZED}")
+        self.field = ReceptiveField(flat, specs, cut)
+        if unmoved := [name for name in graph.outputs if name not in self.field.tracks]:
+            raise error(f"output {unmoved[0]!r} cannot stream, since it does not grow with input {lead!r}")
+        for name in graph.outputs:
+            check_size(self.field.tracks[name].resized(specs[name], 1))
+        self.stages = []
+        for joint in [*self._joints(), None]:
+            part = between(flat, {name: specs[name].dtype for name in cut}, [joint] if joint else graph.outputs)
+            self.stages.append(_StreamStage(ReceptiveField(part, specs, cut), spawn))
+            cut = {joint: Track(self.field.tracks[joint].dim)} if joint else {}
+
+    def advance(self, contexts: Sequence[StageContext], blobs: Blobs, last: bool) -> tuple[list[StageContext], Blobs]:
+        """The new contexts, and what has become final. A failure leaves the old contexts as they were."""
+        updated, pieces = [], Blobs()
+        for stage, context in zip(self.stages, contexts or repeat(StageContext())):
+            context, pieces = stage.advance(context, blobs | pieces, last)
+            updated.append(context)
+        return updated, pieces
+
+    def _joints(self) -> Iterator[str]:
+        """The tensors that carry the whole stream into a change of rate."""
+        field, nodes = self.field, self.field.graph.nodes
+        last = {name: i for i, node in enumerate(nodes) for name in node.inputs}
+        last |= dict.fromkeys(field.graph.outputs, len(nodes))
+        live, has_window = set(field.cut), False
+        for i, node in enumerate(nodes):
+            edges = field.edges.get(node, ())
+            changes_rate = any(edge.rows == 1 and reach.up != reach.down for edge, reach in edges)
+            if has_window and changes_rate and len(live) == 1 and live.isdisjoint([*field.cut, *field.graph.outputs]):
+                yield from live
+                has_window = False
+            has_window |= bool(edges) and isinstance(node.layer, Windowed)
+            live = {n for n in (*live, *node.outputs) if last.get(n, 0) > i and (n in field.tracks or n in field.sized)}
+
+
+class Pipelines:
+    """A graph's pipelines, by what its inputs are apart from their length."""
+
+    def __init__(self, graph: Graph, spawn: Spawn) -> None:
+        self.graph, self._spawn, self._cache = graph, spawn, dict[Hashable, Pipeline]()
+
+    def get(self, inputs: Specs, lead: str) -> Pipeline:
+        tracks, length = {}, inputs[lead].shape[-1]
+        for name, x in inputs.items():
+            single = not x.rank or x.shape[-1] == 1 and (length > 1 or (self.graph.inputs[name].shape or [0])[-1] == 1)
+            if name == lead or not single and x.shape[-1] and not max(x.shape[-1], length) % min(x.shape[-1], length):
+                tracks[name] = Track(x.rank - 1, Fraction(x.shape[-1], length))
+        key = key_of(inputs | {name: track.resized(inputs[name], 0) for name, track in tracks.items()})
+        attempt = partial(Pipeline, self.graph, self._spawn, inputs)
+        return remember(self._cache, (key, *tracks.values()), partial(with_companions, lead, tracks, attempt))
+
+
+class Stream:
+    """One input on its way through a model. `Net.createStream` makes it, and one thread at a time may use it."""
+
+    def __init__(
+        self, pipelines: Pipelines, take: Callable[[object], Blobs], give: Callable[[Blobs], Array | tuple[Array, ...]]
+    ) -> None:
+        self._pipelines, self._take, self._give = pipelines, take, give
+        self._blobs: Blobs = {}
+        self._contexts: list[StageContext] = []
+        self._finished = False
+        self._pipeline: Pipeline | None = None
+        # The declared shapes are often enough to refuse a model before the first piece.
+        inputs = pipelines.graph.inputs
+        with refusing(), suppress(error):
+            self._pipeline = self._plan({name: _likely_blob(x) for name, x in inputs.items() if x.shape is not None})
+
+    def push(self, piece: object) -> Array | tuple[Array, ...]:
+        """All the output that is final once this piece is known. Inputs that do not stream need come only once."""
+        self._check_open()
+        blobs = self._take(piece)
+        with refusing():
+            pipeline = self._pipeline if self._contexts and self._pipeline else self._plan(blobs)
+            field = pipeline.field
+            blobs = {name: x for name, x in self._blobs.items() if name not in field.cut} | blobs
+            length = blobs[field.lead].shape[-1] if field.lead in blobs and blobs[field.lead].ndim else 0
+            for name in field.graph.inputs:
+                shape: Sequence[int | Fraction] = field.specs[name].shape
+                shape = (*shape[:-1], length * field.cut[name].scale) if name in field.cut else shape
+                if name not in blobs or blobs[name].shape != shape:
+                    found = f"has shape {blobs[name].shape}" if name in blobs else "is missing"
+                    raise error(f"input {name!r} {found}, but this stream needs ({', '.join(map(str, shape))})")
+            contexts, pieces = pipeline.advance(self._contexts, blobs, False)
+        self._pipeline, self._contexts = pipeline, contexts if length else self._contexts
+        self._blobs = {name: (x[..., :0] if name in field.cut else x).copy() for name, x in blobs.items()}
+        return self._give(pieces)
+
+    def finish(self) -> Array | tuple[Array, ...]:
+        """The rest of the output."""
+        self._check_open()
+        if not self._pipeline:
+            raise error("the stream got no piece, so there is nothing to finish")
+        with refusing():
+            pieces = self._pipeline.advance(self._contexts, self._blobs, True)[1] if self._contexts else {}
+        self._finished, self._contexts = True, []
+        return self._give(pieces or self._pipeline.stages[-1].nothing())
+
+    def _check_open(self) -> None:
+        if self._finished:
+            raise error("the stream is finished: start another with createStream")
+
+    def _plan(self, blobs: Blobs) -> Pipeline:
+        graph = self._pipelines.graph
+        inputs = input_specs(graph, self._blobs | blobs)
+
+        def prominence(name: str) -> tuple[bool, bool, int]:
+            declared, x = graph.inputs[name].shape or [None], inputs[name]
+            return declared[-1] != 1 and x.rank > 1, not isinstance(declared[-1], int), x.rank
+
+        if not (lead := max((name for name, x in inputs.items() if x.rank), key=prominence, default="")):
+            raise error("the model cannot stream, since none of its inputs has an axis")
+        empty = {name: Track(x.rank - 1).resized(x, 1) for name, x in inputs.items() if x.shape[-1:] == (0,)}
+        return self._pipelines.get(inputs | empty, lead)
+
+
+def _likely_blob(declared: Declared) -> Array:
+    shape = [n if isinstance(n, int) and n > 0 else 64 if i else 1 for i, n in enumerate(declared.shape or ())]
+    return np.broadcast_to(np.ones((), declared.dtype), shape)
+
+
+@contextmanager
+def refusing() -> Iterator[None]:
+    try:
+        yield
+    except Obstacle as obstacle:
+        raise error(f"the model cannot stream along its last axis, since {obstacle}") from None

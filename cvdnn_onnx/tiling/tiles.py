@@ -1,0 +1,190 @@
+"""`Net.forwardTiled`: choosing the tiles, cutting the inputs and joining the outputs."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from concurrent.futures import Executor
+from contextlib import closing, suppress
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from cvdnn_layers.base import Array, error
+from cvdnn_layers.ops.operands import along
+from cvdnn_onnx.graph import Graph
+from cvdnn_onnx.limits import LIMITS
+from cvdnn_onnx.tiling.axes import SpatialAxis, share_that_fits, spatial_axes
+from cvdnn_onnx.tiling.blending import Blending
+from cvdnn_onnx.tiling.executors import run_tiles
+from cvdnn_onnx.tiling.fields import Obstacle, ReceptiveField, with_companions
+from cvdnn_onnx.tiling.graphs import Runnable, Spawn, Specs, input_specs, key_of, remember, resolve
+from cvdnn_onnx.tiling.grids import Grid, TapTable, exact_grid, overlap_of, with_tap_tables
+
+DEFAULT_BYTES = 1 << 30  # for a tile's tensors. The limits are ceilings, and by default beyond many machines.
+PerAxis = int | Sequence[int] | None
+
+
+class Tiling(NamedTuple):
+    net: Runnable
+    grids: Sequence[Grid]
+    outputs: Specs
+    tables: Sequence[TapTable] = ()
+
+
+def receptive_fields(graph: Graph, specs: Specs, axes: Sequence[SpatialAxis]) -> list[ReceptiveField | Obstacle]:
+    def along_axis(axis: SpatialAxis) -> ReceptiveField | Obstacle:
+        try:
+            return with_companions(axis.lead, axis.tracks, partial(ReceptiveField, graph, specs))
+        except Obstacle as obstacle:
+            return obstacle
+
+    return [along_axis(axis) for axis in axes]
+
+
+class Tiler:
+    """A graph, pruned to the outputs that were asked for, and its latest tilings."""
+
+    def __init__(self, graph: Graph, spawn: Spawn) -> None:
+        self._graph, self._spawn = graph, spawn
+        self._net, self._tilings = spawn(graph), dict[Hashable, Tiling]()
+
+    def forward(
+        self,
+        blobs: Mapping[str, Array],
+        tile: PerAxis,
+        overlap: PerAxis,
+        out: Sequence[Array] | None,
+        executor: Executor | None,
+        progress: Callable[[int, int], object] | None,
+    ) -> dict[str, Array]:
+        if executor is not None and not hasattr(executor, "submit") or hasattr(executor, "get_executor"):
+            raise error(f"executor is {executor!r}, but must be an Executor, such as Dask's client.get_executor()")
+        inputs = input_specs(self._graph, blobs)
+        sizes = _whole_numbers("tileSize", tile, 1), _whole_numbers("overlap", overlap, 0)
+        key = key_of(inputs), sizes, LIMITS.plan_bytes, LIMITS.tensor_bytes
+        net, grids, outputs, tables = remember(self._tilings, key, partial(self._plan, inputs, *sizes))
+        results = _results(outputs, out, blobs)
+        for name, y in results.items():
+            if out is not None and any(name in grid.fades for grid in grids):
+                y[...] = 0
+        counts = [len(grid.starts) for grid in grids]
+        total = math.prod(counts)
+
+        def cut(number: int, place: Sequence[int]) -> tuple[str, dict[str, Array]]:
+            feeds = {name: _crop(name, blobs[name], grids, place) for name in inputs}
+            for table in tables:
+                feeds |= table.feeds(grids, place)
+            spans = [f"{g.starts[k]}:{g.starts[k] + g.window} of axis {g.dim}" for g, k in zip(grids, place)]
+            return f"tile {number} of {total} (input pixels {', '.join(spans)})", feeds
+
+        tiles = itertools.starmap(cut, enumerate(np.ndindex(*counts), 1))
+        with closing(run_tiles(net, tiles, executor)) as done:
+            for number, (place, pieces) in enumerate(zip(np.ndindex(*counts), done), 1):
+                for (name, y), piece in zip(results.items(), pieces):
+                    _paste(name, piece, y, grids, place)
+                if progress:
+                    progress(number, total)
+        return results
+
+    def _plan(self, inputs: Specs, tile: Sequence[int], overlap: Sequence[int]) -> Tiling:
+        axes = spatial_axes(self._graph, inputs)
+        tile, overlap = _per_axis("tileSize", tile, axes), _per_axis("overlap", overlap, axes)
+        if overlap:
+            return Tiling(self._net, *Blending(self._graph, inputs, axes).plan(self._net, tile, overlap))
+        graph, specs = resolve(self._graph, inputs)
+        found = receptive_fields(graph, specs, axes)
+        fields = [field for field in found if isinstance(field, ReceptiveField)]
+        for i, (axis, field) in enumerate(zip(axes, found)):
+            if isinstance(field, Obstacle) and (not fields or tile and tile[i] < axis.size):
+                raise error(
+                    f"no tiling of axis {axis.dim} of input {axis.lead!r} is exact, since {field}. "
+                    "Pass overlap= (--overlap) to blend tiles instead"
+                )
+        sizes = [size for size, field in zip(tile, found) if field in fields] or _default_tile(graph, specs, fields)
+        grids = [exact_grid(field, size) for field, size in zip(fields, sizes)]
+        cut = [field for field, grid in zip(fields, grids) if len(grid.starts) > 1]
+        drifting = {node for field in cut for node, edges in field.edges.items() if edges[0][1].drifts}
+        tiled, tables = with_tap_tables(graph, specs, drifting)
+        net = self._net if tiled.nodes == self._graph.nodes else self._spawn(tiled)
+        return Tiling(net, grids, {name: specs[name] for name in graph.outputs}, tables)
+
+
+def _default_tile(graph: Graph, specs: Specs, fields: Sequence[ReceptiveField]) -> list[int]:
+    """Halve the longest side until a crop fits. Only the limits can make a tile smaller than its halos."""
+    tile, overlaps = [field.length for field in fields], [overlap_of(field) for field in fields]
+    periods = [field.period for field in fields]
+    for budget, floors in (DEFAULT_BYTES, list(map(max, overlaps, periods))), (math.inf, periods):
+        share = share_that_fits(graph, specs, budget)
+        while math.prod(min((size + o) / f.length, 1) for size, o, f in zip(tile, overlaps, fields)) > share:
+            if not (sides := [i for i, size in enumerate(tile) if size > floors[i]]):
+                break
+            longest = max(sides, key=tile.__getitem__)
+            tile[longest] = -(-tile[longest] // 2)
+    return tile
+
+
+def _whole_numbers(name: str, value: PerAxis, minimum: int) -> tuple[int, ...]:
+    if value is None:
+        return ()
+    with suppress(ValueError):
+        array = np.atleast_1d(value)
+        if (
+            array.ndim == 1
+            and array.size
+            and array.dtype.kind in "iuf"
+            and all(minimum <= n == int(n) for n in array[array < 2**62])
+        ):
+            return tuple(int(min(n, 2**62)) for n in array)
+    raise error(f"{name} is {value!r}, but must be a whole number of at least {minimum}, or one for each spatial axis")
+
+
+def _per_axis(name: str, values: Sequence[int], axes: Sequence[SpatialAxis]) -> list[int]:
+    if len(values) not in (0, 1, len(axes)):
+        raise error(f"{name} is {list(values)}, but input {axes[0].lead!r} has {len(axes)} spatial axes")
+    return list(values) * (len(axes) if len(values) == 1 else 1)
+
+
+def _results(outputs: Specs, out: Sequence[Array] | None, blobs: Mapping[str, Array]) -> dict[str, Array]:
+    if out is None:
+        for name, y in outputs.items():
+            if y.nbytes > LIMITS.tensor_bytes:
+                raise error(
+                    f"output {name!r} of shape {y.shape} needs {y.nbytes:,} bytes, but the limit is "
+                    f"{LIMITS.tensor_bytes:,}: pass a memory map as out=, or see setLimits"
+                )
+        return {name: np.zeros(y.shape, y.dtype) for name, y in outputs.items()}
+    if len(out) != len(outputs):
+        raise error(f"out holds {len(out)} arrays, but there are {len(outputs)} outputs")
+    for i, ((name, y), array) in enumerate(zip(outputs.items(), out)):
+        usable = isinstance(array, Array) and array.flags.writeable
+        if not usable or array.shape != y.shape or array.dtype != y.dtype:
+            found = f"{array.dtype} {array.shape}" if usable else "not a writeable array"
+            raise error(f"out is {found}, but output {name!r} needs a writeable array of {y.dtype} {y.shape}")
+        if any(np.shares_memory(array, other) for other in (*blobs.values(), *out[:i])):
+            raise error("out shares memory with an input or another output, but tiles read beyond what they write")
+    return dict(zip(outputs, out))
+
+
+def _crop(name: str, x: Array, grids: Sequence[Grid], place: Sequence[int]) -> Array:
+    index, shape = [slice(None)] * x.ndim, list(x.shape)
+    for grid, k in zip(grids, place):
+        if track := grid.tracks.get(name):
+            index[track.dim], shape[track.dim] = grid.span(name, k), grid.sizes[name]
+    crop = np.asarray(x[tuple(index)])
+    missing = [(0, size - found) for size, found in zip(shape, crop.shape)]
+    return crop if list(crop.shape) == shape else np.pad(crop, missing, "reflect")
+
+
+def _paste(name: str, piece: Array, y: Array, grids: Sequence[Grid], place: Sequence[int]) -> None:
+    index, weights = [slice(None)] * y.ndim, []
+    for grid, k in zip(grids, place):
+        if track := grid.tracks.get(name):
+            if piece.ndim != y.ndim or piece.shape[track.dim] != grid.sizes[name]:
+                raise error(f"the size of output {name!r} depends on data, so its tiles cannot be joined")
+            (share, fade), origin = grid.share(name, k), grid.span(name, k).start
+            index[track.dim], piece = share, piece[track.part(share.start - origin, share.stop - origin)]
+            weights += [] if fade is None else [along(fade, track.dim, y.ndim)]
+    y[*index] = y[*index] + math.prod(weights, start=piece) if weights else piece

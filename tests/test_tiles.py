@@ -1,0 +1,350 @@
+"""forwardTiled: exact tiles against the whole pass, and blended ones."""
+
+import gc
+import tracemalloc
+import weakref
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from onnx import TensorProto, helper
+
+import cvdnn_onnx as dnn
+from chains import END, Chain, random_chain
+from cvdnn_onnx.tiling.fields import ReceptiveField
+from cvdnn_onnx.tiling.tiles import Tiler
+from models import assert_close, randn
+
+X = randn(1, 2, 37, 45, dtype=np.float64)
+
+
+class Counting(Executor):
+    """Runs a tile only when its result is asked for, and so sees how many were handed over by then."""
+
+    def __init__(self, failing=0):
+        self.shapes, self.waiting, self.max_waiting, self.failing = [], 0, 0, failing
+
+    def submit(self, function, parcel, feeds):
+        self.shapes.append(feeds["x"].shape)
+        self.waiting += 1
+        self.max_waiting, number, future = max(self.max_waiting, self.waiting), len(self.shapes), Future()
+
+        def result():
+            self.waiting -= 1
+            if number == self.failing:
+                raise OSError("the worker died")
+            return function(parcel, feeds)
+
+        future.result = result
+        return future
+
+
+def assert_exact(net, x, tile=8):
+    counts = []
+    tiled = net.forwardTiled(x, tile, outputs=[], progress=lambda done, total: counts.append(total))
+    for actual, expected in zip(tiled, net.forward(x, []), strict=True):
+        assert actual.dtype == expected.dtype
+        assert_close(actual.astype(float), expected.astype(float), 1e-12 if expected.itemsize == 8 else 1e-5)
+    assert len(counts) == counts[0] > 1
+
+
+def convolutions(x=X, **settings):
+    c = Chain(**settings)
+    c.conv(c("Tanh", c.conv("x", 3, (2, 8))), 5, (8, 2))
+    return c.net(x)
+
+
+@pytest.mark.parametrize(
+    ("rank", "seed"), [(r, seed) for r, count in ((1, 60), (2, 25), (3, 4)) for seed in range(count)]
+)
+def test_random_chains_of_local_layers(rank, seed):
+    net, x = random_chain(seed, rank)
+    assert_exact(net, x, [1 + seed % 23, 12, 7][rank - 1])
+
+
+@pytest.mark.parametrize("side", ["before", "after"])
+@pytest.mark.parametrize("seed", range(10))
+def test_a_halo_one_pixel_shorter_fails(seed, side, monkeypatch):
+    c, y = Chain(1, seed), "x"
+    for _ in range(3):
+        y = c.conv(y, c.pick(3, 4), dilations=c.each(1, 3), pads=c.each(1, 2, 2))
+        y = c("Pad", y, [0, 0, 2, 0, 0, 2], mode=c.pick("constant", "reflect"))
+    x = c.rng.uniform(0.1, 1, (1, 2, 200))
+    assert_exact(c.net(x), x, 20)
+
+    margins = ReceptiveField._margins
+
+    def shorter(*arguments):
+        return {name: y._replace(**{side: getattr(y, side) - 1}) for name, y in margins(*arguments).items()}
+
+    monkeypatch.setattr(ReceptiveField, "_margins", shorter)
+    with pytest.raises(AssertionError, match="Not equal"):
+        assert_exact(c.net(x), x, 20)
+
+
+def shuffle_by_reshapes(c):
+    y = c.conv("x", 3, (2, 8))
+    blocks = c("Transpose", c.reshaped(y, y, 1, 2, 2, 2, [2], [3]), perm=[0, 1, 4, 2, 5, 3])
+    return c.conv(c("Reshape", blocks, c("Mul", c("Shape", "x"), [1, 1, 2, 2])))
+
+
+def padded_to_a_multiple(c):
+    missing = c("Mod", c("Neg", c.sizes("x")), [6])
+    y = c("Pad", "x", c("Concat", [0, 0], missing, axis=0), "", [2, 3], mode="reflect")
+    y = c("DepthToSpace", c.conv(c("SpaceToDepth", y, blocksize=3), 3, (18, 18)), blocksize=3)
+    return c("Slice", y, [0, 0], c.sizes("x"), [2, 3])
+
+
+def pixels_as_tokens(c):
+    tokens = c("Transpose", c("Reshape", c.conv("x"), [1, 2, -1]), perm=[0, 2, 1])
+    tokens = c("LayerNormalization", c("MatMul", tokens, c.weights(2, 3)), c.weights(3))
+    return c.conv(c.reshaped(c("Transpose", tokens, perm=[0, 2, 1]), "x", 1, 3, [2], [3]), 3, (3, 2))
+
+
+def squeezed_by_an_if(c):
+    y = c.conv("x", 3, (2, 1))
+    c.stored["axes"] = np.array([1])
+    arms = {
+        f"{arm}_branch": helper.make_graph(
+            [helper.make_node(op, inputs, [arm])], arm, [], [helper.ValueInfoProto(name=arm)]
+        )
+        for arm, op, inputs in (("then", "Squeeze", [y, "axes"]), ("else", "Identity", [y]))
+    }
+    return c("If", c("Equal", c("Gather", c("Shape", y), 1), 1), **arms)
+
+
+def quantised(c):
+    y = c("QuantizeLinear", c("Cast", c.conv("x"), to=TensorProto.FLOAT), np.float32([0.1, 0.2]), np.int8([0, 3]))
+    return c("DequantizeLinear", y, np.float32([0.1, 0.2]), np.int8([0, 3]))
+
+
+def resized_to_the_input(c, **attributes):
+    return c("Resize", c.conv("x", strides=[4, 4]), "", "", c("Shape", "x"), **attributes)
+
+
+LOCAL = {
+    **{
+        f.__name__: f
+        for f in (shuffle_by_reshapes, padded_to_a_multiple, pixels_as_tokens, squeezed_by_an_if, quantised)
+    },
+    "resized to the input": lambda c: resized_to_the_input(c, mode="linear"),
+    "a scale that float32 rounds": lambda c: c("Resize", c.conv("x"), "", np.float32([1, 1, 0.7, 1 / 3])),
+    "antialias": lambda c: c("Resize", "x", "", np.float32([1, 1, 0.5, 0.25]), mode="cubic", antialias=1),
+    "softmax and labels": lambda c: c("ArgMax", c("Softmax", c.conv("x"), axis=1), axis=1, keepdims=0),
+    "mean over channels": lambda c: c.conv(c("Sub", "x", c("ReduceMean", "x", [1]))),
+    "zeros like": lambda c: c("Add", c.conv("x"), c("Expand", [1.5], c("Shape", "x"))),
+    "einsum": lambda c: c("Einsum", c.conv("x"), c.weights(2, 3), equation="bc...,cd->bd..."),
+    "assignment": lambda c: c("ScatterND", "x", [[[0, 1]]], c.conv("x", 3, (2, 1))),
+    "8-bit convolution": lambda c: c(
+        "ConvInteger", c("Cast", c("Abs", "x"), to=TensorProto.UINT8), np.ones((2, 2, 3, 3), np.uint8)
+    ),
+    "every other pixel": lambda c: c.conv(c("Slice", "x", [1, 0], [END, END], [2, 3], [2, 2])),
+}
+GLOBAL = {
+    "InstanceNormalization": lambda c: c("InstanceNormalization", "x", np.ones(2), np.zeros(2)),
+    "GlobalAveragePool": lambda c: c("Mul", "x", c("GlobalAveragePool", "x")),
+    "ReduceMax": lambda c: c("Div", "x", c("ReduceMax", "x", [3])),
+    "Softmax": lambda c: c("Softmax", "x", axis=2),
+    "LayerNormalization": lambda c: c("LayerNormalization", "x", np.ones(1)),
+    "CumSum": lambda c: c("CumSum", "x", 3),
+    "MatMul": lambda c: c("MatMul", c("MatMul", "x", c("Transpose", "x", perm=[0, 1, 3, 2])), "x"),
+    "Einsum": lambda c: c("Einsum", "x", "x", equation="bchw,bcvw->bchw"),
+    "Resize": lambda c: resized_to_the_input(c, mode="linear", coordinate_transformation_mode="align_corners"),
+    "Pad": lambda c: c("Pad", "x", [0, 0, 1, 1] * 2, mode="wrap"),
+    "Slice": lambda c: c("Slice", "x", [-1], [-END], [3], [-1]),
+    "Concat": lambda c: c("Concat", "x", "x", axis=3),
+    "Tile": lambda c: c("Tile", "x", [1, 1, 1, 2]),
+    "Reshape": lambda c: c("Reshape", "x", X.shape),
+    "RandomNormalLike": lambda c: c("Add", "x", c("RandomNormalLike", "x")),
+    "Div": lambda c: c("Div", "x", c("Cast", c("Size", "x"), to=TensorProto.DOUBLE)),
+    "Range": lambda c: c(
+        "Add", "x", c("Cast", c("Range", 0, c("Gather", c("Shape", "x"), 3), 1), to=TensorProto.DOUBLE)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LOCAL)
+def test_what_exporters_write_is_exact(name):
+    LOCAL[name](c := Chain())
+    assert_exact(c.net(X), X)
+
+
+@pytest.mark.parametrize("op", GLOBAL)
+def test_a_global_layer_is_named(op):
+    c = Chain()
+    c.conv(GLOBAL[op](c))
+    with pytest.raises(dnn.error, match=rf"node '{op.lower()}\d+' \({op}\).*overlap="):
+        c.net(X).forwardTiled(X, 8)
+
+
+def test_a_window_across_flattened_rows_is_refused():
+    c = Chain(1)
+    c.reshaped(c.conv(c("Reshape", "x", [1, 2, -1])), "x", 1, 2, [2], [3])
+    with pytest.raises(dnn.error, match=r"axis 3 .*\(Convolution\)"):
+        c.net(X).forwardTiled(X, 8)
+
+
+def test_an_axis_that_is_not_cut_may_be_global():
+    c = Chain()
+    c("Softmax", c.conv("x"), axis=3)
+    assert_exact(c.net(X), X, (8, 45))
+
+
+@pytest.mark.parametrize("shape", [(1, 30, 41, 2), (1, 90, 2)])
+def test_channels_last(shape):
+    c, x = Chain(len(shape) - 2), randn(*shape, dtype=np.float64)
+    first = [0, x.ndim - 1, *range(1, x.ndim - 1)]
+    c("Transpose", c.conv(c("Transpose", "x", perm=first), strides=[2] * c.rank), perm=np.argsort(first).tolist())
+    assert_exact(c.net(x), x, [8] * c.rank)
+
+
+def test_several_inputs_and_outputs():
+    c, shapes = Chain(), {"style": (1, 2, 1, 1), "x": (2, 2, 36, 44), "guide": (2, 2, 18, 22), "w": (2, 2, 3, 3)}
+    feeds = {name: randn(*shape, dtype=np.float64) for name, shape in shapes.items()}
+    low = c("Add", c("Conv", "x", "w", strides=[2, 2], pads=[1] * 4), "guide")
+    high = c("Mul", c.conv(low, 4, op="ConvTranspose", strides=[2, 2]), "style")
+    net = c.net(feeds, high, low, c("Neg", "style"))
+    assert_exact(net, feeds)
+    assert_close(net.forwardTiled(feeds, 8, outputs=low), net.forward(feeds, low))
+    with pytest.raises(dnn.error, match="input 'style' is not set"):
+        net.forwardTiled({"x": feeds["x"]}, 8)
+
+
+def test_an_initializer_may_be_fed():
+    c = Chain()
+    c.conv("x")
+    net, feeds = c.net({"x": X, **c.stored}), {"x": X, "conv0_1": -c.stored["conv0_1"]}
+    assert_close(net.forwardTiled(feeds, 8), -net.forwardTiled(X, 8))
+
+
+def test_float32_tiles_have_one_shape_and_few_are_in_flight():
+    x, executor = X.astype(np.float32), Counting()
+    net, executor._max_workers = convolutions(x, dtype=np.float32), 3
+    assert_close(net.forwardTiled(x, 8, executor=executor), net.forward(x))
+    assert (executor.shapes, executor.max_waiting) == ([(1, 2, 14, 14)] * 20, 6)
+
+
+def test_a_failed_tile_is_named():
+    with pytest.raises(dnn.error, match=r"tile 7 of 20 \(input pixels 8:22 of axis 2, 8:22 of axis 3\).*worker died"):
+        convolutions().forwardTiled(X, 8, executor=Counting(failing=7))
+
+
+@pytest.mark.parametrize("pool", [ThreadPoolExecutor, ProcessPoolExecutor])
+def test_pools(pool):
+    net = convolutions()
+    with pool(2) as executor:
+        assert_close(net.forwardTiled(X, 16, executor=executor), net.forward(X))
+
+
+def test_dask_gets_the_weights_once_for_each_worker():
+    from dask.distributed import Client
+
+    net, x = convolutions(), X[..., :18, :22]
+    with Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as client:
+        submit, sent = client.submit, []
+        client.submit = lambda *arguments, **options: sent.append(arguments[1]) or submit(*arguments, **options)
+        assert_close(net.forwardTiled(x, 4, executor=client.get_executor()), net.forward(x))
+        assert len(sent) == 12
+        assert len({future.key for future in sent}) == 1  # each task only names what the workers hold
+        with pytest.raises(dnn.error, match="get_executor"):
+            net.forwardTiled(x, 4, executor=client)
+
+
+def test_memory_maps_are_read_and_written_a_tile_at_a_time(tmp_path, limits):
+    net, shape = convolutions(), (1, 2, 400, 500)
+    x = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.uint8, shape)
+    out = np.lib.format.open_memmap(tmp_path / "y.npy", "w+", np.float64, shape)
+    x[...] = np.random.default_rng(0).integers(0, 3, shape)
+    expected = net.forward(x)
+    limits(tensor_bytes=400_000)
+    with pytest.raises(dnn.error, match="out="):
+        net.forwardTiled(x)
+    tracemalloc.start()
+    assert net.forwardTiled(x, out=out) is out
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < out.nbytes / 2
+    assert_close(out, expected)
+
+
+def test_the_default_tile_fits_the_limit(limits):
+    expected, net = convolutions().forward(X), convolutions()
+    limits(plan_bytes=100_000)
+    with pytest.raises(dnn.error, match="forwardTiled"):
+        net.forward(X)
+    assert_close(net.forwardTiled(X), expected)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"tileSize": 0}, "tileSize is 0"),
+        ({"tileSize": 8.5}, "tileSize is 8.5"),
+        ({"tileSize": np.nan}, "tileSize is nan"),
+        ({"tileSize": "8"}, "tileSize is '8'"),
+        ({"tileSize": (8, 8, 8)}, "2 spatial axes"),
+        ({"tileSize": 8, "overlap": -1}, "overlap is -1"),
+        ({"tileSize": 8, "overlap": 8}, "overlap is 8, but must be at most 7"),
+        ({"out": np.zeros(3)}, r"needs a writeable array of float64 \(1, 2, 37, 45\)"),
+        ({"out": X}, "shares memory"),
+    ],
+)
+def test_bad_arguments(arguments, message):
+    with pytest.raises(dnn.error, match=message):
+        convolutions().forwardTiled(X, **arguments)
+
+
+def test_tiles_follow_an_edit_and_go_with_their_net():
+    net = convolutions()
+    before = net.forwardTiled(X, 16)
+    net.setParam("conv2", 0, 2 * net.getParam("conv2", 0))
+    assert_close(net.forwardTiled(X, 16), 2 * before)
+    gc.disable()
+    tiler = weakref.ref(net._helper(Tiler, net._graph.outputs))
+    del net
+    alive = tiler() is not None
+    gc.enable()
+    assert not alive
+
+
+def test_blending_hides_the_seams_of_a_global_layer():
+    c = Chain()
+    c("Sub", "x", c("GlobalAveragePool", "x"))
+    ramp = np.broadcast_to(np.arange(96.0), (1, 2, 20, 96))
+    abutting, blended = (c.net(ramp).forwardTiled(ramp, 32, overlap) for overlap in (0, 16))
+    assert np.abs(np.diff(abutting)).max() == 31
+    assert np.abs(np.diff(blended)).max() < 1.01
+
+
+@pytest.mark.parametrize("size", [(37, 45), (16, 16), (5, 45), (1, 3)])
+@pytest.mark.parametrize("labels", [False, True])
+def test_a_model_of_fixed_size_takes_any_picture(size, labels):
+    def upscaler(fixed):
+        c = Chain()
+        y = c.conv(c("Reshape", "x", [1, 2, 16, 16]) if fixed else "x", 1)
+        y = c("Resize", y, "", np.float32([1, 1, 2, 2]))
+        return c.net(X[..., :16, :16], c("ArgMax", y, axis=1, keepdims=0) if labels else y)
+
+    x = X[..., : size[0], : size[1]]
+    expected = upscaler(fixed=False).forward(x)
+    assert_close(upscaler(fixed=True).forwardTiled(x, overlap=4), expected, 1e-6)
+    assert_close(upscaler(fixed=True).forwardTiled(x, 16, 5, out=np.ones_like(expected)), expected, 1e-6)
+
+
+@pytest.mark.parametrize("window", [{"pads": [0] * 4}, {"kernel": 2, "strides": [2, 2], "pads": [0] * 4}])
+def test_blended_tiles_stay_in_place_when_the_picture_shrinks(window):
+    c = Chain()
+    c.conv("x", **window)
+    assert_close(c.net(X).forwardTiled(X, 16, 3), c.net(X).forward(X), 1e-6)
+
+
+def test_a_picture_that_fits_one_blended_tile_gets_the_whole_pass():
+    GLOBAL["InstanceNormalization"](c := Chain())
+    assert_close(c.net(X).forwardTiled(X, 64, 8), c.net(X).forward(X), 1e-6)
+
+
+def test_a_classifier_cannot_be_blended():
+    c = Chain()
+    c("GlobalAveragePool", "x")
+    with pytest.raises(dnn.error, match="no picture to blend"):
+        c.net(X).forwardTiled(X, 16, 4)
