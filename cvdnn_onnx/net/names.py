@@ -1,6 +1,5 @@
 """Layers and tensors under the ids, names and types that OpenCV 4 gives them."""
 
-import difflib
 import re
 from collections.abc import Collection, Iterable, Iterator
 from numbers import Integral
@@ -144,6 +143,8 @@ class LayerNames:
         )
 
     def _suggest(self, name: object, known: Iterable[str]) -> str:
+        import difflib  # only a refusal needs it
+
         close = difflib.get_close_matches(str(name), [key for key in known if not key.startswith("onnx_node")], 1)
         layers = listing([node.name for node in self.layers[1:]])
         return f"the layers are {layers}" + (f". Did you mean {close[0]!r}?" if close else "")
