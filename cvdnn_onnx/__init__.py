@@ -4,6 +4,7 @@ import importlib as _importlib
 import numbers as _numbers
 import typing as _typing
 
+from cvdnn_layers import __version__ as __version__
 from cvdnn_layers import threads as _threads
 from cvdnn_layers.base import error
 from cvdnn_layers.ops import random as _random
@@ -16,8 +17,6 @@ from cvdnn_onnx.net.models import KeypointsModel, SegmentationModel
 from cvdnn_onnx.net.text_detection import TextDetectionModel_DB
 from cvdnn_onnx.net.text_recognition import TextRecognitionModel
 from cvdnn_onnx.opencv import import_cv2 as _import_cv2
-
-__version__ = "0.1.0"
 
 globals().update(_CONSTANTS)
 

@@ -17,6 +17,8 @@ from onnx import helper
 
 import cvdnn_onnx as dnn
 from chains import Chain
+from cvdnn_layers import cache
+from cvdnn_onnx.tools import warming
 from cvdnn_onnx.cli import demo, main
 from misread import deconvolution
 from models import assert_close, graph_model, node_model, randn
@@ -300,15 +302,15 @@ def test_warmup_shows_progress_on_a_terminal_and_fills_the_cache(tmp_path):
 
 @pytest.fixture
 def shapes_run(monkeypatch):
-    """The shapes of each forward pass that succeeds."""
-    found, forward = set(), dnn.Net.forward
+    """The shapes whose kernels were loaded."""
+    found, load_kernels = set(), warming.load_kernels
 
-    def watched(net, feeds, *outputs):
-        results = forward(net, feeds, *outputs)
-        found.add(tuple(x.shape for x in feeds.values()))
-        return results
+    def watched(net, outputs, inputs):
+        loaded = load_kernels(net, outputs, inputs)
+        found.add(tuple(x.shape for x in inputs.values()))
+        return loaded
 
-    monkeypatch.setattr(dnn.Net, "forward", watched)
+    monkeypatch.setattr(warming, "load_kernels", watched)
     return found
 
 
@@ -321,8 +323,16 @@ def test_warmup_covers_ranges_and_other_inputs_follow_their_named_sizes(cli, sha
     model = parsed("g (float[1, 3, h, w] x, float[1, 1, h, w] mask) => (float[1, 3, h, w] y) { y = Mul (x, mask) }")
     status, _, err = cli("warmup", model, "--shape", shape)
     sizes = {x[2:] for x, _ in shapes_run}
-    assert status == 0 and "refuses" not in err and f"ran {len(sizes)} sizes" in err
-    assert len(sizes) > 40 and {(8, 8), (40, 40)} < sizes and np.min([*sizes]) == 8 and np.max([*sizes]) == 40
+    assert status == 0 and "refuses" not in err and "planned 1,089 sizes" in err
+    assert sizes == {(h, w) for h in range(8, 41) for w in range(8, 41)}
+
+
+def test_after_warmup_no_size_in_the_range_loads_a_kernel(cli, monkeypatch):
+    model = node_model("ConvTranspose", randn(1, 24, 9), randn(24, 20, 4), strides=[2])
+    assert cli("warmup", model, "--shape", "1,24,1..70")[0] == 0
+    monkeypatch.setattr(cache, "read", lambda name: pytest.fail(name))
+    net = dnn.readNetFromONNX(model)
+    assert [net.forward(randn(1, 24, n)).shape[2] for n in range(1, 71)] == list(range(4, 144, 2))
 
 
 def test_warmup_finds_the_sizes_that_a_model_takes(cli, shapes_run):

@@ -143,6 +143,48 @@ def test_a_cpu_that_the_program_chose_is_not_passed_on(install, tmp_path):
     assert compiled(start(install, first=ask, NUMBA_CACHE_DIR=str(tmp_path)))
 
 
+def test_numbas_optimiser_settings_change_no_kernel(install):
+    entries = {entry: entry.read_bytes() for entry in install.rglob("elementwise_*.jit")}
+    for entry in entries:
+        entry.unlink()
+    assert compiled(start(install, *OPS, NUMBA_OPT="0"))
+    assert entries and all(entry.read_bytes() == code for entry, code in entries.items())
+
+
+def test_releases_that_are_only_bytecode_keep_their_kernels_apart(install):
+    no_sources = (
+        "import pathlib; pathlib.Path.rglob = lambda *_: []; import cvdnn_layers; cvdnn_layers.__version__ += '{}'"
+    )
+    assert [bool(compiled(start(install, first=no_sources.format(end)))) for end in "aab"] == [True, False, True]
+
+
+CTRL_C_AT_ANY_MOMENT = """
+import signal, sys, numpy as np, cvdnn_onnx
+signal.signal(signal.SIGINT, signal.default_int_handler)
+net, x, interrupts = cvdnn_onnx.createLayer("LeakyRelu", {"alpha": 3.0}), -np.ones(64, np.float32), 0
+
+def interrupt_after(calls):
+    def count(*_):
+        nonlocal calls
+        if (calls := calls - 1) == 0:
+            signal.raise_signal(signal.SIGINT)
+    sys.setprofile(count)
+
+for trial in range(60):
+    try:
+        interrupt_after(int(1.2**trial) * 7)
+        net.forward(x)
+    except KeyboardInterrupt:
+        interrupts += 1
+    sys.setprofile(None)
+assert interrupts > 20 and (net.forward(x) == -3).all()
+"""
+
+
+def test_ctrl_c_on_a_cold_cache_leaves_the_process_usable(install, tmp_path):
+    compiled(start(install, first=CTRL_C_AT_ANY_MOMENT, NUMBA_CACHE_DIR=str(tmp_path / "cold")))
+
+
 def test_only_reading_a_model_stores_no_kernel(install, tmp_path):
     only_read = "import cvdnn_onnx; cvdnn_onnx.readNetFromONNX('Relu.onnx'); raise SystemExit"
     compiled(start(install, first=only_read, NUMBA_CACHE_DIR=str(tmp_path / "unused")))
@@ -176,8 +218,7 @@ def clear(address: ir.Value, count: ir.Value):
 @pytest.fixture(scope="module")
 def code():
     """The object file of a kernel that calls the C library."""
-    _, (_, _, (code, _)) = compiler.build("clear", lambda module: loader.define(clear, None, "clear", module))
-    return code
+    return compiler.object_code(loader.llvm_ir(clear, None, "clear"))
 
 
 @on_x86_linux

@@ -64,6 +64,6 @@ def warm_model(inspected: InspectedModel, ranges: Ranges, given: dict[str, Array
         }
     with progress("warming up", SAMPLES if ranged else None) as advance:
         sweep = warm(inspected.net(), ranges, given, advance)
-    notes = [f"ran {count(sweep.sizes, 'size')} within the ranges"] * bool(ranged)
+    notes = [f"planned {count(sweep.sizes, 'size')} within the ranges"] * bool(ranged)
     notes += [f"the model refuses {sweep.refused} others, as in: {sweep.refusal}"] * bool(sweep.refused)
     return inspected.notes + notes

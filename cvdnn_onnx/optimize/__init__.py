@@ -1,6 +1,6 @@
 """Graph to Graph: rewrites that hold for any shape and any device."""
 
-from collections.abc import Sequence
+from collections.abc import MutableMapping, Sequence
 
 from cvdnn_layers.base import Array
 from cvdnn_onnx.graph import Graph
@@ -12,7 +12,7 @@ from cvdnn_onnx.optimize.widen import widen
 from cvdnn_onnx.problems import refuse_problems
 
 
-def optimize(graph: Graph, outputs: Sequence[str], fusion: bool, folded: dict[str, Array]) -> Graph:
+def optimize(graph: Graph, outputs: Sequence[str], fusion: bool, folded: MutableMapping[str, Array]) -> Graph:
     """A graph that computes just these tensors. `folded` carries folded constants between calls on one model."""
     graph = prune(widen(graph), outputs)
     refuse_problems(graph.nodes)

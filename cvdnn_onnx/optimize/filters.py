@@ -7,6 +7,7 @@ or a dilation is often followed by a comparison or a division, which makes that 
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -49,11 +50,12 @@ def mark_designed(graph: Graph) -> Graph:
                 seen.update(maker.inputs)
         return False
 
-    def marked(node: Node) -> Node:
-        if not isinstance(node.layer, Convolution) or len(node.inputs) < 2 or is_trained(node.inputs[1]):
-            return node
-        layer = copy.copy(node.layer)
-        layer.exact, layer.signature = True, (node.layer.signature, "exact")
-        return replace(node, layer=layer, parts=tuple(map(marked, node.parts)))
+    return replace(graph, nodes=tuple(_marked(node, is_trained) for node in graph.nodes))
 
-    return replace(graph, nodes=tuple(map(marked, graph.nodes)))
+
+def _marked(node: Node, is_trained: Callable[[str], bool]) -> Node:
+    if not isinstance(node.layer, Convolution) or is_trained(node.inputs[1]):
+        return node
+    layer = copy.copy(node.layer)
+    layer.exact, layer.signature = True, (node.layer.signature, "exact")
+    return replace(node, layer=layer, parts=tuple(_marked(part, is_trained) for part in node.parts))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections import Counter
+from collections.abc import Hashable, MutableMapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -28,16 +29,27 @@ def prune(graph: Graph, outputs: Sequence[str]) -> Graph:
     return replace(graph, nodes=tuple(reversed(nodes)), inputs=inputs, outputs=tuple(outputs), constants=constants)
 
 
-def fold_constants(graph: Graph, folded: dict[str, Array]) -> Graph:
-    """Run the nodes whose operands are all stored. `folded` keeps their results for the next call on this model."""
+def fold_constants(graph: Graph, folded: MutableMapping[str, Array]) -> Graph:
+    """Run the nodes whose operands are all stored. `folded` offers earlier calls' results on this model, and gets ours.
+
+    A step on the way is dropped as soon as its last reader has run.
+    """
+    earlier = dict(folded)
+    left = [node for node in graph.nodes if any(name and name not in earlier for name in node.outputs)]
+    graph = prune(replace(graph, nodes=tuple(left), constants=graph.constants | earlier), graph.outputs)
     specs = {name: TensorSpec.of(array) for name, array in graph.constants.items()}
+    readers = Counter([*graph.outputs, *(name for node in graph.nodes for name in node.inputs)])
     nodes, total = [], 0
     waiting: list[Node] = []  # measured but not yet run, so that a refusal comes before the allocations
 
     def run(node: Node) -> None:
         results = node.evaluate([specs[name].value if name else None for name in node.inputs])
-        folded.update((name, np.asarray(y, order="C")) for name, y in zip(node.outputs, results) if name)
-        specs.update((name, TensorSpec.of(folded[name])) for name in node.outputs if name)
+        for name, y in zip(node.outputs, results):
+            if name:
+                folded[name] = array = np.asarray(y, order="C")
+                specs[name] = TensorSpec.of(array)
+        readers.subtract(node.inputs)
+        specs.update((name, specs[name]._replace(value=None)) for name in node.inputs if name and not readers[name])
 
     def catch_up() -> None:
         for node in waiting:
@@ -54,9 +66,7 @@ def fold_constants(graph: Graph, folded: dict[str, Array]) -> Graph:
             continue
         names = [name for name in node.outputs if name]
         unknown = {i for i, name in enumerate(node.inputs) if name and specs[name].value is None}
-        if all(name in folded for name in names):
-            specs.update((name, TensorSpec.of(folded[name])) for name in names)
-        elif node.layer.data_dependent:
+        if node.layer.data_dependent:
             catch_up()
             run(node)
         else:

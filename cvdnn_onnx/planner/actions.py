@@ -16,13 +16,14 @@ import numpy as np
 
 from cvdnn_layers.base import FAULTS, Array, Layer, TensorSpec, blame, error
 from cvdnn_layers.lowering import Backend, Declined, Lowering, NumpyStep, Packed, PlanOptions, SizedStep, Step
+from cvdnn_layers.recent import Recent
 from cvdnn_layers.symbolic import Unrecordable, is_symbolic, opaque
 from cvdnn_onnx.graph import Node
 from cvdnn_onnx.planner.arena import slice_offsets
-from cvdnn_onnx.planner.keys import SMALL, SpecKey, is_listed, key_of, spec_of
+from cvdnn_onnx.planner.keys import SMALL, SpecKey, is_listed, key_of, spec_of, value_bytes
 from cvdnn_onnx.planner.replay import Replayer, fell_back
 
-MAX_DECISIONS = 4096
+MAX_DECISION_BYTES, BYTES_FOR_A_DECISION = 2 << 20, 3000  # the second is an estimate, without its values
 _reshaped = opaque(np.reshape)
 Specs = Sequence[TensorSpec | None]
 
@@ -65,16 +66,12 @@ class Decision(NamedTuple):
 class Decider:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
-        self._decisions: dict[Hashable, Decision] = {}
+        self.decisions = Recent[Decision](MAX_DECISION_BYTES)  # trimmed between plans
         self._kinds: dict[Hashable, int] = {}
         self.replayers: WeakValueDictionary[Hashable, Replayer] = WeakValueDictionary()
 
     def kind(self, key: Hashable) -> int:
         return self._kinds.setdefault(key, len(self._kinds))
-
-    def trim(self) -> None:
-        if len(self._decisions) > MAX_DECISIONS:
-            self._decisions.clear()
 
     def record(self, planned: PlanNode, keys: tuple[SpecKey, ...], options: PlanOptions) -> Decision:
         """`decide`, for keys that hold Symbols. What cannot be recorded is decided anew in each replay."""
@@ -89,14 +86,14 @@ class Decider:
             return decision
 
     def decide(self, planned: PlanNode, keys: tuple[SpecKey, ...], options: PlanOptions) -> Decision:
-        if (decision := self._decisions.get(key := (planned.kind, keys, options))) is None:
+        if (decision := self.decisions.get(key := (planned.kind, keys, options))) is None:
             try:
                 decision = self._work_out(planned, keys, options)
             except error:
                 if not planned.parts:
                     raise
                 decision = Decision(Wiring(Action.PARTS))  # one of them will refuse, under its own name
-            self._decisions[key] = decision
+            self.decisions.put(key, decision, BYTES_FOR_A_DECISION + sum(map(value_bytes, (*keys, *decision.outputs))))
         return decision
 
     def _work_out(self, planned: PlanNode, keys: Sequence[SpecKey], options: PlanOptions) -> Decision:

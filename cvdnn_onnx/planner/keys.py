@@ -62,3 +62,9 @@ def spec_of(key: SpecKey) -> Any:
     if frame.listed != _WHOLE:
         return TensorSpec(shape, dtype, array_of(key[1 + frame.rank :], dtype).reshape(shape))
     return TensorSpec(shape, dtype, last.value if type(last) is _Large else _array(shape, dtype, last))
+
+
+def value_bytes(key: SpecKey) -> int:
+    """What it keeps alive."""
+    last = key[-1]
+    return len(last) if type(last) is bytes else last.value.nbytes if type(last) is _Large else 0

@@ -23,6 +23,7 @@ from cvdnn_layers.lowering import (
     STORED,
     Buffer,
     Call,
+    Launch,
     Packed,
     PlanOptions,
     Runner,
@@ -79,6 +80,8 @@ class PlanTemplate:
         decided = [(key, site.wiring, site.repeats) for key, site in zip(draft.found, self._sites)]
         alike = tuple(self._keys), tuple(decided), tuple(self._folded), tuple(self._outputs), options
         self._replayer = self._decider.replayers.setdefault(alike, Replayer())
+        # By their ids, the sizes of the packed weights that it keeps alive.
+        self.packings = {id(own): own.array.nbytes for own in draft.packings if own.array is not None}
         self._link: Callable[[Schedule, PlanOptions], Runner] | None = None
 
     def _decided(self, rows: Sequence[SpecKey]) -> _Numbers | tuple[()]:
@@ -125,8 +128,8 @@ class _Draft:
     """The walk over a segment's nodes."""
 
     def __init__(self, info: SegmentInfo, inputs: Sequence[SpecKey], options: PlanOptions) -> None:
-        self.options = options
-        self.info, self.keys, self.sizes, self.steps = info, list(info.keys), [0], 0
+        self.options, self.packings = options, list[Buffer]()
+        self.info, self.keys, self.sizes, self.steps = info, list(info.keys), [0], list[SizedStep]()
         self.places, self.buffers = dict(info.places), dict(info.stored)
         self.sites, self.calls, self.slices = list[_Site](), list[Call](), list[Block]()
         self.blocks = [Block(STORED)]  # the first stands for the inputs and all that is stored
@@ -149,10 +152,10 @@ class _Draft:
             wiring, outputs, sizes, steps = self.info.decider.decide(planned, pick(self.keys), self.options)
             pairs = [(at, self._first_places.setdefault(y, at)) for at, y in enumerate(outputs, len(self.keys))]
             self.sites.append(_Site(planned, pick, wiring, tuple([pair for pair in pairs if pair[0] != pair[1]])))
-            found = self.found[key] = _Found(wiring, [first for _, first in pairs], len(self.sizes), self.steps)
+            found = self.found[key] = _Found(wiring, [first for _, first in pairs], len(self.sizes), len(self.steps))
             self.keys += outputs
             self.sizes += sizes
-            self.steps += len(steps)
+            self.steps += steps
         return found
 
     def add(self, nodes: Sequence[PlanNode]) -> None:
@@ -186,12 +189,14 @@ class _Draft:
 
     def lower(self, node: Node, operands: Sequence[Buffer], wiring: Wiring, first_step: int) -> None:
         for step, (_, own) in enumerate(wiring.steps, first_step):
-            buffers = [
-                self.info.packed.get(operands[i.operand], i) if isinstance(i, Packed) else operands[i] for i in own
-            ]
+            buffers = [self.packed(operands[i.operand], i) if isinstance(i, Packed) else operands[i] for i in own]
             for buffer in buffers:
                 self.blocks[buffer.index].last = len(self.calls)
             self.calls.append(Call(node, step, buffers))
+
+    def packed(self, stored: Buffer, packed: Packed) -> Buffer:
+        self.packings.append(packing := self.info.packed.get(stored, packed))
+        return packing
 
     def copy(self, node: Node, name: str, target: Buffer) -> None:
         planned = PlanNode(Node(node.name, node.type, {}, (), ()), self.info.decider.kind(None))
@@ -208,3 +213,14 @@ class _Draft:
             piece.parent, piece.start = whole, start
             self.slices.append(piece)
         return whole
+
+
+class _Survey(_Draft):
+    """The same walk, only to see which kernels it needs."""
+
+    def packed(self, stored: Buffer, packed: Packed) -> Buffer:
+        return stored
+
+
+def launches_for(info: SegmentInfo, inputs: Sequence[SpecKey], options: PlanOptions) -> list[Launch]:
+    return [kernel for _, kernel, _ in _Survey(info, inputs, options).steps if isinstance(kernel, Launch)]

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from cvdnn_layers import threads
 from cvdnn_layers.base import Array
+from cvdnn_layers.jit.background import Background
 from cvdnn_layers.lowering import Backend, NumpyStep, PlanOptions
+from cvdnn_layers.recent import Recent
 from cvdnn_onnx.graph import Graph, Node
 from cvdnn_onnx.limits import LIMITS
 from cvdnn_onnx.optimize import optimize
@@ -18,8 +21,8 @@ from cvdnn_onnx.planner.packing import PackedWeights
 from cvdnn_onnx.runtime.plans import PLANNING, Trace
 from cvdnn_onnx.runtime.program import Program
 
-MAX_PROGRAMS = 8
 MAX_FEEDINGS = 4
+MAX_PROGRAM_BYTES, BYTES_FOR_A_NODE = 128 << 20, 4000  # the second is an estimate, with its plans
 _options = lru_cache(16)(PlanOptions)  # quicker than making one, which a tiny layer would feel
 
 
@@ -29,19 +32,23 @@ class Settings:
     winograd: bool = True
 
 
+def _cpu_backend() -> Backend:
+    from cvdnn_layers.cpu.backend import CpuBackend  # it may have to compile, and only a run needs it
+
+    return CpuBackend()
+
+
 class Engine:
     def __init__(self, graph: Graph, settings: Settings) -> None:
         self.graph, self.settings = graph, settings
-        self._folded: dict[str, Array] = {}
+        self._folded = WeakValueDictionary[str, Array]()  # as long as a program reads them
         self._packed = PackedWeights()
-        self._programs: dict[tuple[str, ...], Program] = {}
         self._feeding: dict[frozenset[str], Engine] = {}
+        self._programs = Recent[Program](MAX_PROGRAM_BYTES)
 
     @cached_property
     def backend(self) -> Backend:
-        from cvdnn_layers.cpu.backend import CpuBackend  # it may have to compile, and only a run needs it
-
-        return CpuBackend()
+        return Background(_cpu_backend).result()
 
     def feeding(self, names: frozenset[str]) -> Engine:
         """The engine for calls that give these constants other values. This one goes on folding and packing them."""
@@ -54,14 +61,20 @@ class Engine:
         """The program that computes these tensors, inner ones too. It needs the inputs of its own `graph` only."""
         if (program := self._programs.get(outputs)) is None:
             with PLANNING:
-                if len(self._programs) >= MAX_PROGRAMS:
-                    del self._programs[next(iter(self._programs))]
                 compiler = _Compiler(self.settings.fusion, Decider(self.backend), self._packed)
-                program = self._programs[outputs] = compiler.compile(self.graph, outputs, self._folded)
+                program = compiler.compile(self.graph, outputs, self._folded)
+                self._programs.put(outputs, program, BYTES_FOR_A_NODE * (len(program.graph.nodes) + 25))
+                self._programs.trim()
         return program
 
+    def options(self) -> PlanOptions:
+        return _options(threads.count, self.settings.winograd, LIMITS.tensor_bytes)
+
     def run(self, program: Program, feeds: Mapping[str, Array], trace: Trace) -> list[Array]:
-        return program.run(feeds, _options(threads.count, self.settings.winograd, LIMITS.tensor_bytes), trace)
+        try:
+            return program.run(feeds, self.options(), trace)
+        finally:
+            self.backend.end_pass()
 
 
 class _Compiler(NamedTuple):
@@ -71,7 +84,7 @@ class _Compiler(NamedTuple):
     decider: Decider
     packed: PackedWeights
 
-    def compile(self, graph: Graph, outputs: tuple[str, ...], folded: dict[str, Array]) -> Program:
+    def compile(self, graph: Graph, outputs: tuple[str, ...], folded: MutableMapping[str, Array]) -> Program:
         optimized = optimize(graph, outputs, self.fusion, folded)
         return Program(optimized, self.decider, self.packed, lambda branch: self.compile(branch, branch.outputs, {}))
 

@@ -4,65 +4,102 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+import cvdnn_layers.jit.background  # noqa: F401
 from cvdnn_layers.base import Array, Shape, TensorSpec
 from cvdnn_layers.lowering import PlanOptions, Runner, Schedule
+from cvdnn_layers.recent import Recent
 from cvdnn_onnx.graph import Graph
 from cvdnn_onnx.planner.actions import Decider
 from cvdnn_onnx.planner.info import SegmentInfo
 from cvdnn_onnx.planner.keys import key_of
 from cvdnn_onnx.planner.packing import PackedWeights
 from cvdnn_onnx.planner.segments import Segment
-from cvdnn_onnx.planner.template import PlanTemplate
+from cvdnn_onnx.planner.template import PlanTemplate, launches_for
 
-MAX_PLANS, MAX_TEMPLATES = 16, 8  # per segment
+# For each segment.
+MAX_PLANS, MAX_PLAN_BYTES, BYTES_FOR_A_STEP = 16, 32 << 20, 1500  # the last is an estimate
+MAX_TEMPLATES, SPARE_PACKED_BYTES = 8, 8 << 20  # beyond twice what one template needs
 
 _Key = tuple[tuple[Shape, np.dtype, bytes | None], ...]
 # What ran: schedules, each with a way to get its calls' seconds.
 Trace = list[tuple[Schedule, Callable[[], Sequence[float]]]]
 
 # Planning holds the GIL anyway. A fork waits for it, so that no child inherits half a plan or half a compile.
+# It is registered after the compiler's lock, so a fork takes the two in the same order as a plan does.
 PLANNING = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=PLANNING.acquire, after_in_parent=PLANNING.release, after_in_child=PLANNING.release)
 
 
+class _Plan(NamedTuple):
+    schedule: Schedule
+    runner: Runner
+    template: PlanTemplate
+
+
 class Plans:
-    """The most recent ones. Safe from many threads."""
+    """The most recently used ones. Safe from many threads."""
 
     def __init__(self, segment: Segment, graph: Graph, decider: Decider, packed: PackedWeights) -> None:
         self._info = SegmentInfo(segment, graph, decider, packed)
         self._by_value = [name in segment.by_value for name in segment.inputs]
-        self._plans: dict[Hashable, tuple[Schedule, Runner]] = {}
+        self._plans = Recent[_Plan](MAX_PLAN_BYTES, MAX_PLANS)
         self._templates: list[PlanTemplate] = []
 
     def run(self, inputs: Sequence[Array], options: PlanOptions, trace: Trace) -> list[Array]:
         key: _Key = ()
         for index, x in enumerate(inputs):
             key += ((x.shape, x.dtype, x.tobytes() if self._by_value[index] else None),)
-        schedule, runner = self._plans.get((key, options)) or self._plan(key, options)
+        schedule, runner, _ = self._plans.get((key, options)) or self._plan(key, options)
         results, seconds = runner(inputs)
         trace.append((schedule, seconds))
         return results
 
-    def _plan(self, key: _Key, options: PlanOptions) -> tuple[Schedule, Runner]:
+    def load_kernels(self, inputs: Sequence[TensorSpec], options: PlanOptions) -> bool:
+        """Those that a run would need, without a plan or a run. False if that takes values which are not given."""
+        if any(needed and spec.value is None for spec, needed in zip(inputs, self._by_value)):
+            return False
+        keys = [key_of(spec if needed else spec._replace(value=None)) for spec, needed in zip(inputs, self._by_value)]
+        with PLANNING:
+            self._info.decider.decisions.trim()
+            self._info.decider.backend.load(launches_for(self._info, keys, options))
+        return True
+
+    def _plan(self, key: _Key, options: PlanOptions) -> _Plan:
         inputs = [
             key_of(TensorSpec(shape, dtype, data if data is None else np.frombuffer(data, dtype).reshape(shape)))
             for shape, dtype, data in key
         ]
         with PLANNING:
-            self._info.decider.trim()
+            self._info.decider.backend.expect_work(options)
+            self._info.decider.decisions.trim()
             for template in self._templates:
-                if template.options == options and (plan := template.plan(inputs)):
+                if template.options == options and (found := template.plan(inputs)):
                     break
             else:
-                plan = (template := PlanTemplate(self._info, inputs, options)).plan(inputs)
-                assert plan
-            if len(self._plans) >= MAX_PLANS:
-                del self._plans[next(iter(self._plans))]
-            self._templates = [template, *[other for other in self._templates if other is not template]][:MAX_TEMPLATES]
-            self._plans[key, options] = plan
+                found = (template := PlanTemplate(self._info, inputs, options)).plan(inputs)
+                assert found
+            values = [*[len(data or b"") for _, _, data in key], *[x.nbytes for x in found[0].folded.values()]]
+            nbytes = BYTES_FOR_A_STEP * len(found[0].steps) + sum(values)
+            plan = self._plans.put((key, options), _Plan(*found, template), nbytes)
+            self._evict()
         return plan
+
+    def _evict(self) -> None:
+        """Templates hold packed weights, which other sizes may want packed in other ways."""
+        by_use = dict.fromkeys([*[plan.template for plan in self._plans.latest_first()], *self._templates])
+        if by_use.keys() == set(self._templates):
+            self._templates = list(by_use)
+            return self._plans.trim()
+        room = 2 * max([sum(template.packings.values()) for template in by_use]) + SPARE_PACKED_BYTES
+        templates, packings = list[PlanTemplate](), dict[int, int]()
+        for template in list(by_use)[:MAX_TEMPLATES]:
+            if sum((together := packings | template.packings).values()) <= room:
+                templates, packings = [*templates, template], together
+        self._templates = templates
+        return self._plans.trim(lambda plan: plan.template not in templates)

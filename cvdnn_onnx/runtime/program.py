@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from cvdnn_layers.base import Array
+from cvdnn_layers.base import Array, TensorSpec
 from cvdnn_layers.lowering import Call, NumpyStep, PlanOptions, Schedule, SizedStep
 from cvdnn_onnx.graph import Graph, Node
 from cvdnn_onnx.planner.actions import Decider
@@ -57,6 +57,11 @@ class Program:
             with PLANNING:
                 program = self._branches[branch] = self._branches.get(branch) or self._compile_branch(branch)
         return program.run(dict(zip(branch.inputs, inputs)), options, trace)
+
+    def load_kernels(self, inputs: Mapping[str, TensorSpec], options: PlanOptions) -> bool:
+        """Those that a run would need. False if only a run can tell, since some shape depends on data."""
+        names = self._stages[0][0].inputs
+        return self._only is not None and self._only.load_kernels([inputs[name] for name in names], options)
 
     def _run_alone(self, node: Node, tensors: Mapping[str, Array], options: PlanOptions, trace: Trace) -> list[Array]:
         inputs: list[Any] = [

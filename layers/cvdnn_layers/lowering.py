@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -128,3 +128,12 @@ class Backend(Protocol):
 
     def linker(self, example: Schedule) -> Callable[[Schedule, PlanOptions], Runner]:
         """What makes a runner of any schedule with the example's calls."""
+
+    def load(self, launches: Iterable[Launch]) -> None:
+        """Have their kernels ready, as linking would."""
+
+    def expect_work(self, options: PlanOptions) -> None:
+        """A plan is being made, and will run at once."""
+
+    def end_pass(self) -> None:
+        """A forward pass is over, whether it succeeded or not."""

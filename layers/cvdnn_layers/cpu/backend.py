@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from cvdnn_layers.base import Layer, TensorSpec
 from cvdnn_layers.cpu import copy, elementwise, normalization, pooling, reduce, resample, softmax  # noqa: F401
 from cvdnn_layers.cpu.executor.loop import MAX_OPERANDS
-from cvdnn_layers.cpu.executor.runner import Workspaces
+from cvdnn_layers.cpu.executor.pool import POOL
 from cvdnn_layers.cpu.executor.table import Linker
+from cvdnn_layers.cpu.executor.workspace import Workspaces
 from cvdnn_layers.cpu.gemm import convolution, matmul  # noqa: F401
 from cvdnn_layers.cpu.registry import LOWERINGS, Work
 from cvdnn_layers.fused import split
-from cvdnn_layers.lowering import Declined, Lowering, PlanOptions, Schedule
+from cvdnn_layers.jit import loader
+from cvdnn_layers.lowering import Declined, Launch, Lowering, PlanOptions, Schedule
 
 
 class CpuBackend:
@@ -43,3 +45,13 @@ class CpuBackend:
 
     def linker(self, example: Schedule) -> Linker:
         return Linker(example, self._workspaces)
+
+    def load(self, launches: Iterable[Launch]) -> None:
+        loader.load({kernel for launch in launches for kernel in launch.kernels})
+
+    def expect_work(self, options: PlanOptions) -> None:
+        POOL.wake(min(options.threads - 1, POOL.size))
+
+    def end_pass(self) -> None:
+        POOL.rest()
+        self._workspaces.end_pass()

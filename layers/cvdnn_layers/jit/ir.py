@@ -27,7 +27,7 @@ Int: TypeAlias = "Value | int"
 Number: TypeAlias = "Value | float"
 Address: TypeAlias = "Value | int | np.ndarray"
 
-_builders: list[ir.IRBuilder] = []  # Numba compiles under a global lock
+_builders: list[ir.IRBuilder] = []  # kernels are written under the planner's lock
 
 
 def emit() -> ir.IRBuilder:
@@ -38,7 +38,7 @@ def emit() -> ir.IRBuilder:
 def function(module: ir.Module, name: str) -> Iterator[list[Value]]:
     """Write a kernel's body within. Gives its arguments."""
     defined = ir.Function(module, KERNEL, name)
-    defined.attributes.add("noinline")  # or Numba's wrapper would hold a second copy
+    defined.attributes.add("nounwind")
     _builders.append(ir.IRBuilder(defined.append_basic_block()))
     try:
         yield list(map(Value, defined.args))

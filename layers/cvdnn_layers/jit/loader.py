@@ -15,6 +15,7 @@ from llvmlite.ir import Module
 from cvdnn_layers import cache as disk
 from cvdnn_layers import compiling
 from cvdnn_layers.jit import elf, ir, records
+from cvdnn_layers.jit.background import Background
 from cvdnn_layers.jit.records import Kernel
 from cvdnn_layers.jit.target import SOURCES, TARGET
 from cvdnn_layers.symbolic import opaque
@@ -41,9 +42,19 @@ def kernel_for(function: Function, variant: Hashable = None) -> Kernel:
 
 def load(kernels: Iterable[int]) -> None:
     """Make these ready to be called. 0 stands for none."""
+    pending = []
     for function, variant, cell in [_ENTRIES[kernel] for kernel in kernels if kernel]:
-        if not cell.value:
-            cell.value = _address(function, variant)
+        if cell.value:
+            continue
+        name = disk.entry_name(function.__name__, SOURCES, TARGET, function.__module__, variant)
+        if (code := disk.read(name)) and (address := elf.load(name, code)):
+            cell.value = address
+            continue
+        for observer in () if code else compiling.observers:
+            observer(function.__name__)
+        pending.append(Background(partial(_through_numba, name, code or llvm_ir(function, variant, name), cell)))
+    for work in pending:
+        work.result()
 
 
 def entry_point(function: Function) -> Callable[[int, int, int, int], None]:
@@ -52,24 +63,20 @@ def entry_point(function: Function) -> Callable[[int, int, int, int], None]:
     return CFUNCTYPE(None, *[c_int64] * 4)(_ENTRIES[kernel].cell.value)
 
 
-def define(function: Function, variant: Hashable, name: str, module: Module) -> None:
-    with ir.function(module, name) as words:
+def llvm_ir(function: Function, variant: Hashable, name: str) -> str:
+    with ir.function(module := Module(name), name) as words:
         function(*records.received(function, words), **{} if variant is None else {"variant": variant})
+    return str(module)
 
 
-def _address(function: Function, variant: Hashable) -> int:
-    name = disk.entry_name(function.__name__, SOURCES, TARGET, function.__module__, variant)
-    library = disk.read(name)
-    if library and (address := elf.load(name, library[2][0])):
-        return address
-
+def _through_numba(name: str, source: bytes | str, cell: c_int64) -> None:
+    """From IR, or from object code that elf.py declines."""
     from cvdnn_layers.jit import compiler
 
-    if library:
-        return compiler.load(name, library)
-    for observer in compiling.observers:
-        observer(function.__name__)
-    address, library = compiler.build(name, partial(define, function, variant, name))
-    if compiler.cpu() == (TARGET.triple, TARGET.model, TARGET.features):  # or the program has changed Numba's settings
-        disk.write(name, library)
-    return elf.load(name, library[2][0]) or address
+    if cell.value:  # an interrupted call had asked for it too
+        return
+    code = source if isinstance(source, bytes) else compiler.object_code(source)
+    # If the program has changed Numba's settings, the name would lie.
+    if code is not source and compiler.cpu() == (TARGET.triple, TARGET.model, TARGET.features):
+        disk.write(name, code)
+    cell.value = elf.load(name, code) or compiler.load(name, code)

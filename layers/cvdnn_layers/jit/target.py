@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found, unused-ignore]
 
-from cvdnn_layers import cache
+from cvdnn_layers import __version__, cache
 
 _IDENTITY = "vendor_id", "cpu family", "model", "stepping", "flags"
 _SETTINGS = "NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES", "NUMBA_ENABLE_AVX"
@@ -66,13 +66,13 @@ class Target(NamedTuple):
 def _sources() -> bytes:
     """All that decides a kernel's code, but for its variant and the target. An op reaches a kernel only as a variant.
 
-    The compiler's version is read without importing it.
+    The compiler's version is read without importing it. Where only bytecode is shipped, our version must do.
     """
     root = Path(__file__).parents[1]
     files = sorted(file for file in root.rglob("*.py") if file.parent != root / "ops")
     packages = [Path(spec.origin).parent for spec in map(find_spec, ("numba", "llvmlite")) if spec and spec.origin]
     files += [file for package in packages for file in package.glob("_version.py")]
-    return source_hash(b"".join(map(Path.read_bytes, files)))
+    return source_hash(b"".join([__version__.encode(), *map(Path.read_bytes, files)]))
 
 
 SOURCES = _sources()

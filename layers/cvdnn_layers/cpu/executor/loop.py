@@ -32,14 +32,13 @@ from cvdnn_layers.jit.records import Kernel, Rows, Table, address_of, call, read
 from cvdnn_layers.jit.target import TARGET
 
 MAX_STEPS, MAX_OPERANDS = 256, 40
-SPINS_BEFORE_SLEEP = 120_000  # a few milliseconds: enough to outlast a plan, for a sleeping core is slow to return
 
 
 class Mailbox(IntEnum):
     """The words through which a caller posts its table. Those that threads fight over have a cache line each."""
 
     YIELD = 0  # the address of the system's function
-    STOP = 1
+    PATIENCE = 1  # the spins after which an idle helper sleeps
     POSTED = 8
     GENERATION = 9
     BUSY = 16
@@ -176,7 +175,7 @@ def run_table(space: WorkspaceArgs, table: Value, steps: Value, mailbox_address:
 def worker_loop(mailbox_address: Value, me: Value) -> None:
     """Help with posted tables, and return once there has been none for a while."""
     mailbox, seen, idle = ints(mailbox_address), Variable(-1), Variable(0)
-    with repeat(lambda: (idle < SPINS_BEFORE_SLEEP) & (_peek(mailbox + Mailbox.STOP) == 0)):
+    with repeat(lambda: idle < _peek(mailbox + Mailbox.PATIENCE)):
         _relax(mailbox, idle)
         generation = _peek(mailbox + Mailbox.GENERATION)
         with when(generation != seen):

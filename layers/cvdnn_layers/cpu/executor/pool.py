@@ -8,18 +8,20 @@ import ctypes
 import os
 import sys
 import threading
-
-import numpy as np
+from array import array
 
 from cvdnn_layers.cpu.executor.loop import Mailbox, worker_loop
 from cvdnn_layers.jit.loader import entry_point
-from cvdnn_layers.jit.records import address
 
 if sys.platform == "win32":
     _YIELD = ctypes.windll.kernel32.SwitchToThread
 else:
     _YIELD = ctypes.CDLL(None).sched_yield
 
+# Spins, of some 30 ns. A sleeping core is slow to return, so within a pass a helper outlasts a step in NumPy or a
+# plan. After the pass it waits only for a call that follows at once.
+WITHIN_A_PASS, BETWEEN_PASSES = 120_000, 4_000
+_PATIENCE = int(Mailbox.PATIENCE)
 _worker_loop = entry_point(worker_loop)
 
 
@@ -31,20 +33,34 @@ class ThreadPool:
             os.register_at_fork(after_in_child=self.reset)
 
     def reset(self) -> None:
-        self._mailbox = np.zeros(Mailbox.WORDS, np.int64)
+        self._mailbox = array("q", [0] * Mailbox.WORDS)
         self._mailbox[Mailbox.YIELD] = ctypes.cast(_YIELD, ctypes.c_void_p).value or 0
-        self._address, self._spawning = address(self._mailbox), threading.Lock()
+        self._address, self._spawning = self._mailbox.buffer_info()[0], threading.Lock()
+        self._stopped = False
         self._helpers: list[tuple[threading.Thread, threading.Lock]] = []
+
+    @property
+    def size(self) -> int:
+        return len(self._helpers)
 
     def wake(self, count: int) -> int:
         """Have this many helpers watch the mailbox, and give its address."""
+        if self._stopped:
+            return 0
         if len(self._helpers) < count:
             self._spawn(count)
+        self._mailbox[_PATIENCE] = WITHIN_A_PASS
+        self._release(count)
+        return self._address
+
+    def rest(self) -> None:
+        self._mailbox[_PATIENCE] = BETWEEN_PASSES
+
+    def _release(self, count: int) -> None:
         for _, asleep in self._helpers[:count]:
             if asleep.locked():
                 with contextlib.suppress(RuntimeError):  # another caller woke it first
                     asleep.release()
-        return self._address
 
     def _spawn(self, count: int) -> None:
         with self._spawning, contextlib.suppress(RuntimeError):  # with no thread to be had, the caller works alone
@@ -55,13 +71,13 @@ class ThreadPool:
                 self._helpers.append((thread, asleep))
 
     def _help(self, asleep: threading.Lock, number: int) -> None:
-        while asleep.acquire() and not self._mailbox[Mailbox.STOP]:
+        while asleep.acquire() and not self._stopped:
             _worker_loop(self._address, number, 0, 0)
 
     def stop(self) -> None:
         """No helper may still be in compiled code when the interpreter frees it."""
-        self._mailbox[Mailbox.STOP] = 1
-        self.wake(len(self._helpers))
+        self._stopped, self._mailbox[_PATIENCE] = True, 0
+        self._release(len(self._helpers))
         for thread, _ in self._helpers:
             thread.join()
 

@@ -12,13 +12,13 @@ from typing import NamedTuple
 import numpy as np
 
 from cvdnn_layers.base import FAULTS, Array, blame
-from cvdnn_layers.cpu.executor.loop import MAX_STEPS, TableRow, WorkspaceArgs, run_table
+from cvdnn_layers.cpu.executor.loop import TableRow, run_table
 from cvdnn_layers.cpu.executor.pool import POOL
+from cvdnn_layers.cpu.executor.workspace import LINE_BYTES, Needs, Workspaces
 from cvdnn_layers.jit.loader import entry_point
-from cvdnn_layers.jit.records import address, flatten
-from cvdnn_layers.lowering import ARENA, FIRST_INPUT, Call, NumpyStep, Schedule
+from cvdnn_layers.jit.records import address
+from cvdnn_layers.lowering import FIRST_INPUT, Call, NumpyStep, Schedule
 
-_LINE = 64  # bytes
 _FIRST, _STOP = TableRow._fields.index("first"), TableRow._fields.index("stop")
 _run_table = entry_point(run_table)
 
@@ -29,59 +29,6 @@ def _address(tensor: Array) -> int:
         return addressof(c_char.from_buffer(tensor))  # type: ignore[arg-type]
     except (TypeError, ValueError):  # read-only, empty, or of a type that has no buffer format
         return address(tensor)
-
-
-def _aligned(nbytes: int) -> Array:
-    memory = np.empty(nbytes + _LINE, np.uint8)
-    start = -_address(memory) % _LINE
-    return memory[start : start + nbytes]
-
-
-class _Needs(NamedTuple):
-    arena_bytes: int
-    scratch_bytes: int  # for each thread
-    slots: int
-    threads: int
-
-
-class _Workspace:
-    """The memory that one call borrows. Its pages are touched only as they are used."""
-
-    def __init__(self, needs: _Needs) -> None:
-        self.holds, self.arena = needs, _aligned(needs.arena_bytes)
-        self.ticks, self.slots = array("q", [0] * (MAX_STEPS + 1)), array("q", [0] * needs.slots)
-        self.slots[ARENA] = address(self.arena)
-        arguments = WorkspaceArgs(
-            threads=needs.threads,
-            scratch=_aligned(needs.scratch_bytes * needs.threads),
-            scratch_bytes=needs.scratch_bytes,
-            counters=np.empty((needs.threads + 1) * MAX_STEPS, np.int64),
-            ticks=self.ticks.buffer_info()[0],
-            slots=self.slots.buffer_info()[0],
-        )
-        words, _, self._tables = flatten(arguments)
-        self._words = array("q", words)
-        self.address = self._words.buffer_info()[0]
-
-
-class Workspaces:
-    """A Net's idle workspaces: as many as calls ever ran at once, each as large as the largest plan that it ran."""
-
-    def __init__(self) -> None:
-        self.idle: list[_Workspace] = []
-
-    def borrow(self, needs: _Needs) -> _Workspace:
-        try:
-            workspace = self.idle.pop()
-        except IndexError:
-            return _Workspace(needs)
-        (arena, scratch, slots, threads), wanted = workspace.holds, needs.arena_bytes
-        if arena >= wanted and scratch >= needs.scratch_bytes and slots >= needs.slots and threads == needs.threads:
-            return workspace
-        del workspace
-        # Room to spare, lest every slightly larger input pay for a whole arena's page faults.
-        arena = arena if arena >= wanted else max(wanted, arena * 3 // 2)
-        return _Workspace(_Needs(arena, max(scratch, needs.scratch_bytes), max(slots, needs.slots), needs.threads))
 
 
 class StepTable(NamedTuple):
@@ -104,7 +51,9 @@ class CpuRunner:
         workspaces: Workspaces,
     ) -> None:
         self._schedule, self._work, self._workspaces, self._helpers = schedule, work, workspaces, shared * (threads - 1)
-        self._needs = _Needs(schedule.arena_bytes, (scratch_bytes // _LINE + 1) * _LINE, schedule.slots, threads)
+        self._needs = Needs(
+            schedule.arena_bytes, (scratch_bytes // LINE_BYTES + 1) * LINE_BYTES, schedule.slots, threads
+        )
 
     def __call__(self, inputs: Sequence[Array]) -> tuple[list[Array], Callable[[], Sequence[float]]]:
         schedule = self._schedule

@@ -8,7 +8,8 @@ import numpy as np
 
 from cvdnn_layers.base import Array
 from cvdnn_layers.cpu.executor.loop import MAX_STEPS, Place, TableRow
-from cvdnn_layers.cpu.executor.runner import CpuRunner, StepTable, Workspaces
+from cvdnn_layers.cpu.executor.runner import CpuRunner, StepTable
+from cvdnn_layers.cpu.executor.workspace import Workspaces
 from cvdnn_layers.jit import loader
 from cvdnn_layers.jit.records import Kernel, address, flatten
 from cvdnn_layers.lowering import Launch, PlanOptions, Schedule

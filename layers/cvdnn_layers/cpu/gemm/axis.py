@@ -163,8 +163,12 @@ def algorithms_for(axis: Axis, transposed: bool) -> tuple[AxisAlgorithm, ...]:
 
 @opaque
 def _on_a_small_map(axis: Axis, transposed: bool) -> tuple[AxisAlgorithm, ...]:
-    """Some taps may meet nothing but padding."""
-    taps = tuple([tap for tap in range(axis.kernel) if axis.reach(tap, transposed)]) or range(axis.kernel)
+    """Some taps may meet nothing but padding. A long kernel loses them in eighths, so that sizes share their tables."""
+    taps: Sequence[int] = tuple([tap for tap in range(axis.kernel) if axis.reach(tap, transposed)]) or range(
+        axis.kernel
+    )
+    if (eighth := axis.kernel // 8) > 8:
+        taps = range(taps[0] // eighth * eighth, min((taps[-1] // eighth + 1) * eighth, axis.kernel))
     return _algorithms(axis.kernel, axis.stride, axis.dilation, axis.begin, transposed, taps)
 
 

@@ -1,0 +1,112 @@
+"""The memory that a call borrows, and when it is given back to the system."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from array import array
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from cvdnn_layers.base import Array
+from cvdnn_layers.cpu.executor.loop import MAX_STEPS, WorkspaceArgs
+from cvdnn_layers.jit.records import address, flatten
+from cvdnn_layers.lowering import ARENA
+
+LINE_BYTES = 64
+LARGE_BYTES = 32 << 20  # a smaller workspace is kept as long as its Net
+# A large one goes after so many passes that needed under a quarter of it, or after so long without a pass.
+MAX_SMALL_PASSES, MAX_IDLE_SECONDS = 3, 5.0
+
+
+def _aligned(nbytes: int) -> Array:
+    memory = np.empty(nbytes + LINE_BYTES, np.uint8)
+    start = -address(memory) % LINE_BYTES
+    return memory[start : start + nbytes]
+
+
+class Needs(NamedTuple):
+    arena_bytes: int
+    scratch_bytes: int  # for each thread
+    slots: int
+    threads: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.arena_bytes + self.scratch_bytes * self.threads
+
+
+class Workspace:
+    """The memory that one call borrows. Its pages are touched only as they are used."""
+
+    def __init__(self, needs: Needs) -> None:
+        self.needed_in = 0  # the latest pass that used a good part of it
+        self.holds, self.arena = needs, _aligned(needs.arena_bytes)
+        self.ticks, self.slots = array("q", [0] * (MAX_STEPS + 1)), array("q", [0] * needs.slots)
+        self.slots[ARENA] = address(self.arena)
+        arguments = WorkspaceArgs(
+            threads=needs.threads,
+            scratch=_aligned(needs.scratch_bytes * needs.threads),
+            scratch_bytes=needs.scratch_bytes,
+            counters=np.empty((needs.threads + 1) * MAX_STEPS, np.int64),
+            ticks=self.ticks.buffer_info()[0],
+            slots=self.slots.buffer_info()[0],
+        )
+        words, _, self._tables = flatten(arguments)
+        self._words = array("q", words)
+        self.address = self._words.buffer_info()[0]
+
+
+class Workspaces:
+    """A Net's idle workspaces: as many as calls ran at once, each as large as the largest recent plan that it ran."""
+
+    def __init__(self) -> None:
+        self.idle: list[Workspace] = []
+        self._passes, self._any_large = 0, False
+        self._timer: threading.Timer | None = None
+
+    def borrow(self, needs: Needs) -> Workspace:
+        try:
+            workspace = self.idle.pop()
+        except IndexError:
+            return self._new(needs)
+        (arena, scratch, slots, threads), wanted = workspace.holds, needs.arena_bytes
+        if arena >= wanted and scratch >= needs.scratch_bytes and slots >= needs.slots and threads == needs.threads:
+            if self._any_large and 4 * needs.nbytes >= workspace.holds.nbytes:
+                workspace.needed_in = self._passes
+            return workspace
+        del workspace
+        # Room to spare, lest every slightly larger input pay for a whole arena's page faults.
+        arena = arena if arena >= wanted else max(wanted, arena * 3 // 2)
+        return self._new(Needs(arena, max(scratch, needs.scratch_bytes), max(slots, needs.slots), needs.threads))
+
+    def _new(self, needs: Needs) -> Workspace:
+        workspace = Workspace(needs)
+        workspace.needed_in, self._any_large = self._passes, self._any_large or needs.nbytes > LARGE_BYTES
+        return workspace
+
+    def end_pass(self) -> None:
+        self._passes += 1
+        if self._any_large:
+            if self._timer:
+                self._timer.cancel()
+            if self.release(self._passes - MAX_SMALL_PASSES):
+                self._timer = timer = threading.Timer(MAX_IDLE_SECONDS, _expire, [weakref.ref(self), self._passes])
+                timer.daemon = True
+                with suppress(RuntimeError):  # there is no thread to be had
+                    timer.start()
+
+    def release(self, before: int) -> bool:
+        """Drop the large ones that no pass has needed since that one. Tells whether any is left."""
+        for workspace in list(self.idle):
+            if workspace.holds.nbytes > LARGE_BYTES and workspace.needed_in < before:
+                with suppress(ValueError):  # another thread has just borrowed it
+                    self.idle.remove(workspace)
+        return any(workspace.holds.nbytes > LARGE_BYTES for workspace in list(self.idle))
+
+
+def _expire(reference: weakref.ref[Workspaces], passes: int) -> None:
+    if workspaces := reference():
+        workspaces.release(passes)
