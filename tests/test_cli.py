@@ -18,8 +18,8 @@ from onnx import helper
 import cvdnn_onnx as dnn
 from chains import Chain
 from cvdnn_layers import cache
-from cvdnn_onnx.tools import warming
 from cvdnn_onnx.cli import demo, main
+from cvdnn_onnx.tools import warming
 from misread import deconvolution
 from models import assert_close, graph_model, node_model, randn
 

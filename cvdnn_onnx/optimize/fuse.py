@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from cvdnn_layers.fused import Fused
@@ -14,16 +14,23 @@ MAX_MEMBERS = 12  # beyond this, the operands no longer fit in registers
 
 
 def fuse(graph: Graph) -> Graph:
+    return replace(graph, nodes=_grouped(graph.nodes, graph.outputs, lambda node: isinstance(node.layer, Elementwise)))
+
+
+def _is_of_one_type(node: Node) -> bool:
+    return isinstance(node.layer, Elementwise) and not node.layer.mixes_types
+
+
+def _grouped(nodes: Sequence[Node], outputs: Sequence[str], chains: Callable[[Node], bool]) -> tuple[Node, ...]:
     """Walking backwards, a node joins the group that holds all of its readers."""
     groups: list[list[Node]] = []  # each last member first
     heads: dict[int, Node] = {}
-    readers: dict[str, set[int]] = defaultdict(set, {name: {-1} for name in graph.outputs})
-    for node in reversed(graph.nodes):
-        elementwise = isinstance(node.layer, Elementwise)
+    readers: dict[str, set[int]] = defaultdict(set, {name: {-1} for name in outputs})
+    for node in reversed(nodes):
         found = readers[node.outputs[0]] if len(node.outputs) == 1 else set()
         index = min(found) if len(found) == 1 else -1
-        joinable = index >= 0 and isinstance(groups[index][0].layer, Elementwise)
-        if joinable and elementwise and len(groups[index]) < MAX_MEMBERS:
+        joinable = index >= 0 and chains(groups[index][0])
+        if joinable and chains(node) and len(groups[index]) < MAX_MEMBERS:
             groups[index].append(node)
         elif joinable and node.layer.takes_epilogue and index not in heads:
             heads[index] = node
@@ -33,16 +40,19 @@ def fuse(graph: Graph) -> Graph:
             groups.append([node])
         for name in node.inputs:
             readers[name].add(index)
-    nodes = []
-    for index, group in enumerate(groups):
-        chain = _fused(group[::-1], group[::-1])
-        nodes.append(_fused([heads[index], *group[::-1]], [heads[index], chain]) if index in heads else chain)
-    return replace(graph, nodes=tuple(reversed(nodes)))
+    return tuple(reversed([_fused(heads.get(index), group[::-1]) for index, group in enumerate(groups)]))
 
 
-def _fused(members: Sequence[Node], parts: Sequence[Node]) -> Node:
+def _fused(head: Node | None, chain: Sequence[Node]) -> Node:
+    """Its parts are what to try next if it is declined, as when one member works on int64."""
+    members = [head, *chain] if head else chain
     if len(members) == 1:
         return members[0]
+    parts: Sequence[Node] = chain
+    if not all(map(_is_of_one_type, chain)):
+        parts = _grouped(members, chain[-1].outputs, _is_of_one_type)
+    elif head:
+        parts = head, _fused(None, chain)
     made = [member.outputs[0] for member in members]
     inputs = list(members[0].inputs)
     inputs += dict.fromkeys(n for member in members for n in member.inputs if n and n not in made and n not in inputs)

@@ -15,7 +15,7 @@ from typing import TypeVar
 import numpy as np
 
 from cvdnn_layers.base import FLOAT32, LAYERS, Array, Layer, create, error
-from cvdnn_layers.fused import Standardize
+from cvdnn_layers.fused import SmallPower, Standardize
 from cvdnn_layers.geometry import per_side
 from cvdnn_layers.ops.convolution import Convolution
 from cvdnn_layers.ops.elementwise import Elementwise
@@ -76,9 +76,14 @@ def _scale(m: _Match) -> Offer:
     return (create("Scale", {}), [m.node.inputs[0], *folded]) if np.isfinite(folded).all() else None
 
 
-def _square(m: _Match) -> Offer:
+def _power(m: _Match) -> Offer:
     x, exponent = m.operands(m.node.outputs[0], "Pow")
-    return (create("Mul", {}), [x, x]) if m.scalar(exponent) == 2 else None
+    return (SmallPower({"exponent": value}), [x]) if (value := m.scalar(exponent)) in SmallPower.EXPONENTS else None
+
+
+def _cast(m: _Match) -> Offer:
+    like = m.constants.get(m.node.inputs[1])
+    return None if like is None else (create("Cast", {"to": like.dtype.name}), m.node.inputs[:1])
 
 
 def _padded_convolution(m: _Match) -> Offer:
@@ -163,9 +168,10 @@ def _there_and_back(m: _Match) -> Offer:
 
 _RULES: dict[str, Sequence[Callable[[_Match], Offer]]] = {
     "BatchNormalization": [_scale],
+    "CastLike": [_cast],
     "Convolution": [_padded_convolution],
     "Div": [_standardization, _softmax],
-    "Pow": [_square],
+    "Pow": [_power],
     "Sub": [_softmax],
     "Transpose": [_there_and_back],
     "Where": [_atan2],

@@ -59,6 +59,11 @@ class Term:
         return tuple(terms)
 
 
+def as_type(x: Values, dtype: np.dtype) -> Term:
+    """What a tensor of this type would hold of it. Only a kernel knows this primitive."""
+    return Term(f"as_{dtype.name}", x)
+
+
 Values = Array | Term  # what a formula takes and gives
 
 
@@ -76,6 +81,13 @@ class Primitives(NamedTuple):
     where: Callable[..., Values] = np.where
     erf: Callable[..., Values] = _erf
     sigmoid: Callable[..., Values] = sigmoid
+    rint: Callable[..., Values] = np.rint
+    log: Callable[..., Values] = np.log
+    sin: Callable[..., Values] = np.sin
+    cos: Callable[..., Values] = np.cos
+    atan: Callable[..., Values] = np.arctan
+    power: Callable[..., Values] = np.power
+    equal: Callable[..., Values] = np.equal
 
 
 NUMPY, TRACER = Primitives(), Primitives(*[partial(Term, name) for name in Primitives._fields])

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import NamedTuple
 
 import numpy as np
 
-from cvdnn_layers.base import FLOAT32, Layer, Shape, TensorSpec
-from cvdnn_layers.expression import TRACER, Expression, Term, Values
+from cvdnn_layers.base import Layer, Shape, TensorSpec
+from cvdnn_layers.expression import Expression, Primitives, Term, Values
 from cvdnn_layers.lowering import Declined
 from cvdnn_layers.ops.activations import PRelu
 from cvdnn_layers.ops.elementwise import Elementwise
@@ -60,6 +60,18 @@ class Standardize(Layer):
 
     def infer(self, x: TensorSpec) -> list[TensorSpec]:
         return [TensorSpec(x.shape, x.dtype)]
+
+
+class SmallPower(Elementwise):
+    """Pow, with a stored exponent that a few multiplications serve."""
+
+    type = "SmallPower"
+    exponent: float
+    EXPONENTS = 2, 3, 4, -1, -2
+
+    def formula(self, m: Primitives, x: Values) -> Values:
+        product = reduce(operator.mul, [x] * int(abs(self.exponent)))
+        return product if self.exponent > 0 else 1 / product
 
 
 class Epilogue(NamedTuple):
@@ -154,18 +166,22 @@ def _trace(
     for result, (layer, indices) in enumerate(members, len(pattern)):
         output = specs[result] = layer.infer(*[i if i is None else specs[i] for i in indices])[0]
     operands, grows = dict[tuple[int, Shape], Term](), Declined("it broadcasts a fused layer's result")
-    if any(specs[i].shape != output.shape for i in terms):
+    if any(specs[i].shape != output.shape for i in terms):  # the head's. A smaller member is just computed again.
         return output, grows
     for result, (layer, indices) in enumerate(members, len(pattern)):
         assert isinstance(layer, Elementwise)
         given, arguments = [i for i in indices if i is not None], []
+        if (dtype := layer.untraceable([specs[i].dtype for i in given], specs[result].dtype)) is not None:
+            return output, Declined(
+                f"its kernel takes no {dtype}" + " in blocks" * bool(layer.params.get("block_size"))
+            )
         for i, shape in zip(given, layer.aligned([specs[i].shape for i in given])):
-            if specs[i].dtype != FLOAT32:
-                return output, Declined(f"its kernel takes no {specs[i].dtype}")
             if i in terms and shape != specs[i].shape:
                 return output, grows
             key = i, (1,) * (output.rank - len(shape)) + shape
             arguments.append(terms[i] if i in terms else operands.setdefault(key, Term("input", len(operands) + 1)))
-        last = terms[result] = layer.formula(TRACER, *[i if i is None else arguments.pop(0) for i in indices])
+        last = terms[result] = layer.trace(
+            specs[result].dtype, *[i if i is None else arguments.pop(0) for i in indices]
+        )
     assert isinstance(last, Term)
     return output, Epilogue(last.flatten(), tuple(operands))

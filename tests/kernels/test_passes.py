@@ -26,14 +26,63 @@ def ints(*values):
     return np.array(values, np.int64)
 
 
-@pytest.mark.parametrize("op", ["Exp", "Tanh", "Erf", "Sigmoid", "Relu", "Sqrt"])
-def test_vector_functions_are_accurate_over_their_whole_range(op):
-    sizes = np.geomspace(1e-20, 200, 5000)
-    x = np.concatenate([sizes, -sizes, [0, np.inf, -np.inf, np.nan, 3e38, -3e38]]).astype(np.float32)
-    layer = layer_of(op, x)
+SIZES = np.concatenate([np.geomspace(1e-20, 200, 5000), np.linspace(0.9, 1.1, 999), np.geomspace(200, 3e38, 999)])
+NUMBERS = np.concatenate([SIZES, -SIZES, [0, 1e-42, np.inf, -np.inf, np.nan]]).astype(np.float32)
+FUNCTIONS = "Exp Tanh Erf Sigmoid Relu Sqrt Round Log Softplus Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh"
+
+
+def assert_accurate(layer, *inputs):
     with np.errstate(over="ignore"):
-        expected = layer.evaluate(x.astype(np.float64))[0].astype(np.float32)
-    np.testing.assert_allclose(run_guarded(layer, x)[1][0], expected, rtol=6e-7, atol=1e-38)
+        expected = layer.evaluate(*[x.astype(np.float64) for x in inputs])[0].astype(np.float32)
+    np.testing.assert_allclose(run_guarded(layer, *inputs)[1][0], expected, rtol=6e-7, atol=1e-38)
+
+
+@pytest.mark.parametrize("op", [*FUNCTIONS.split(), "Expm1", "Log1p"])
+def test_vector_functions_are_accurate_over_their_whole_range(op):
+    assert_accurate(create(op, {}), NUMBERS)
+
+
+def test_pow_is_accurate_and_has_cs_special_cases():
+    exponents = np.float32([0, 1, -1, 2, 3, -3, 0.5, -0.5, 2.4, 1e-3, 40, 1e9, np.inf, -np.inf, np.nan])
+    assert_accurate(create("Pow", {}), np.append(NUMBERS, np.float32([1, -1, -0.0]))[:, None], exponents)
+    base, exponent = np.arange(1, 12, dtype=np.float32)[:, None], np.arange(7, dtype=np.float32)
+    assert run_guarded(create("Pow", {}), base, exponent)[1][0].tolist() == (base.astype(int) ** range(7)).tolist()
+
+
+def assert_same(layer, *inputs):
+    np.testing.assert_array_equal(run_guarded(layer, *inputs)[1][0], layer.evaluate(*inputs)[0], strict=True)
+
+
+@pytest.mark.parametrize(
+    ("source", "to"),
+    [
+        *[("float32", to) for to in ("bool", "int8", "int32", "int64", "bfloat16")],
+        *[(source, "float32") for source in ("bool", "uint8", "int16", "int64", "bfloat16")],
+        ("int16", "uint8"),
+    ],
+)
+def test_casts(source, to):
+    assert_same(
+        create("Cast", {"to": to}), (randn(3, 37) * 30).astype(np.int64 if "int" in source else float).astype(source)
+    )
+
+
+@pytest.mark.parametrize("op", ["Equal", "Less", "GreaterOrEqual"])
+@pytest.mark.parametrize("dtype", [np.float32, np.uint8])
+def test_comparisons_and_where(op, dtype):
+    a, b = (abs(randn(*shape) * 2).round().astype(dtype) for shape in ((3, 37), (3, 1)))
+    a.flat[5] = np.nan if dtype is np.float32 else 255
+    assert_same(create(op, {}), a, b)
+    assert_same(create("Where", {}), a > 1, a, b)
+    assert_same(create("Xor", {}), a > 1, b > 1)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16])
+@pytest.mark.parametrize("slices", [(), (3,)])
+def test_quantisation(dtype, slices):
+    x, scale, zero = (randn(2, 3, 37) * 200).round() / 4, np.full(slices, 0.5, np.float32), np.full(slices, 7, dtype)
+    assert_same(create("QuantizeLinear", {}), x, scale, zero)
+    assert_same(create("DequantizeLinear", {}), abs(x).astype(dtype), scale, zero)
 
 
 @settings(max_examples=40)

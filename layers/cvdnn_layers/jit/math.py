@@ -7,10 +7,28 @@ import operator
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
+from llvmlite import ir
+
 from cvdnn_layers.expression import Expression
-from cvdnn_layers.jit.ir import INDICES, VECTOR, Value, intrinsic, max_, min_, select
+from cvdnn_layers.jit.ir import (
+    DOUBLES,
+    FLOAT,
+    INDICES,
+    VECTOR,
+    Value,
+    Variable,
+    intrinsic,
+    loop,
+    max_,
+    min_,
+    raw,
+    select,
+    stack,
+    when,
+)
+from cvdnn_layers.jit.storage import STORAGES, Storage
 from cvdnn_layers.jit.target import LANES
-from cvdnn_layers.jit.vectors import splat
+from cvdnn_layers.jit.vectors import load, splat, store
 
 
 def builtin(name: str, x: Value, *others: Value) -> Value:
@@ -19,7 +37,9 @@ def builtin(name: str, x: Value, *others: Value) -> Value:
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     """Highest power first."""
-    return reduce(lambda total, coefficient: total * x + coefficient, coefficients[1:], splat(coefficients[0]))
+    return reduce(
+        lambda total, coefficient: total * x + coefficient, coefficients[2:], x * coefficients[0] + coefficients[1]
+    )
 
 
 # Minimax fits for relative error, highest power first. In float32 each stays within 4e-7 of its function.
@@ -33,6 +53,9 @@ _ERF = (
     (3.742021e-05, 0.0011855714, 0.01520725, 0.11534999, 0.50485736, 1.0),
 )
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+_SQRT_HALF_BITS = 0x3F3504F3
+_PI_HIGH = round(math.pi * 2**28) / 2**28  # as for _LOG2_HIGH, and the rest of pi beyond a double's
+_PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)
 _LOG2_HIGH = 0.693359375  # so few bits that its multiples are exact
 
 
@@ -40,7 +63,11 @@ def exp(x: Value) -> Value:
     x = min_(max_(x, -110.0), 100.0)
     shifted = x * math.log2(math.e) + _ROUNDER
     n, power = shifted - _ROUNDER, shifted.cast("bitcast", INDICES) - splat(_ROUNDER).cast("bitcast", INDICES)
-    result = _polynomial(x - n * _LOG2_HIGH - n * (math.log(2) - _LOG2_HIGH), _EXP)
+    return _scaled(_polynomial(x - n * _LOG2_HIGH - n * (math.log(2) - _LOG2_HIGH), _EXP), power)
+
+
+def _scaled(result: Value, power: Value) -> Value:
+    """By a power of 2."""
     for part in (power >> 1, power - (power >> 1)):  # in two factors, overflow and underflow come about by themselves
         result = result * ((part + 127) << 23).cast("bitcast", VECTOR)
     return result
@@ -57,6 +84,61 @@ def _saturating(above: Sequence[float], below: Sequence[float], limit: float, x:
     return builtin("copysign", select(size > limit, 1.0, ratio), x)
 
 
+def _log(x: Value, kind: ir.Type, terms: int) -> Value:
+    """x is m * 2**e with m near 1, and log(m) = 2 atanh((m - 1) / (m + 1))."""
+    tiny = x < 2.0**-126
+    bits = select(tiny, x * 2.0**23, x).cast("bitcast", INDICES) - _SQRT_HALF_BITS
+    e = ((bits >> 23) - select(tiny, splat(23), 0)).cast("sitofp", kind)
+    m = ((bits & 0x7FFFFF) + _SQRT_HALF_BITS).cast("bitcast", VECTOR).cast("fpext", kind)
+    s = (m - 1) / (m + 1)
+    result = e * math.log(2) + s * _polynomial(s * s, [2 / (2 * i + 1) for i in reversed(range(terms))])
+    return select(x > 0, select(x < math.inf, result, math.inf), select(x == 0, -math.inf, Value(raw(math.nan, kind))))
+
+
+def power(x: Value, y: Value) -> Value:
+    """In doubles, so that 2 ** 3 is 8 and a large result is as exact as a small one."""
+    size, whole = builtin("fabs", x), builtin("floor", y) == y
+    t = min_(max_(y.cast("fpext", DOUBLES) * _log(size, DOUBLES, 7), -110), 100)
+    n = builtin("rint", t * math.log2(math.e))
+    result = _polynomial(t - n * math.log(2), [1 / math.factorial(i) for i in reversed(range(10))])
+    result = _scaled(result.cast("fptrunc", VECTOR), n.cast("fptosi", INDICES))
+    result = select(whole & (builtin("floor", y * 0.5) != y * 0.5), builtin("copysign", result, x), result)
+    undefined = (t != t) | (x < 0) & (size < math.inf) & (builtin("floor", y) != y)
+    is_one = (y == 0) | (x == 1) | (size == 1) & (builtin("fabs", y) == math.inf)
+    return select(is_one, 1, select(undefined, math.nan, result))
+
+
+def _sine(name: str, quarter_turns: int, x: Value) -> Value:
+    """sin(x + quarter_turns * pi / 2). Whole half turns are taken off in doubles: vocoders' phases grow without end."""
+    wide = x.cast("fpext", DOUBLES)
+    n = builtin("rint", wide * (1 / math.pi) + quarter_turns / 2)
+    turns = n - quarter_turns / 2
+    r = (wide - turns * _PI_HIGH - turns * _PI_LOW).cast("fptrunc", VECTOR)
+    value = r * _polynomial(r * r, [(-1) ** i / math.factorial(2 * i + 1) for i in reversed(range(7))])
+    odd = min_(max_(n, -(2**30)), 2**30).cast("fptosi", INDICES) << 31
+    result = Variable((value.cast("bitcast", INDICES) ^ odd).cast("bitcast", VECTOR))
+    huge = builtin("fabs", x) > 2.0**22
+    with when(huge.cast("bitcast", ir.IntType(LANES)) != 0, likely=False):
+        store(values := stack(LANES, FLOAT), x)
+        for i in loop(LANES):
+            values[i] = intrinsic(f"llvm.{name}.f32", FLOAT, values[i].raw)  # the C library's
+        result.set(select(huge, load(values), result))
+    return result.get()
+
+
+def atan(x: Value) -> Value:
+    """Taylor's series, about 0, 1 or infinity."""
+    size = builtin("fabs", x)
+    far, middle = size > math.tan(3 * math.pi / 8), size > math.tan(math.pi / 8)
+    t = select(far, -1.0, select(middle, size - 1, size)) / select(far, size, select(middle, size + 1, 1))
+    start = select(far, math.pi / 2, select(middle, math.pi / 4, splat(0.0)))
+    return builtin("copysign", start + t * _polynomial(t * t, [(-1) ** i / (2 * i + 1) for i in reversed(range(9))]), x)
+
+
+def _as_type(storage: Storage, x: Value) -> Value:
+    return storage.widen(storage.narrow(x))
+
+
 def maximum(a: Value, b: Value) -> Value:
     return select(b != b, b, max_(a, b))
 
@@ -67,8 +149,13 @@ def minimum(a: Value, b: Value) -> Value:
 
 _PRIMITIVES: dict[str, Callable[..., Value]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "neg", "lt")},
-    **{name: partial(builtin, name) for name in ("sqrt", "floor", "ceil")},
-    **{function.__name__: function for function in (exp, sigmoid, maximum, minimum)},
+    **{name: partial(builtin, name) for name in ("sqrt", "floor", "ceil", "rint")},
+    **{function.__name__: function for function in (exp, sigmoid, power, atan, maximum, minimum)},
+    **{f"as_{name}": partial(_as_type, storage) for name, storage in STORAGES.items()},
+    "equal": operator.eq,
+    "log": lambda x: _log(x, VECTOR, 5),
+    "sin": partial(_sine, "sin", 0),
+    "cos": partial(_sine, "cos", 1),
     "abs": partial(builtin, "fabs"),
     "tanh": partial(_saturating, *_TANH, 9.0),
     "erf": partial(_saturating, *_ERF, 4.0),

@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from cvdnn_layers.base import FLOAT32, Array, Layer, Shape, TensorSpec, error, register
+from cvdnn_layers.expression import TRACER, Primitives, Values, as_type
+from cvdnn_layers.ops.elementwise import Elementwise
 from cvdnn_layers.ops.operands import along, axis_index
 
 TYPE_PARAMS = ("to", "dtype", "output_dtype", "precision")  # the parameters that name a type
@@ -65,8 +67,9 @@ class CastLike(Retyping):
 
 
 @register("Cast")
-class Cast(CastLike):
+class Cast(CastLike, Elementwise):
     to: str
+    mixes_types = True
 
     def result_type(self, *dtypes: np.dtype | None) -> np.dtype | None:
         return check_castable(np.dtype(self.to))
@@ -74,13 +77,35 @@ class Cast(CastLike):
     def reference(self, x: Array) -> Array:  # type: ignore[override]
         return x.astype(self.to, copy=False)
 
+    def untraceable(self, dtypes: Sequence[np.dtype], result: np.dtype) -> np.dtype | None:
+        """Loading a wide integer rounds it to float32, which is right only if that is what is asked for."""
+        is_wide = dtypes[0] != FLOAT32 and dtypes[0].itemsize > 2
+        return dtypes[0] if is_wide and result != FLOAT32 and result.kind != "b" else None
 
-class Quantising(Retyping):
+    def trace(self, result: np.dtype, *operands: Values | None) -> Values:
+        assert operands[0] is not None
+        return as_type(operands[0], result)
+
+
+class Quantising(Retyping, Elementwise):
     """Operands: the input, the scale and optionally the zero point: one of each, one per slice, or one per block."""
 
     axis: int = 1
     block_size: int = 0
     output_dtype: str | None = None
+    mixes_types = True
+
+    def aligned(self, shapes: Sequence[Shape]) -> Sequence[Shape]:
+        x, scale, *_ = shapes
+        return [
+            x,
+            *[() if math.prod(scale) == 1 else scale + (1,) * (len(x) - 1 - self.axis % len(x))] * len(shapes[1:]),
+        ]
+
+    def untraceable(self, dtypes: Sequence[np.dtype], result: np.dtype) -> np.dtype | None:
+        """Neither is there a formula for blocks."""
+        floats = [own for own in (*dtypes, result) if own.kind not in "iu" and own != FLOAT32]
+        return dtypes[0] if self.block_size or dtypes[1] != FLOAT32 else floats[0] if floats else None
 
     def infer(self, x: TensorSpec, scale: TensorSpec, zero: TensorSpec | None = None) -> list[TensorSpec]:
         if zero and zero.shape != scale.shape and not zero.size == scale.size == 1:
@@ -118,6 +143,14 @@ class QuantizeLinear(Quantising):
             raise error(f"quantising to {dtype} is not supported, only to {', '.join(_RANGES)}")
         return dtype
 
+    def untraceable(self, dtypes: Sequence[np.dtype], result: np.dtype) -> np.dtype | None:
+        return super().untraceable([*dtypes, np.dtype(self.precision or FLOAT32)], result)
+
+    def trace(self, result: np.dtype, *operands: Values | None) -> Values:
+        x, scale, *zero = [own for own in operands if own is not None]
+        (low, high), m = _RANGES[result.name], TRACER
+        return m.minimum(m.maximum(sum(zero, m.rint(x / scale)), low), high)
+
     def reference(self, x: Array, scale: Array, zero: Array | None = None) -> Array:
         dtype = self.result_type(None, None, None if zero is None else zero.dtype)
         precision = np.dtype(self.precision or (np.float64 if scale.dtype.kind == "i" else scale.dtype))
@@ -131,6 +164,9 @@ class QuantizeLinear(Quantising):
 class DequantizeLinear(Quantising):
     def result_type(self, *dtypes: np.dtype | None) -> np.dtype | None:
         return np.dtype(self.output_dtype) if self.output_dtype else dtypes[1]
+
+    def formula(self, m: Primitives, x: Values, scale: Values, zero: Values | None = None) -> Values:
+        return (x if zero is None else x - zero) * scale
 
     def reference(self, x: Array, scale: Array, zero: Array | None = None) -> Array:
         steps = x.astype(FLOAT32) if zero is None else x.astype(FLOAT32) - self.spread(zero, x).astype(FLOAT32)

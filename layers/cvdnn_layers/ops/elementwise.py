@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from cvdnn_layers.base import FLOAT32, Array, Layer, Shape, TensorSpec, error, register
-from cvdnn_layers.expression import NUMPY, Primitives, Values
+from cvdnn_layers.expression import NUMPY, TRACER, Primitives, Values
 from cvdnn_layers.ops.operands import check_same_type, finite_range, widened
 
 
@@ -44,7 +44,7 @@ class Broadcasting(Layer):
         check_same_type(*inputs)
         return inputs[0].dtype
 
-    def infer(self, *inputs: TensorSpec | None) -> list[TensorSpec]:
+    def infer(self, *inputs: Any, **_: Any) -> list[TensorSpec]:
         given = [spec for spec in inputs if spec]
         return [TensorSpec(broadcast(self.aligned([spec.shape for spec in given])), self.output_type(given))]
 
@@ -61,8 +61,21 @@ class Elementwise(Broadcasting):
     """A layer whose float32 result is `formula`, in the primitives of expression.py. These fuse, and run natively."""
 
     formula: ClassVar[Callable[..., Any]]  # (layer, m, *operands)
+    rounds: ClassVar[bool] = True  # if not, the formula is right for every type whose values float32 holds
 
-    def reference(self, *inputs: Any) -> Array:
+    @property
+    def mixes_types(self) -> bool:
+        return not self.rounds
+
+    def untraceable(self, dtypes: Sequence[np.dtype], result: np.dtype) -> np.dtype | None:
+        """Of the operands' types and the result's, one for which the formula in float32 would be wrong."""
+        wrong = [own for own in (*dtypes, result) if own != FLOAT32 and (self.rounds or own.itemsize > 2)]
+        return wrong[0] if wrong else None
+
+    def trace(self, result: np.dtype, *operands: Values | None) -> Values:
+        return self.formula(TRACER, *operands)
+
+    def reference(self, *inputs: Any, **_: Any) -> Array:
         dtype = np.result_type(*inputs) if self.symbolic else inputs[0].dtype  # objects, if any operand is
         return np.asarray(self.formula(NUMPY, *self.operands(inputs)), dtype)
 
@@ -183,10 +196,4 @@ class Round(Elementwise):
     """To the nearest integer, and halves to the even one."""
 
     def formula(self, m: Primitives, x: Values) -> Values:
-        below = m.floor(x)
-        even = below + (below - 2 * m.floor(below * 0.5))
-        nearest = m.where(x < below + 0.5, below, m.where(x > below + 0.5, below + 1, even))
-        return m.where(m.abs(x) < 2**23, nearest, x)  # beyond that, every float32 is whole
-
-    def reference(self, x: Array) -> Array:
-        return np.rint(x)
+        return m.rint(x)

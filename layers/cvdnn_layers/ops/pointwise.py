@@ -1,17 +1,20 @@
-"""Elementwise layers that no formula expresses: each is a NumPy call, and none fuses."""
+"""Elementwise layers whose reference is one of NumPy's functions. Their formulas serve only the kernels."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 import numpy as np
 
-from cvdnn_layers.base import Array, TensorSpec, error, register
-from cvdnn_layers.ops.elementwise import Broadcasting, TakesAxis, check_divisor, define
+from cvdnn_layers.base import FLOAT32, Array, TensorSpec, error, register
+from cvdnn_layers.expression import Primitives, Values
+from cvdnn_layers.ops.elementwise import Broadcasting, Elementwise, TakesAxis, check_divisor, define
 from cvdnn_layers.ops.operands import FLAG, Checked
 
 BOOL = np.dtype(bool)
+Formula = Callable[..., Values]
 
 
 class Function(Broadcasting):
@@ -21,8 +24,9 @@ class Function(Broadcasting):
         return np.asarray(type(self).function(*self.operands(inputs)), inputs[0].dtype)
 
 
-class Predicate(TakesAxis):
+class Predicate(TakesAxis, Elementwise):
     function: ClassVar[np.ufunc]
+    rounds = False
 
     def output_type(self, inputs: Sequence[TensorSpec]) -> np.dtype:
         super().output_type(inputs)
@@ -32,27 +36,82 @@ class Predicate(TakesAxis):
         return self.function(*(inputs if self.axis is None else self.operands(inputs)))
 
 
-_FUNCTIONS: dict[str, Callable[..., Array]] = {
-    **{op: getattr(np, op.lower()) for op in "Cos Cosh Expm1 Log Log1p Sin Sinh Tan".split()},
-    **{op: getattr(np, op.lower()) for op in "Acos Acosh Asin Asinh Atan Atanh".split()},
-    **{f"Bitwise{op}": getattr(np, f"bitwise_{op.lower()}") for op in "And Not Or Xor".split()},
-    "Softplus": lambda x: np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))),
+def _log1p(m: Primitives, x: Values) -> Values:
+    """The quotient undoes the rounding of the sum."""
+    u = 1 + x
+    return m.where(m.equal(u, 1), x, m.log(u) * m.where(x > 2**24, 1, x / (u - 1)))
+
+
+def _expm1(m: Primitives, x: Values) -> Values:
+    t = m.tanh(x * 0.5)
+    return m.where(m.abs(x) < 1, 2 * t / (1 - t), m.exp(x) - 1)
+
+
+def _cosh(m: Primitives, x: Values) -> Values:
+    root = m.exp(m.abs(x) * 0.5)  # so that nothing overflows before the result does
+    return root * (root * 0.5) + 0.5 / (root * root)
+
+
+def _odd(m: Primitives, x: Values, of_size: Values) -> Values:
+    return m.where(x < 0, -of_size, of_size)
+
+
+def _asinh(m: Primitives, x: Values) -> Values:
+    a = m.abs(x)
+    return _odd(m, x, m.where(a > 2**12, m.log(a) + math.log(2), _log1p(m, a + a * a / (1 + m.sqrt(1 + a * a)))))
+
+
+def _acosh(m: Primitives, x: Values) -> Values:
+    return m.where(x > 2**12, m.log(x) + math.log(2), _log1p(m, x - 1 + m.sqrt(x - 1) * m.sqrt(x + 1)))
+
+
+_FORMULAS: dict[str, Formula] = {
+    "Acos": lambda p, m, x: 2 * m.atan(m.sqrt((1 - x) / (1 + x))),
+    "Acosh": lambda p, m, x: _acosh(m, x),
+    "Asin": lambda p, m, x: m.atan(x / m.sqrt((1 - x) * (1 + x))),
+    "Asinh": lambda p, m, x: _asinh(m, x),
+    "Atan": lambda p, m, x: m.atan(x),
+    "Atanh": lambda p, m, x: _odd(m, x, 0.5 * _log1p(m, 2 * m.abs(x) / (1 - m.abs(x)))),
+    "Cos": lambda p, m, x: m.cos(x),
+    "Cosh": lambda p, m, x: _cosh(m, x),
+    "Expm1": lambda p, m, x: _expm1(m, x),
+    "Log": lambda p, m, x: m.log(x),
+    "Log1p": lambda p, m, x: _log1p(m, x),
+    "Sin": lambda p, m, x: m.sin(x),
+    "Sinh": lambda p, m, x: m.tanh(x) * _cosh(m, x),
+    "Tan": lambda p, m, x: m.sin(x) / m.cos(x),
 }
-_PREDICATES = {
-    "And": np.logical_and,
-    "Equal": np.equal,
-    "Greater": np.greater,
-    "GreaterOrEqual": np.greater_equal,
-    "IsNaN": np.isnan,
-    "Less": np.less,
-    "LessOrEqual": np.less_equal,
-    "Not": np.logical_not,
-    "Or": np.logical_or,
-    "Xor": np.logical_xor,
+for _name, _formula in _FORMULAS.items():
+    define(_name, (Function, Elementwise), {}, function=getattr(np, _name.lower()), formula=_formula)
+for _name in "And", "Not", "Or", "Xor":
+    define(f"Bitwise{_name}", (Function,), {}, function=getattr(np, f"bitwise_{_name.lower()}"))
+
+
+@register("Softplus")
+class Softplus(Function, Elementwise):
+    @staticmethod
+    def function(x: Array) -> Array:
+        return np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
+
+    def formula(self, m: Primitives, x: Values) -> Values:
+        return m.maximum(x, 0) + _log1p(m, m.exp(-m.abs(x)))
+
+
+# In a formula, true is 1 and false is 0.
+_PREDICATES: dict[str, tuple[np.ufunc, Formula]] = {
+    "And": (np.logical_and, lambda p, m, a, b: a * b),
+    "Equal": (np.equal, lambda p, m, a, b: m.where(m.equal(a, b), 1, 0)),
+    "Greater": (np.greater, lambda p, m, a, b: m.where(a > b, 1, 0)),
+    "GreaterOrEqual": (np.greater_equal, lambda p, m, a, b: m.where(a > b, 1, m.where(m.equal(a, b), 1, 0))),
+    "IsNaN": (np.isnan, lambda p, m, x: m.where(m.equal(x, x), 0, 1)),
+    "Less": (np.less, lambda p, m, a, b: m.where(a < b, 1, 0)),
+    "LessOrEqual": (np.less_equal, lambda p, m, a, b: m.where(a < b, 1, m.where(m.equal(a, b), 1, 0))),
+    "Not": (np.logical_not, lambda p, m, x: 1 - x),
+    "Or": (np.logical_or, lambda p, m, a, b: m.maximum(a, b)),
+    "Xor": (np.logical_xor, lambda p, m, a, b: m.abs(a - b)),
 }
-for _base, _table in (Function, _FUNCTIONS), (Predicate, _PREDICATES):
-    for _name, _function in _table.items():
-        define(_name, (_base,), {}, function=_function)
+for _name, (_function, _formula) in _PREDICATES.items():
+    define(_name, (Predicate,), {}, function=_function, formula=_formula)
 
 
 @register("IsInf")
@@ -64,13 +123,23 @@ class IsInf(Predicate):
         [x] = inputs
         return np.isinf(x) & np.where(x < 0, bool(self.detect_negative), bool(self.detect_positive))
 
+    def formula(self, m: Primitives, x: Values) -> Values:
+        wanted = m.where(x < 0, bool(self.detect_negative), bool(self.detect_positive))
+        return m.where(m.equal(m.abs(x), math.inf), wanted, 0)
+
 
 @register("Pow")
-class Pow(TakesAxis):
+class Pow(TakesAxis, Elementwise):
     """The result has the base's type, whatever the exponent's."""
 
     def output_type(self, inputs: Sequence[TensorSpec]) -> np.dtype:
         return inputs[0].dtype
+
+    def untraceable(self, dtypes: Sequence[np.dtype], result: np.dtype) -> np.dtype | None:
+        return None if dtypes[0] == FLOAT32 and dtypes[1].kind in "iu" else super().untraceable(dtypes, result)
+
+    def formula(self, m: Primitives, base: Values, exponent: Values) -> Values:
+        return m.power(base, exponent)
 
     def reference(self, base: Array, exponent: Array) -> Array:
         x, y = self.operands((base, exponent))
@@ -96,7 +165,9 @@ class Mod(Checked, Broadcasting):
 
 
 @register("Where")
-class Where(Broadcasting):
+class Where(Elementwise):
+    rounds = False
+
     def output_type(self, inputs: Sequence[TensorSpec]) -> np.dtype:
         if inputs[0].dtype != BOOL:
             raise error(f"the condition is {inputs[0].dtype}, but must be bool")
@@ -104,3 +175,6 @@ class Where(Broadcasting):
 
     def reference(self, condition: Array, a: Array, b: Array) -> Array:
         return np.where(condition, a, b)
+
+    def formula(self, m: Primitives, condition: Values, a: Values, b: Values) -> Values:
+        return m.where(condition > 0, a, b)
