@@ -1,4 +1,6 @@
 import os
+from collections import Counter
+from zlib import crc32
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -17,6 +19,26 @@ settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sample", type=int, default=1, metavar="N", help="run every test, on one Nth of its cases")
+
+
+def pytest_collection_modifyitems(config, items):
+    if (step := config.getoption("sample")) == 1:
+        return
+    cases, kept = Counter(), []
+    for item in sorted(items, key=lambda item: crc32(item.name.encode())):  # a fixed step could miss a whole parameter
+        if cases[item.function] % step == 0:
+            kept.append(item)
+        cases[item.function] += 1
+    config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+    items[:] = sorted(kept, key=items.index)
+    for function in cases:
+        if own := getattr(function, "_hypothesis_internal_use_settings", None):
+            examples = max(own.max_examples // step, 2)  # the first is always the simplest
+            function._hypothesis_internal_use_settings = settings(own, max_examples=examples)
 
 
 @pytest.fixture(autouse=True)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import pytest
 from onnx import helper, numpy_helper
 
 
@@ -33,8 +34,7 @@ def node_model(op, x, *stored, opset=17, **attributes):
 
 
 def run_onnxruntime(model, feeds, outputs=None):
-    import onnxruntime
-
+    onnxruntime = pytest.importorskip("onnxruntime")  # it comes late to a new Python
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     return onnxruntime.InferenceSession(model.SerializeToString(), options).run(outputs, feeds)

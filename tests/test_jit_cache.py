@@ -32,6 +32,7 @@ for op in sys.argv[1:]:
 OPS = ["Relu", "Neg", "Abs"]  # variants of one kernel
 WITHOUT_THE_COMPILER = "import sys; sys.modules['numba.core'] = sys.modules['llvmlite.binding'] = None"
 PLAINEST_X86 = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": "+sse2"}
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere LLVM loads the code")
 on_x86_linux = pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="needs x86 Linux")
 
 
@@ -96,7 +97,7 @@ def test_a_damaged_entry_compiles_anew(install, damage):
     assert compiled(start(install)) == []
 
 
-@on_x86_linux
+@on_linux
 def test_a_warm_start_needs_neither_numba_nor_llvm(install):
     assert compiled(start(install, *OPS, first=WITHOUT_THE_COMPILER)) == []
 
@@ -221,7 +222,7 @@ def code():
     return compiler.object_code(loader.llvm_ir(clear, None, "clear"))
 
 
-@on_x86_linux
+@on_linux
 def test_loaded_code_runs_and_is_not_writable(code):
     address, data = elf.load("clear", code), np.full(4, 7, np.uint8)
     ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(address)(data.ctypes.data, 3)
@@ -240,7 +241,7 @@ def test_the_loader_declines_what_it_does_not_know(code):
     assert elf.load("clear", code[: first + 8] + b"\x02" + code[first + 9 :]) is None  # a relative relocation
 
 
-@on_x86_linux
+@on_linux
 def test_the_loader_declines_where_executable_memory_is_refused(code, monkeypatch):
     monkeypatch.setattr(ctypes.CDLL, "mprotect", lambda *_: -1, raising=False)
     assert elf.load("clear", code) is None

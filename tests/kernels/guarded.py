@@ -2,18 +2,28 @@
 
 import ctypes
 import mmap
+import sys
+from unittest import mock
 
 import numpy as np
 
 from cvdnn_layers.base import TensorSpec
 from cvdnn_layers.cpu.backend import CpuBackend
-from cvdnn_layers.jit import loader
+from cvdnn_layers.jit import compiler, loader
 from cvdnn_layers.jit.records import address
 from cvdnn_layers.lowering import Lowering, Packed, PlanOptions
 from models import assert_close
 
 _KERNEL = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
-_PROT_NONE = 0
+_PROT_NONE, _PAGE_NOACCESS = 0, 1
+
+
+def forbid(page):
+    where = ctypes.c_void_p(page), ctypes.c_size_t(mmap.PAGESIZE)
+    if sys.platform == "win32":
+        assert ctypes.windll.kernel32.VirtualProtect(*where, _PAGE_NOACCESS, ctypes.byref(ctypes.c_ulong()))
+    else:
+        assert ctypes.CDLL(None).mprotect(*where, _PROT_NONE) == 0
 
 
 def guarded(array, at_end):
@@ -23,9 +33,7 @@ def guarded(array, at_end):
     memory = np.frombuffer(mmap.mmap(-1, inner + 2 * page), np.uint8)
     memory[:] = 0xFF
     for start in (0, page + inner):
-        assert (
-            ctypes.CDLL(None).mprotect(ctypes.c_void_p(address(memory) + start), ctypes.c_size_t(page), _PROT_NONE) == 0
-        )
+        forbid(address(memory) + start)
     start = page + (inner - array.nbytes if at_end else 0)
     copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
     copy[...] = array
@@ -35,7 +43,9 @@ def guarded(array, at_end):
 def launch_guarded(launch, arrays, at_end):
     scratch = guarded(np.full(max(launch.scratch_bytes, 8) // 4, np.nan, np.float32), at_end)
     scratch[:2].view(np.int64)[0] = -1
-    loader.load(launch.kernels)
+    with mock.patch.object(compiler, "load", wraps=compiler.load) as through_llvm:
+        loader.load(launch.kernels)
+    assert sys.platform != "linux" or not through_llvm.called, "a warm start would import Numba for this kernel"
     kernel = _KERNEL(ctypes.c_int64.from_address(launch.kernels[0]).value)
     addresses = np.array([address(array) for array in arrays], np.int64)
     for task in np.random.default_rng(0).permutation(launch.tasks) if at_end else range(launch.tasks):

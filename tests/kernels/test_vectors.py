@@ -1,12 +1,14 @@
-"""Masked loads and stores, which each CPU does in its own way."""
+"""Masked loads and stores, and loading machine code: what each CPU does in its own way."""
 
 import ctypes
+import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 from guarded import guarded
 from llvmlite import binding
-from llvmlite.ir import Module
 
 from cvdnn_layers.jit import ir, loader, vectors
 from cvdnn_layers.jit.storage import tensor
@@ -47,10 +49,27 @@ def spread(x: ir.Value, y: ir.Value, step: ir.Value, count: ir.Value, variant):
 def test_no_lane_has_a_branch_of_its_own(kernel, max_branches, dtype):
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
-    loader.define(kernel, dtype, "kernel", module := Module())
+    module = binding.parse_assembly(loader.llvm_ir(kernel, dtype, "kernel"))
     machine = binding.Target.from_triple(TARGET.triple).create_target_machine(TARGET.model, TARGET.features)
-    names = [
-        line.split()[0] for line in machine.emit_assembly(binding.parse_assembly(str(module))).splitlines() if line
-    ]
+    names = [line.split()[0] for line in machine.emit_assembly(module).splitlines() if line]
     branches = [name for name in names if name.startswith(("j", "b.", "cb", "tbz", "tbnz")) and name != "jmp"]
     assert len(branches) <= 2 * max_branches  # a condition of two parts may take two
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere LLVM loads the code")
+def test_a_second_process_needs_no_compiler(tmp_path):
+    script = """
+import sys, numpy as np
+from cvdnn_layers.jit import ir, loader, vectors
+
+def fill(y: ir.Value, count: ir.Value):  # with a call of the C library, and a constant
+    ir.intrinsic("memset", ir.INT, y.raw, ir.INT32(1), count.raw)
+    vectors.store(ir.Pointer(y, ir.INT32), vectors.lanes(5), vectors.first_lanes(count // 8))
+
+y = np.zeros(8, np.int32)
+loader.entry_point(fill)(y.ctypes.data, 28, 0, 0)
+assert y.tolist() == [5, 6, 7, *[0x01010101] * 4, 0], y
+print("numba" in sys.modules)
+"""
+    command, environment = [sys.executable, "-c", script], os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    assert [subprocess.check_output(command, env=environment, text=True) for _ in range(2)] == ["True\n", "False\n"]

@@ -16,7 +16,7 @@ from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[impor
 
 from cvdnn_layers import __version__, cache
 
-_IDENTITY = "vendor_id", "cpu family", "model", "stepping", "flags"
+_IDENTITY = "vendor_id", "cpu family", "model", "stepping", "flags", "CPU ", "Features"  # x86's, then Arm's
 _SETTINGS = "NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES", "NUMBA_ENABLE_AVX"
 
 
@@ -51,6 +51,10 @@ class Target(NamedTuple):
     def is_x86(self) -> bool:
         return self.triple.startswith("x86")
 
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
 
@@ -79,10 +83,10 @@ SOURCES = _sources()
 
 
 def _entry_name() -> str | None:
-    """None where only Numba can tell: anywhere but on x86 Linux, and beside a settings file of its own."""
+    """None where only Numba can tell: anywhere but on x86 or Arm Linux, and beside a settings file of its own."""
     with suppress(OSError), open("/proc/cpuinfo") as lines:
         host = [line for line in takewhile(str.strip, lines) if line.startswith(_IDENTITY)]
-        if any(line.startswith("flags") for line in host) and not os.path.exists(".numba_config.yaml"):
+        if any(line.startswith(("flags", "Features")) for line in host) and not os.path.exists(".numba_config.yaml"):
             # NumPy asks the CPU itself, which in an emulator is not the one that the system describes.
             return cache.entry_name("cpu", SOURCES, host, __cpu_features__, *map(os.getenv, _SETTINGS))
     return None

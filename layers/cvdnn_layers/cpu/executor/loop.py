@@ -13,6 +13,7 @@ from typing import NamedTuple
 from cvdnn_layers.cpu.launch import Scratch
 from cvdnn_layers.jit.ir import (
     INT,
+    INT32,
     VOID,
     Int,
     Pointer,
@@ -90,6 +91,8 @@ def _relax(mailbox: Pointer, spins: Variable) -> None:
     spins.set(spins + 1)
     if TARGET.is_x86:
         intrinsic("llvm.x86.sse2.pause", VOID)
+    elif TARGET.is_arm:  # its own `yield` takes no time on most cores
+        intrinsic("llvm.aarch64.isb", VOID, INT32(15))
     with when(spins % 256 == 0):  # the thread that we wait for may need our core
         call((mailbox + Mailbox.YIELD).address)
 
