@@ -343,8 +343,16 @@ def test_a_picture_that_fits_one_blended_tile_gets_the_whole_pass():
     assert_close(c.net(X).forwardTiled(X, 64, 8), c.net(X).forward(X), 1e-6)
 
 
-def test_a_classifier_cannot_be_blended():
-    c = Chain()
-    c("GlobalAveragePool", "x")
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda c: c("GlobalAveragePool", "x"),
+        lambda c: c("Reshape", "x", [1, 2, -1]),
+        lambda c: c("Reshape", "x", [1, 2, 256]),
+        lambda c: c("ReduceMean", "x", [1, 2], keepdims=0),
+    ],
+)
+def test_scores_and_lists_cannot_be_blended(layer):
+    layer(c := Chain())
     with pytest.raises(dnn.error, match="no picture to blend"):
         c.net(X).forwardTiled(X, 16, 4)

@@ -40,10 +40,11 @@ def spatial_axes(graph: Graph, inputs: Specs) -> list[SpatialAxis]:
         rank = inputs[name].rank
         return range(1, rank - 1) if name in channels_last else range(rank)[min(2, rank - 1) :]
 
-    def prominence(name: str) -> tuple[bool, bool, int]:
+    def prominence(name: str) -> tuple[bool, int]:
+        """A matrix whose length is declared is more likely a style vector than a signal."""
         pixels = math.prod(inputs[name].shape[dim] for dim in usual(name))
-        free = not all(isinstance(size, int) for size in (graph.inputs[name].shape or [None])[-2:])
-        return inputs[name].rank > 2 and pixels > 1, free and pixels > 1, pixels
+        vector = inputs[name].rank < 3 and isinstance((graph.inputs[name].shape or [None])[-1], int)
+        return pixels > 1 and not vector, pixels
 
     lead = max(inputs, key=prominence, default="")
     if not lead or not inputs[lead].rank or not inputs[lead].size:

@@ -18,6 +18,7 @@ from cvdnn_onnx.tiling.grids import Grid
 
 DEFAULT_WINDOW = 1 << 18  # pixels: 512 x 512, or 64 x 64 x 64
 MULTIPLE = 64  # few models refuse a size that is a multiple of this
+MAX_UNLIKENESS = 1.5  # a picture's scales differ from axis to axis by a factor of at most e to this
 
 
 class Blending:
@@ -84,7 +85,10 @@ class Blending:
                 for dim, growth in grown if len(grown) == 1 else ():
                     scale = Fraction(growth, PROBE * size).limit_denominator(size)
                     tracks[name] += [Track(dim, scale)] if scale else []
-        return tracks if all(len({t.dim for t in found}) == len(window) for found in tracks.values()) else {}
+        for name, found in tracks.items():
+            if len({track.dim for track in found}) < len(found):  # such as a detector's list of boxes
+                raise _no_picture(name, specs[name], window)
+        return tracks if all(len(found) == len(window) for found in tracks.values()) else {}
 
     def _guessed_tracks(self, name: str, y: TensorSpec, window: Sequence[int]) -> list[Track]:
         """For a model of fixed size: the last axes, or those before the channels, whichever is more like the window."""
@@ -96,10 +100,14 @@ class Blending:
         last = y.rank - len(window)
         usual = last - (self._axes[-1].dim < self._inputs[self._lead].rank - 1)  # the input's own layout
         firsts = [first for first in (last, last - 1) if first >= 0 and min(y.shape[first:][: len(window)]) > 1]
-        if not firsts:
-            raise error(f"output {name!r} has shape {y.shape} for a tile of {window}, so it is no picture to blend")
-        first = min(firsts, key=unlikeness)
+        scores = y.rank < 3 <= self._inputs[self._lead].rank and y.size < math.prod(window)
+        if scores or not firsts or unlikeness(first := min(firsts, key=unlikeness)) > MAX_UNLIKENESS:
+            raise _no_picture(name, y, window)
         return [Track(dim, likely_scale(y.shape[dim], size)) for dim, size in enumerate(window, first)]
+
+
+def _no_picture(name: str, y: TensorSpec, window: Sequence[int]) -> error:
+    return error(f"output {name!r} has shape {y.shape} for a tile of {window}, so it is no picture to blend")
 
 
 def _grid(lead: str, tracks: Mapping[str, Track], tile: Specs, totals: Mapping[str, int], overlap: int) -> Grid:
