@@ -210,6 +210,14 @@ def test_several_inputs_and_outputs():
         net.forwardTiled({"x": feeds["x"]}, 8)
 
 
+def test_only_the_layers_that_an_output_needs_must_be_supported():
+    c = Chain()
+    net = c.net(X, local := c.conv("x"), unknown := c("Unheard", local))
+    assert_close(net.forwardTiled(X, 8), net.forward(X))
+    with pytest.raises(dnn.error, match="Unheard.*unsupported"):
+        net.forwardTiled(X, 8, outputs=unknown)
+
+
 def test_an_initializer_may_be_fed():
     c = Chain()
     c.conv("x")

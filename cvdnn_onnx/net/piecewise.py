@@ -14,6 +14,7 @@ from cvdnn_onnx.net.blobs import Input
 from cvdnn_onnx.net.inspection import Inspection
 from cvdnn_onnx.optimize.fold import prune
 from cvdnn_onnx.planner.keys import SMALL
+from cvdnn_onnx.problems import refuse_problems
 from cvdnn_onnx.runtime.engine import Engine, Settings
 from cvdnn_onnx.tiling.graphs import Runnable, Spawn, remember
 
@@ -101,6 +102,8 @@ class Piecewise(Inspection):
             engine = engine.feeding(initializers)
 
         def make() -> Helper:
-            return kind(replace(prune(engine.graph, outputs), feedable={}), partial(self._spawn, engine.settings))
+            graph = replace(prune(engine.graph, outputs), feedable={})
+            refuse_problems(graph.nodes)
+            return kind(graph, partial(self._spawn, engine.settings))
 
         return cast(Helper, remember(_HELPERS.setdefault(engine, {}), (kind, outputs), make))

@@ -172,7 +172,8 @@ def _crop(name: str, x: Array, grids: Sequence[Grid], place: Sequence[int]) -> A
     index, shape = [slice(None)] * x.ndim, list(x.shape)
     for grid, k in zip(grids, place):
         if track := grid.tracks.get(name):
-            index[track.dim], shape[track.dim] = grid.span(name, k), grid.sizes[name]
+            span, shape[track.dim] = grid.span(name, k), grid.sizes[name]
+            index[track.dim] = slice(min(span.start, x.shape[track.dim] - 1), span.stop)
     crop = np.asarray(x[tuple(index)])
     missing = [(0, size - found) for size, found in zip(shape, crop.shape)]
     return crop if list(crop.shape) == shape else np.pad(crop, missing, "reflect")
@@ -180,10 +181,11 @@ def _crop(name: str, x: Array, grids: Sequence[Grid], place: Sequence[int]) -> A
 
 def _paste(name: str, piece: Array, y: Array, grids: Sequence[Grid], place: Sequence[int]) -> None:
     index, weights = [slice(None)] * y.ndim, []
+    sizes = dict(enumerate(y.shape)) | {g.tracks[name].dim: g.sizes[name] for g in grids if name in g.tracks}
+    if piece.shape != tuple(sizes.values()):
+        raise error(f"the size of output {name!r} depends on data, so its tiles cannot be joined")
     for grid, k in zip(grids, place):
         if track := grid.tracks.get(name):
-            if piece.ndim != y.ndim or piece.shape[track.dim] != grid.sizes[name]:
-                raise error(f"the size of output {name!r} depends on data, so its tiles cannot be joined")
             (share, fade), origin = grid.share(name, k), grid.span(name, k).start
             index[track.dim], piece = share, piece[track.part(share.start - origin, share.stop - origin)]
             weights += [] if fade is None else [along(fade, track.dim, y.ndim)]
