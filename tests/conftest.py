@@ -1,4 +1,5 @@
 import os
+import sys
 from collections import Counter
 from zlib import crc32
 
@@ -13,6 +14,9 @@ from cvdnn_onnx.planner import replay
 # Any CPU can run another's tiles, if slowly: 4 lanes and 32 registers are Arm's.
 if registers := os.getenv("TEST_VECTOR_REGISTERS"):
     target.TARGET = target.TARGET._replace(registers=int(registers))
+
+# The fuzzer limits its children's address space, which only Linux enforces.
+collect_ignore = [] if sys.platform == "linux" else ["test_fuzz.py"]
 
 # Seeded, and without a deadline: an example may have to wait for a kernel to compile.
 settings.register_profile(

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import pytest
 from hypothesis import assume, settings
 from hypothesis import strategies as st
 from onnx import helper
@@ -69,6 +70,8 @@ def deconvolutions(draw, ranks=(1, 2, 2, 3), fed=(False, False, True), dynamic=F
 
 
 def ask(engine, model, feeds, run=peers.run_here):
+    if engine in ("onnxruntime", "openvino"):
+        pytest.importorskip(engine)
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(model, path := Path(folder, "model.onnx"))
         return run(engine, path, feeds, ["y"])

@@ -2,7 +2,6 @@
 
 import json
 import os
-import pty
 import subprocess
 import sys
 from contextlib import suppress
@@ -227,6 +226,7 @@ def test_run_knows_nhwc_by_the_layers_where_the_sizes_do_not_tell(cli):
     np.testing.assert_array_equal(cv2.imread("out.png"), PIXELS[:3, :4])
 
 
+@pytest.mark.skipif(os.name == "nt", reason="needs named pipes")
 def test_a_link_or_a_pipe_is_written_to_and_not_replaced(cli):
     os.symlink("real.onnx", "link")
     os.mkfifo("pipe")
@@ -284,10 +284,11 @@ def test_run_in_tiles_keeps_a_picture_at_its_own_size(cli):
     assert "--overlap" in cli("run", fixed, "in.png", "-o", "out.png", "--size", "4x4", "--tile", 2).err
 
 
+@pytest.mark.skipif(os.name == "nt", reason="needs a pseudo-terminal")
 def test_warmup_shows_progress_on_a_terminal_and_fills_the_cache(tmp_path):
     command = [sys.executable, "-m", "cvdnn_onnx", "warmup", KERAS, "--json"]
     env = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path), "TERM": "xterm"}
-    screen, terminal = pty.openpty()
+    screen, terminal = os.openpty()
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=terminal, env=env) as cold:
         os.close(terminal)
         shown = b""

@@ -107,6 +107,7 @@ def fork_while_another_thread_runs():
     assert_all_right(expected)
 
 
+@pytest.mark.skipif(os.name == "nt", reason="needs fork")
 def test_a_forked_child_uses_its_parents_net():
     finish(script(fork_while_another_thread_runs))
 
@@ -129,6 +130,7 @@ def interrupted_forward():
         print("interrupted")
 
 
+@pytest.mark.skipif(os.name == "nt", reason="one process cannot send another SIGINT")
 def test_ctrl_c_ends_a_long_forward_and_the_net_still_works():
     process = script(interrupted_forward)
     assert process.stdout.readline() == "running\n"
@@ -150,10 +152,8 @@ def test_multiprocessing():
 
 
 def test_a_dask_cluster():
-    from dask.distributed import Client
-
-    net = readNetFromONNX(MODEL)
-    with Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as client:
+    distributed, net = pytest.importorskip("dask.distributed"), readNetFromONNX(MODEL)
+    with distributed.Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as client:
         assert_all_right(client.gather(client.map(net.forward, BLOBS)))
 
         client.run(cvdnn_onnx.setNumThreads, 1)

@@ -245,10 +245,9 @@ def test_pools(pool):
 
 
 def test_dask_gets_the_weights_once_for_each_worker():
-    from dask.distributed import Client
-
+    distributed = pytest.importorskip("dask.distributed")
     net, x = convolutions(), X[..., :18, :22]
-    with Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as client:
+    with distributed.Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as client:
         submit, sent = client.submit, []
         client.submit = lambda *arguments, **options: sent.append(arguments[1]) or submit(*arguments, **options)
         assert_close(net.forwardTiled(x, 4, executor=client.get_executor()), net.forward(x))
