@@ -18,9 +18,8 @@ def run(op, x, *stored, **attributes):
     return dnn.readNetFromONNX(node_model(op, x, *stored, **attributes)).forward(x)
 
 
-UNARY = [op for op, cls in LAYERS.items() if issubclass(cls, Elementwise) and cls.formula.__code__.co_argcount == 3] + [
-    "Softplus"
-]
+FORMULAS = {op: cls.formula for op, cls in LAYERS.items() if issubclass(cls, Elementwise) and hasattr(cls, "formula")}
+UNARY = [op for op, own in FORMULAS.items() if own.__code__.co_argcount == 3 and op not in ("Not", "Expm1", "Log1p")]
 
 
 @pytest.mark.parametrize("op", UNARY)

@@ -220,3 +220,11 @@ def test_a_batch_norm_with_an_infinite_scale_is_left_as_it_is():
     x, stored = randn(1, CHANNELS, 2, 2), STORED | {"infinite": np.full(CHANNELS, np.inf, np.float32)}
     node = helper.make_node("BatchNormalization", ["x", "infinite", "shift", "shift", "gain"], ["y"])
     assert np.isinf(dnn.readNetFromONNX(graph_model([node], {"x": x}, stored)).forward(x)).all()
+
+
+def test_a_tensor_whose_shape_alone_is_read_is_not_computed():
+    nodes = [("Exp", ["x"], ["e"]), ("Shape", ["e"], ["shape"]), ("Expand", ["one", "shape"], ["y"])]
+    net = dnn.readNetFromONNX(
+        graph_model([helper.make_node(*own) for own in nodes], {"x": randn(9)}, {"one": randn(1)})
+    )
+    assert net.forward(randn(5000)).shape == (5000,) and [types for _, types in calls(net)] == [["Expand"]]

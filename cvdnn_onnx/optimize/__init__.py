@@ -4,6 +4,7 @@ from collections.abc import MutableMapping, Sequence
 
 from cvdnn_layers.base import Array
 from cvdnn_onnx.graph import Graph
+from cvdnn_onnx.optimize.attention import find_attention
 from cvdnn_onnx.optimize.filters import mark_designed
 from cvdnn_onnx.optimize.fold import fold_constants, merge_duplicates, prune
 from cvdnn_onnx.optimize.fuse import fuse
@@ -17,4 +18,7 @@ def optimize(graph: Graph, outputs: Sequence[str], fusion: bool, folded: Mutable
     graph = prune(widen(graph), outputs)
     refuse_problems(graph.nodes)
     graph = fold_constants(graph, folded)
-    return fuse(mark_designed(prune(rewrite(merge_duplicates(graph)), outputs))) if fusion else mark_designed(graph)
+    if not fusion:
+        return mark_designed(graph)
+    graph = prune(rewrite(merge_duplicates(graph)), outputs)
+    return fuse(mark_designed(prune(find_attention(graph), outputs)))

@@ -30,6 +30,7 @@ Specs = Sequence[TensorSpec | None]
 
 class Action(Enum):
     FOLD = auto()  # compute it while planning
+    SKIP = auto()  # nothing reads more than its shape
     VIEW = auto()  # its output is its input's memory
     JOIN = auto()  # its inputs are made within its output's memory
     LOWER = auto()  # it takes steps
@@ -46,6 +47,7 @@ class PlanNode:
     stored: Sequence[bool] = ()  # for each operand
     must_fold: bool = False
     parts: Sequence[PlanNode] = ()
+    unread: bool = False  # but for its outputs' shapes
 
 
 class Wiring(NamedTuple):
@@ -111,6 +113,8 @@ class Decider:
             if known and (planned.must_fold or all([spec.size <= SMALL for spec in outputs])):
                 return Decision(Wiring(Action.FOLD), _folded(layer, inputs, outputs, is_view))
             made = tuple([key_of(TensorSpec(shape, dtype)) for shape, dtype, _ in outputs])
+            if planned.unread:
+                return Decision(Wiring(Action.SKIP), made)
             if is_view:
                 return Decision(Wiring(Action.VIEW), made)
             if offsets := slice_offsets(layer, inputs, outputs[0]):

@@ -24,23 +24,35 @@ class SegmentInfo:
         self.stored = {"": Buffer(STORED)} | {name: Buffer(STORED, array=graph.constants[name]) for name in names}
         self.keys: dict[SpecKey, int] = {OMITTED: 0}
         self.places: dict[Hashable, int] = {"": 0}
+        self._read_whole = set(segment.outputs)
+        for node in reversed(segment.nodes):
+            if not node.layer.shape_only and not self._is_unread(node):
+                self._read_whole.update(node.inputs)
         foldable = {*self.stored, *segment.by_value}
         self.nodes = [self._planned(node, foldable) for node in segment.nodes]
         for name in results:
             self._read(name, True)
 
-    def _planned(self, node: Node, foldable: set[str], within: bool = False) -> PlanNode:
+    def _planned(self, node: Node, foldable: set[str], within: bool | None = None) -> PlanNode:
+        """For a part, `within` is whether its whole must fold."""
+        unread = within is None and self._is_unread(node)
         must_fold = within or not self.segment.by_value.isdisjoint(node.outputs)
         parts = [self._planned(part, foldable, must_fold) for part in node.parts]
         folds = node.layer.shape_only or foldable.issuperset(node.inputs)
         if folds:
             foldable.update(node.outputs)
         # Hiding the weights' values lets equal layers with different weights share one decision.
-        shown = node.inputs if folds else value_inputs(node)
+        shown = node.inputs if folds else [*value_inputs(node), *filter(self._is_an_index, node.inputs)]
         reads = tuple([self._read(name, name in shown) for name in node.inputs])
         stored = tuple([name in self.stored for name in node.inputs])
-        kind = self.decider.kind((node.layer.signature, len(node.outputs), must_fold, bool(parts), stored))
-        return PlanNode(node, kind, reads, stored, must_fold, parts)
+        kind = self.decider.kind((node.layer.signature, len(node.outputs), must_fold, bool(parts), stored, unread))
+        return PlanNode(node, kind, reads, stored, must_fold, parts, unread)
+
+    def _is_unread(self, node: Node) -> bool:
+        return node.layer.deterministic and self._read_whole.isdisjoint(filter(None, node.outputs))
+
+    def _is_an_index(self, name: str) -> bool:
+        return (array := self._constants.get(name)) is not None and array.size == 1 and array.dtype.kind == "i"
 
     def _read(self, name: str, with_value: bool) -> Hashable:
         if not name or name not in self.stored:

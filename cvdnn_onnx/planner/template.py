@@ -168,6 +168,8 @@ class _Draft:
                 continue
             if wiring.action is Action.FOLD:
                 results: list[Buffer] = [self.value(place) for place in outputs]
+            elif wiring.action is Action.SKIP:
+                results = [buffers[""]] * len(outputs)
             elif wiring.action is Action.VIEW:
                 results = [buffers[node.inputs[0]]]
             elif wiring.action is Action.JOIN:

@@ -41,7 +41,7 @@ class Fused(Layer):
     def analyse(self, inputs: Specs) -> tuple[TensorSpec, Epilogue | Declined]:
         """The result's spec, and the epilogue."""
         made = [self.head.infer(*inputs[: len(self.members[0][1])])[0]] if self.head else []
-        return _analyse(self.members[len(made) :], inputs, made)
+        return analyse(self.members[len(made) :], inputs, made)
 
 
 class Headless(Layer):
@@ -128,7 +128,7 @@ def split(layer: Layer, inputs: Specs) -> tuple[Layer, int, Epilogue] | Declined
     return (layer.head, len(layer.members[0][1]), epilogue) if layer.head else (Headless({}), 0, epilogue)
 
 
-def _analyse(
+def analyse(
     members: tuple[Member, ...], inputs: Specs, made: list[TensorSpec]
 ) -> tuple[TensorSpec, Epilogue | Declined]:
     """Broadcasting cares only which sizes are equal or 1, so with the sizes renumbered one trace serves them all."""

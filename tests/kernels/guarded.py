@@ -11,7 +11,7 @@ from cvdnn_layers.base import TensorSpec
 from cvdnn_layers.cpu.backend import CpuBackend
 from cvdnn_layers.jit import compiler, loader
 from cvdnn_layers.jit.records import address
-from cvdnn_layers.lowering import Lowering, Packed, PlanOptions
+from cvdnn_layers.lowering import Lowering, NumpyStep, Packed, PlanOptions
 from models import assert_close
 
 _KERNEL = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
@@ -69,7 +69,7 @@ def run_guarded(layer, *inputs, winograd=True):
             used = [
                 guarded(i.pack(inputs[i.operand]), at_end) if isinstance(i, Packed) else arrays[i] for i in operands
             ]
-            launch_guarded(launch, used, at_end)
+            launch.function(*used) if isinstance(launch, NumpyStep) else launch_guarded(launch, used, at_end)
         for before, after in zip(inputs, arrays):
             np.testing.assert_array_equal(after, before)
         runs.append([y.copy() for y in arrays[len(inputs) :][: len(outputs)]])

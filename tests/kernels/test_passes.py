@@ -122,7 +122,11 @@ def test_reductions_and_normalizations(shape, axis):
     x = randn(*shape) + 3
     for op in ("ReduceMean", "ReduceMax", "ReduceMin", "ReduceSum"):
         check_op(op, x, ints(axis))
+    for op in ("ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceLogSum", "ReduceLogSumExp"):
+        check_op(op, abs(x) + 1, ints(axis))
+    check_op("ReduceProd", x / 100 + 1, ints(axis))
     check_op("Softmax", x, axis=axis)
+    check_op("LogSoftmax", x, axis=axis)
     check_op("GlobalAveragePool", x)
     check_op("InstanceNormalization", x, randn(shape[1]), randn(shape[1], seed=1), epsilon=0.1)
     check_op("LayerNormalization", x, randn(*shape[axis:]), axis=axis, epsilon=0.1)
@@ -134,6 +138,7 @@ def test_argmax_takes_the_first_of_equals(shape, axis, odd):
     x = randn(*shape).round()
     x[x < -1] = odd
     check_op("ArgMax", x, axis=axis)
+    check_op("ArgMin", -x, axis=axis)
 
 
 def test_group_normalization():
@@ -188,3 +193,38 @@ def test_pad(mode, shape, widths):
     check_op(
         "Pad", randn(*shape), ints(*leading, *widths[:3], *leading, *widths[3:]), np.array(7, np.float32), mode=mode
     )
+
+
+@pytest.mark.parametrize("axis", [0, 1, -1])
+@pytest.mark.parametrize("indices", [np.array(-2), np.int32([[3, -19, 0] * 9, [18, 1, 1] * 9])], ids=["one", "many"])
+def test_gather(axis, indices):
+    assert_same(create("Gather", {"axis": axis}), randn(19, 21, 37), indices)
+
+
+@pytest.mark.parametrize("padding_mode", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize(
+    ("mode", "align_corners", "rank"), [("linear", 0, 2), ("linear", 1, 3), ("nearest", 0, 1), ("cubic", 1, 2)]
+)
+def test_grid_sample(mode, padding_mode, align_corners, rank):
+    grid = randn(2, *(3, 5, 11)[-rank:], rank)
+    grid.flat[:3] = (np.nan, np.inf, -1e30) if padding_mode != "reflection" else 0
+    layer = create("GridSample", {"mode": mode, "padding_mode": padding_mode, "align_corners": align_corners})
+    check(layer, randn(2, 3, *(1, 6, 9)[-rank:]), grid)
+
+
+@pytest.mark.parametrize(
+    "equation", ["bqc,bchw->bqhw", "ij,kj->ki", "...id,...jd->...ij", "bhwc,hkc->bhwk", "i,j->ji", "bi,bi->b", "ij,ij"]
+)
+def test_einsum(equation):
+    sizes = dict(zip("bqchwijkd.", [2, 5, 7, 3, 19, 4, 9, 6, 11, 2]))
+    terms = equation.partition("->")[0].replace("...", "..").split(",")
+    check(create("Einsum", {"equation": equation}), *[randn(*map(sizes.get, t), seed=i) for i, t in enumerate(terms)])
+
+
+@pytest.mark.parametrize(("op", "more"), [("RNN", {}), ("GRU", {}), ("GRU", {"linear_before_reset": 1}), ("LSTM", {})])
+@pytest.mark.parametrize(("direction", "batch", "hidden"), [("reverse", 1, 5), ("bidirectional", 7, 37)])
+def test_recurrent_layers(op, more, direction, batch, hidden):
+    layer, sides = create(op, {"direction": direction, **more}), 1 + (direction == "bidirectional")
+    rows, states = layer.gates * hidden, [randn(sides, batch, hidden, seed=i) for i in range(layer.states)]
+    optional = [randn(sides, 2 * rows), None, *states] * (batch > 1)
+    check(layer, randn(4 + batch % 3, batch, 9), randn(sides, rows, 9) / 3, randn(sides, rows, hidden) / 6, *optional)

@@ -4,25 +4,30 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from cvdnn_layers.base import FLOAT32, Layer, TensorSpec
-from cvdnn_layers.cpu import copy, elementwise, normalization, pooling, reduce, resample, softmax  # noqa: F401
+from cvdnn_layers.base import Layer, TensorSpec
+from cvdnn_layers.cpu import (  # noqa: F401
+    attention,
+    copy,
+    einsum,
+    elementwise,
+    gather,
+    normalization,
+    pooling,
+    recurrent,
+    reduce,
+    resample,
+    softmax,
+)
+from cvdnn_layers.cpu.epilogue import unstorable
 from cvdnn_layers.cpu.executor.loop import MAX_OPERANDS
 from cvdnn_layers.cpu.executor.pool import POOL
 from cvdnn_layers.cpu.executor.table import Linker
 from cvdnn_layers.cpu.executor.workspace import Workspaces
 from cvdnn_layers.cpu.gemm import convolution, matmul  # noqa: F401
 from cvdnn_layers.cpu.registry import LOWERINGS, Work
-from cvdnn_layers.fused import Epilogue, split
+from cvdnn_layers.fused import split
 from cvdnn_layers.jit import loader
-from cvdnn_layers.jit.storage import STORAGES
 from cvdnn_layers.lowering import Declined, Launch, Lowering, PlanOptions, Schedule
-
-
-def _unstorable(epilogue: Epilogue, inputs: Sequence[TensorSpec | None]) -> str:
-    """A type that the epilogue reads or casts to, and that this CPU's kernels do not know."""
-    dtypes = [spec.dtype for i in epilogue.indices if (spec := inputs[i]) and spec.dtype != FLOAT32]
-    casts = [term[0].removeprefix("as_") for term in epilogue.expression if term[0].startswith("as_")]
-    return next((name for name in [*[own.name for own in dtypes], *casts] if name not in STORAGES), "")
 
 
 class CpuBackend:
@@ -43,9 +48,9 @@ class CpuBackend:
         for spec in data:
             if registered.dtypes is not None and spec.dtype not in registered.dtypes:
                 return Declined(f"its kernel takes no {spec.dtype}")
-        if unknown := _unstorable(epilogue, inputs):
-            return Declined(f"its kernel takes no {unknown}")
-        lowering = registered.function(Work(head, inputs[:count], outputs, epilogue, inputs, options))
+        lowering = unstorable(epilogue, inputs) or registered.function(
+            Work(head, inputs[:count], outputs, epilogue, inputs, options)
+        )
         if isinstance(lowering, Lowering) and any([len(step.operands) > MAX_OPERANDS for step in lowering.steps]):
             return Declined(f"a kernel takes at most {MAX_OPERANDS} operands")
         return lowering

@@ -8,18 +8,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cvdnn_layers.base import Layer, Shape
+from cvdnn_layers.base import FLOAT32, Layer, Shape
 from cvdnn_layers.cpu.epilogue import Access, Ending, Finisher, Operand
 from cvdnn_layers.cpu.launch import MAX_AXIS, RowTasks, Scratch, Tensors, cut_rows, launch, step
 from cvdnn_layers.cpu.registry import Work, lowers
 from cvdnn_layers.cpu.views import RANK, Dims, merge_axes, padded, strides_of
 from cvdnn_layers.expression import Expression
-from cvdnn_layers.fused import Headless
+from cvdnn_layers.fused import Epilogue, Headless
 from cvdnn_layers.jit.ir import Value, Variable, dot, loop, min_, repeat, unravel
 from cvdnn_layers.jit.records import Rows
 from cvdnn_layers.jit.target import LANES
 from cvdnn_layers.jit.vectors import lanes, scatter, span, splat, store
 from cvdnn_layers.lowering import Declined, Launch, Lowering, Step
+from cvdnn_layers.ops.generators import ConstantOfShape
 
 
 class ElementwiseArgs(NamedTuple):
@@ -97,3 +98,11 @@ def apply_epilogue(work: Work[Layer], shape: Shape) -> Step | Declined:
 def chain(work: Work[Headless]) -> Lowering | Declined:
     found = apply_epilogue(work, work.output.shape)
     return found if isinstance(found, Declined) else Lowering("elementwise", [found])
+
+
+@lowers(ConstantOfShape)
+def fill(work: Work[ConstantOfShape]) -> Lowering | Declined:
+    if work.output.dtype != FLOAT32:
+        return Declined(f"its kernel makes no {work.output.dtype}")
+    constant = Epilogue((("constant", float(work.layer.value)),))
+    return chain(Work(Headless({}), (), work.outputs, constant, work.operands, work.options))

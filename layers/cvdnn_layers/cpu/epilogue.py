@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cvdnn_layers.base import Layer
+from cvdnn_layers.base import FLOAT32, Layer, TensorSpec
 from cvdnn_layers.cpu.registry import Work
 from cvdnn_layers.cpu.views import Dims, padded, strides_of
 from cvdnn_layers.expression import Expression
@@ -16,8 +16,9 @@ from cvdnn_layers.fused import Epilogue
 from cvdnn_layers.jit.ir import Address, Int, Pointer, Value, dot
 from cvdnn_layers.jit.math import evaluate
 from cvdnn_layers.jit.records import Rows
-from cvdnn_layers.jit.storage import tensor
+from cvdnn_layers.jit.storage import STORAGES, tensor
 from cvdnn_layers.jit.vectors import Mask, gather, lanes, load, load_splat, prefetch, splat
+from cvdnn_layers.lowering import Declined
 
 PLANES_AHEAD = 2  # a task touches too little of each channel for the hardware to see the next one coming
 
@@ -54,6 +55,13 @@ class Ending(NamedTuple):
     def of(cls, work: Work[Layer], strides: Sequence[Sequence[int]]) -> Ending:
         operands = [Operand(work.dtype(i), Access.of(own)) for i, own in zip(work.epilogue.indices, strides)]
         return cls(work.epilogue.expression, tuple(operands), Operand(work.output.dtype))
+
+
+def unstorable(epilogue: Epilogue, inputs: Sequence[TensorSpec | None]) -> Declined | None:
+    """If the epilogue reads or casts to a type that this CPU's kernels do not know."""
+    names = [spec.dtype.name for i in epilogue.indices if (spec := inputs[i]) and spec.dtype != FLOAT32]
+    names += [term[0].removeprefix("as_") for term in epilogue.expression if term[0].startswith("as_")]
+    return next((Declined(f"its kernel takes no {name}") for name in names if name not in STORAGES), None)
 
 
 def map_strides(epilogue: Epilogue, group_size: int = 0) -> list[list[int]]:

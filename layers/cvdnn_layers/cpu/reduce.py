@@ -12,7 +12,7 @@ from cvdnn_layers.base import LAYERS, Layer, Shape
 from cvdnn_layers.cpu.launch import RowTasks, Scratch, Tensors, cut_rows, launch, step
 from cvdnn_layers.cpu.registry import Work, lowers
 from cvdnn_layers.jit.ir import VECTOR, Int, Pointer, Value, Variable, loop, min_, select
-from cvdnn_layers.jit.math import maximum, minimum
+from cvdnn_layers.jit.math import builtin, exp, log, maximum, minimum
 from cvdnn_layers.jit.storage import tensor
 from cvdnn_layers.jit.target import LANES
 from cvdnn_layers.jit.vectors import Mask, across, first_lanes, lanes, load, splat, store
@@ -116,12 +116,25 @@ def _first_at(fold: Fold, extreme: Value) -> Value:
     return fold(min_, math.inf, position)
 
 
+def _log_sum_exp(fold: Fold) -> Value:
+    peak = largest(fold)
+    peak = select(builtin("fabs", peak) < math.inf, peak, 0)
+    return log(total(fold, lambda x: exp(x - peak))) + peak
+
+
 # By layer type: the result, from a fold over the axis.
 _REDUCTIONS: dict[str, Callable[[Fold, ReduceArgs], Value]] = {
     "ReduceSum": lambda fold, p: total(fold),
     "ReduceMean": lambda fold, p: total(fold) * splat(p.scale),
     "ReduceMax": lambda fold, p: largest(fold),
     "ReduceMin": lambda fold, p: _smallest(fold),
+    "ReduceProd": lambda fold, p: fold(operator.mul, 1.0, lambda x: x.value),
+    "ReduceL1": lambda fold, p: total(fold, lambda x: builtin("fabs", x)),
+    "ReduceL2": lambda fold, p: builtin("sqrt", total(fold, lambda x: x * x)),
+    "ReduceSumSquare": lambda fold, p: total(fold, lambda x: x * x),
+    "ReduceLogSum": lambda fold, p: log(total(fold)),
+    "ReduceLogSumExp": lambda fold, p: _log_sum_exp(fold),
+    "ArgMin": lambda fold, p: _first_at(fold, _smallest(fold)),
     "ArgMax": lambda fold, p: _first_at(fold, largest(fold)),
 }
 _GLOBAL_POOLS = {"GlobalAveragePool": "ReduceMean", "GlobalMaxPool": "ReduceMax"}

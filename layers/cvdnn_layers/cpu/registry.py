@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from cvdnn_layers.base import FLOAT32, Layer, TensorSpec
 from cvdnn_layers.fused import Epilogue
-from cvdnn_layers.lowering import Declined, Lowering, PlanOptions
+from cvdnn_layers.lowering import Declined, Lowering, PlanOptions, Step
 
 L = TypeVar("L", bound=Layer, covariant=True)
 Lowered = TypeVar("Lowered", bound=Layer)
@@ -49,6 +50,25 @@ class Work(NamedTuple, Generic[L]):
         """Temporaries are float32."""
         specs = *self.operands, *self.outputs
         return spec.dtype if number < len(specs) and (spec := specs[number]) else FLOAT32
+
+    def nested(
+        self,
+        lowering: Callable[[Work[Lowered]], Lowering | Declined],
+        layer: Lowered,
+        inputs: Sequence[TensorSpec],
+        output: TensorSpec,
+        numbers: Sequence[int],
+    ) -> list[Step]:
+        """The steps of another layer, in plain float32. `numbers` are ours, for its inputs and its output."""
+        found = lowering(Work(layer, inputs, [output], Epilogue(), inputs, PlanOptions(self.options.threads)))
+        assert isinstance(found, Lowering) and not found.temporaries
+        return [
+            Step(
+                kernel,
+                tuple([numbers[i] if isinstance(i, int) else replace(i, operand=numbers[i.operand]) for i in own]),
+            )
+            for kernel, own in found.steps
+        ]
 
 
 class Registered(NamedTuple):

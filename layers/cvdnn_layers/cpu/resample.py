@@ -96,7 +96,7 @@ class ResampleVariant(NamedTuple):
     ending: Ending
 
 
-def _weight(filter: Filter, distance: Value) -> Value:
+def tap_weight(filter: Filter, distance: Value) -> Value:
     if filter.mode == "linear":
         return max_(1 - distance, 0)
     a, d = filter.cubic_a, min_(distance, 2)
@@ -132,7 +132,7 @@ def _taps(axis: Sampling, filter: Filter, outputs: Value) -> list[tuple[Value, V
         sources, weights = [_picked(axis, filter.mode, at)], [splat(1.0)]
     else:
         sources = [builtin("floor", at) + (i + 1 - filter.taps // 2) for i in range(filter.taps)]
-        weights = [_weight(filter, builtin("fabs", i - at) * broadcast(_value(axis.squeeze))) for i in sources]
+        weights = [tap_weight(filter, builtin("fabs", i - at) * broadcast(_value(axis.squeeze))) for i in sources]
         if filter.exclude_outside:
             weights = [
                 select(i.cast("fptosi", INDICES).within(splat(axis.size)), w, 0) for i, w in zip(sources, weights)

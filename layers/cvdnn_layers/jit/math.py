@@ -84,7 +84,10 @@ def _saturating(above: Sequence[float], below: Sequence[float], limit: float, x:
     return builtin("copysign", select(size > limit, 1.0, ratio), x)
 
 
-def _log(x: Value, kind: ir.Type, terms: int) -> Value:
+tanh = partial(_saturating, *_TANH, 9.0)
+
+
+def log(x: Value, kind: ir.Type = VECTOR, terms: int = 5) -> Value:
     """x is m * 2**e with m near 1, and log(m) = 2 atanh((m - 1) / (m + 1))."""
     tiny = x < 2.0**-126
     bits = select(tiny, x * 2.0**23, x).cast("bitcast", INDICES) - _SQRT_HALF_BITS
@@ -98,7 +101,7 @@ def _log(x: Value, kind: ir.Type, terms: int) -> Value:
 def power(x: Value, y: Value) -> Value:
     """In doubles, so that 2 ** 3 is 8 and a large result is as exact as a small one."""
     size, whole = builtin("fabs", x), builtin("floor", y) == y
-    t = min_(max_(y.cast("fpext", DOUBLES) * _log(size, DOUBLES, 7), -110), 100)
+    t = min_(max_(y.cast("fpext", DOUBLES) * log(size, DOUBLES, 7), -110), 100)
     n = builtin("rint", t * math.log2(math.e))
     result = _polynomial(t - n * math.log(2), [1 / math.factorial(i) for i in reversed(range(10))])
     result = _scaled(result.cast("fptrunc", VECTOR), n.cast("fptosi", INDICES))
@@ -150,14 +153,13 @@ def minimum(a: Value, b: Value) -> Value:
 _PRIMITIVES: dict[str, Callable[..., Value]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "neg", "lt")},
     **{name: partial(builtin, name) for name in ("sqrt", "floor", "ceil", "rint")},
-    **{function.__name__: function for function in (exp, sigmoid, power, atan, maximum, minimum)},
+    **{function.__name__: function for function in (exp, log, sigmoid, power, atan, maximum, minimum)},
     **{f"as_{name}": partial(_as_type, storage) for name, storage in STORAGES.items()},
     "equal": operator.eq,
-    "log": lambda x: _log(x, VECTOR, 5),
     "sin": partial(_sine, "sin", 0),
     "cos": partial(_sine, "cos", 1),
     "abs": partial(builtin, "fabs"),
-    "tanh": partial(_saturating, *_TANH, 9.0),
+    "tanh": tanh,
     "erf": partial(_saturating, *_ERF, 4.0),
     "where": select,
 }

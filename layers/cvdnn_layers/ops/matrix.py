@@ -107,6 +107,15 @@ class Einsum(Layer):
         if len(set(result)) < len(result) or set(result) - set(given + "."):
             raise error(f"equation is {self.equation!r}, but the result's labels must be distinct ones of the operands")
 
+    def labels(self, ranks: Sequence[int], result_rank: int) -> list[list[str]]:
+        """One for each axis of each operand, and then of the result. Broadcast axes are numbered from the right."""
+
+        def spelled(term: str, rank: int) -> list[str]:
+            before, dots, after = term.partition(".")
+            return [*before, *map(str, range(rank - len(before + after) if dots else 0, 0, -1)), *after]
+
+        return list(map(spelled, [*self._terms, self._result], [*ranks, result_rank]))
+
     def _extents(self, inputs: Sequence[TensorSpec]) -> dict[str, Shape]:
         """The axes that each label stands for."""
         if len(inputs) != len(self._terms):

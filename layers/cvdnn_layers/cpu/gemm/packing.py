@@ -30,9 +30,9 @@ def prepacked(operand: int, a: Algorithm, groups: int) -> Packed:
 
 def transposed(operand: int, spec: TensorSpec) -> Packed:
     """The first axis last."""
-    shape = spec.size // spec.shape[0], spec.shape[0]
+    shape = spec.size // (rows := spec.shape[0]), rows
     return Packed(
-        operand, "transposed", lambda x: np.ascontiguousarray(x.reshape(len(x), -1).T), TensorSpec(shape, FLOAT32)
+        operand, "transposed", lambda x: np.ascontiguousarray(x.reshape(rows, -1).T), TensorSpec(shape, FLOAT32)
     )
 
 

@@ -1,0 +1,220 @@
+"""Attention, without ever holding the matrix of scores.
+
+A task is one head and a few tiles of queries, and meets the keys a block at a time. Queries run along the vectors. So
+K and V are read as scalars, from wherever they lie, a head of any size fills the lanes, and the softmax needs no sum
+across them. When a block raises a query's peak from 3 to 5, what it has summed so far is scaled by exp(3 - 5).
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from cvdnn_layers.attention import Attention
+from cvdnn_layers.base import FLOAT32, Shape, TensorSpec
+from cvdnn_layers.cpu.epilogue import Ending, Finisher, Row, unstorable
+from cvdnn_layers.cpu.launch import MAX_AXIS, Scratch, ceil_div, launch, step
+from cvdnn_layers.cpu.registry import Work, lowers
+from cvdnn_layers.cpu.views import Dims, View, merge_axes, padded, strides_of
+from cvdnn_layers.fused import Epilogue, analyse
+from cvdnn_layers.jit.ir import Int, Pointer, Value, Variable, dot, loop, max_, min_, select, unravel, when
+from cvdnn_layers.jit.math import exp
+from cvdnn_layers.jit.records import Rows
+from cvdnn_layers.jit.target import LANES, TARGET
+from cvdnn_layers.jit.vectors import first_lanes, gather, interleave, lanes, load, splat, store
+from cvdnn_layers.lowering import Declined, Lowering
+from cvdnn_layers.ops.elementwise import Elementwise
+
+ROWS, MAX_VECTORS = (6, 2) if TARGET.registers == 16 else (8, 3)  # of the register tile
+KEYS, MAX_TILES = 12 * ROWS, 4  # in a block, whose K and V the tiles of a task then find in the cache
+_LOWEST = -3e38  # a peak to start from. -inf would make NaN of a block that is all masked.
+
+
+class AttentionTensors(NamedTuple):
+    q: int
+    k: int
+    v: int
+    y: int
+    epilogue: Rows[int]
+
+
+class Matrices(NamedTuple):
+    """The strides of a stack of them."""
+
+    outer: int
+    middle: int
+    inner: int
+    row: int
+    column: int
+
+    def at(self, address: int, head: Sequence[Value]) -> Pointer:
+        return Pointer(address) + dot(head, (self.outer, self.middle, self.inner))
+
+
+class AttentionArgs(NamedTuple):
+    middle: int  # the sizes of the stack's axes
+    inner: int
+    queries: int
+    depth: int
+    keys: int
+    width: int  # of V
+    tiles: int  # in a task
+    q: Matrices
+    k: Matrices
+    v: Matrices
+    y: Matrices
+    strides: Rows[Dims]  # of the epilogue's operands, over (the stack's three axes, -, key, query)
+
+
+class AttentionVariant(NamedTuple):
+    vectors: int  # in a tile
+    zeroes_nan: bool
+    ending: Ending  # of the scores
+
+
+class _Tile:
+    """A tile's state in scratch: rows of `vectors` vectors, with a query in each lane."""
+
+    def __init__(self, p: AttentionArgs, scratch: Scratch, vectors: int, first: Value, index: Value) -> None:
+        self.pitch, self.offsets = vectors * LANES, range(0, vectors * LANES, LANES)
+        self.first, self.scores = first + index * self.pitch, scratch.floats
+        self.peaks = self.scores + (KEYS + index * _state_rows(p.depth, p.width)) * self.pitch
+        self.totals, self.q = self.peaks + self.pitch, self.peaks + 2 * self.pitch
+        self.sums = self.q + p.depth * self.pitch
+
+
+def _state_rows(depth: int, width: int) -> int:
+    return 2 + depth + width + max(ROWS, LANES)  # the last tile of rows overshoots
+
+
+def _product(
+    tile: _Tile, scalars: Pointer, rows: Int, row_stride: int, depth: Int, stride: int, source: Pointer
+) -> Iterator[tuple[Value, int, Value]]:
+    """A strided matrix times some of the tile's rows: each result's offset in scratch, its vector and its value."""
+    for row in loop(0, rows, ROWS):
+        sums = [[Variable(0.0) for _ in tile.offsets] for _ in range(ROWS)]
+        starts = [scalars + min_(row + r, rows - 1) * row_stride for r in range(ROWS)]
+        for i in loop(depth):
+            vectors = [load(source + (i * tile.pitch + at)) for at in tile.offsets]
+            for totals, start in zip(sums, starts):
+                factor = splat(start[i * stride])
+                for total, vector in zip(totals, vectors):
+                    total.set(total + factor * vector)
+        for r, totals in enumerate(sums):
+            for v, total in enumerate(totals):
+                yield (row + r) * tile.pitch + v * LANES, v, total.get()
+
+
+def _exponentiate(
+    p: AttentionArgs, tile: _Tile, at: int, first_key: Value, count: Value, rows_of: Callable[[Int, Int, Int], Row]
+) -> Value:
+    """One vector of a block's scores. Gives the factor for what was summed before."""
+    before, mask = load(tile.peaks + at), first_lanes(p.queries - tile.first - at)
+    peak, total, scores = Variable(before), Variable(0.0), tile.scores + at
+    for key in loop(count):
+        finish = rows_of(0, first_key + key, tile.first)
+        store(scores + key * tile.pitch, score := finish(load(scores + key * tile.pitch), at, mask))
+        peak.set(max_(peak, score))
+    for key in loop(count):
+        store(scores + key * tile.pitch, share := exp(load(scores + key * tile.pitch) - peak))
+        total.set(total + share)
+    fading = exp(before - peak)
+    store(tile.peaks + at, peak)
+    store(tile.totals + at, load(tile.totals + at) * fading + total)
+    return fading
+
+
+def attend(
+    p: AttentionArgs, tensors: AttentionTensors, task: Value, scratch: Scratch, variant: AttentionVariant
+) -> None:
+    pitch = variant.vectors * LANES
+    *head, band = unravel(task, [p.middle, p.inner, (p.queries + p.tiles * pitch - 1) // (p.tiles * pitch)])
+    q, k, v, y = p.q.at(tensors.q, head), p.k.at(tensors.k, head), p.v.at(tensors.v, head), p.y.at(tensors.y, head)
+    first, rows_of = band * p.tiles * pitch, Finisher(variant.ending, tensors.epilogue, p.strides).plane(*head)
+
+    def tiles() -> Iterator[_Tile]:
+        for index in loop(min_(p.tiles, (p.queries - first + pitch - 1) // pitch)):
+            yield _Tile(p, scratch, variant.vectors, first, index)
+
+    for tile in tiles():
+        for at in loop(0, pitch, LANES):
+            rows = min_(lanes(at), splat(p.queries - 1 - tile.first)) * splat(p.q.row)
+            for i in loop(p.depth):
+                store(tile.q + (i * pitch + at), gather(q + (tile.first * p.q.row + i * p.q.column), rows))
+            for i in loop(p.width):
+                store(tile.sums + (i * pitch + at), splat(0.0))
+            store(tile.peaks + at, splat(_LOWEST))
+            store(tile.totals + at, splat(0.0))
+    for key in loop(0, p.keys, KEYS):
+        count = min_(KEYS, p.keys - key)
+        for tile in tiles():
+            for at, _, score in _product(tile, k + key * p.k.column, count, p.k.column, p.depth, p.k.row, tile.q):
+                store(tile.scores + at, score)
+            fading = [_exponentiate(p, tile, offset, key, count, rows_of) for offset in tile.offsets]
+            for at, vector, part in _product(tile, v + key * p.v.row, p.width, p.v.column, count, p.v.row, tile.scores):
+                store(tile.sums + at, load(tile.sums + at) * fading[vector] + part)
+    for tile in tiles():
+        for at in loop(0, min_(pitch, p.queries - tile.first), LANES):
+            total = load(tile.totals + at)
+            for column in loop(0, p.width, LANES):
+                square = [load(tile.sums + ((column + i) * pitch + at)) * (1.0 / total) for i in range(LANES)]
+                square = [select(total > 0, own, 0) for own in square] if variant.zeroes_nan else square
+                for r, result in enumerate(interleave(square)):
+                    with when(tile.first + at + r < p.queries):
+                        store(y + ((tile.first + at + r) * p.y.row + column), result, first_lanes(p.width - column))
+
+
+def _chain(layer: Attention, inputs: Sequence[TensorSpec]) -> tuple[Shape, Epilogue] | Declined:
+    """The scores' shape, and their epilogue. Swin splits the first axis in two, to add a mask for each window."""
+    scores = layer.scores(inputs)
+    plain, shape = scores[0].shape, max([own.shape for own in scores], key=len)
+    is_split = len(shape) == len(plain) + 1 > 3 and shape[2:] == plain[1:]
+    members, numbers = [], list(range(len(inputs) + 1))
+    for (member, operands), result in zip(layer.chain, scores[1:]):
+        if result.shape != plain and not (is_split and result.shape == shape):
+            return Declined("its scores change their shape")
+        if isinstance(member, Elementwise):
+            others = [inputs[i] for i in operands if i is not None and i < len(inputs)]
+            if result.rank < len(shape) and any([x.rank == result.rank and x.shape[0] > 1 for x in others]):
+                return Declined("its scores change their shape")
+            members.append((member, tuple([i and numbers[i] for i in operands])))
+        numbers.append(len(inputs) + len(members))
+    if scores[-1].shape != plain or layer.form.softmax.axis % len(plain) != len(plain) - 1:
+        return Declined("its softmax is not over the keys")
+    epilogue = analyse(tuple(members), inputs, [scores[0]._replace(shape=shape)])[1] if members else Epilogue()
+    return epilogue if isinstance(epilogue, Declined) else unstorable(epilogue, inputs) or (shape, epilogue)
+
+
+@lowers(Attention, dtypes=None)
+def attention(work: Work[Attention]) -> Lowering | Declined:
+    layer, inputs = work.layer, [work.input(i) for i in range(len(work.inputs))]
+    if work.output.dtype != FLOAT32 or any([x.dtype != FLOAT32 or x.rank < 2 for x in inputs[:3]]):
+        return Declined("it takes only matrices of float32")
+    if isinstance(found := _chain(layer, inputs), Declined):
+        return found
+    (*stack, queries, keys), epilogue = found
+    views = [View.of(x.shape) for x in (*inputs[:3], work.output)]
+    views[:3] = [x.transposed(own.order(len(x.shape))) if own else x for own, x in zip(layer.form.transposes, views)]
+    if queries < LANES // 2 or math.prod(stack) != math.prod(work.output.shape[:-2]):
+        return Declined("it has too few queries to fill a vector, or V broadcasts its scores")
+    if max([x.size for x in inputs]) >= MAX_AXIS:
+        return Declined("its elements lie too far apart for 32-bit offsets")
+    strides = [padded(own.strides, work.output.rank, 0) for own in views]
+    if len(stack) + 2 > work.output.rank:
+        strides = [[own[0] * stack[1], *own] for own in strides]
+    strides += [list(strides_of(shape)) for _, shape in epilogue.operands]
+    sizes, merged = merge_axes(stack, [own[:-2] for own in strides])
+    if len(sizes) > 3:
+        return Declined("its leading axes broadcast in more than three ways")
+    q, k, v, y, *others = [Matrices(*padded(own, 3, 0), *whole[-2:]) for own, whole in zip(merged, strides)]
+    operands = [[own.outer, own.middle, own.inner, 0, own.column, own.row] for own in others]
+    vectors = next((n for n in range(1, MAX_VECTORS) if queries <= n * LANES), MAX_VECTORS)
+    heads, depth, width = math.prod(sizes), views[0].shape[-1], work.output.shape[-1]
+    count = ceil_div(queries, vectors * LANES)
+    tiles = max(min(MAX_TILES, count, heads * count // (4 * work.options.threads)), 1)
+    _, middle, inner = padded(sizes, 3, 1)
+    arguments = AttentionArgs(middle, inner, queries, depth, keys, width, tiles, q=q, k=k, v=v, y=y, strides=operands)
+    variant = AttentionVariant(vectors, layer.form.zeroes_nan, Ending.of(work._replace(epilogue=epilogue), operands))
+    cycles = heads * count * vectors * keys * ((depth + width) / 2 + 16)
+    scratch = (KEYS + tiles * _state_rows(depth, width)) * vectors * LANES
+    kernel = launch(attend, variant, arguments, heads * ceil_div(count, tiles), cycles, scratch)
+    return Lowering("attention", [step(kernel, AttentionTensors(0, 1, 2, work.result(), epilogue.indices))])

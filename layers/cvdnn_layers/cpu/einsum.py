@@ -1,0 +1,61 @@
+"""Einsum of two operands, as a MatMul between transposing copies."""
+
+import math
+from collections.abc import Sequence
+
+from cvdnn_layers.base import FLOAT32, TensorSpec
+from cvdnn_layers.cpu.copy import Move, copies
+from cvdnn_layers.cpu.gemm.matmul import matmul
+from cvdnn_layers.cpu.registry import Work, lowers
+from cvdnn_layers.cpu.views import View
+from cvdnn_layers.lowering import Declined, Lowering, Step
+from cvdnn_layers.ops.matrix import Einsum, MatMul
+
+
+@lowers(Einsum)
+def einsum(work: Work[Einsum]) -> Lowering | Declined:
+    """In "bqc,bchw->bqhw", b is the batch, q the rows, c the depth and hw the columns, and nothing need be copied."""
+    ranks = [work.input(i).rank for i in range(len(work.inputs))]
+    *terms, result = work.layer.labels(ranks, work.output.rank)
+    if (
+        len(terms) != 2
+        or any([len(set(own)) < len(own) for own in terms])
+        or (set(terms[0]) ^ set(terms[1])) - set(result)
+    ):
+        return Declined("it is not a product of two operands")
+    sizes = dict(zip(terms[0], work.input(0).shape))
+    if any([sizes.setdefault(label, size) != size for label, size in zip(terms[1], work.input(1).shape)]):
+        return Declined("its operands broadcast")
+    left, right = (1, 0) if result and result[-1] not in terms[1] else (0, 1)
+    a, b = terms[left], terms[right]
+    batch, depth = [x for x in result if x in a and x in b], [x for x in a if x not in result]
+    rows, columns = [x for x in result if x not in b], [x for x in result if x not in a]
+    temporaries, moves = list[TensorSpec](), list[Move]()
+
+    def as_matrices(number: int, labels: Sequence[str], *groups: Sequence[str]) -> tuple[int, TensorSpec]:
+        """The tensor, or a temporary with its axes in this order. A move between the two is noted."""
+        order = [label for group in groups for label in group]
+        spec = TensorSpec(tuple([math.prod([sizes[label] for label in group]) for group in groups]), FLOAT32)
+        if order == list(labels):
+            return number, spec
+        own, other = View.of([sizes[label] for label in labels]), work.temporary(len(temporaries))
+        source, target = own.transposed([labels.index(label) for label in order]), View.of([sizes[x] for x in order])
+        temporaries.append(spec)
+        moves.append(
+            Move(other, target, number, source) if number == work.result() else Move(number, source, other, target)
+        )
+        return other, spec
+
+    layouts = (
+        (left, a, batch, rows, depth),
+        (right, b, batch, depth, columns),
+        (work.result(), result, batch, rows, columns),
+    )
+    found = [as_matrices(*own) for own in layouts]
+    numbers, (*matrices, product) = [number for number, _ in found], [spec for _, spec in found]
+    if isinstance(copying := copies(FLOAT32, moves), Declined):
+        return copying
+    steps: list[Step] = list(copying.steps)
+    before = len(steps) - (numbers[-1] != work.result())
+    steps[before:before] = work.nested(matmul, MatMul({}), matrices, product, numbers)
+    return Lowering("gemm", steps, temporaries)

@@ -1,0 +1,71 @@
+"""Attention as exporters write it: fused where it can be, and the same as its parts either way."""
+
+import numpy as np
+import onnx
+import pytest
+from guarded import run_guarded
+
+import cvdnn_onnx as dnn
+from cvdnn_onnx.importer import import_graph, load_model
+from cvdnn_onnx.net.explaining import explain
+from cvdnn_onnx.optimize import optimize
+from models import assert_close, graph_model, randn
+
+HEADS = "a = Transpose<perm=[0,2,1,3]>(q) b = Transpose<perm=[0,2,3,1]>(k) c = Transpose<perm=[0,2,1,3]>(v)"
+FORMS = {
+    "plain": "s = MatMul(a, b) p = Softmax(s)",
+    "scaled before": "d = Mul(a, half) e = Div(b, half) s = MatMul(d, e) p = Softmax(s)",
+    "biased": "s = MatMul(a, b) t = Mul(s, half) u = Add(bias, t) p = Softmax(u)",
+    "masked": "s = MatMul(a, b) t = Where(keep, s, never) p = Softmax(t)",
+    "masked to zeros": "s = MatMul(a, b) t = Where(keep, s, never) u = Softmax(t) n = IsNaN(u) p = Where(n, zero, u)",
+    "by windows": "s = MatMul(a, b) t = Reshape(s, split) u = Add(t, windows) w = Reshape(u, whole) p = Softmax(w)",
+}
+
+
+def attention(text, queries, keys, depth=5, outputs=("y",)):
+    feeds = {"q": randn(4, queries, 3, depth), "k": randn(4, keys, 3, depth, seed=1), "v": randn(4, keys, 3, 19)}
+    keep = randn(4, 1, queries, keys) > 0
+    keep[0, :, 0], keep[1, :, :, :-1] = False, False
+    stored = {"half": np.float32(0.5), "zero": np.float32(0), "never": np.float32(-np.inf), "keep": keep}
+    stored |= {"bias": randn(3, queries, keys), "windows": randn(2, 1, queries, keys)}
+    stored |= {"split": np.array([2, 2, 3, queries, keys]), "whole": np.array([4, 3, queries, keys])}
+    nodes = onnx.parser.parse_graph(f"g () => () {{ {HEADS} {text} y = MatMul(p, c) }}").node
+    return graph_model(nodes, feeds, stored, outputs), feeds
+
+
+def unfused(model, feeds):
+    net = dnn.readNetFromONNX(model)
+    net.enableFusion(False)
+    return net.forward(feeds)
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(("queries", "keys", "depth"), [(9, 1, 1), (49, 49, 32), (150, 211, 5)])
+def test_fused_attention_gives_what_its_parts_give(form, queries, keys, depth):
+    model, feeds = attention(FORMS[form], queries, keys, depth)
+    graph = optimize(import_graph(load_model(model)), ["y"], True, {})
+    [node] = graph.nodes
+    _, [y] = run_guarded(node.layer, *[(feeds | graph.constants)[name] for name in node.inputs])
+    assert_close(y, unfused(model, feeds))
+
+
+def test_the_scores_are_never_held():
+    model, feeds = attention(FORMS["scaled before"], 200, 300)
+    (net := dnn.readNetFromONNX(model)).forward(feeds)
+    assert explain(net).schedules[0].arena_bytes == 0
+
+
+@pytest.mark.parametrize(
+    ("text", "queries", "outputs"),
+    [
+        (FORMS["plain"], 1, ["y"]),
+        (FORMS["plain"], 20, ["y", "p"]),
+        ("s = MatMul(a, b) p = Softmax<axis=2>(s)", 20, ["y"]),
+        ("f = Abs(a) g = Sqrt(f) d = Mul(a, g) s = MatMul(d, b) p = Softmax(s)", 20, ["y"]),
+    ],
+)
+def test_what_only_looks_like_attention_runs_as_its_parts(text, queries, outputs):
+    model, feeds = attention(text, queries, 20, outputs=outputs)
+    net = dnn.readNetFromONNX(model)
+    assert_close(net.forward(feeds, outputs)[0], unfused(model, feeds))
+    assert "attention" not in [call.algorithm for call in explain(net).calls]
