@@ -7,14 +7,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from cvdnn_layers.fused import Fused
-from cvdnn_layers.ops.elementwise import Elementwise
+from cvdnn_layers.ops.elementwise import Elementwise, is_fusable
 from cvdnn_onnx.graph import Graph, Node
 
 MAX_MEMBERS = 12  # beyond this, the operands no longer fit in registers
 
 
 def fuse(graph: Graph) -> Graph:
-    return replace(graph, nodes=_grouped(graph.nodes, graph.outputs, lambda node: isinstance(node.layer, Elementwise)))
+    return replace(graph, nodes=_grouped(graph.nodes, graph.outputs, lambda node: is_fusable(node.layer)))
 
 
 def _is_of_one_type(node: Node) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from cvdnn_layers.base import Array, TensorSpec
-from cvdnn_layers.symbolic import Unrecordable, array_of, is_symbolic, opaque
+from cvdnn_layers.symbolic import Unrecordable, array_of, is_symbolic, opaque, pinned
 
 SMALL = 1024  # elements: larger results are computed in the run, lest cached plans hoard them
 MAX_LISTED = 16
@@ -60,6 +60,7 @@ def spec_of(key: SpecKey) -> Any:
     if not frame.listed:
         return None if dtype is None else TensorSpec(shape, dtype)
     if frame.listed != _WHOLE:
+        shape = tuple(map(pinned, shape))
         return TensorSpec(shape, dtype, array_of(key[1 + frame.rank :], dtype).reshape(shape))
     return TensorSpec(shape, dtype, last.value if type(last) is _Large else _array(shape, dtype, last))
 

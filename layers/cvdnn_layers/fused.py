@@ -13,7 +13,7 @@ from cvdnn_layers.base import Layer, Shape, TensorSpec
 from cvdnn_layers.expression import Expression, Primitives, Term, Values
 from cvdnn_layers.lowering import Declined
 from cvdnn_layers.ops.activations import PRelu
-from cvdnn_layers.ops.elementwise import Elementwise
+from cvdnn_layers.ops.elementwise import Elementwise, is_fusable
 
 Member = tuple[Layer, tuple[int | None, ...]]
 Specs = Sequence[TensorSpec | None]
@@ -119,7 +119,7 @@ def _preceded(
 
 def split(layer: Layer, inputs: Specs) -> tuple[Layer, int, Epilogue] | Declined:
     """Any layer as a head, the number of inputs that are the head's, and an epilogue."""
-    if isinstance(layer, Elementwise):
+    if is_fusable(layer):
         layer = Fused([(layer, tuple([i if x else None for i, x in enumerate(inputs)]))])
     if not isinstance(layer, Fused):
         return layer, len(inputs), Epilogue()
@@ -172,9 +172,7 @@ def _trace(
         assert isinstance(layer, Elementwise)
         given, arguments = [i for i in indices if i is not None], []
         if (dtype := layer.untraceable([specs[i].dtype for i in given], specs[result].dtype)) is not None:
-            return output, Declined(
-                f"its kernel takes no {dtype}" + " in blocks" * bool(layer.params.get("block_size"))
-            )
+            return output, Declined(f"its kernel takes no {dtype}")
         for i, shape in zip(given, layer.aligned([specs[i].shape for i in given])):
             if i in terms and shape != specs[i].shape:
                 return output, grows

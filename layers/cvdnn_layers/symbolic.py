@@ -206,5 +206,11 @@ def opaque(function: Function) -> Function:
     return call  # type: ignore[return-value]
 
 
+def pinned(size: int) -> int:
+    """A size as a real number. A replay must then meet the same."""
+    value = _value(size)
+    return value if size == value else size
+
+
 def array_of(numbers: Sequence[object], dtype: np.dtype) -> np.ndarray:
     return np.array(numbers, object if Symbol in map(type, numbers) else dtype)

@@ -138,7 +138,8 @@ def _cell(variant: RecurrentVariant, fed: Sequence[Value], recalled: Sequence[Va
 def _pack(gates: int, weights: Array) -> Array:
     directions, _, hidden = weights.shape
     whole = np.pad(weights.reshape(directions, gates, hidden, hidden), [(0, 0), (0, 0), (0, -hidden % LANES), (0, 0)])
-    return np.ascontiguousarray(whole.reshape(directions, gates, -1, LANES, hidden).transpose(0, 2, 4, 1, 3))
+    by_vector = whole.reshape(directions, gates, -1, LANES, hidden).transpose(0, 2, 4, 1, 3)
+    return np.ascontiguousarray(by_vector).reshape(directions, -1, gates * hidden)
 
 
 @lowers(RNN, GRU, LSTM, dtypes=None)

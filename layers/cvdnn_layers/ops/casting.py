@@ -95,6 +95,10 @@ class Quantising(Retyping, Elementwise):
     output_dtype: str | None = None
     mixes_types = True
 
+    def __init__(self, params: Mapping[str, object]) -> None:
+        super().__init__(params)
+        self.has_formula = not self.block_size
+
     def aligned(self, shapes: Sequence[Shape]) -> Sequence[Shape]:
         x, scale, *_ = shapes
         return [
@@ -103,9 +107,8 @@ class Quantising(Retyping, Elementwise):
         ]
 
     def untraceable(self, dtypes: Sequence[np.dtype], result: np.dtype) -> np.dtype | None:
-        """Neither is there a formula for blocks."""
         floats = [own for own in (*dtypes, result) if own.kind not in "iu" and own != FLOAT32]
-        return dtypes[0] if self.block_size or dtypes[1] != FLOAT32 else floats[0] if floats else None
+        return dtypes[1] if dtypes[1] != FLOAT32 else floats[0] if floats else None
 
     def infer(self, x: TensorSpec, scale: TensorSpec, zero: TensorSpec | None = None) -> list[TensorSpec]:
         if zero and zero.shape != scale.shape and not zero.size == scale.size == 1:

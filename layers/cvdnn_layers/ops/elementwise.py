@@ -61,6 +61,7 @@ class Elementwise(Broadcasting):
     """A layer whose float32 result is `formula`, in the primitives of expression.py. These fuse, and run natively."""
 
     formula: ClassVar[Callable[..., Any]]  # (layer, m, *operands)
+    has_formula = True  # with these parameters
     rounds: ClassVar[bool] = True  # if not, the formula is right for every type whose values float32 holds
 
     @property
@@ -78,6 +79,10 @@ class Elementwise(Broadcasting):
     def reference(self, *inputs: Any, **_: Any) -> Array:
         dtype = np.result_type(*inputs) if self.symbolic else inputs[0].dtype  # objects, if any operand is
         return np.asarray(self.formula(NUMPY, *self.operands(inputs)), dtype)
+
+
+def is_fusable(layer: Layer) -> bool:
+    return isinstance(layer, Elementwise) and layer.has_formula
 
 
 def define(name: str, bases: tuple[type, ...], parameters: dict[str, float], **members: object) -> None:
