@@ -328,6 +328,22 @@ def test_warmup_covers_ranges_and_other_inputs_follow_their_named_sizes(cli, sha
     assert sizes == {(h, w) for h in range(8, 41) for w in range(8, 41)}
 
 
+def test_warmup_moves_both_axes_of_a_square_mask_with_the_length(cli, shapes_run):
+    model = parsed("g (float[1, t] x, float[t, t] mask) => (float[1, t] y) { y = MatMul (x, mask) }")
+    status, _, err = cli("warmup", model, "--shape", "1,2..5")
+    assert status == 0 and "refuses" not in err and shapes_run == {((1, t), (t, t)) for t in range(2, 6)}
+
+
+def test_dump_does_not_call_a_planned_loop_unused(cli):
+    model = parsed(
+        """g (float[4] h, float[3, 4] x) => (float[4] y) {
+            y = Scan (h, x) <num_scan_inputs = 1, body = b (float[4] a, float[4] e) => (o) { o = Add (a, e) }>
+        }"""
+    )
+    status, out, _ = cli("dump", model, "--plan")
+    assert status == 0 and "runs as its subgraphs' layers" in out and "unused" not in out
+
+
 def test_after_warmup_no_size_in_the_range_loads_a_kernel(cli, monkeypatch):
     model = node_model("ConvTranspose", randn(1, 24, 9), randn(24, 20, 4), strides=[2])
     assert cli("warmup", model, "--shape", "1,24,1..70")[0] == 0

@@ -146,3 +146,25 @@ def test_a_branchs_time_goes_to_its_if_whatever_its_layers_are_called():
         net.forward({"x": np.ones(10_000), "c": condition}, "y")
         total, ticks = net.getPerfProfile()
         assert total > 0 and dict(zip(net.getLayerNames(), ticks)) == {"same": 0, "choice": total}
+
+
+@pytest.mark.parametrize("kind", ["float", "float16"])
+def test_a_bodys_time_goes_to_its_loop_though_the_optimizer_copies_its_layers(kind):
+    net = dnn.readNetFromONNX(
+        onnx.parser.parse_model(
+            f"""<ir_version: 8, opset_import: ["": 17]> g ({kind}[1, 1, n] x, {kind}[1, 1, 1] w) => (y)
+            <int64 trips = {{3}}> {{
+                [loop] y = Loop (trips, , x) <body = b (int64 i, bool c, {kind}[1, 1, n] v) => (c, u) {{
+                    u = Conv (v, w)
+                }}>
+            }}"""
+        )
+    )
+    net.forward({"x": np.ones((1, 1, 10_000)), "w": np.ones((1, 1, 1))})
+    assert net.getPerfProfile()[1][net.getLayerId("loop") - 1] > 0
+
+
+def test_an_initializer_that_is_also_an_input_is_not_among_the_inputs():
+    text = "g (float[1] w, float[n] x) => (float[n] y) <float[1] w = {2}> { y = Mul (x, w) }"
+    net = dnn.readNetFromONNX(onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {text}'))
+    assert [found.name for found in pickle.loads(pickle.dumps(net)).getInputs()] == ["x"]

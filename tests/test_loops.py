@@ -99,7 +99,7 @@ def test_ctrl_c_stops_a_loop(limits):
 def test_a_bodys_time_counts_but_its_trace_does_not_grow():
     net = dnn.readNetFromONNX(parse(loop("n, yes, x", f"w = Neg(v) {GO_ON}")))
     net.forward({"x": X, "n": 1000})
-    assert net.getPerfProfile()[0] > 0 and len(net._trace) < 100
+    assert net.getPerfProfile()[0] > 0 and len(net._thread.trace) < 100
 
 
 @pytest.mark.parametrize(

@@ -307,7 +307,7 @@ def test_tiles_follow_an_edit_and_go_with_their_net():
     net.setParam("conv2", 0, 2 * net.getParam("conv2", 0))
     assert_close(net.forwardTiled(X, 16), 2 * before)
     gc.disable()
-    tiler = weakref.ref(net._helper(Tiler, net._graph.outputs))
+    tiler = weakref.ref(net._helper(Tiler, net._graph.outputs, ()))
     del net
     alive = tiler() is not None
     gc.enable()

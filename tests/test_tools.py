@@ -281,3 +281,8 @@ def test_fix_writes_nothing_if_the_result_is_wrong(tmp_path, monkeypatch):
     with pytest.raises(dnn.error, match="nothing was written"):
         fix(deconvolution(X, W, **KERAS)[0], tmp_path / "fixed.onnx")
     assert not list(tmp_path.iterdir())
+
+
+def test_fix_verifies_an_output_that_is_a_sequence():
+    model = parse("g (float[3, 4] x) => (seq(float[1, 4]) s) { s = SplitToSequence (x) }")
+    assert fix(model).error == 0

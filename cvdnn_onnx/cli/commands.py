@@ -1,10 +1,9 @@
 """The commands. Each parses its arguments, calls a tool and prints what that returns."""
 
-from __future__ import annotations
-
-import fnmatch
 import shlex
 from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -22,9 +21,8 @@ from cvdnn_onnx.cli.terminal import Line, observing, progress, say, say_json, te
 from cvdnn_onnx.net.names import ONNX_OPS
 from cvdnn_onnx.opencv import import_cv2
 from cvdnn_onnx.tools import profiling
-from cvdnn_onnx.tools.describing import describe
+from cvdnn_onnx.tools.describing import describe, halos
 from cvdnn_onnx.tools.editing import refuse_overwrite
-from cvdnn_onnx.tools.halos import halos
 from cvdnn_onnx.tools.inspected import InspectedModel
 
 app = typer.Typer(
@@ -34,12 +32,16 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 Everything = Annotated[bool, typer.Option("--all", help="List every layer of a large model.")]
+_output = partial(typer.Option, "--output", "-o", metavar="OUT")
 
 
 def _version(asked: bool) -> None:
     if asked:
         say([f"cvdnn-onnx {cvdnn_onnx.__version__}"])
         raise typer.Exit
+
+
+Version = Annotated[bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")]
 
 
 def _example(arguments: str) -> str:
@@ -61,11 +63,7 @@ def _given(inspected: InspectedModel, texts: Sequence[str] | None, preprocessing
 
 
 @app.callback(epilog=_example("compare model.onnx --against opencv"))
-def root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
-    ] = False,
-) -> None:
+def root(version: Version = False) -> None:
     """Inspect, run, compare and mend ONNX models. The exit status is 1 for a finding and 2 for an error."""
 
 
@@ -90,9 +88,7 @@ def dump(
             unplanned = "no step: it is folded, a view or unused", ""
             entry["algorithm"], entry["reason"] = algorithms.get(entry["name"], unplanned)
     if layer:
-        shown = [
-            e for e in shown if any(p in (e["name"], *e["outputs"]) or fnmatch.fnmatchcase(e["name"], p) for p in layer)
-        ]
+        shown = [e for e in shown if any(p in (e["name"], *e["outputs"]) or fnmatchcase(e["name"], p) for p in layer)]
     if types:
         wanted = {kind.lower() for kind in types}
         shown = [e for e in shown if wanted & {e["type"].lower(), ONNX_OPS.get(e["type"], "").lower()}]
@@ -152,7 +148,7 @@ def compare(
 @app.command(epilog=_example("fix model.onnx -o fixed.onnx --for opencv4"))
 def fix(
     model: Model,
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="OUT", help="The model to write.")],
+    output: Annotated[Path, _output(help="The model to write.")],
     reader: Annotated[
         options.Reader, typer.Option("--for", case_sensitive=False, help="The oldest OpenCV that must read it right.")
     ] = options.Reader.opencv5,
@@ -191,9 +187,7 @@ def run(
     inputs: Annotated[
         list[str], typer.Argument(metavar="INPUT...", help=".npy, .npz, .pb or image files, folders, or NAME=FILE.")
     ],
-    output: Annotated[
-        str, typer.Option("--output", "-o", metavar="OUT", help="A .npy, .npz or image file; a folder for many inputs.")
-    ],
+    output: Annotated[str, _output(help="A .npy, .npz or image file; a folder for many inputs.")],
     suffix: Annotated[
         str | None, typer.Option("--format", metavar="npy|npz|png|...", help="Of the files in a folder of results.")
     ] = None,
@@ -203,9 +197,7 @@ def run(
     size: Size = None,
     swap_rb: SwapRB = False,
     tile: Annotated[int | None, typer.Option(min=1, metavar="N", help="Run in exact tiles of N pixels.")] = None,
-    overlap: Annotated[
-        int | None, typer.Option(min=0, metavar="N", help="Blend tiles that overlap by N instead.")
-    ] = None,
+    overlap: Annotated[int | None, typer.Option(min=0, metavar="N", help="Blend tiles that overlap by N.")] = None,
     threads: Threads = None,
     target: Target = "cpu",
     as_json: Json = False,
@@ -226,9 +218,7 @@ def run(
 
 @app.command(epilog=_example("warmup model.onnx --shape 1,3,160..640,160..640"))
 def warmup(
-    model: Annotated[
-        Path | None, typer.Argument(metavar="[MODEL]", help="Without one, some typical layers are compiled.")
-    ] = None,
+    model: Annotated[Path | None, typer.Argument(metavar="[MODEL]", help="Without one, some typical layers.")] = None,
     shape: ShapeTexts = None,
     inputs: InputFiles = None,
     target: Target = "cpu",
@@ -252,19 +242,14 @@ def warmup(
 
 @app.command(epilog=_example("demo"))
 def demo(
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="OUT", help="The picture to write.")] = Path(
-        "cvdnn-demo.png"
-    ),
-    target: Target = "cpu",
+    output: Annotated[Path, _output(help="The picture to write.")] = Path("cvdnn-demo.png"), target: Target = "cpu"
 ) -> None:
     """Run and dump a model that trips importers, then upscale a picture."""
     inspected = InspectedModel(showcase.KERAS_CASE, target=target)
     with progress("running the Keras case"):
         y = inspected.net().forward(feeds := inspected.feeds())
     say([("1. An old Keras export asks for 83x83, where OpenCV once computed 82x82.", "bold"), ""])
-    say(
-        line for entry in describe(inspected) if entry["type"] == "Deconvolution" for line in reports.layer_lines(entry)
-    )
+    say(line for layer in describe(inspected) if "pads" in layer for line in reports.layer_lines(layer))
     say(["", (f"The model turns {feeds['x'].shape} into {y.shape}.", "good"), ""])
     try:
         import_cv2("the second half, which upscales a picture,")

@@ -1,12 +1,10 @@
 """Inputs from files, and results to files."""
 
-from __future__ import annotations
-
 import io
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, Self
 
 import numpy as np
 
@@ -27,7 +25,7 @@ class InputFile(NamedTuple):
     name: str = ""  # the input that it is for, if the user said
 
     @classmethod
-    def parse(cls, text: str, inspected: InspectedModel) -> InputFile:
+    def parse(cls, text: str, inspected: InspectedModel) -> Self:
         name, equals, rest = text.partition("=")
         if not equals or Path(text).expanduser().exists():
             return cls(Path(text).expanduser())

@@ -1,9 +1,8 @@
 """Images to blobs and back."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -71,7 +70,7 @@ class Preprocessing:
     own_size: bool = False  # whatever the model declares, since it will run in tiles
 
     @classmethod
-    def parse(cls, scale: str | None, mean: str | None, size: str | None, swap_rb: bool) -> Preprocessing:
+    def parse(cls, scale: str | None, mean: str | None, size: str | None, swap_rb: bool) -> Self:
         [factor] = options.numbers("--scale", scale or "1", "1/255 or --scale 0.5")
         means = options.numbers("--mean", mean or "0", "127.5 or --mean 104,117,123", COLOURS)
         sizes = options.sizes("--size", size, "640x480") if size else None

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from enum import StrEnum
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +13,8 @@ import typer
 
 from cvdnn_layers.base import Shape, error
 from cvdnn_onnx.net.devices import TARGET_NAMES
+
+_SIZE = "0*[1-9][0-9]{0,11}"
 
 
 class Peer(StrEnum):
@@ -26,46 +29,19 @@ class Reader(StrEnum):
 
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.", show_default=False)]
-ShapeTexts = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--shape",
-        metavar="SHAPE",
-        help="An input's shape: 1,3,6,5 or 1x3x6x5 or x=1,3,6,5. Repeat it for more inputs.",
-    ),
-]
+_SHAPE = "An input's shape: 1,3,6,5 or 1x3x6x5 or x=1,3,6,5. Repeat it for more inputs."
+ShapeTexts = Annotated[list[str] | None, typer.Option("--shape", metavar="SHAPE", help=_SHAPE)]
+_INPUT = "A .npy, .npz, .pb or image file in place of random data. Repeat it for more inputs."
+InputFiles = Annotated[list[str] | None, typer.Option("--input", "-i", metavar="[NAME=]FILE", help=_INPUT)]
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 Target = Annotated[str, typer.Option(metavar="|".join(TARGET_NAMES), parser=str.lower, help="Where our layers run.")]
 Threads = Annotated[int | None, typer.Option(min=1, metavar="N", help="CPU threads. The default is every core.")]
-InputFiles = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--input",
-        "-i",
-        metavar="[NAME=]FILE",
-        help="A .npy, .npz, .pb or image file in place of random data. Repeat it for more inputs.",
-    ),
-]
 
-_SIZE = "0*[1-9][0-9]{0,11}"
-_IMAGES = "Images, as in blobFromImage"
-Scale = Annotated[
-    str | None,
-    typer.Option(metavar="FACTOR", help="Multiplies pixels of 0 to 255, as in 1/255.", rich_help_panel=_IMAGES),
-]
-Mean = Annotated[
-    str | None,
-    typer.Option(
-        metavar="A,B,C", help="Subtracted before scaling; one value serves every channel.", rich_help_panel=_IMAGES
-    ),
-]
-Size = Annotated[
-    str | None,
-    typer.Option(
-        metavar="WxH", help="Resize to this. The default is the declared size, if any.", rich_help_panel=_IMAGES
-    ),
-]
-SwapRB = Annotated[bool, typer.Option("--swap-rb", help="Feed RGB instead of BGR.", rich_help_panel=_IMAGES)]
+_on_images = partial(typer.Option, rich_help_panel="Images, as in blobFromImage")
+Scale = Annotated[str | None, _on_images(metavar="FACTOR", help="Multiplies pixels of 0 to 255, as in 1/255.")]
+Mean = Annotated[str | None, _on_images(metavar="A,B,C", help="Subtracted before scaling; one serves every channel.")]
+Size = Annotated[str | None, _on_images(metavar="WxH", help="Resize to this. The default is any declared size.")]
+SwapRB = Annotated[bool, _on_images("--swap-rb", help="Feed RGB instead of BGR.")]
 
 
 def _items(text: str) -> list[str]:

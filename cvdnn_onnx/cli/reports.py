@@ -8,13 +8,13 @@ import numpy as np
 from cvdnn_onnx.cli.terminal import Line, table
 from cvdnn_onnx.tools.checking import Check
 from cvdnn_onnx.tools.comparing import Comparison
-from cvdnn_onnx.tools.describing import LayerRecord
+from cvdnn_onnx.tools.describing import HaloRecord, LayerRecord
 from cvdnn_onnx.tools.dialects import BEYOND_OPENCV4
 from cvdnn_onnx.tools.fixing import Fix
-from cvdnn_onnx.tools.halos import HaloRecord
 from cvdnn_onnx.tools.inspected import InspectedModel, spell
 from cvdnn_onnx.tools.profiling import Profile
 
+Layers = Sequence[LayerRecord]
 MAX_ROWS = 40  # of a table, unless all are asked for
 MAX_VALUES = 16  # of a parameter that is an array
 ORIGINS = {
@@ -29,13 +29,7 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
-def dump(
-    name: str,
-    inspected: InspectedModel,
-    layers: Sequence[LayerRecord],
-    shown: Sequence[LayerRecord],
-    axes: Sequence[HaloRecord],
-) -> Iterator[Line]:
+def dump(name: str, inspected: InspectedModel, layers: Layers, shown: Layers, axes: list[HaloRecord]) -> Iterator[Line]:
     graph, types = inspected.graph, Counter(layer["type"] for layer in layers)
     weights = sum(array.size for array in graph.constants.values())
     yield f"{name}: {count(len(layers), 'layer')}, {count(weights, 'stored value')}", "bold"
@@ -67,10 +61,8 @@ def layer_lines(layer: LayerRecord) -> Iterator[Line]:
             yield f"  {'blob  ' if name in layer['blobs'] else 'input '}  {_tensor(name, shape)}"
     yield from (f"  output  {_tensor(*pair)}" for pair in zip(layer["outputs"], layer["output_shapes"]) if pair[0])
     if "pads" in layer:
-        rank = len(layer["arithmetic"])
-        for axis, size, begin, end in zip(
-            ("depth", "height", "width")[-rank:], layer["arithmetic"], layer["pads"], layer["pads"][rank:]
-        ):
+        sums, pads = layer["arithmetic"], layer["pads"]
+        for axis, size, begin, end in zip(("depth", "height", "width")[-len(sums) :], sums, pads, pads[len(sums) :]):
             yield f"  {axis:6}  {size}  (resolved pads {begin}, {end})", "note"
     if "algorithm" in layer:
         yield f"  runs as {_algorithm(layer['algorithm'], layer['reason'])}", "note"
@@ -139,17 +131,20 @@ def compare(report: Comparison, everything: bool) -> Iterator[Line]:
         yield from layer_lines(first.layer)
     if culprit and culprit is not first:
         yield ""
-        yield (
-            f"The first layer that computes something else is {culprit.outcome.name} ({culprit.outcome.type})",
-            "error",
-        )
+        blamed = culprit.outcome
+        yield f"The first layer that computes something else is {blamed.name} ({blamed.type})", "error"
         yield f"  cause   {culprit.cause}: {culprit.explanation}"
         yield ""
         yield from layer_lines(culprit.layer)
     elif first and first.origin == "earlier":
         yield ""
         yield "No later layer was found to differ when run alone.", "note"
-    start = 0
+    yield from _outcomes(report, everything)
+
+
+def _outcomes(report: Comparison, everything: bool) -> Iterator[Line]:
+    """A table of the layers around the first that differs."""
+    layers, first, start = report.layers, report.first, 0
     if len(layers) > MAX_ROWS and not everything:
         centre = layers.index(first.outcome) if first else len(layers)
         start = min(max(centre - MAX_ROWS // 2, 0), len(layers) - MAX_ROWS)

@@ -1,7 +1,5 @@
 """The `run` command: which files make a forward pass, and where its results go."""
 
-from __future__ import annotations
-
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence

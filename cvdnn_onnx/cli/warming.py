@@ -1,7 +1,5 @@
 """The `warmup` command: a model's sizes, or some typical layers when the model is not known yet."""
 
-from itertools import zip_longest
-
 import numpy as np
 
 from cvdnn_layers.base import FLOAT32, Array, create, error
@@ -41,29 +39,16 @@ def warm_typical(target: str) -> None:
 
 
 def warm_model(inspected: InspectedModel, ranges: Ranges, given: dict[str, Array]) -> list[str]:
-    """Gives notes. An input that has neither a file nor a shape follows the ranges of the sizes that it names."""
+    """Gives notes."""
     ranged = [name for name, axes in ranges.items() if any(len(axis) > 1 for axis in axes)]
     if not ranged:
-        given, ranges = inspected.feeds(given), {}
+        given = inspected.feeds(given)
     elif both := [name for name in ranged if name in given]:
         raise error(f"the input {both[0]!r} has both a range of sizes and a file, which has one size")
     else:
         inspected.require_runnable(at_these_shapes=False)
-        declared = {name: found.shape or () for name, found in inspected.graph.inputs.items()}
-        named = {
-            label: axis
-            for name in ranged
-            for label, axis in zip(declared[name], ranges[name])
-            if isinstance(label, str) and declared[name].count(label) == 1
-        }
-        ranges = {
-            name: ranges.get(name)
-            or [named.get(str(label), range(n, n + 1)) for label, n in zip_longest(declared[name], spec.shape)]
-            for name, spec in inspected.inputs.items()
-            if name not in given
-        }
     with progress("warming up", SAMPLES if ranged else None) as advance:
-        sweep = warm(inspected.net(), ranges, given, advance)
+        sweep = warm(inspected, ranges, given, advance)
     notes = [f"planned {count(sweep.sizes, 'size')} within the ranges"] * bool(ranged)
     notes += [f"the model refuses {sweep.refused} others, as in: {sweep.refusal}"] * bool(sweep.refused)
     return inspected.notes + notes

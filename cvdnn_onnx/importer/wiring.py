@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from cvdnn_layers.base import error
 from cvdnn_onnx.importer.protos import pb
@@ -43,6 +43,29 @@ def captured(graph: pb.GraphProto) -> list[str]:
     own = {"", *given(graph), *(name for node in graph.node for name in node.output)}
     read = [*(name for node in graph.node for name in reads(node)), *(value.name for value in graph.output)]
     return [name for name in dict.fromkeys(read) if name not in own]
+
+
+def drop_unread(graph: pb.GraphProto) -> set[str]:
+    """Remove the nodes and initializers that no output needs, in subgraphs too. Gives the names that are needed."""
+    makers = {name: node for node in graph.node for name in node.output}
+    needed, pending = set(), [value.name for value in graph.output]
+    while pending:
+        if (name := pending.pop()) and name not in needed:
+            needed.add(name)
+            if name in makers:
+                pending += [*makers[name].input, *set().union(*map(drop_unread, subgraphs(makers[name])))]
+    for index in reversed(range(len(graph.node))):
+        if needed.isdisjoint(graph.node[index].output):
+            del graph.node[index]
+    remove_inputs(graph, {tensor.name for tensor in graph.initializer} - needed)
+    return needed
+
+
+def remove_inputs(graph: pb.GraphProto, names: Container[str]) -> None:
+    """Both the fed and the stored ones."""
+    for values in graph.input, graph.initializer:
+        for index in reversed([index for index, value in enumerate(values) if value.name in names]):
+            del values[index]
 
 
 def in_order(

@@ -7,8 +7,6 @@ must meet at any other. For the blob (1, 4, 6, 4), the 16 on one side has become
 Axes that an earlier Reshape merged, as a picture into tokens, keep their cuts.
 """
 
-from __future__ import annotations
-
 import warnings
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence

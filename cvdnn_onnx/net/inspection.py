@@ -37,6 +37,12 @@ class TensorInfo(NamedTuple):
     dtype: np.dtype | None
 
 
+class PerThread(threading.local):
+    def __init__(self) -> None:
+        self.blobs: dict[str, Array] = {}  # what setInput has kept
+        self.trace: Trace = []  # of the latest forward pass
+
+
 @guarded_methods
 class NetLayer:
     """One layer of a Net. What it gives are copies: to change the weights, assign `blobs`."""
@@ -76,12 +82,8 @@ class Inspection:
     _engine: Engine
     _inputs: dict[str, Input]
     _editing: threading.RLock
+    _thread: PerThread
     _named: tuple[Graph, LayerNames] | None = None
-
-    @property
-    def _trace(self) -> Trace:
-        """The calling thread's latest forward pass."""
-        raise NotImplementedError
 
     @property
     def _graph(self) -> Graph:
@@ -113,12 +115,9 @@ class Inspection:
         if any(name not in declared for name in graph.outputs):  # the types follow from any sizes that the model takes
             shapes = {x.name: [n if isinstance(n, int) else 64 for n in x.shape or ()] for x in self.getInputs()}
             specs, _ = infer_specs(graph, {n: TensorSpec(tuple(s), graph.inputs[n].dtype) for n, s in shapes.items()})
-        return [
-            TensorInfo(name, declared[name].shape, declared[name].dtype)
-            if name in declared
-            else TensorInfo(name, None, specs[name].dtype if name in specs else None)
-            for name in graph.outputs
-        ]
+        known = {name: (None, spec.dtype) for name, spec in specs.items()}
+        found = known | {name: (y.shape, y.dtype) for name, y in declared.items()}
+        return [TensorInfo(name, *found.get(name, (None, None))) for name in graph.outputs]
 
     def getMetadata(self) -> dict[str, str]:
         return dict(self._graph.metadata)
@@ -166,13 +165,15 @@ class Inspection:
         """The ticks of this thread's latest forward pass: in all, and per layer."""
         frequency = sys.modules["cv2"].getTickFrequency() if sys.modules.get("cv2") else 1e9
         nodes = list(enumerate(self._graph.nodes, 1))
-        ids = {node.name: i for i, node in nodes}
-        # A branch's layers count towards the node that holds it. Their names need not be unique.
-        holders = {inner.layer: i for i, node in nodes for branch in node.branches for inner in walk(branch)}
+        # A body's layers count towards the node that holds it. Their names need not be unique, and the optimizer
+        # may copy a node or its layer, but it keeps the parameters.
+        inner = [(member, i) for i, node in nodes for branch in node.branches for member in walk(branch)]
+        holders = {id(member.params): i for member, i in inner}
+        ids = {member.name: i for member, i in inner} | {node.name: i for i, node in nodes}
         ticks = np.zeros(len(self._names.layers))
-        for timing in timings(self._trace):
+        for timing in timings(self._thread.trace):
             node = leader(timing.node)
-            ticks[holders.get(node.layer) or ids.get(node.name, 0)] += round(timing.seconds * frequency)
+            ticks[holders.get(id(node.params)) or ids.get(node.name, 0)] += round(timing.seconds * frequency)
         return int(ticks.sum()), ticks[1:]
 
     def getLayersShapes(self, *args: object, **named: object) -> tuple[Array, PerLayer, PerLayer]:

@@ -28,8 +28,9 @@ class ImageModel:
             raise error("the network is OpenCV's own: read it with cvdnn_onnx.readNetFromONNX, or give its path")
         self._net = source if isinstance(source, Net) else readNet(source, config)
         self._outputs = self._net.getUnconnectedOutLayersNames()
-        shape = next((found.shape for found in self._net.getInputs()), None) or ()
-        width, height = (shape[3], shape[2]) if len(shape) == 4 else (None, None)
+        first = self._net._inputs.get(self._net._first_input)
+        nchw = first.declared if first and first.channel_axis == 1 else ()
+        height, width = nchw[2:] if len(nchw) == 4 else (None, None)
         self.setInputParams(size=(width, height) if isinstance(width, int) and isinstance(height, int) else None)
 
     def setInputParams(

@@ -1,12 +1,14 @@
-"""Net: inputs, forward passes and settings."""
+"""Net: inputs, forward passes (whole, in tiles or as a stream) and settings."""
 
 from __future__ import annotations
 
 import threading
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, overload
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
+from weakref import WeakKeyDictionary
 
 from numpy.typing import ArrayLike
 
@@ -16,24 +18,31 @@ from cvdnn_onnx.net import devices, pickling
 from cvdnn_onnx.net.blobs import Input, check_copy, convert
 from cvdnn_onnx.net.exhaustion import guarded_methods
 from cvdnn_onnx.net.fixed_sizes import SizeCheck
-from cvdnn_onnx.net.inspection import as_shape
+from cvdnn_onnx.net.inspection import Inspection, PerThread, as_shape
 from cvdnn_onnx.net.names import listing
-from cvdnn_onnx.net.piecewise import Piecewise
+from cvdnn_onnx.optimize.fold import prune
+from cvdnn_onnx.planner.keys import SMALL
+from cvdnn_onnx.problems import refuse_problems
 from cvdnn_onnx.runtime.engine import Engine, Settings
 from cvdnn_onnx.runtime.plans import Trace
+from cvdnn_onnx.tiling.graphs import Spawn, remember
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+    from cvdnn_onnx.tiling.streams import Stream
 
 MAX_REQUESTS = 256
 Blobs = ArrayLike | Mapping[str, ArrayLike]
-
-
-class _PerThread(threading.local):
-    def __init__(self) -> None:
-        self.blobs: dict[str, Array] = {}
-        self.trace: Trace = []
+OutputNames = str | Sequence[str] | None
+Results = Array | tuple[Array, ...]
+Helper = TypeVar("Helper")
+# What has been worked out about a graph. An edit or a new setting replaces the engine, and so drops it.
+_HELPERS: WeakKeyDictionary[Engine, dict[Hashable, object]] = WeakKeyDictionary()
 
 
 @guarded_methods
-class Net(Piecewise):
+class Net(Inspection):
     """A model, ready to run from any number of threads. docs/api.md describes every method."""
 
     __module__ = "cvdnn_onnx"  # pickles name it, so it must not move with this file
@@ -47,15 +56,11 @@ class Net(Piecewise):
         self._size_check = SizeCheck(graph)
         self._first_input = next(iter(graph.inputs), "")
         self._requests: dict[object, tuple[str, ...]] = {}
-        self._thread = _PerThread()
+        self._thread = PerThread()
         self._latest_blobs: dict[str, Array] = {}
         self._backend, self._target = "DEFAULT", "CPU"
         self._warned: set[str] = set()
         self._editing = threading.RLock()
-
-    @property
-    def _trace(self) -> Trace:
-        return self._thread.trace
 
     def setInput(self, blob: ArrayLike, name: str = "", scalefactor: float = 1.0, mean: ArrayLike = 0) -> None:
         """Keep a copy of `(blob - mean) * scalefactor`: for this thread, and for any thread that has set none."""
@@ -170,9 +175,76 @@ class Net(Piecewise):
 
     def forwardAndRetrieve(self, outBlobNames: Sequence[str]) -> tuple[tuple[Array, ...], ...]:
         """For each of these layers, all of its outputs."""
-        groups = [list(filter(None, self._names.layers[self._names.id(name)].outputs)) for name in outBlobNames]
+        groups = [list(filter(None, self._node(name).outputs)) for name in outBlobNames]
         results = iter(self.forward([name for group in groups for name in group]))
         return tuple(tuple(next(results) for _ in group) for group in groups)
+
+    def forwardTiled(
+        self,
+        blob: object = None,
+        tileSize: int | Sequence[int] | None = None,
+        overlap: int | Sequence[int] | None = None,
+        out: Array | list[Array] | tuple[Array, ...] | None = None,
+        executor: Executor | None = None,
+        *,
+        outputs: OutputNames = None,
+        progress: Callable[[int, int], object] | None = None,
+    ) -> Results:
+        """What `forward(blob, outputs)` gives, computed tile by tile. With `overlap`, tiles are blended instead."""
+        from cvdnn_onnx.tiling.tiles import Tiler  # here, so that start-up does not pay for it
+
+        tensors, give = self._asked(outputs)
+        targets = out if out is None or isinstance(out, list | tuple) else [out]
+        blobs = self._taken(blob, lazily=True)
+        return give(self._helper(Tiler, tensors, blobs).forward(blobs, tileSize, overlap, targets, executor, progress))
+
+    def createStream(self, outputs: OutputNames = None) -> Stream:
+        """A stream along the last axis: `push` each piece of the input, and then `finish`."""
+        from cvdnn_onnx.tiling.streams import Pipelines, Stream
+
+        def take(piece: object) -> dict[str, Array]:
+            if stored := (blobs := self._taken(piece)).keys() - self._graph.inputs.keys():
+                raise error(f"{min(stored)!r} is an initializer, to which a stream cannot give another value")
+            return blobs
+
+        tensors, give = self._asked(outputs)
+        return Stream(self._helper(Pipelines, tensors, ()), take, give)
+
+    def forwardStream(self, blobs: object = None) -> Iterator[Array]:
+        """The first output in pieces. What must see the whole input runs at once, and the rest as pieces are taken."""
+        from cvdnn_onnx.tiling.heads import HeadAndTail
+
+        tensors, feeds = self._resolve(None), {name: x.copy() for name, x in self._taken(blobs).items()}
+        return self._helper(HeadAndTail, tensors, feeds).forward(feeds)
+
+    def _asked(self, outputs: OutputNames) -> tuple[tuple[str, ...], Callable[[Mapping[str, Array]], Results]]:
+        names = tuple(outputs) if isinstance(outputs, list | tuple | Array) else None
+        tensors = self._resolve(outputs if names is None else names)
+        return tensors, lambda found: found[tensors[0]] if names is None else tuple(found[name] for name in tensors)
+
+    def _taken(self, blob: object, lazily: bool = False) -> dict[str, Array]:
+        """`lazily`, a large array is left as it is, so that a memory map is read and converted a tile at a time."""
+        given = self._kept() if blob is None else blob
+        named, blobs = given if isinstance(given, Mapping) else {self._first_input: given}, {}
+        for name, x in named.items():
+            if lazily and isinstance(x, Array) and x.size > SMALL:
+                self._input(name).check(x.shape)
+                blobs[name] = x
+            else:
+                blobs[name] = self._input(name).take(x)
+        return blobs
+
+    def _helper(self, kind: Callable[[Graph, Spawn], Helper], tensors: Sequence[str], fed: Iterable[str]) -> Helper:
+        engine, outputs = self._engine, tuple(dict.fromkeys(tensors))
+        if initializers := frozenset(fed).difference(engine.graph.inputs):
+            engine = engine.feeding(initializers)
+
+        def make() -> Helper:
+            graph = replace(prune(engine.graph, outputs), feedable={})
+            refuse_problems(graph.nodes)
+            return kind(graph, partial(_spawn, engine.settings))
+
+        return cast(Helper, remember(_HELPERS.setdefault(engine, {}), (kind, outputs), make))
 
     def _resolve(self, asked: object) -> tuple[str, ...]:
         if self.empty():
@@ -186,12 +258,6 @@ class Net(Piecewise):
         if len(self._requests) < MAX_REQUESTS:
             self._requests[asked] = tensors
         return tensors
-
-    @staticmethod
-    def _spawn(settings: Settings, graph: Graph) -> Net:
-        net = Net()
-        net._start(graph, settings)
-        return net
 
     def _input(self, name: object) -> Input:
         if isinstance(name, str) and name in (graph := self._graph).feedable:
@@ -233,6 +299,12 @@ class Net(Piecewise):
         graph, settings, backend, target = pickling.restore(state)
         self._start(graph, settings)
         self._prefer(backend, target)
+
+
+def _spawn(settings: Settings, graph: Graph) -> Net:
+    net = Net()
+    net._start(graph, settings)
+    return net
 
 
 def _are_blobs(value: object) -> bool:

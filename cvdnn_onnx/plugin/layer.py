@@ -1,7 +1,5 @@
 """The Python layer that OpenCV calls, and what it takes to free it and to get an error out of it."""
 
-from __future__ import annotations
-
 import itertools
 import threading
 import weakref
@@ -22,7 +20,7 @@ LAYER_TYPE = "CvdnnDeconvolution"
 Given = TypeVar("Given")
 Made = TypeVar("Made")
 _KEYS = itertools.count(1)
-_BY_KEY: weakref.WeakValueDictionary[int, PluginDeconvolution] = weakref.WeakValueDictionary()
+_BY_KEY = weakref.WeakValueDictionary[int, "PluginDeconvolution"]()
 _pending = threading.local()  # `fault`: why this thread's layer gave OpenCV no result
 
 

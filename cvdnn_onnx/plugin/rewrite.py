@@ -17,6 +17,7 @@ from cvdnn_layers.base import Array, error
 from cvdnn_onnx.graph import Graph
 from cvdnn_onnx.importer import import_graph
 from cvdnn_onnx.importer.loading import Model
+from cvdnn_onnx.importer.wiring import drop_unread, subgraphs
 from cvdnn_onnx.optimize.fold import fold_constants
 from cvdnn_onnx.plugin.layer import LAYER_TYPE, PluginDeconvolution
 
@@ -31,7 +32,7 @@ def replace_deconvolutions(model: Model, opencv5: bool) -> tuple[onnx.ModelProto
     if proto.functions:
         proto = onnx.inliner.inline_local_functions(proto)
     made = _rewrite(proto.graph, {}, proto.opset_import, opencv5)
-    _drop_unread(proto.graph)
+    drop_unread(proto.graph)  # lest OpenCV keep a second copy of our weights
     for output in () if opencv5 else proto.graph.output:  # 4.x asserts that each has a type and a shape, of any kind
         output.type.tensor_type.elem_type = output.type.tensor_type.elem_type or TensorProto.FLOAT
         output.type.tensor_type.shape.SetInParent()
@@ -42,7 +43,7 @@ def _rewrite(graph: GraphProto, outer: Recipes, opsets: Opsets, opencv5: bool) -
     recipes = {**outer, **{tensor.name: {tensor.name: tensor} for tensor in graph.initializer}}
     nodes, made = [], []
     for node in graph.node:
-        for subgraph in _subgraphs(node):
+        for subgraph in subgraphs(node):
             made += _rewrite(subgraph, recipes, opsets, opencv5)
         ours = node.op_type == "ConvTranspose" and node.domain in ("", "ai.onnx") and node.input and node.output
         if ours and all(name in recipes for name in node.input[1:] if name):
@@ -52,17 +53,13 @@ def _rewrite(graph: GraphProto, outer: Recipes, opsets: Opsets, opencv5: bool) -
         if ours:
             label = node.name or node.output[0]
             warnings.warn(f"node {label!r} (Deconvolution) has no stored weights, so OpenCV runs it", stacklevel=5)
-        elif all(name in recipes for name in node.input if name) and not _subgraphs(node):
+        elif all(name in recipes for name in node.input if name) and not subgraphs(node):
             recipe = _merged(node.input, recipes) | dict.fromkeys(node.output[:1], node)
             recipes.update((name, recipe) for name in node.output)
         nodes.append(node)
     del graph.node[:]
     graph.node.extend(nodes)
     return made
-
-
-def _subgraphs(node: NodeProto) -> list[GraphProto]:
-    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
 
 
 def _merged(names: Iterable[str], recipes: Recipes) -> dict[str, TensorProto | NodeProto]:
@@ -108,20 +105,3 @@ def _custom_nodes(node: NodeProto, layer: PluginDeconvolution, graph: GraphProto
         nodes[-1].attribute.append(helper.make_attribute("value", numpy_helper.from_array(zero)))
         outputs.append(f"{y}/cvdnn/unused")
     return [*nodes, helper.make_node(LAYER_TYPE, inputs, outputs, node.name or None, key=layer.key)]
-
-
-def _drop_unread(graph: GraphProto) -> set[str]:
-    """Remove what nothing reads, lest OpenCV keep a second copy of our weights. Returns the names still read."""
-    read = {value.name for value in graph.output}
-    stored = {tensor.name for tensor in graph.initializer}
-    for i in reversed(range(len(graph.node))):
-        node = graph.node[i]
-        if read.isdisjoint(node.output):
-            del graph.node[i]
-        else:
-            read.update(filter(None, node.input), *map(_drop_unread, _subgraphs(node)))
-    for values in graph.initializer, graph.input:
-        for i in reversed(range(len(values))):
-            if values[i].name in stored and values[i].name not in read:
-                del values[i]
-    return read

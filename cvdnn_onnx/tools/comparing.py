@@ -21,6 +21,7 @@ from cvdnn_onnx.tools.isolating import Pieces
 from cvdnn_onnx.tools.probing import Probe
 
 Tensors = dict[str, Array]
+Makers = dict[str, Node]  # by tensor
 
 
 @dataclass(frozen=True)
@@ -105,12 +106,7 @@ class _Search:
     """Goes through the tensors a batch at a time, and keeps only what the report needs."""
 
     def __init__(
-        self,
-        inspected: InspectedModel,
-        engine: str,
-        feeds: Tensors,
-        makers: dict[str, Node],
-        tolerance: float | None,
+        self, inspected: InspectedModel, engine: str, feeds: Tensors, makers: Makers, tolerance: float | None
     ) -> None:
         self.inspected, self.makers, self.pieces = inspected, makers, Pieces(inspected, feeds, list(makers))
         # Asking for inner tensors keeps an engine from fusing, so the outputs come from a run of the model as it is.
@@ -139,22 +135,24 @@ class _Search:
         ours = self.pieces.run(needed)
         theirs, refused = self.probe.as_far_as_possible(needed)
         for index, name in enumerate(names):
-            if (
-                name in theirs
-                and name not in self.outputs
-                and not self.first
-                and self.differs(name, ours[name], theirs)
-            ):
-                # An engine may fuse a tensor away even so, but not a model's only output. Asked that way it may
-                # fuse other layers, so the closer of its two answers counts.
-                answers = self.probe.run([name]).tensors.get(name, theirs[name]), theirs[name]
-                theirs[name] = min(answers, key=lambda y: _distance(self.outcome(name, ours[name], y)))
-                hidden = takewhile(lambda earlier: earlier not in theirs, [] if refused else names[:index][::-1])
-                for other in [*hidden][::-1] if self.differs(name, ours[name], theirs) else ():
-                    theirs.update(self.probe.run([other]).tensors)
-                    self.visit(other, ours, theirs)
+            inner = name in theirs and name not in self.outputs
+            if inner and not self.first and self.differs(name, ours[name], theirs):
+                self.ask_again(name, [] if refused else names[:index], ours, theirs)
             self.visit(name, ours, theirs, refused=name == refused and bool(self.whole.refusal))
         return bool(refused)
+
+    def ask_again(self, name: str, earlier: list[str], ours: Tensors, theirs: Tensors) -> None:
+        """An engine may fuse a tensor away even when asked for it, but not a model's only output.
+
+        Asked that way it may fuse other layers, so the closer of its two answers counts. If that still differs, the
+        tensors just before it, which the engine did not give, are visited first.
+        """
+        answers = self.probe.run([name]).tensors.get(name, theirs[name]), theirs[name]
+        theirs[name] = min(answers, key=lambda y: _distance(self.outcome(name, ours[name], y)))
+        if self.differs(name, ours[name], theirs):
+            for hidden in reversed([*takewhile(lambda other: other not in theirs, reversed(earlier))]):
+                theirs.update(self.probe.run([hidden]).tensors)
+                self.visit(hidden, ours, theirs)
 
     def visit(self, name: str, ours: Tensors, theirs: Tensors, refused: bool = False) -> None:
         whole = name in self.whole.tensors
@@ -172,9 +170,8 @@ class _Search:
                 y, other = alone, theirs[name]
             diagnosis = _diagnose(y, None if other is None else _with_rank(other, y), self.tolerance)
             error_alone = None if alone is None else self.outcome(name, alone, theirs[name]).error
-            found = Difference(
-                describe_layer(self.inspected, self.makers[name]), outcome, *diagnosis, origin, error_alone
-            )
+            layer = describe_layer(self.inspected, self.makers[name])
+            found = Difference(layer, outcome, *diagnosis, origin, error_alone)
             self.first, self.culprit = self.first or found, found if origin == "here" else None
 
     def origin(self, name: str, ours: Tensors, theirs: Tensors) -> tuple[str, Array | None]:
@@ -190,7 +187,7 @@ class _Search:
         if not self.differs(name, alone, theirs):
             return "earlier", alone
         if self.first:  # past that layer, nothing has shown that these tensors were not fused away
-            asked = [*self.pieces.sources(name, theirs)[1], name]
+            asked = [*self.pieces.sources(name, theirs), name]
             again = theirs | {key: y for tensor in asked for key, y in self.probe.run([tensor]).tensors.items()}
             if not self.differs(name, self.pieces.alone(name, again), again):
                 return "earlier", None
@@ -208,7 +205,7 @@ class _Search:
         return Outcome(node.name, node.type, name, ours.shape, theirs.shape, apart, differs)
 
 
-def _comparable(inspected: InspectedModel) -> tuple[dict[str, Node], int]:
+def _comparable(inspected: InspectedModel) -> tuple[Makers, int]:
     """The tensors that depend on the inputs' values and on no random number, and how many layers do depend on one."""
     graph, random, makers, skipped = inspected.graph, set[str](), dict[str, Node](), 0
     in_file = {name for node in inspected.model.proto.graph.node for name in node.output}  # and not inside a function
@@ -219,10 +216,8 @@ def _comparable(inspected: InspectedModel) -> tuple[dict[str, Node], int]:
             random.update(filter(None, node.outputs))
             skipped += 1
             continue
-        tensors = [
-            name for name in node.outputs if name in graph.dtypes or not node.layer.data_dependent
-        ]  # no sequences
-        makers.update((name, node) for name in tensors if name in wanted)
+        tensors = [name for name in node.outputs if name in graph.dtypes or not node.layer.data_dependent]
+        makers.update((name, node) for name in tensors if name in wanted)  # a sequence has no type, so it is left out
     return makers, skipped
 
 

@@ -1,7 +1,7 @@
 """Editing a ModelProto, and reading and writing the files around it."""
 
 import os
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import onnx
@@ -34,13 +34,6 @@ def redeclare(values: Iterable[onnx.ValueInfoProto], specs: Mapping[str, TensorS
     for value in stale:
         value.CopyFrom(declaration(value.name, specs[value.name], sized))
     return [value.name for value in stale]
-
-
-def remove_inputs(graph: onnx.GraphProto, names: Container[str]) -> None:
-    """Both the fed and the stored ones."""
-    for values in graph.input, graph.initializer:
-        for index in reversed([index for index, value in enumerate(values) if value.name in names]):
-            del values[index]
 
 
 def read_tensor(data: bytes) -> tuple[str, Array]:

@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx.inliner
 
-from cvdnn_layers.base import TensorSpec, blame, error
+from cvdnn_layers.base import Array, TensorSpec, blame, error
 from cvdnn_onnx.graph import Graph, Node
 from cvdnn_onnx.importer import Source, import_graph, load_model
+from cvdnn_onnx.importer.wiring import UniqueNames, remove_inputs
 from cvdnn_onnx.net import Net
 from cvdnn_onnx.net.exhaustion import guarded
 from cvdnn_onnx.optimize import optimize
@@ -20,7 +22,7 @@ from cvdnn_onnx.planner.shapes import infer_specs
 from cvdnn_onnx.tools.checking import case_of, with_constants
 from cvdnn_onnx.tools.dialects import BEYOND_OPENCV4, misreadings
 from cvdnn_onnx.tools.difference import relative_error
-from cvdnn_onnx.tools.editing import declaration, redeclare, refuse_overwrite, remove_inputs, serialized, write_whole
+from cvdnn_onnx.tools.editing import declaration, redeclare, refuse_overwrite, serialized, write_whole
 from cvdnn_onnx.tools.inspected import InspectedModel, Shapes, spell
 from cvdnn_onnx.tools.rewriting import Chain, rewrite
 
@@ -54,9 +56,7 @@ def fix(
         refuse_overwrite(output := Path(output).expanduser(), _files(model, inspected))
     inspected.require_runnable()
     flat = inspected
-    if any(
-        node.op_type == "ConvTranspose" for function in inspected.model.proto.functions for node in _nodes(function)
-    ):
+    if any(node.op_type == "ConvTranspose" for body in inspected.model.proto.functions for node in _nodes(body)):
         flat = InspectedModel(onnx.inliner.inline_local_functions(inspected.model.inlined()), shapes)
     fixer = _Fixer(flat, opencv4)
     fixer.other_changes += ["moved the external weights into the file"] * any(_external(inspected))
@@ -73,8 +73,8 @@ class _Fixer:
     def __init__(self, inspected: InspectedModel, opencv4: bool) -> None:
         self.inspected, self.opencv4, self.proto = inspected, opencv4, inspected.model.inlined()
         self.opset = next((entry.version for entry in self.proto.opset_import if entry.domain in ("", "ai.onnx")), 1)
-        self.taken = {name for node in _nodes(self.proto.graph) for name in (node.name, *node.input, *node.output)}
-        self.taken.update(inspected.specs)
+        taken = [name for node in _nodes(self.proto.graph) for name in (node.name, *node.input, *node.output)]
+        self.names = UniqueNames([*taken, *inspected.specs])
         self.changes: list[Change] = []
         self.other_changes: list[str] = []
         self.doubled = cache(self._doubled)
@@ -92,9 +92,8 @@ class _Fixer:
             node = makers.get(original.output[0])
             if node and node.branches:
                 branches = {attribute.name: attribute.g for attribute in original.attribute}
-                for key, branch in zip(
-                    ("then_branch", "else_branch") if node.type == "If" else ("body",), node.branches
-                ):
+                keys = ("then_branch", "else_branch") if node.type == "If" else ("body",)
+                for key, branch in zip(keys, node.branches):
                     self.mend(branches[key], branch, specs)
             elif node and node.type == "Deconvolution":
                 try:
@@ -125,7 +124,7 @@ class _Fixer:
             weights = optimize(graph, node.inputs[1:2], False, {}).constants.get(node.inputs[1])
             if weights is None:
                 raise error("its weights are only known in a run, but OpenCV 4 needs them constant")
-        chain = Chain(original.input[0], node.name, self.opset, self.taken)
+        chain = Chain(original.input[0], node.name, self.opset, self.names)
         self.changes.insert(0, Change(node.name, engines, rewrite(original, chain, case.axes, weights, self.opencv4)))
         return chain.nodes
 
@@ -175,11 +174,17 @@ def _verify(inspected: InspectedModel, fixed: onnx.ModelProto) -> float:
             graph = import_graph(load_model(proto))
         results.append(Net(graph).forward(feeds, list(graph.outputs)))
     worst = 0.0
-    for name, before, after in zip(inspected.graph.outputs, *results):
+    for name, *pair in zip(inspected.graph.outputs, *results):
+        before, after = map(_flattened, pair)
         worst = max(worst, relative_error(before, after) if before.shape == after.shape else float("inf"))
         if worst > (1e-2 if before.dtype.itemsize == 2 else 1e-3):
             raise error(f"nothing was written, since the rewritten model's output {name!r} is off by {worst:.2g}")
     return worst
+
+
+def _flattened(y: Array) -> Array:
+    """A sequence's tensors, end to end."""
+    return np.concatenate([np.zeros(0, np.float16), *map(np.ravel, y.flat)]) if y.dtype.hasobject else y
 
 
 def _nodes(graph: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.NodeProto]:

@@ -4,7 +4,8 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from cvdnn_layers.base import Array, TensorSpec, create
-from cvdnn_onnx.graph import Declared, Node
+from cvdnn_onnx.graph import Node
+from cvdnn_onnx.tiling.graphs import between
 from cvdnn_onnx.tools.inspected import InspectedModel
 
 MAX_BATCH_BYTES = 96 << 20  # of one engine's tensors
@@ -15,7 +16,7 @@ class Pieces:
 
     def __init__(self, inspected: InspectedModel, feeds: Mapping[str, Array], names: Sequence[str]) -> None:
         self.inspected, self.graph, self.feeds, self.names = inspected, inspected.graph, feeds, names
-        self.places = {name: i for i, node in enumerate(self.graph.nodes) for name in node.outputs if name}
+        self.makers = {name: node for node in self.graph.nodes for name in node.outputs if name}
 
     def run(self, names: Sequence[str]) -> dict[str, Array]:
         """On a new Net, which takes its workspace with it when it goes."""
@@ -28,7 +29,7 @@ class Pieces:
         sizes, compared, own, total = self._sizes(), set(self.names), list[str](), 0
         held: dict[str, None] = {}
         for name in self.names:
-            needed = [*self.sources(name, compared)[1], name]
+            needed = [*self.sources(name, compared), name]
             if own and total + sum(sizes[other] for other in needed if other not in held) > MAX_BATCH_BYTES:
                 yield own, list(held)
                 own, held, total = [], {}, 0
@@ -48,25 +49,22 @@ class Pieces:
             sizes.update((name, 4 * int(count)) for name, count in zip(unknown, counts))
         return sizes
 
-    def sources(self, name: str, known: Container[str]) -> tuple[list[Node], list[str]]:
-        """The nodes that make this tensor from `known` ones, and which of those they read."""
-        places, read, pending = set(), dict[str, None](), [name]
+    def sources(self, name: str, known: Container[str]) -> list[str]:
+        """The nearest `known` tensors from which this one is made."""
+        found, seen, pending = dict[str, None](), set(), [name]
         while pending:
-            if (place := self.places.get(pending.pop())) is not None and place not in places:
-                places.add(place)
-                read.update((other, None) for other in self.graph.nodes[place].inputs if other in known)
-                pending += [other for other in self.graph.nodes[place].inputs if other not in known]
-        return [self.graph.nodes[place] for place in sorted(places)], list(read)
+            if (node := self.makers.get(pending.pop())) and node not in seen:
+                seen.add(node)
+                found.update((other, None) for other in node.inputs if other in known)
+                pending += [other for other in node.inputs if other not in known]
+        return list(found)
 
     def alone(self, name: str, theirs: Mapping[str, Array]) -> Array:
         """What our layer makes of their inputs."""
-        nodes, read = self.sources(name, theirs)
-        given, inputs = dict(self.feeds), dict(self.graph.inputs)
-        for other in read:
-            spec, x = self.inspected.specs[other], theirs[other]
-            if spec.rank < 2 and x.ndim != spec.rank:  # OpenCV 4 has no rank below 2
-                x = x.reshape(spec.shape if x.size == spec.size else -1)
-            given[other], inputs[other] = x, Declared(spec.dtype, None)
-        nodes = [replace(node, outputs=tuple("" if y in read else y for y in node.outputs)) for node in nodes]
-        graph = replace(self.graph, nodes=tuple(nodes), inputs=inputs, outputs=(name,))
-        return self.inspected.net(graph).forward(given)
+        specs, given = self.inspected.specs, {other: theirs[other] for other in self.sources(name, theirs)}
+        graph = between(self.graph, {other: specs[other].dtype for other in given}, [name])
+        for other, x in given.items():
+            if specs[other].rank < 2 and x.ndim != specs[other].rank:  # OpenCV 4 has no rank below 2
+                given[other] = x.reshape(specs[other].shape if x.size == specs[other].size else -1)
+        given |= self.feeds
+        return self.inspected.net(graph).forward({other: given[other] for other in graph.inputs})

@@ -8,14 +8,14 @@ from pathlib import Path
 import onnx
 
 from cvdnn_layers.base import Array, error
-from cvdnn_onnx.importer.wiring import reads
+from cvdnn_onnx.importer.wiring import drop_unread, remove_inputs
 from cvdnn_onnx.tools import peers
-from cvdnn_onnx.tools.editing import declaration, redeclare, remove_inputs, serialized
+from cvdnn_onnx.tools.editing import declaration, redeclare, serialized
 from cvdnn_onnx.tools.inspected import InspectedModel
 
 
 class Probe:
-    """Every tensor that is asked for needs a spec in the inspected."""
+    """Every tensor that is asked for needs a spec in the inspected model."""
 
     def __init__(self, inspected: InspectedModel, engine: str, feeds: Mapping[str, Array]) -> None:
         self.inspected, self.engine, self.feeds, self.proto = inspected, engine, feeds, inspected.model.inlined()
@@ -52,15 +52,7 @@ def _exposing(proto: onnx.ModelProto, inspected: InspectedModel, names: Sequence
     """The part of the model that computes these tensors, with them as its outputs."""
     part = onnx.ModelProto()
     part.CopyFrom(proto)
-    graph, needed, pending = part.graph, set(), list(names)
-    makers = {name: node for node in proto.graph.node for name in node.output}
-    while pending:
-        if (name := pending.pop()) and name not in needed:
-            needed.add(name)
-            pending += reads(makers[name]) if name in makers else []
-    del graph.node[:]
-    graph.node.extend(node for node in proto.graph.node if not needed.isdisjoint(node.output))
-    remove_inputs(graph, {value.name for value in [*graph.input, *graph.initializer]} - needed)
-    del graph.output[:], graph.value_info[:]
-    graph.output.extend(declaration(name, inspected.specs[name]) for name in names)
+    del part.graph.output[:], part.graph.value_info[:]
+    part.graph.output.extend(declaration(name, inspected.specs[name]) for name in names)
+    remove_inputs(part.graph, {value.name for value in proto.graph.input} - drop_unread(part.graph))
     return part

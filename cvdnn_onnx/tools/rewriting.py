@@ -10,6 +10,7 @@ from onnx import helper, numpy_helper
 from cvdnn_layers.base import Array, TensorSpec
 from cvdnn_layers.geometry import Axis
 from cvdnn_onnx.graph import check_size
+from cvdnn_onnx.importer.wiring import UniqueNames
 from cvdnn_onnx.tools.dialects import is_pointwise
 
 FLAT = Axis(size=1, out=1, kernel=1, stride=1, dilation=1, begin=0, end=0)
@@ -21,19 +22,12 @@ OPERANDS_SINCE = {"Pad": 11, "Slice": 10, "Squeeze": 13, "Unsqueeze": 13}
 class Chain:
     """New nodes, each reading the one before."""
 
-    def __init__(self, start: str, stem: str, opset: int, taken: set[str]) -> None:
-        self.last, self.stem, self.opset, self.taken = start, stem, opset, taken
+    def __init__(self, start: str, stem: str, opset: int, names: UniqueNames) -> None:
+        self.last, self.stem, self.opset, self.names = start, stem, opset, names
         self.nodes: list[onnx.NodeProto] = []
 
-    def fresh(self, role: str) -> str:
-        name = f"{self.stem}_{role}"
-        while name in self.taken:
-            name += "_"
-        self.taken.add(name)
-        return name
-
     def constant(self, role: str, array: Array) -> str:
-        name = self.fresh(role)
+        name = self.names.fresh(f"{self.stem}_{role}")
         self.nodes.append(helper.make_node("Constant", [], [name], name, value=numpy_helper.from_array(array)))
         return name
 
@@ -42,7 +36,7 @@ class Chain:
             operands = [self.constant(key, np.array(attributes.pop(key), np.int64)) for key in list(attributes)]
         elif op == "Pad" and self.opset == 1:
             attributes = {"paddings": attributes["pads"]}
-        output = self.fresh(op.lower())
+        output = self.names.fresh(f"{self.stem}_{op.lower()}")
         self.nodes.append(helper.make_node(op, [self.last, *operands], [output], name or output, **attributes))
         self.last = output
 

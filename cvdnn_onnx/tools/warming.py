@@ -8,23 +8,13 @@ from typing import NamedTuple
 
 from cvdnn_layers.base import Array, Shape, TensorSpec, error
 from cvdnn_onnx.net import Net
-from cvdnn_onnx.net.explaining import load_kernels
-from cvdnn_onnx.tools.inspected import noise
+from cvdnn_onnx.tools.inspected import InspectedModel, noise
 
 Ranges = Mapping[str, Sequence[range]]  # by input, the sizes of each axis
+SweptAxis = tuple[object, range]  # a label, and the sizes. Equal ones move together.
 SAMPLES = 2048
 MAX_RUNS = 128  # of a model whose shapes depend on data, so that planning alone cannot tell its kernels
-ALIGNMENTS = (
-    1,
-    2,
-    4,
-    8,
-    16,
-    32,
-    64,
-    128,
-    256,
-)  # a model that halves its input five times may take multiples of 32 only
+ALIGNMENTS = [2**bits for bits in range(9)]  # a model that halves its input five times may take multiples of 32 only
 
 
 class Sweep(NamedTuple):
@@ -33,39 +23,27 @@ class Sweep(NamedTuple):
     refusal: str  # the first
 
 
-def warm(
-    net: Net, ranges: Ranges, fixed: Mapping[str, Array] | None = None, advance: Callable[[], None] = lambda: None
-) -> Sweep:
-    """Plan sizes from all over the ranges. `fixed` feeds the other inputs; `advance` is called SAMPLES times.
+def warm(inspected: InspectedModel, ranges: Ranges, fixed: dict[str, Array], advance: Callable[[], None]) -> Sweep:
+    """Plan sizes from all over the ranges, for the inputs that are not `fixed`. `advance` is called SAMPLES times.
 
-    Axes that the model declares under one name move together, if they have one range. A size that the model refuses
-    is moved to a multiple of 2, then of 4, and so on.
+    A size that the model refuses is moved to a multiple of 2, then of 4, and so on.
     """
-    inputs = {found.name: found for found in net.getInputs()}
-    axes: dict[tuple[object, range], list[tuple[str, int]]] = {}
-    for name, spans in ranges.items():
-        declared = inputs[name].shape or ()
-        for axis, span in enumerate(spans):
-            label = declared[axis] if axis < len(declared) else None
-            shared = isinstance(label, str) and declared.count(label) == 1  # twice in one input, it only means "any"
-            axes.setdefault((label if shared else (name, axis), span), []).append((name, axis))
-
-    refusals: dict[Shape, str] = {}  # empty for a size that the model takes
-
-    given, ran = {name: TensorSpec.of(x) for name, x in (fixed or {}).items()}, list[Shape]()
-    names = net.getUnconnectedOutLayersNames()
+    free = {name: spec for name, spec in inspected.inputs.items() if name not in fixed}
+    places = _shared_axes(inspected, free, ranges)
+    axes = list(dict.fromkeys(axis for own in places.values() for axis in own))
+    net, names = inspected.net(), inspected.graph.outputs
     requests = dict.fromkeys([names[:1], names])  # asking for one output or for all may fuse differently
+    given, ran = {name: TensorSpec.of(x) for name, x in fixed.items()}, list[Shape]()
+    refusals: dict[Shape, str] = {}  # empty for a size that the model takes
 
     def runs(point: Shape) -> bool:
         if point not in refusals:
-            sizes = {place: size for places, size in zip(axes.values(), point) for place in places}
-            shapes = {name: tuple(sizes[name, axis] for axis in range(len(spans))) for name, spans in ranges.items()}
-            specs = {name: TensorSpec(shape, net._inputs[name].dtype) for name, shape in shapes.items()}
+            sizes = dict(zip(axes, point))
+            specs = {name: TensorSpec(tuple(sizes[axis] for axis in places[name]), x.dtype) for name, x in free.items()}
             try:
                 if not all(load_kernels(net, own, specs | given) for own in requests):
-                    feeds = noise(specs) | dict(fixed or {})
                     for outputs in requests:
-                        net.forward(feeds, outputs)
+                        net.forward(noise(specs) | fixed, outputs)
                     ran.append(point)
                 refusals[point] = ""
             except error as refusal:
@@ -81,6 +59,25 @@ def warm(
     if len(messages) == len(refusals):
         raise error(messages[0] if len(messages) == 1 else f"no size in the ranges runs; for the first, {messages[0]}")
     return Sweep(len(refusals) - len(messages), len(messages), "".join(messages[:1]))
+
+
+def load_kernels(net: Net, outputs: tuple[str, ...], inputs: Mapping[str, TensorSpec]) -> bool:
+    """Those that a forward pass would need. False if only running it can tell."""
+    return net._engine.program(outputs).load_kernels(inputs, net._engine.options())
+
+
+def _shared_axes(inspected: InspectedModel, free: dict[str, TensorSpec], ranges: Ranges) -> dict[str, list[SweptAxis]]:
+    """An axis is labelled by the name that the model declares. An input without a range follows those that it names."""
+    declared = {name: inspected.graph.inputs[name].shape or ("",) * x.rank for name, x in free.items()}
+    axes: dict[str, list[SweptAxis]] = {}
+    for name in filter(ranges.__contains__, free):
+        # Twice in one input, a name only means "any".
+        unique = [size if isinstance(size, str) and declared[name].count(size) == 1 else "" for size in declared[name]]
+        axes[name] = [(label or (name, i), span) for i, (label, span) in enumerate(zip(unique, ranges[name]))]
+    named = {label: (label, span) for own in axes.values() for label, span in own if len(span) > 1}
+    for name in filter(lambda name: name not in ranges, free):
+        axes[name] = [named.get(label, (n, range(n, n + 1))) for label, n in zip(declared[name], free[name].shape)]
+    return axes
 
 
 def _points(spans: Sequence[range]) -> Iterator[Shape]:
