@@ -23,9 +23,9 @@ lint: .venv/test.done
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# `make benchmark MODELS=folder` adds whole networks, start-up and memory.
+# `make benchmark MODELS=folder` adds whole networks, start-up and memory, and `ZOO=folder` more networks.
 benchmark: .venv/benchmark.done
-	$(BIN)/python benchmarks/compare.py $(if $(MODELS),--models $(MODELS))
+	$(BIN)/python benchmarks/compare.py $(if $(MODELS),--models $(MODELS)) $(if $(ZOO),--zoo $(ZOO))
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -41,4 +41,5 @@ $(BIN)/python:
 
 .venv/benchmark.done: .venv/test.done
 	$(BIN)/pip install -q torch==2.13.0 matplotlib
+	$(BIN)/pip install -q --no-deps ncnn pnnx MNN
 	touch $@

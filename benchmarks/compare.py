@@ -1,4 +1,4 @@
-"""cvdnn-onnx beside OpenCV, onnxruntime, OpenVINO and torch. Prints Markdown tables and draws a chart."""
+"""cvdnn-onnx beside OpenCV, onnxruntime, OpenVINO, ncnn, MNN and torch. Prints Markdown tables and draws a chart."""
 
 import argparse
 import json
@@ -6,6 +6,7 @@ import math
 import statistics
 import tempfile
 from collections.abc import Iterable, Sequence
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +20,8 @@ from rich.progress import track
 
 HERE = Path(__file__).parent
 ROUNDS, SECONDS_EACH = 4, 0.15
+# Files on which onnxruntime differs from itself, with and without its optimiser.
+ROUNDED = {"kokoro*": 0.45, "*_int8": 0.2, "*_fp16": 0.015, "*_uint8": 0.015}
 
 
 class Result(NamedTuple):
@@ -51,14 +54,24 @@ def progress(items: Sequence[Any], label: str) -> Iterable[Any]:
     return track(items, label, console=Console(stderr=True), transient=True, auto_refresh=False)
 
 
+def agrees(model: str, y: np.ndarray | None, truth: np.ndarray, tolerance: float) -> bool:
+    """By the largest difference or, for the files in ROUNDED, by that of the RMS."""
+    if np.shape(y) != truth.shape:
+        return False
+    y, truth = np.float64(y), np.float64(truth)
+    if model.startswith("kokoro"):  # its phases hang on the sign of a zero, so only the loudness of each band counts
+        y, truth = (np.abs(np.fft.rfft(x.ravel()[: x.size // 256 * 256].reshape(-1, 256))) for x in (y, truth))
+    if rms := next((rms for pattern, rms in ROUNDED.items() if fnmatch(model, pattern)), 0):
+        return np.linalg.norm(y - truth) <= rms * np.linalg.norm(truth)
+    return np.abs(y - truth).max() <= tolerance * np.abs(truth).max()
+
+
 def measure(paths: Sequence[Path], names: Sequence[str], threads: int, tolerance: float) -> list[Result]:
     """The engines take turns, and each keeps its best round. One that differs from onnxruntime gets no time."""
     workers, results = {name: engines.Worker() for name in names}, []
     for path in progress(paths, f"{threads} thread(s)"):
         outputs = {name: worker(engines.load, name, path, threads) for name, worker in workers.items()}
-        truth = outputs["onnxruntime"]
-        bound = tolerance * np.abs(truth).max()
-        right = [name for name, y in outputs.items() if np.shape(y) == truth.shape and np.abs(y - truth).max() <= bound]
+        right = [name for name, y in outputs.items() if agrees(path.stem, y, outputs["onnxruntime"], tolerance)]
         rounds = [[workers[name](engines.median_seconds, SECONDS_EACH) for name in right] for _ in range(ROUNDS)]
         results.append(Result(path.stem, dict(zip(right, np.min(rounds, 0)))))
     return results
@@ -110,9 +123,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=Path, default=HERE / "layers.json", help="deconvolution shapes")
     parser.add_argument("--models", type=Path, help="a folder of NAME.onnx, each with its inputs in NAME.npz")
+    parser.add_argument("--zoo", type=Path, help="another such folder, timed only with the most threads")
     parser.add_argument("--resizable", nargs="*", default=["ppocrv6_det", "piper"], help="models to try at other sizes")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--alone", action="store_true", help="leave out all peers but onnxruntime")
+    parser.add_argument("--peers", nargs="*", default=list(engines.ENGINES)[:-1], help="beside onnxruntime")
     parser.add_argument("--chart", type=Path, default=Path("benchmark.png"))
     args = parser.parse_args()
 
@@ -120,7 +134,7 @@ def main() -> None:
 
     peak, panels = peak_gflops(), dict[str, dict[int, list[Result]]]()
     print(f"FMA peak: {peak:.0f} GFLOP/s a core, with {LANES} lanes")
-    names, specs = ["onnxruntime", "ours"] if args.alone else list(engines.ENGINES), json.loads(args.layers.read_text())
+    names, specs = [*dict.fromkeys(["onnxruntime", *args.peers, "ours"])], json.loads(args.layers.read_text())
     with tempfile.TemporaryDirectory() as folder:
         paths = [write_layer(Path(folder), **spec) for spec in specs]
         for threads in args.threads:
@@ -136,7 +150,7 @@ def main() -> None:
         rows = [[path.stem, *footprint.memory(path, most)] for path in progress(paths, "memory")]
         table("Peak memory beyond the imports", ["MiB", "ours", "onnxruntime"], rows)
         for title, header, figures in [
-            ("Process start to first result, s", ["imports alone", "warm cache", "empty cache"], footprint.start_up),
+            ("Process start to first result, s", ["onnxruntime", "warm cache", "empty cache"], footprint.start_up),
             (
                 "One call at a size, ms",
                 ["new", "repeated", "ratio", "of sums"],
@@ -146,6 +160,11 @@ def main() -> None:
         ]:
             chosen = [path for path in paths if path.stem in args.resizable]
             table(title, ["", *header], [[path.stem, *figures(path)] for path in progress(chosen, title)])
+    if args.zoo:
+        paths, names = sorted(args.zoo.glob("*.onnx")), [name for name in names if name != "torch"]
+        results = measure(paths, names, max(args.threads), 2e-3)
+        panels["Other people's exports"] = {max(args.threads): results}
+        report(f"The zoo, {max(args.threads)} thread(s)", names, results)
     chart(panels, args.chart)
 
 

@@ -2,10 +2,13 @@
 
 import multiprocessing
 import statistics
+import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +56,8 @@ def _openvino(path: Path, threads: int, example: Feeds) -> Forward:
 
     model = openvino.Core().read_model(path)
     if min(x.ndim for x in example.values()) > 3:  # it is faster with fixed sizes, where a model allows them
-        model.reshape({name: x.shape for name, x in example.items()})
+        with suppress(RuntimeError):
+            model.reshape({name: x.shape for name, x in example.items()})
     settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
     request = openvino.compile_model(model, "CPU", settings).create_infer_request()
     return lambda feeds: request.infer(feeds, share_inputs=True, share_outputs=True)[0]
@@ -74,7 +78,56 @@ def _torch(path: Path, threads: int, example: Feeds) -> Forward:
     return lambda feeds: function(torch.from_numpy(feeds["x"]), *stored, *window, *rest).numpy()
 
 
-ENGINES = {"opencv": _opencv, "onnxruntime": _onnxruntime, "openvino": _openvino, "torch": _torch, "ours": _ours}
+def _converted(path: Path, *command: str) -> tempfile.TemporaryDirectory[str]:
+    """A folder in which a peer's converter has been run on model.onnx."""
+    import onnx
+
+    folder = tempfile.TemporaryDirectory()
+    onnx.save(onnx.load(path), Path(folder.name, "model.onnx"))
+    subprocess.run(command, cwd=folder.name, check=True, capture_output=True, timeout=120)
+    return folder
+
+
+def _ncnn(path: Path, threads: int, example: Feeds) -> Forward:
+    """Only for one input. It has no batch axis, so a batch runs item by item."""
+    import ncnn
+    import pnnx
+
+    [(name, x)], net = example.items(), ncnn.Net()
+    net.opt.num_threads, net.opt.use_vulkan_compute = threads, False
+    for narrow in "bf16_storage", "fp16_packed", "fp16_storage", "fp16_arithmetic":
+        setattr(net.opt, f"use_{narrow}", False)
+    with _converted(path, pnnx.EXEC_PATH, "model.onnx", f"inputshape={list(x.shape)}".replace(" ", ""), "fp16=0") as at:
+        if net.load_param(f"{at}/model.ncnn.param") or net.load_model(f"{at}/model.ncnn.bin"):
+            raise ValueError("ncnn refuses the converted model")
+
+    def item(image: np.ndarray) -> np.ndarray:
+        with net.create_extractor() as extractor:
+            extractor.input("in0", ncnn.Mat(image).clone())
+            return np.array(extractor.extract("out0")[1])
+
+    return lambda feeds: item(feeds[name][0])[None] if len(x) == 1 else np.stack([*map(item, feeds[name])])
+
+
+def _mnn(path: Path, threads: int, example: Feeds) -> Forward:
+    import onnx
+    from MNN import expr, nn
+
+    # The converter's library: its command would send a usage report.
+    arguments = ["", "-f", "ONNX", "--modelFile", "model.onnx", "--MNNModel", "model.mnn"]
+    first = onnx.load(path, load_external_data=False).graph.output[0].name
+    runtime = nn.create_runtime_manager(({"backend": 0, "numThread": threads, "precision": "high"},))
+    with _converted(path, sys.executable, "-c", f"import _tools; _tools.mnnconvert({arguments})") as at:
+        module = nn.load_module_from_file(f"{at}/model.mnn", list(example), [first], runtime_manager=runtime)
+
+    def blob(x: np.ndarray) -> Any:
+        values, kind = (x, expr.float) if x.dtype.kind == "f" else (x.astype(np.int32), expr.int)
+        return expr.const(values, list(x.shape), expr.NCHW, kind)
+
+    return lambda feeds: expr.convert(module.forward([*map(blob, feeds.values())])[0], expr.NCHW).read().copy()
+
+
+ENGINES = {load.__name__[1:]: load for load in (_opencv, _onnxruntime, _openvino, _ncnn, _mnn, _torch, _ours)}
 _loaded: dict[str, Any] = {}
 
 

@@ -12,9 +12,10 @@ import numpy as np
 from engines import ENGINES, Worker
 
 IMPORTS = {"ours": "numpy, cvdnn_onnx", "onnxruntime": "numpy, onnxruntime"}
-_FIRST_RESULT = (
-    "import sys, numpy, cvdnn_onnx; cvdnn_onnx.readNetFromONNX(sys.argv[1]).forward(dict(numpy.load(sys.argv[2])))"
-)
+_FIRST_RESULT = {
+    "ours": "cvdnn_onnx.readNetFromONNX(sys.argv[1]).forward(dict(numpy.load(sys.argv[2])))",
+    "onnxruntime": "onnxruntime.InferenceSession(sys.argv[1]).run(None, dict(numpy.load(sys.argv[2])))",
+}
 
 
 def _wall_seconds(code: str, *arguments: Path, **environment: str) -> float:
@@ -24,17 +25,21 @@ def _wall_seconds(code: str, *arguments: Path, **environment: str) -> float:
 
 
 def start_up(path: Path) -> list[float]:
-    """Seconds for the bare imports, and for a first result with a warm and with an empty JIT cache."""
-    job = _FIRST_RESULT, path, path.with_suffix(".npz")
-    with tempfile.TemporaryDirectory() as cache:
-        cold = _wall_seconds(*job, NUMBA_CACHE_DIR=cache)
-        rounds = [
-            (_wall_seconds("import numpy, onnx, numba"), _wall_seconds(*job, NUMBA_CACHE_DIR=cache)) for _ in range(5)
-        ]
-    return [*np.min(rounds, 0).tolist(), cold]
+    """Seconds to a first result: in onnxruntime, and in ours with a warm and with an empty JIT cache."""
+
+    def seconds(engine: str, cache: str) -> float:
+        code = f"import sys, {IMPORTS[engine]}; {_FIRST_RESULT[engine]}"
+        return _wall_seconds(code, path, path.with_suffix(".npz"), NUMBA_CACHE_DIR=cache)
+
+    rounds = []
+    for _ in range(4):
+        with tempfile.TemporaryDirectory() as cache:
+            cold = seconds("ours", cache)
+            rounds += [(seconds("onnxruntime", cache), seconds("ours", cache), cold) for _ in range(2)]
+    return np.min(rounds, 0).tolist()
 
 
-def _status_mib(field: str) -> float:
+def status_mib(field: str) -> float:
     return int(Path("/proc/self/status").read_text().partition(field + ":")[2].split()[0]) / 1024
 
 
@@ -42,10 +47,10 @@ def _mib_and_seconds(engine: str, path: Path, threads: int, sizes: tuple[int, ..
     for module in IMPORTS[engine].split(", "):
         __import__(module)
     feeds = _resized(dict(np.load(path.with_suffix(".npz"))), sizes)
-    before = _status_mib("VmRSS")
+    before = status_mib("VmRSS")
     forward = ENGINES[engine](path, threads, feeds)
     seconds = min(timeit.repeat(lambda: forward(feeds), number=1, repeat=8))
-    return _status_mib("VmHWM") - before, seconds
+    return status_mib("VmHWM") - before, seconds
 
 
 def memory(path: Path, threads: int) -> list[float]:
