@@ -110,14 +110,15 @@ def check(model: Model, shape: ShapeTexts = None, as_json: Json = False) -> None
 def compare(
     model: Model,
     against: Annotated[
-        options.Peer, typer.Option(case_sensitive=False, help="The other engine.")
+        options.Peer,
+        typer.Option(case_sensitive=False, help="The other engine; float32 is ours on the default target."),
     ] = options.Peer.opencv,
     shape: ShapeTexts = None,
     inputs: InputFiles = None,
     seed: Annotated[int, typer.Option(min=0, metavar="N", help="For the random input.")] = 0,
     tolerance: Annotated[
         float | None,
-        typer.Option(min=0, metavar="SHARE", help="Of a tensor's largest value. The default is 1e-3; float16: 1e-2."),
+        typer.Option(min=0, metavar="SHARE", help="Of a tensor's largest value. The default is 1e-3; 16 bits: 1e-2."),
     ] = None,
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw ours, theirs and the difference.")] = None,
     scale: Scale = None,

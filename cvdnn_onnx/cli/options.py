@@ -21,6 +21,7 @@ class Peer(StrEnum):
     opencv = "opencv"
     onnxruntime = "onnxruntime"
     openvino = "openvino"
+    float32 = "float32"
 
 
 class Reader(StrEnum):

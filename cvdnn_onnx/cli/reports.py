@@ -124,6 +124,8 @@ def compare(report: Comparison, everything: bool) -> Iterator[Line]:
     else:
         worst = max((layer.error or 0 for layer in layers), default=0)
         yield f"{report.engine} agrees on {count(len(layers), 'tensor')}; the largest error is {worst:.1e}", "good"
+    if loser := report.worst:
+        yield f"  worst   {loser.name} ({loser.type}) loses most by itself: {loser.error:.1e}"
     if report.refusal:
         yield f"  refusal {report.refusal}"
     if first:

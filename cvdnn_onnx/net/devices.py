@@ -6,8 +6,10 @@ from cvdnn_layers.base import Array, error
 
 # Each position is the constant's value.
 BACKENDS = "DEFAULT HALIDE INFERENCE_ENGINE OPENCV VKCOM CUDA WEBNN TIMVX CANN".split()
-TARGETS = "CPU OPENCL OPENCL_FP16 MYRIAD VULKAN FPGA CUDA CUDA_FP16 HDDL NPU CPU_FP16".split()
-TARGET_NAMES = {"cpu": "CPU", "cuda": "CUDA"}  # as `--target` and the tools take them
+TARGETS = (
+    "CPU OPENCL OPENCL_FP16 MYRIAD VULKAN FPGA CUDA CUDA_FP16 HDDL NPU CPU_FP16 CPU_16BIT".split()
+)  # the last is ours
+TARGET_NAMES = {"cpu": "CPU", "cpu16": "CPU_16BIT", "cuda": "CUDA"}  # as `--target` and the tools take them
 CONSTANTS = {
     f"{prefix}_{name}": value
     for prefix, names in [("DNN_BACKEND", BACKENDS), ("DNN_TARGET", TARGETS), ("ENGINE", ["AUTO", "OPENCV", "ORT"])]
@@ -23,7 +25,7 @@ def named(kind: str, names: list[str], value: int) -> str:
 
 def target_id(name: str) -> int:
     if name not in TARGET_NAMES:
-        raise error(f"the target is {name!r}, but must be {' or '.join(TARGET_NAMES)}")
+        raise error(f"the target is {name!r}, but must be one of {', '.join(TARGET_NAMES)}")
     return TARGETS.index(TARGET_NAMES[name])
 
 

@@ -280,6 +280,7 @@ class Net(Inspection):
 
     def _prefer(self, backend: str, target: str) -> None:
         self._backend, self._target, self._requests = backend, target, {}
+        self._configure(rounding=target == "CPU_16BIT")
         self._warn(devices.complaint(backend, target, final=False))
 
     def _configure(self, **changes: bool) -> None:

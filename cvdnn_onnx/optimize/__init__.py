@@ -8,6 +8,7 @@ from cvdnn_onnx.optimize.attention import find_attention
 from cvdnn_onnx.optimize.filters import mark_designed
 from cvdnn_onnx.optimize.fold import fold_constants, merge_duplicates, prune
 from cvdnn_onnx.optimize.fuse import fuse
+from cvdnn_onnx.optimize.quantized import keep_integers
 from cvdnn_onnx.optimize.rewrite import rewrite
 from cvdnn_onnx.optimize.widen import widen
 from cvdnn_onnx.problems import refuse_problems
@@ -17,8 +18,8 @@ def optimize(graph: Graph, outputs: Sequence[str], fusion: bool, folded: Mutable
     """A graph that computes just these tensors. `folded` carries folded constants between calls on one model."""
     graph = prune(widen(graph), outputs)
     refuse_problems(graph.nodes)
-    graph = fold_constants(graph, folded)
     if not fusion:
-        return mark_designed(graph)
+        return mark_designed(fold_constants(graph, folded))
+    graph = fold_constants(keep_integers(graph, folded), folded)
     graph = prune(rewrite(merge_duplicates(graph)), outputs)
     return fuse(mark_designed(prune(find_attention(graph), outputs)))

@@ -1,7 +1,8 @@
 """Telling designed filters from trained ones.
 
 Winograd's transforms turn an exact 0 into 1e-7 of its neighbours. No trained layer minds, but a mask, a box filter
-or a dilation is often followed by a comparison or a division, which makes that a wrong answer.
+or a dilation is often followed by a comparison or a division, which makes that a wrong answer. Sixteen
+bits would do it more harm still, so only weights that are stored and trained are `roundable`.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ import numpy as np
 
 from cvdnn_layers.base import Array
 from cvdnn_layers.ops.convolution import Convolution
+from cvdnn_layers.ops.matrix import Gemm, MatMul
 from cvdnn_onnx.graph import Graph, Node
 
 SAMPLES = 1024
@@ -50,12 +52,15 @@ def mark_designed(graph: Graph) -> Graph:
                 seen.update(maker.inputs)
         return False
 
-    return replace(graph, nodes=tuple(_marked(node, is_trained) for node in graph.nodes))
+    return replace(graph, nodes=tuple(_marked(node, graph, is_trained) for node in graph.nodes))
 
 
-def _marked(node: Node, is_trained: Callable[[str], bool]) -> Node:
-    if not isinstance(node.layer, Convolution) or is_trained(node.inputs[1]):
+def _marked(node: Node, graph: Graph, is_trained: Callable[[str], bool]) -> Node:
+    if not isinstance(node.layer, Convolution | MatMul | Gemm) or len(node.inputs) < 2:
         return node
+    stored = graph.constants.get(weights := node.inputs[1])
+    roundable = stored is not None and looks_trained(stored)
+    exact = not roundable and isinstance(node.layer, Convolution) and not is_trained(weights)
     layer = copy.copy(node.layer)
-    layer.exact, layer.signature = True, (node.layer.signature, "exact")
-    return replace(node, layer=layer, parts=tuple(_marked(part, is_trained) for part in node.parts))
+    layer.exact, layer.roundable, layer.signature = exact, roundable, (node.layer.signature, exact, roundable)
+    return replace(node, layer=layer, parts=tuple(_marked(part, graph, is_trained) for part in node.parts))

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from cvdnn_layers.base import Array, TensorSpec, error
+from cvdnn_layers.base import Array, Layer, TensorSpec, error
 from cvdnn_layers.ops.control import Control
 from cvdnn_layers.ops.sequences import ContainerLayer
 from cvdnn_onnx.graph import Graph, Node
@@ -29,13 +29,17 @@ def prune(graph: Graph, outputs: Sequence[str]) -> Graph:
     return replace(graph, nodes=tuple(reversed(nodes)), inputs=inputs, outputs=tuple(outputs), constants=constants)
 
 
-def fold_constants(graph: Graph, folded: MutableMapping[str, Array]) -> Graph:
+def fold_constants(graph: Graph, folded: MutableMapping[str, Array], but: type[Layer] | None = None) -> Graph:
     """Run the nodes whose operands are all stored. `folded` offers earlier calls' results on this model, and gets ours.
 
-    A step on the way is dropped as soon as its last reader has run.
+    A step on the way is dropped as soon as its last reader has run. Layers of the class `but` stay as they are.
     """
     earlier = dict(folded)
-    left = [node for node in graph.nodes if any(name and name not in earlier for name in node.outputs)]
+    left = [
+        node
+        for node in graph.nodes
+        if type(node.layer) is but or any(name and name not in earlier for name in node.outputs)
+    ]
     graph = prune(replace(graph, nodes=tuple(left), constants=graph.constants | earlier), graph.outputs)
     specs = {name: TensorSpec.of(array) for name, array in graph.constants.items()}
     readers = Counter([*graph.outputs, *(name for node in graph.nodes for name in node.inputs)])
@@ -57,11 +61,8 @@ def fold_constants(graph: Graph, folded: MutableMapping[str, Array]) -> Graph:
         waiting.clear()
 
     for node in graph.nodes:
-        if (
-            isinstance(node.layer, Control | ContainerLayer)
-            or not node.layer.deterministic
-            or any(n and n not in specs for n in node.inputs)
-        ):
+        stays = isinstance(node.layer, Control | ContainerLayer) or type(node.layer) is but
+        if stays or not node.layer.deterministic or any(n and n not in specs for n in node.inputs):
             nodes.append(node)
             continue
         names = [name for name in node.outputs if name]

@@ -30,6 +30,7 @@ _options = lru_cache(16)(PlanOptions)  # quicker than making one, which a tiny l
 class Settings:
     fusion: bool = True
     winograd: bool = True
+    rounding: bool = False
 
 
 def _cpu_backend() -> Backend:
@@ -68,7 +69,7 @@ class Engine:
         return program
 
     def options(self) -> PlanOptions:
-        return _options(threads.count, self.settings.winograd, LIMITS.tensor_bytes)
+        return _options(threads.count, self.settings.winograd, LIMITS.tensor_bytes, self.settings.rounding)
 
     def run(self, program: Program, feeds: Mapping[str, Array], trace: Trace) -> list[Array]:
         try:

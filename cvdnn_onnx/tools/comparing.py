@@ -18,10 +18,11 @@ from cvdnn_onnx.tools.dialects import spell_shift
 from cvdnn_onnx.tools.difference import find_shift, is_rounding, relative_error
 from cvdnn_onnx.tools.inspected import InspectedModel, Shapes, spell
 from cvdnn_onnx.tools.isolating import Pieces
-from cvdnn_onnx.tools.probing import Probe
+from cvdnn_onnx.tools.probing import OURS, Probe
 
 Tensors = dict[str, Array]
 Makers = dict[str, Node]  # by tensor
+ROUNDED_TYPES = "Convolution", "Deconvolution", "MatMul", "Gemm"
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ class Comparison:
     # Ours and theirs at the first layer that differs, else at the last.
     arrays: tuple[Array, Array | None] = field(repr=False, compare=False)
     culprit: Difference | None = None  # the first layer whose origin is "here": `first`, a later one or none
+    worst: Outcome | None = None  # against "float32": the layer that loses most, on exact inputs
 
 
 @guarded
@@ -77,10 +79,11 @@ def compare(
     """Find the first layer on which "opencv", "onnxruntime" or "openvino" differs from this package.
 
     Inputs that are not given are random. `tolerance` is a share of a tensor's largest value: by default 1e-3,
-    or 1e-2 for a model in half precision. Our side runs on `target`, "cpu" or "cuda".
+    or 1e-2 in 16 bits. Our side runs on `target`: "cpu", "cpu16" or "cuda". Against "float32", this package on
+    its default target, the result tells what "cpu16" costs.
     """
-    if against not in peers.PACKAGES:
-        raise error(f"the engine is {against!r}, but must be one of {', '.join(peers.PACKAGES)}")
+    if against not in (*peers.PACKAGES, OURS):
+        raise error(f"the engine is {against!r}, but must be one of {', '.join(peers.PACKAGES)}, {OURS}")
     inspected = InspectedModel(model, shapes, target)
     keyed: Mapping[Any, Array] = inputs if isinstance(inputs, Mapping) else {} if inputs is None else {0: inputs}
     feeds = inspected.feeds({inspected.input_name(key, keyed): x for key, x in keyed.items()}, seed)
@@ -91,7 +94,7 @@ def compare(
     if not makers:
         raise error("no layer can be compared: each is constant or depends on random numbers")
 
-    search = _Search(inspected, against, feeds, makers, tolerance)
+    search = _Search(inspected, against, feeds, makers, 1e-2 if tolerance is None and target == "cpu16" else tolerance)
     search.run()
     layers, whole, first, tolerance = search.layers, search.whole, search.first, search.tolerance
     if not whole.refusal and len(layers) < len(makers):
@@ -99,7 +102,8 @@ def compare(
     if tiny := [layer.name for layer in layers if not layer.differs and (layer.error or 0) > tolerance]:
         notes.append(f"{len(tiny)} above the tolerance, such as {tiny[0]!r}, differ by less than 1e-6 and pass")
     ok, engine = not (first or whole.refusal), whole.engine or against
-    return Comparison(ok, engine, tolerance, first, whole.refusal, layers, notes, search.arrays, search.culprit)
+    worst = max([loss for loss in search.losses if loss.error], key=_distance, default=None)
+    return Comparison(ok, engine, tolerance, first, whole.refusal, layers, notes, search.arrays, search.culprit, worst)
 
 
 class _Search:
@@ -117,6 +121,7 @@ class _Search:
         self.probe = Probe(inspected, engine, feeds)
         self.whole = self.probe.run()
         self.layers: list[Outcome] = []
+        self.losses: list[Outcome] = []
         self.arrays: tuple[Array, Array | None] = next(iter(self.outputs.values()), np.zeros(0)), None
         self.first: Difference | None = None
         self.culprit: Difference | None = None
@@ -160,6 +165,8 @@ class _Search:
         if y is None or other is None and not refused:
             return
         self.layers.append(outcome := self.outcome(name, y, other))
+        if self.probe.engine == OURS and outcome.type in ROUNDED_TYPES and name in theirs:
+            self.losses.append(self.outcome(name, self.pieces.alone(name, theirs), theirs[name]))
         if not self.first:
             self.arrays = y, other
         if not outcome.differs or self.culprit:

@@ -9,9 +9,12 @@ import onnx
 
 from cvdnn_layers.base import Array, error
 from cvdnn_onnx.importer.wiring import drop_unread, remove_inputs
+from cvdnn_onnx.net.net import Net
 from cvdnn_onnx.tools import peers
 from cvdnn_onnx.tools.editing import declaration, redeclare, serialized
 from cvdnn_onnx.tools.inspected import InspectedModel
+
+OURS = "float32"  # this package, on its default target
 
 
 class Probe:
@@ -24,6 +27,9 @@ class Probe:
 
     def run(self, names: Sequence[str] | None = None) -> peers.Answer:
         """The part of the model that computes these tensors, or else the model as it is."""
+        if self.engine == OURS:
+            names = list(self.inspected.graph.outputs if names is None else names)
+            return peers.Answer(dict(zip(names, Net(self.inspected.graph).forward(self.feeds, names))), engine=OURS)
         model = self.proto if names is None else _exposing(self.proto, self.inspected, names)
         feeds = {value.name: self.feeds[value.name] for value in model.graph.input if value.name in self.feeds}
         with tempfile.TemporaryDirectory() as folder:

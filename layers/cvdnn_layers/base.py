@@ -83,6 +83,7 @@ class Layer:
     recordable = True  # `infer` may be given Symbols for sizes
     symbolic = False  # `reference` is right for object arrays of whole numbers, so shape arithmetic can be recorded
     exact = False  # its weights are designed, as a mask's are, so it must sum them plainly: see optimize/filters.py
+    roundable = False  # its weights are stored and trained, so 16 bits will do if the user asks for them
     takes_epilogue = False  # elementwise layers that follow it may be fused into it
 
     def __init__(self, params: Mapping[str, Any]) -> None:

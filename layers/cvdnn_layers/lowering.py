@@ -16,6 +16,7 @@ class PlanOptions(NamedTuple):
     threads: int = 1
     winograd: bool = True
     tensor_bytes: int = 0  # the limit under which the tensors were checked
+    rounding: bool = False  # whether a `roundable` layer may multiply in 16 bits
 
 
 @dataclass(frozen=True)

@@ -52,11 +52,11 @@ def launch_guarded(launch, arrays, at_end):
         kernel(launch.arguments.buffer_info()[0], address(addresses), task, address(scratch))
 
 
-def run_guarded(layer, *inputs, winograd=True):
+def run_guarded(layer, *inputs, winograd=True, rounding=False, threads=2):
     """The algorithm's name and the outputs. A stray access ends the process; an unwritten output stays NaN."""
     specs = [None if x is None else TensorSpec.of(x) for x in inputs]
     outputs = layer.infer(*specs)
-    lowering = CpuBackend().lower(layer, specs, outputs, PlanOptions(2, winograd))
+    lowering = CpuBackend().lower(layer, specs, outputs, PlanOptions(threads, winograd, rounding=rounding))
     assert isinstance(lowering, Lowering), lowering.reason
     runs = []
     for at_end in (False, True):

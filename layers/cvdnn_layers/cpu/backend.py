@@ -23,7 +23,7 @@ from cvdnn_layers.cpu.executor.loop import MAX_OPERANDS
 from cvdnn_layers.cpu.executor.pool import POOL
 from cvdnn_layers.cpu.executor.table import Linker
 from cvdnn_layers.cpu.executor.workspace import Workspaces
-from cvdnn_layers.cpu.gemm import convolution, matmul  # noqa: F401
+from cvdnn_layers.cpu.gemm import convolution, matmul, quantized  # noqa: F401
 from cvdnn_layers.cpu.registry import LOWERINGS, Work
 from cvdnn_layers.fused import split
 from cvdnn_layers.jit import loader

@@ -26,6 +26,7 @@ KERNEL = ir.FunctionType(VOID, [INT] * 4)
 Int: TypeAlias = "Value | int"
 Number: TypeAlias = "Value | float"
 Address: TypeAlias = "Value | int | np.ndarray"
+Kind: TypeAlias = ir.Type
 
 _builders: list[ir.IRBuilder] = []  # kernels are written under the planner's lock
 

@@ -24,12 +24,24 @@ class Costs(NamedTuple):
     """What the cost model knows of a core. Times are cycles."""
 
     fmas_per_cycle: float = 2
+    dots_per_cycle: float = 1  # vectors of pairs of int16, multiplied and added: see _dots_per_cycle
+    rounding: float = 5  # a vector of floats or bytes, to int16
+    rescaling: float = 1.5  # a vector of sums in 16 bits, back to floats after each tap
     fma_latency: float = 4
     scalar_load: float = 0.5  # with its broadcast
     vector_load: float = 1.7  # most vectors come from the L2 cache, and have a prefetch
     near_store: float = 4  # a cache line of a block that fits in the L2 cache
     far_store: float = 9  # and of one that does not
     far_bytes_per_cycle: int = 8  # from the last cache or from memory
+
+
+def _dots_per_cycle(model: str, has: list[str], lanes: int) -> float:
+    """VNNI's dot product is as fast as an FMA. Without it the addition takes a turn on a unit, which some can spare."""
+    if ("+avx512vnni" if lanes == 16 else "+avxvnni") in has:
+        return 2
+    return (
+        1 if lanes != 8 or model in ("haswell", "broadwell", "znver1", "znver2") else 1.6 if "znver" in model else 1.4
+    )
 
 
 class Target(NamedTuple):
@@ -45,7 +57,9 @@ class Target(NamedTuple):
     def of(cls, triple: str, model: str, features: str) -> Target:
         has = features.split(",")
         lanes = 16 if "+avx512f" in has else 8 if "+avx2" in has else 4
-        return cls(triple, model, features, lanes, 16 if triple.startswith("x86") and lanes < 16 else 32)
+        registers = 16 if triple.startswith("x86") and lanes < 16 else 32
+        costs = Costs(dots_per_cycle=_dots_per_cycle(model, has, lanes))
+        return cls(triple, model, features, lanes, registers, costs=costs)
 
     @property
     def is_x86(self) -> bool:

@@ -15,6 +15,8 @@ from cvdnn_layers.ops.operands import OptionalSpec, along, check_floating, check
 
 INT32, UINT8 = np.dtype(np.int32), np.dtype(np.uint8)
 MAX_EXACT_TERMS = 2**24 // 255**2  # float32 holds every sum of so many products; float64 holds 138 billion
+MAX_INT32_TERMS = 2**31 // 255**2
+MAX_INTEGER_TAPS = 64  # the native code that widens a kernel's bytes grows with its taps
 
 
 def _check_bytes(name: str, x: TensorSpec) -> None:
@@ -33,6 +35,7 @@ class IntegerProduct(Layer):
     """Operands: the two factors, and optionally their zero points. `product` is the same layer on floats."""
 
     product_type: ClassVar[type[Layer]]
+    takes_epilogue = True
 
     def __init__(self, params: Mapping[str, object]) -> None:
         self.params, self.product = dict(params), self.product_type(params)
@@ -67,7 +70,7 @@ class IntegerProduct(Layer):
             if zero is not None:
                 x -= zero.reshape(self.viewed(side, x.shape, zero.shape))
         sums = self.product.reference(*factors)
-        return (sums if self.terms(b.shape) * 255**2 < 2**31 else sums.astype(np.int64)).astype(INT32)  # it wraps
+        return (sums if self.terms(b.shape) <= MAX_INT32_TERMS else sums.astype(np.int64)).astype(INT32)  # it wraps
 
     def flops(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
         return self.product.flops(inputs, outputs)
@@ -106,6 +109,7 @@ class Requantizing(Layer):
     """Operands: each factor with its scale and zero point, the output's scale and zero point, and a bias if any."""
 
     integer_type: ClassVar[type[IntegerProduct]]
+    takes_epilogue = True
 
     def __init__(self, params: Mapping[str, object]) -> None:
         self.params, self.integer = dict(params), self.integer_type(params)
@@ -157,6 +161,28 @@ class QLinearConv(Requantizing):
 
     def rescale(self, a: Array, a_scale: Array, b: Array, b_scale: Array) -> Array:
         return a_scale.reshape(()) * along(b_scale.ravel(), 1, a.ndim)
+
+
+class Dequantized(Layer):
+    """`product` of two dequantised factors. Operands: each with its scale and zero point, and a float bias if any.
+
+    Only the optimizer makes one, and checks the scales. Its parts are its reference.
+    """
+
+    type = "Dequantized"
+    takes_epilogue = True
+
+    def __init__(self, product: Layer) -> None:
+        self.params, self.product, self.signature = product.params, product, (Dequantized, product.signature)
+
+    def infer(self, *inputs: TensorSpec) -> Sequence[TensorSpec]:
+        a, _, a_zero, b, _, b_zero, *biases = inputs
+        check_same_type(a, a_zero)
+        check_same_type(b, b_zero)
+        return self.product.infer(TensorSpec(a.shape, FLOAT32), TensorSpec(b.shape, FLOAT32), *biases)
+
+    def flops(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
+        return self.product.flops([inputs[0], inputs[3]], outputs)
 
 
 @register("DynamicQuantizeLinear")

@@ -19,13 +19,15 @@ import numpy as np
 
 from cvdnn_layers.base import Array
 from cvdnn_layers.cpu.gemm.axis import AxisAlgorithm, Read
-from cvdnn_layers.cpu.gemm.microkernel import MICROKERNELS, MicroKernel, VectorAxis
-from cvdnn_layers.cpu.gemm.task import GemmTables, PlaneOffset, RowGroup, Tap
+from cvdnn_layers.cpu.gemm.microkernel import MicroKernel, VectorAxis, microkernels
+from cvdnn_layers.cpu.gemm.rounding import words_for
+from cvdnn_layers.cpu.gemm.task import Element, GemmTables, PlaneOffset, RowGroup, Tap
 from cvdnn_layers.cpu.launch import ceil_div, odd_lines
 from cvdnn_layers.jit.target import LANES, TARGET
 from cvdnn_layers.jit.vectors import LINE
 
 MAX_BLOCK = 36  # outputs; a block is a task, and threads need many
+SUFFIXES = {Element.FLOAT32: "", Element.ROUNDED: ", 16 bits", Element.EXACT: ", 8 bits"}  # of a name
 
 
 class Packing(Enum):
@@ -35,12 +37,23 @@ class Packing(Enum):
 
 
 class Algorithm:
-    """`channels` and `outputs` are those of one group. Outputs are computed `block` at a time, in tiles of `rows`."""
+    """`channels` and `outputs` are those of one group. Outputs are computed `block` at a time, in tiles of `rows`.
+
+    An input that arrives in words counts those as its channels. Only prepacked weights meet one that a task `rounds`.
+    """
 
     def __init__(
-        self, axes: tuple[AxisAlgorithm, ...], channels: int, outputs: int, vector_axis: VectorAxis, prepacked: bool
+        self,
+        axes: tuple[AxisAlgorithm, ...],
+        channels: int,
+        outputs: int,
+        vector_axis: VectorAxis,
+        prepacked: bool,
+        element: Element,
     ) -> None:
         self.axes, self.channels, self.outputs = axes, channels, outputs
+        self.element, self.rounds = element, element == Element.ROUNDED and prepacked
+        self.words = words = words_for(channels) if self.rounds else channels  # of one tap
         self.taps, self.transposed = math.prod(axis.kernel for axis in axes), axes[-1].transposed
         plain = self.taps == 1 and not self.transposed and vector_axis == VectorAxis.PIXELS
         self.packing = Packing.PREPACKED if prepacked else Packing.AS_STORED if plain else Packing.PER_TASK
@@ -57,24 +70,34 @@ class Algorithm:
             groups[1, 0] = 1  # all products without taps share one block of zeros
         self.terms = channels * max(taps for _, taps in groups)  # of the longest sum
         per_task = self.packing is Packing.PER_TASK
-        self.tile, self.block = _blocking(tuple(groups.items()), channels, outputs, self.planes, vector_axis, per_task)
+        self.tile, self.block = _blocking(
+            tuple(groups.items()), words, outputs, self.planes, vector_axis, element, per_task
+        )
         self.rows, self.blocks = self.tile.rows, ceil_div(outputs, self.block)
         tiles = {group: ceil_div(group[0] * self.block, self.rows) * count for group, count in groups.items()}
         self.tiles = sum(tiles.values())  # in a block
-        self.steps = sum(count * taps for (_, taps), count in tiles.items()) * channels  # of those tiles together
-        self.run = channels  # the room, in channels, that one tap of one tile has among the packed weights
+        self.steps = sum(count * taps for (_, taps), count in tiles.items()) * words  # of those tiles together
+        self.run = words  # the room, in words, that one tap of one tile has among the packed weights
         if per_task:  # all runs are written at once, so they must fall into different sets of the cache
             self.run = odd_lines(channels * min(self.rows, LINE)) // min(self.rows, LINE)
         self.weights = self.blocks * self.steps * self.rows  # once packed
-        self.key = (*[(axis.key, axis.kernel) for axis in axes], channels, outputs, vector_axis, self.transposed)
+        self.key = (
+            *[(axis.key, axis.kernel) for axis in axes],
+            channels,
+            outputs,
+            vector_axis,
+            self.transposed,
+            element,
+        )
 
     @cached_property
     def name(self) -> str:
         transforms = [axis.transform for axis in self.axes if axis.transform.points > 1]
         phases = math.prod(axis.phases for axis in self.axes)
         tiles, taps = ("x".join(str(transform[i]) for transform in transforms) for i in (0, 1))
-        plain = "gemm" if self.steps <= self.tiles * self.channels else "direct"
-        return (f"winograd F({tiles}, {taps})" if transforms else plain) + (f", {phases} phases" if phases > 1 else "")
+        plain = "gemm" if self.steps <= self.tiles * self.words else "direct"
+        name = (f"winograd F({tiles}, {taps})" if transforms else plain) + (f", {phases} phases" if phases > 1 else "")
+        return name + SUFFIXES[self.element]
 
     @cached_property
     def _alike(self) -> list[tuple[tuple[tuple[Read, ...], ...], list[tuple[int, ...]]]]:
@@ -135,6 +158,7 @@ def _blocking(
     outputs: int,
     planes: int,
     vector_axis: VectorAxis,
+    element: Element,
     one_tile: bool,
 ) -> tuple[MicroKernel, int]:
     """The tile and the outputs per block that waste the least. With few outputs, phases fill the rows."""
@@ -149,7 +173,7 @@ def _blocking(
         sums = sum(count for count, _ in tiles) * tile.rows
         return ceil_div(outputs, block) * (work + reread + sums * sums / 400)
 
-    tiles = MICROKERNELS[vector_axis]
+    tiles = microkernels(vector_axis, element)
     if one_tile:  # a task packs vectors of the outputs of one product
         blocks = [(tile, tile.rows) for tile in tiles if tile.rows >= 4 and tile.rows.bit_count() == 1]
     else:

@@ -7,11 +7,15 @@ from functools import lru_cache
 from itertools import product
 
 from cvdnn_layers.base import Shape
-from cvdnn_layers.cpu.gemm.algorithm import Algorithm, algorithm_for
+from cvdnn_layers.cpu.gemm.algorithm import Algorithm, Packing, algorithm_for
 from cvdnn_layers.cpu.gemm.axis import AxisAlgorithm
 from cvdnn_layers.cpu.gemm.cost import best_box, grid_of
 from cvdnn_layers.cpu.gemm.microkernel import VectorAxis
-from cvdnn_layers.jit.target import LANES
+from cvdnn_layers.cpu.gemm.rounding import MAX_CHANNELS, MAX_NOISE
+from cvdnn_layers.cpu.gemm.task import Element
+from cvdnn_layers.cpu.gemm.winograd import noise_gain
+from cvdnn_layers.jit.target import LANES, TARGET
+from cvdnn_layers.ops.quantized import MAX_INT32_TERMS
 
 MAX_COMBINED = 110  # vectors that the output transform may hold
 EXACT_SIZE = 32  # up to this, a pixel more or less changes how well tiles and vectors fit
@@ -19,20 +23,27 @@ FEW_OUTPUTS = 2048  # pixels; above this, vectors of channels are not worth a th
 FEW_WEIGHTS, MAX_UNPACKED_TAPS = 1 << 16, 64  # so few are always kept packed, and so is a larger kernel
 # The speed-ups for which packed weights may outweigh a layer's input and output. Winograd's are several copies.
 WORTH_A_COPY, WORTH_SEVERAL = 1.05, 1.3
+WORTH_ROUNDING = 1.15  # the speed-up for which 16 bits replace float32
 
 Candidates = tuple[tuple[AxisAlgorithm, ...], ...]  # for each of D, H and W
 
 
 def choose(
-    candidates: Candidates, channels: int, outputs: int, sizes: Shape, winograd: bool, packable: bool = True
+    candidates: Candidates,
+    channels: int,
+    outputs: int,
+    sizes: Shape,
+    winograd: bool,
+    packable: bool = True,
+    element: Element = Element.FLOAT32,
 ) -> tuple[Algorithm, Shape, float]:
     """The algorithm and the box for an output of (batch, d, h, w), and the cycles for each pixel of the grid.
 
     Sizes are rounded up, so that a new one seldom needs a new search. Another algorithm means packing the weights
     again, so they are rounded further for that than for the box. Earlier sizes play no part: the algorithm decides
-    a result's last bits. The left matrix of a MatMul is not `packable`.
+    a result's last bits. The left matrix of a MatMul is not `packable`. If the weights are, ROUNDED is only an offer.
     """
-    a = _best_algorithm(candidates, channels, outputs, rounded(sizes, 1), winograd, packable)
+    a = _best_algorithm(candidates, channels, outputs, rounded(sizes, 1), winograd, packable, element)
     return a, *best_box(a, rounded(sizes, 3))[1:]
 
 
@@ -45,45 +56,64 @@ def rounded(sizes: Shape, bits: int) -> Shape:
 
 @lru_cache(4096)
 def _best_algorithm(
-    candidates: Candidates, channels: int, outputs: int, sizes: Shape, winograd: bool, packable: bool
+    candidates: Candidates, channels: int, outputs: int, sizes: Shape, winograd: bool, packable: bool, element: Element
 ) -> Algorithm:
     def floor(a: Algorithm) -> float:
         """The least that it can cost, which spares most algorithms the search for a box."""
         per_vector = a.weights / 2 + a.planes * channels * 3 + a.products * outputs * 2
         return per_vector * math.prod(grid_of(a, sizes)) / LANES
 
-    def cheapest(prepacked: bool) -> Algorithm:
+    def cheapest(prepacked: bool, element: Element = element) -> Algorithm:
         small = packable and math.prod(sizes) <= FEW_OUTPUTS
-        best, *others = sorted(algorithms(candidates, channels, outputs, winograd, small, prepacked), key=floor)
+        best, *others = sorted(
+            algorithms(candidates, channels, outputs, winograd, small, prepacked, element), key=floor
+        )
         for other in others:
             if floor(other) < (cost := best_box(best, sizes)[0]) and best_box(other, sizes)[0] < cost:
                 best = other
         return best
 
-    if not packable:
+    if not packable or element == Element.EXACT:  # bytes are held once
         return cheapest(prepacked=False)
     best = cheapest(prepacked=True)
     inputs = channels * math.prod(grid_of(best, sizes)) * math.prod(axis.step for axis in best.axes)
-    if best.weights <= max(inputs + outputs * math.prod(sizes), FEW_WEIGHTS) or best.taps > MAX_UNPACKED_TAPS:
+    light = best.weights <= max(inputs + outputs * math.prod(sizes), FEW_WEIGHTS) or best.taps > MAX_UNPACKED_TAPS
+    worth = 1 if light else WORTH_SEVERAL if best.winograd else WORTH_A_COPY
+    if element == Element.ROUNDED:
+        rival = _best_algorithm(candidates, channels, outputs, sizes, winograd, packable, Element.FLOAT32)
+        worth = max(worth, WORTH_ROUNDING) if rival.packing is not Packing.PREPACKED else WORTH_ROUNDING
+    elif light:
         return best
-    unpacked, worth = cheapest(prepacked=False), WORTH_SEVERAL if best.winograd else WORTH_A_COPY
-    return unpacked if best_box(unpacked, sizes)[0] < worth * best_box(best, sizes)[0] else best
+    else:
+        rival = cheapest(prepacked=False)
+    return rival if best_box(rival, sizes)[0] < worth * best_box(best, sizes)[0] else best
+
+
+def may_round(channels: int) -> bool:
+    """Whether 16 bits are exact enough for a sum over these, and this CPU has anything to gain by them."""
+    return 2 <= channels <= MAX_CHANNELS and 2 * TARGET.costs.dots_per_cycle > TARGET.costs.fmas_per_cycle
 
 
 @lru_cache(512)
 def algorithms(
-    candidates: Candidates, channels: int, outputs: int, winograd: bool, small: bool, prepacked: bool
+    candidates: Candidates, channels: int, outputs: int, winograd: bool, small: bool, prepacked: bool, element: Element
 ) -> list[Algorithm]:
     def allowed(d: AxisAlgorithm, h: AxisAlgorithm, w: AxisAlgorithm) -> bool:
         points = h.transform.points * w.transform.points
         if points == 1:
             return d.transform.points == 1
+        if element == Element.EXACT:  # with its fraction bits, the largest sum must still fit an int32
+            bits, terms = [h.transform.fraction_bits, w.transform.fraction_bits], d.kernel * h.kernel * w.kernel
+            if None in bits or 2 * channels * terms << sum(filter(None, bits)) > MAX_INT32_TERMS:
+                return False
+        if element == Element.ROUNDED and channels * noise_gain(h.transform) * noise_gain(w.transform) > MAX_NOISE:
+            return False
         # Two axes are transformed at most: with three, the weights outgrow the caches and the rounding error grows.
         # A transform along H alone would need W's stride, so W comes first.
         return winograd and d.transform.points == 1 and w.transform.points > 1 and points * w.phases <= MAX_COMBINED
 
     return [
-        algorithm_for(own, channels, outputs, vector_axis, prepacked)
+        algorithm_for(own, channels, outputs, vector_axis, prepacked, element)
         for own in product(*candidates)
         if allowed(*own)
         for vector_axis in list(VectorAxis)[: 1 + small]

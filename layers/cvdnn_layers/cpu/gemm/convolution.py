@@ -9,10 +9,11 @@ from cvdnn_layers.base import FLOAT32, TensorSpec
 from cvdnn_layers.cpu.epilogue import Ending, map_strides
 from cvdnn_layers.cpu.gemm import packing
 from cvdnn_layers.cpu.gemm.axis import algorithms_for
+from cvdnn_layers.cpu.gemm.choice import Candidates, may_round
 from cvdnn_layers.cpu.gemm.launch import GemmShape, launch_convolution, launch_matrices
 from cvdnn_layers.cpu.gemm.overlap_add import add_up
-from cvdnn_layers.cpu.gemm.task import InputStrides, WeightStrides
-from cvdnn_layers.cpu.launch import Tensors, step
+from cvdnn_layers.cpu.gemm.task import Element, GemmTensors, InputStrides, WeightStrides
+from cvdnn_layers.cpu.launch import step
 from cvdnn_layers.cpu.registry import Work, lowers
 from cvdnn_layers.cpu.views import merge_axes, padded, strides_of
 from cvdnn_layers.cpu.window import TOO_LONG, in_range, sliding_window
@@ -31,10 +32,8 @@ def convolution(work: Work[Convolution]) -> Lowering | Declined:
     axes: Sequence[Axis] = layer.axes(x.shape, work.input(1).shape)
     if bias := work.optional(2):
         work = work._replace(epilogue=work.epilogue.after_adding(2, (1, bias.size, *[1] * len(axes))))
-    if not in_range(axes):
-        return TOO_LONG
-    if math.prod([max(axis.kernel, axis.stride * layer.transposed) for axis in axes]) > MAX_TABLE_ENTRIES:
-        return Declined(f"it has more than {MAX_TABLE_ENTRIES:,} taps or phases")
+    if declined := too_large(axes, layer.transposed):
+        return declined
     is_depthwise = layer.group == x.shape[1] > 1 and not layer.transposed
     if is_depthwise and isinstance(depthwise := sliding_window(work, "weigh", axes), Lowering):
         return depthwise
@@ -47,6 +46,14 @@ def convolution(work: Work[Convolution]) -> Lowering | Declined:
     if layer.transposed and any([axis.kernel > axis.stride for axis in axes]) and (other := _overlap_add(work, axes)):
         ways.append(other)
     return min(ways, key=cycles_of)
+
+
+def too_large(axes: Sequence[Axis], transposed: bool) -> Declined | None:
+    if not in_range(axes):
+        return TOO_LONG
+    if math.prod([max(axis.kernel, axis.stride * transposed) for axis in axes]) > MAX_TABLE_ENTRIES:
+        return Declined(f"it has more than {MAX_TABLE_ENTRIES:,} taps or phases")
+    return None
 
 
 def cycles_of(lowering: Lowering) -> float:
@@ -78,12 +85,12 @@ def _over_the_batch(work: Work[Convolution]) -> Lowering:
         ending=Ending.of(work, strides),
         strides=strides,
     )
-    tensors = Tensors(x=1, y=work.result(), weights=0, epilogue=work.epilogue.indices)
+    tensors = GemmTensors(x=1, y=work.result(), weights=0, epilogue=work.epilogue.indices)
     image = None if work.layer.transposed else packing.transposed(1, work.input(1))
     return Lowering("gemm over the batch", [step(launch_matrices(shape, work.options), tensors, image)])
 
 
-def _on_the_grid(work: Work[Convolution], axes: Sequence[Axis], result: int) -> Lowering:
+def grid_shape(work: Work[Convolution], axes: Sequence[Axis]) -> tuple[GemmShape, Candidates]:
     x, groups, transposed = work.input(), work.layer.group, work.layer.transposed
     batch, channels, outputs = x.shape[0], x.shape[1] // groups, work.output.shape[1] // groups
     strides = map_strides(work.epilogue, outputs)
@@ -111,10 +118,16 @@ def _on_the_grid(work: Work[Convolution], axes: Sequence[Axis], result: int) -> 
         ending=Ending.of(work, strides),
         strides=strides,
     )
-    candidates = tuple([algorithms_for(axis, transposed) for axis in axes])
+    return shape, tuple([algorithms_for(axis, transposed) for axis in axes])
+
+
+def _on_the_grid(work: Work[Convolution], axes: Sequence[Axis], result: int) -> Lowering:
+    shape, candidates = grid_shape(work, axes)
+    if work.options.rounding and work.layer.roundable and may_round(shape.channels):
+        shape = shape._replace(element=Element.ROUNDED)
     options = work.options._replace(winograd=False) if work.layer.exact else work.options
     name, found, packed = launch_convolution(shape, candidates, options)
-    return Lowering(name, [step(found, Tensors(x=0, y=result, weights=1, epilogue=work.epilogue.indices), packed)])
+    return Lowering(name, [step(found, GemmTensors(x=0, y=result, weights=1, epilogue=work.epilogue.indices), packed)])
 
 
 def _overlap_add(work: Work[Convolution], axes: Sequence[Axis]) -> Lowering | None:
@@ -128,4 +141,6 @@ def _overlap_add(work: Work[Convolution], axes: Sequence[Axis]) -> Lowering | No
         return None
     pixels = [Axis(axis.size, axis.size, 1, 1, 1, 0, 0) for axis in axes]
     multiply = _on_the_grid(work._replace(outputs=[products], epilogue=Epilogue()), pixels, work.temporary())
-    return Lowering("gemm, then overlap-add", [*multiply.steps, add_up(work, axes, products)], [products])
+    return Lowering(
+        f"{multiply.algorithm}, then overlap-add", [*multiply.steps, add_up(work, axes, products)], [products]
+    )

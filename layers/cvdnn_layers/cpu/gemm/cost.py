@@ -9,6 +9,7 @@ from itertools import product
 
 from cvdnn_layers.base import Shape
 from cvdnn_layers.cpu.gemm.algorithm import Algorithm, Packing
+from cvdnn_layers.cpu.gemm.task import Element
 from cvdnn_layers.cpu.launch import ceil_div
 from cvdnn_layers.jit.target import LANES, TARGET
 
@@ -51,7 +52,7 @@ def _packing_cycles(a: Algorithm) -> float:
     """For each box."""
     if a.packing is not Packing.PER_TASK:
         return 0
-    transposing = ceil_div(a.taps, LANES) * LANES * 1.2 + a.taps * 1.5
+    transposing = ceil_div(a.taps, LANES) * LANES * (COSTS.rounding if a.element else 1.2) + a.taps * 1.5
     storing = COSTS.near_store if a.steps * a.rows * 4 <= 1.75 * L2_BYTES else COSTS.far_store
     return a.weights * storing / 16 + a.channels * a.outputs * transposing / LANES
 
@@ -69,8 +70,10 @@ def cycles(algorithm: Algorithm, grid: Sequence[int], box: Sequence[int]) -> flo
     sums = a.tiles * a.rows * vectors * LANES * 4
     streamed = weights if weights + staged + sums > L2_BYTES * 1.5 else 0
     if staged > L2_BYTES * 1.5:
-        streamed += staged * a.blocks
+        streamed += staged * a.blocks * a.words // a.channels
     multiply = a.blocks * (a.steps * step + a.tiles * stores + 300) + streamed / 100 + _packing_cycles(a)
+    if a.element == Element.ROUNDED:
+        multiply += a.weights // a.words * vectors * COSTS.rescaling + a.rounds * staged / 4 / LANES * COSTS.rounding
     row_cycles = ceil_div(width, LANES) * 5 if a.winograd else ceil_div(width, LANES) * 3 + 8
     stage = a.channels * a.planes * n * depth * height * row_cycles
     stage += (staged > 3 * L2_BYTES) * staged // COSTS.far_bytes_per_cycle

@@ -8,13 +8,23 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from cvdnn_layers.cpu.epilogue import Ending
-from cvdnn_layers.cpu.gemm import packing, staging
+from cvdnn_layers.cpu.gemm import packing, rounding, staging
 from cvdnn_layers.cpu.gemm.algorithm import Algorithm, Packing
 from cvdnn_layers.cpu.gemm.axis import POINTWISE
 from cvdnn_layers.cpu.gemm.choice import Candidates, choose, rounded
 from cvdnn_layers.cpu.gemm.cost import grid_of, shared
 from cvdnn_layers.cpu.gemm.microkernel import MultiplyVariant, VectorAxis, multiply
-from cvdnn_layers.cpu.gemm.task import GemmArgs, GemmKernels, GridAxis, InputStrides, ScratchPlan, WeightStrides, gemm
+from cvdnn_layers.cpu.gemm.pairing import Bytes
+from cvdnn_layers.cpu.gemm.task import (
+    Element,
+    GemmArgs,
+    GemmKernels,
+    GridAxis,
+    InputStrides,
+    ScratchPlan,
+    WeightStrides,
+    gemm,
+)
 from cvdnn_layers.cpu.launch import ceil_div, launch, odd_lines
 from cvdnn_layers.jit.loader import kernel_for
 from cvdnn_layers.jit.records import Kernel
@@ -41,22 +51,32 @@ class GemmShape(NamedTuple):
     weights: WeightStrides
     ending: Ending
     strides: Sequence[Sequence[int]]  # of the epilogue's operands
+    element: Element = Element.FLOAT32
+    weight_bytes: Bytes | None = None  # if they are bytes, which their strides then count
 
 
 @lru_cache(1024)
-def _kernels(a: Algorithm, ending: Ending) -> GemmKernels:
-    _, h, w = a.axes
-    stage = staging.StageVariant(h.transform, w.transform, w.step * (w.step <= MAX_SHUFFLED_STEP))
-    combine = staging.CombineVariant(h.transform, w.transform, w.phases * (w.phases <= MAX_INTERLEAVED or a.winograd))
+def _kernels(a: Algorithm, ending: Ending, weight_bytes: Bytes | None) -> GemmKernels:
+    (_, h, w), exact = a.axes, a.element == Element.EXACT
+    bits = [(own.transform.fraction_bits or 0) * exact for own in a.axes]
+    stage = staging.StageVariant(h.transform, w.transform, w.step * (w.step <= MAX_SHUFFLED_STEP), exact)
+    combine = staging.CombineVariant(
+        h.transform, w.transform, w.phases * (w.phases <= MAX_INTERLEAVED or a.winograd), exact
+    )
     pack = Kernel(0)
     if a.packing is Packing.PER_TASK:
-        pack = kernel_for(packing.pack, packing.PackVariant(a.rows, tuple(own.factors for own in a.axes), a.transposed))
+        filters = [tuple(tuple(f * 2**up for f in row) for row in own.factors) for own, up in zip(a.axes, bits)]
+        pack = kernel_for(packing.pack, packing.PackVariant(a.rows, tuple(filters), a.transposed, weight_bytes))
+    long = a.terms > LONG_SUM and not a.element
     return GemmKernels(
         stage=kernel_for(staging.stage, stage),
+        round=kernel_for(rounding.round_staged) if a.rounds else Kernel(0),
         pack=pack,
-        multiply=kernel_for(multiply, MultiplyVariant(a.tile, a.packing is not Packing.AS_STORED, a.terms > LONG_SUM)),
+        multiply=kernel_for(multiply, MultiplyVariant(a.tile, a.packing is not Packing.AS_STORED, long)),
         combine=kernel_for(staging.combine, combine) if a.combined else Kernel(0),
-        finish=kernel_for(staging.finish, staging.FinishVariant(h.transform.dilation, ending)),
+        finish=kernel_for(
+            staging.finish, staging.FinishVariant(h.transform.dilation, ending, sum(bits) if exact else None)
+        ),
     )
 
 
@@ -98,28 +118,38 @@ def _scratch(a: Algorithm, channels: int, axes: Sequence[GridAxis]) -> tuple[Scr
     return ScratchPlan(channel_pitch, plane_pitch, sums_pitch, sums_at, combined_at, packed_at), end
 
 
+def _staged_rows(p: GemmShape) -> int:
+    return ceil_div(p.channels, 2) if p.weight_bytes else p.channels
+
+
 def _launch(p: GemmShape, threads: int, a: Algorithm, best_box: Sequence[int], pixel_cycles: float) -> Launch:
     grid, blocks = grid_of(a, (p.batch, *p.outs)), ceil_div(p.outputs, a.block)
     n, d, h, w = axes = _grid_axes(p, a, grid, shared(grid, best_box, a, p.groups, threads))
-    scratch, floats = _scratch(a, p.channels, axes)
+    channels = _staged_rows(p)
+    scratch, floats = _scratch(a, channels, axes)
     contiguous = n.box == 1 and (d.box == 1 or h.boxes == 1) and (d.box == h.box == 1 or w.boxes == 1)
-    plain = a.planes == 1 and all(
-        [own.step == 1 and own.halo == own.origin == 0 and own.grid == own.size for own in axes]
+    plain = (
+        a.planes == 1
+        and not a.rounds
+        and all([own.step == 1 and own.halo == own.origin == 0 and own.grid == own.size for own in axes])
     )
     is_packed = a.packing is Packing.PREPACKED
     arguments = GemmArgs(
-        _kernels(a, p.ending),
+        _kernels(a, p.ending, p.weight_bytes),
         a.tables,
         groups=p.groups,
-        channels=p.channels,
+        channels=channels,
         outputs=p.outputs,
         blocks=blocks,
+        depth=(a.words if a.rounds else channels) - (a.element == Element.ROUNDED),
         block=a.block,
         run=a.run,
         in_place=contiguous and plain and not a.tile.vector_axis and blocks * a.tiles <= IN_PLACE_READS,
         x=p.x,
         weights=WeightStrides(n=0, group=a.weights, row=0, column=0) if is_packed else p.weights,
         block_stride=a.steps * a.rows if is_packed else a.block * p.weights.row,
+        weight_bytes=1 if p.weight_bytes else 4,
+        weight_channels=p.channels,
         n=n,
         d=d,
         h=h,
@@ -134,7 +164,10 @@ def _launch(p: GemmShape, threads: int, a: Algorithm, best_box: Sequence[int], p
 @opaque
 def launch_convolution(p: GemmShape, candidates: Candidates, options: PlanOptions) -> tuple[str, Launch, Packed | None]:
     """The algorithm's name, the launch, and how the weights are packed beforehand, if they are."""
-    a, box, cycles = choose(candidates, p.channels, p.outputs, (p.batch, *p.outs), options.winograd)
+    packable = p.element != Element.EXACT or bool(p.weight_bytes)  # or they come in pairs, as a plain matrix
+    a, box, cycles = choose(
+        candidates, _staged_rows(p), p.outputs, (p.batch, *p.outs), options.winograd, packable, p.element
+    )
     packed = packing.prepacked(1, a, p.groups) if a.packing is Packing.PREPACKED else None
     return a.name, _launch(p, options.threads, a, box, cycles), packed
 
@@ -143,4 +176,5 @@ def launch_convolution(p: GemmShape, candidates: Candidates, options: PlanOption
 def launch_matrices(p: GemmShape, options: PlanOptions) -> Launch:
     """With nothing packed, the algorithm for similar channels will do. In attention they follow the input."""
     channels, outputs = rounded((p.channels, p.outputs), 3)
-    return _launch(p, options.threads, *choose(((POINTWISE,),) * 3, channels, outputs, (1, *p.outs), False, False))
+    choice = choose(((POINTWISE,),) * 3, channels, outputs, (1, *p.outs), False, False, p.element)
+    return _launch(p, options.threads, *choice)

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import math
+
 from cvdnn_layers.base import Layer, Shape
 from cvdnn_layers.cpu.epilogue import Ending
-from cvdnn_layers.cpu.gemm import packing
+from cvdnn_layers.cpu.gemm import packing, pairing
+from cvdnn_layers.cpu.gemm.algorithm import SUFFIXES
+from cvdnn_layers.cpu.gemm.choice import WORTH_ROUNDING, may_round
+from cvdnn_layers.cpu.gemm.convolution import cycles_of
 from cvdnn_layers.cpu.gemm.launch import GemmShape, launch_matrices
-from cvdnn_layers.cpu.gemm.task import InputStrides, WeightStrides
-from cvdnn_layers.cpu.launch import Tensors, step
+from cvdnn_layers.cpu.gemm.task import Element, GemmTensors, InputStrides, WeightStrides
+from cvdnn_layers.cpu.launch import step
 from cvdnn_layers.cpu.registry import Work, lowers
 from cvdnn_layers.cpu.views import merge_axes, padded, strides_of
 from cvdnn_layers.expression import Term
@@ -15,8 +20,15 @@ from cvdnn_layers.lowering import Declined, Lowering, Packed
 from cvdnn_layers.ops.matrix import Gemm, MatMul
 
 
-def _matrices(work: Work[Layer], a: Shape, b: Shape, a_strides: Shape, image: Packed | None) -> Lowering | Declined:
-    """Leading axes become the batch and the groups."""
+def matrices(
+    work: Work[Layer],
+    a: Shape,
+    b: Shape,
+    a_strides: Shape,
+    image: Packed | None = None,
+    element: Element = Element.FLOAT32,
+) -> Lowering | Declined:
+    """Leading axes become the batch and the groups. In pairs, A is the first temporary, and B of bytes the second."""
     rank = max(len(a), len(b))
     a, b = tuple(padded(a, rank, 1)), tuple(padded(b, rank, 1))
     leading, (rows, depth), columns = list(map(max, a[:-2], b[:-2])), a[-2:], b[-1]
@@ -40,15 +52,33 @@ def _matrices(work: Work[Layer], a: Shape, b: Shape, a_strides: Shape, image: Pa
         weights=WeightStrides(n=of_a[0], group=of_a[1], row=of_a[2], column=a_strides[1]),
         ending=Ending.of(work, strides),
         strides=strides,
+        element=element,
     )
-    tensors = Tensors(x=1, y=work.result(), weights=0, epilogue=work.epilogue.indices)
-    return Lowering("gemm", [step(launch_matrices(shape, work.options), tensors, image)])
+    x, weights = work.temporary(1) if element == Element.EXACT else 1, work.temporary() if element else 0
+    tensors = GemmTensors(x, work.result(), weights, epilogue=work.epilogue.indices)
+    return Lowering("gemm" + SUFFIXES[element], [step(launch_matrices(shape, work.options), tensors, image)])
+
+
+def _or_rounded(work: Work[Layer], plain: Lowering | Declined, a: Shape, is_transposed: bool) -> Lowering | Declined:
+    """The product in 16 bits, where that is allowed and clearly faster. A's rows are rounded in a pass of their own."""
+    b, columns = work.input(1), work.output.shape[-1]
+    allowed = work.options.rounding and work.layer.roundable and b.rank == 2 and 1 not in work.epilogue.indices
+    if isinstance(plain, Declined) or not allowed or not may_round(a[-1]):
+        return plain
+    first, rows = pairing.by_rows(pairing.PairTensors(x=0, y=work.temporary()), math.prod(a[:-1]), a[-1])
+    words, image = rows.shape[1], packing.rounded_image(1, a[-1], columns, is_transposed)
+    product = matrices(work, (*a[:-1], words), (words, columns), (words, 1), image, Element.ROUNDED)
+    assert isinstance(product, Lowering)
+    rounded = Lowering(product.algorithm, [first, *product.steps], [rows])
+    return rounded if cycles_of(rounded) * WORTH_ROUNDING < cycles_of(plain) else plain
 
 
 @lowers(MatMul)
 def matmul(work: Work[MatMul]) -> Lowering | Declined:
     a, b = work.input(0).shape, work.input(1).shape
-    return _matrices(work, a, b, (a[-1], 1), None) if len(a) > 1 and len(b) > 1 else Declined("an operand is a vector")
+    if len(a) < 2 or len(b) < 2:
+        return Declined("an operand is a vector")
+    return _or_rounded(work, matrices(work, a, b, (a[-1], 1)), a, is_transposed=False)
 
 
 def _scaled(product: Term, alpha: float, beta: float, *c: Term) -> Term:
@@ -63,4 +93,5 @@ def gemm(work: Work[Gemm]) -> Lowering | Declined:
     addend = [(2, tuple(padded(c.shape, 2, 1)))] if c and layer.beta else []
     work = work._replace(epilogue=work.epilogue.after(_scaled, *addend, constants=(layer.alpha, layer.beta)))
     depth, image = work.input().size // rows, packing.transposed(1, work.input(1)) if layer.transB else None
-    return _matrices(work, (rows, depth), (depth, columns), (1, rows) if layer.transA else (depth, 1), image)
+    plain = matrices(work, (rows, depth), (depth, columns), (1, rows) if layer.transA else (depth, 1), image)
+    return plain if layer.transA else _or_rounded(work, plain, (rows, depth), bool(layer.transB))

@@ -5,14 +5,29 @@ sums[row, pixel] = the sum over taps and channels of weight[row, tap, channel] *
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import IntEnum
 from itertools import pairwise
 from typing import NamedTuple
 
-from cvdnn_layers.cpu.gemm.task import Box, GemmArgs, RowGroup, Tap
+from cvdnn_layers.cpu.gemm.task import Box, Element, GemmArgs, RowGroup, Tap
 from cvdnn_layers.cpu.launch import ceil_div
-from cvdnn_layers.jit.ir import FLOAT, Int, Pointer, Value, Variable, dot, loop, min_, select, stack, when
+from cvdnn_layers.jit.dots import add_dots
+from cvdnn_layers.jit.ir import (
+    FLOAT,
+    VECTOR,
+    Int,
+    Pointer,
+    Value,
+    Variable,
+    dot,
+    either,
+    loop,
+    min_,
+    select,
+    stack,
+    when,
+)
 from cvdnn_layers.jit.records import read
 from cvdnn_layers.jit.target import LANES, TARGET
 from cvdnn_layers.jit.vectors import LINE, load, prefetch, splat, store
@@ -30,31 +45,35 @@ class MicroKernel(NamedTuple):
     rows: int
     pixels: int
     vector_axis: VectorAxis = VectorAxis.PIXELS
+    element: Element = Element.FLOAT32
 
     def cycles(self, pixels: int) -> float:
-        """For one tap of one channel, over this many pixels."""
+        """For one tap of one word, over this many pixels."""
         (whole, rest), costs, total = divmod(pixels, self.pixels), TARGET.costs, 0.0
+        rate = costs.dots_per_cycle if self.element else costs.fmas_per_cycle
         for count, width in ((whole, self.pixels), (rest > 0, rest)):
             scalars, floats = (width, self.rows) if self.vector_axis else (self.rows, width)
             vectors = ceil_div(floats, LANES)
             loads = scalars * costs.scalar_load + vectors * costs.vector_load
-            total += count * (max(scalars * vectors / costs.fmas_per_cycle, loads, costs.fma_latency) + 0.3)
+            total += count * (max(scalars * vectors / rate, loads, costs.fma_latency) + 0.3)
         return total
 
 
-def _widest(scalars: int, limit: int) -> int:
-    """The floats for which the sums, a row of vectors and a scalar fit in registers. SSE needs one for products too."""
-    return min((TARGET.registers - 1 - (LANES == 4)) // (scalars + 1), limit) * LANES
+def _widest(scalars: int, limit: int, element: Element) -> int:
+    """The floats for which the sums, a row of vectors and a scalar fit in registers, and a product if unfused."""
+    unfused = LANES == 4 or element != Element.FLOAT32
+    parts = 2 if element and not TARGET.is_x86 else 1  # NEON holds the halves of a pair apart
+    return min((TARGET.registers - parts - unfused) // (scalars + parts), limit) * LANES
 
 
-MICROKERNELS = {
-    VectorAxis.PIXELS: [
-        MicroKernel(rows, _widest(rows, 4 if rows > 2 else 6))
+def microkernels(vector_axis: VectorAxis, element: Element) -> list[MicroKernel]:
+    if vector_axis == VectorAxis.CHANNELS:
+        return [MicroKernel(2 * LANES, TARGET.registers * 3 // 8, vector_axis, element)]
+    return [
+        MicroKernel(rows, _widest(rows, 4 if rows > 2 else 6, element), vector_axis, element)
         for rows in (8, 6, 4, 9, 3, 2, 1)
-        if _widest(rows, 2) > LANES
-    ],
-    VectorAxis.CHANNELS: [MicroKernel(2 * LANES, TARGET.registers * 3 // 8, VectorAxis.CHANNELS)],
-}
+        if _widest(rows, 2, element) > LANES
+    ]
 
 
 class MultiplyVariant(NamedTuple):
@@ -65,6 +84,7 @@ class MultiplyVariant(NamedTuple):
 
 Sums = Sequence[Sequence[Variable]]
 Steps = Iterator[tuple[Pointer, Pointer]]
+Operands = Callable[[Pointer, Pointer], tuple[Iterable[Value], Sequence[Value]]]  # a step's scalars and vectors
 
 
 def _row_groups(p: GemmArgs, weights: Pointer) -> Iterator[tuple[RowGroup, Pointer]]:
@@ -76,14 +96,30 @@ def _row_groups(p: GemmArgs, weights: Pointer) -> Iterator[tuple[RowGroup, Point
         yield group, first
 
 
-def _steps(p: GemmArgs, box: Box, group: RowGroup, pixel: Int, first: Pointer, stride: int) -> Steps:
-    """The staged input and the weights, for each of a group's taps and each channel."""
-    for t in loop(group.tap_count):
-        weights, tap = Variable((first + t * p.run * stride).address), read(Tap, p.tables.taps, group.first_tap + t)
-        source = Pointer(box.staged) + (pixel + dot(tap, (p.scratch.plane_pitch, p.d.pitch, p.h.pitch, 1)))
-        for channel in loop(p.channels):
-            yield source + channel * box.channel_pitch, Pointer(weights)
-            weights.set(weights + 4 * stride)
+class Walk(NamedTuple):
+    """The way of one tile through the staged input and the weights."""
+
+    p: GemmArgs
+    box: Box
+    group: RowGroup
+    pixel: Int
+    weights: Pointer
+    stride: int
+
+    def word(self, t: Value, index: Int) -> tuple[Pointer, Pointer]:
+        """Of one of the group's taps."""
+        p, tap = self.p, read(Tap, self.p.tables.taps, self.group.first_tap + t)
+        offset = self.pixel + dot(tap, (p.scratch.plane_pitch, p.d.pitch, p.h.pitch, 1))
+        source = Pointer(self.box.staged) + (offset + index * self.box.channel_pitch)
+        return source, self.weights + (t * p.run + index) * self.stride
+
+    def steps(self, taps: Iterable[Value]) -> Steps:
+        for t in taps:
+            source, first = self.word(t, 0)
+            weights = Variable(first.address)
+            for index in loop(self.p.depth):
+                yield source + index * self.box.channel_pitch, Pointer(weights)
+                weights.set(weights + 4 * self.stride)
 
 
 def _in_runs(steps: Steps, sums: Sums) -> Steps:
@@ -114,7 +150,42 @@ def _accumulate(sums: Sums, scalars: Iterable[Value], vectors: Sequence[Value]) 
     for totals, scalar in zip(sums, scalars):
         factor = splat(scalar)
         for total, vector in zip(totals, vectors):
-            total.set(total + factor * vector)
+            total.set(total + factor * vector if total.kind == VECTOR else add_dots(total, factor, vector))
+
+
+def _sum_up(
+    walk: Walk,
+    operands: Operands,
+    across: int,
+    down: int,
+    target: Callable[[int, int], Pointer],
+    variant: MultiplyVariant,
+) -> None:
+    """A tile of `down` scalars by `across` vectors."""
+    element, places = variant.tile.element, [(i, j) for i in range(down) for j in range(across)]
+
+    def summed(taps: Iterable[Value]) -> Sums:
+        sums = [[Variable(splat(0 if element else 0.0)) for _ in range(across)] for _ in range(down)]
+        for step in _in_runs(walk.steps(taps), sums) if variant.long else walk.steps(taps):
+            _accumulate(sums, *operands(*step))
+        return sums
+
+    if element != Element.ROUNDED:
+        sums = summed(loop(walk.group.tap_count))
+        for i, j in places:
+            store(target(i, j), sums[i][j].cast("bitcast", VECTOR))
+        return
+    with when(walk.group.tap_count == 0):
+        for i, j in places:
+            store(target(i, j), splat(0.0))
+    for t in loop(walk.group.tap_count):  # each has its own steps, so its sums are scaled, and add up as floats
+        sums = summed([t])
+        for later in either(t > 0):
+            scalars, vectors = operands(*walk.word(t, walk.p.depth))
+            for i, scalar in enumerate(scalars):
+                for j, vector in enumerate(vectors):
+                    value = sums[i][j].cast("sitofp", VECTOR) * vector * splat(scalar)
+                    store(target(i, j), value + load(target(i, j)) if later else value)
 
 
 def multiply(p: GemmArgs, box: Box, weights: Pointer, variant: MultiplyVariant) -> None:
@@ -126,41 +197,46 @@ def _along_pixels(p: GemmArgs, box: Box, group: RowGroup, first: Pointer, varian
     rows, vectors, packed = variant.tile.rows, variant.tile.pixels // LANES, variant.packed
     # In place, the next tile is what is far away. Staged, it is only the next few channels.
     ahead = select(p.in_place != 0, vectors * LANES, 8 * box.channel_pitch)
+
+    def tile(start: Value, width: int, row: Value) -> None:
+        # Rows beyond an unpacked matrix repeat its last one.
+        offsets = [r if packed else min_(row + r, box.outputs - 1) * p.weights.row for r in range(rows)]
+        own, stride = (first + row * group.tap_count * p.run, rows) if packed else (first, p.weights.column)
+
+        def operands(source: Pointer, factors: Pointer) -> tuple[Iterable[Value], Sequence[Value]]:
+            if packed:
+                prefetch(factors + _WEIGHTS_AHEAD)
+            for v in range(0, width * LANES, LINE):
+                prefetch(source + (ahead + v))
+            return (factors[i] for i in offsets), [load(source + v * LANES) for v in range(width)]
+
+        def target(r: int, v: int) -> Pointer:
+            return Pointer(box.sums) + (group.first_row + row + r) * p.scratch.sums_pitch + (start + v) * LANES
+
+        _sum_up(Walk(p, box, group, start * LANES, own, stride), operands, width, rows, target, variant)
+
     for start, width in _widths((box.pixels + LANES - 1) // LANES, vectors, range(1, vectors)):
         for row in loop(0, group.rows if packed else box.outputs, rows):
-            sums = [[Variable(0.0) for _ in range(width)] for _ in range(rows)]
-            # Rows beyond an unpacked matrix repeat its last one.
-            offsets = [r if packed else min_(row + r, box.outputs - 1) * p.weights.row for r in range(rows)]
-            own, stride = (first + row * group.tap_count * p.run, rows) if packed else (first, p.weights.column)
-            steps = _steps(p, box, group, start * LANES, own, stride)
-            for source, factors in _in_runs(steps, sums) if variant.long else steps:
-                if packed:
-                    prefetch(factors + _WEIGHTS_AHEAD)
-                for v in range(0, width * LANES, LINE):
-                    prefetch(source + (ahead + v))
-                _accumulate(sums, (factors[i] for i in offsets), [load(source + v * LANES) for v in range(width)])
-            for r, totals in enumerate(sums):
-                target = Pointer(box.sums) + (group.first_row + row + r) * p.scratch.sums_pitch
-                for v, total in enumerate(totals):
-                    store(target + (start + v) * LANES, total)
+            tile(start, width, row)
 
 
 def _along_channels(p: GemmArgs, box: Box, group: RowGroup, first: Pointer, variant: MultiplyVariant) -> None:
-    rows, pixels, _ = variant.tile
-    starts = range(0, rows, LANES)
+    rows, pixels = variant.tile[:2]
+
+    def tile(start: Value, width: int, row: Value) -> None:
+        def operands(source: Pointer, factors: Pointer) -> tuple[Iterable[Value], Sequence[Value]]:
+            for r in range(0, rows, LINE):
+                prefetch(factors + (2 * _WEIGHTS_AHEAD + r))
+            return (source[i] for i in range(width)), [load(factors + r) for r in range(0, rows, LANES)]
+
+        walk = Walk(p, box, group, start, first + row * group.tap_count * p.run, rows)
+        transposed = stack(width * rows, FLOAT)
+        _sum_up(walk, operands, rows // LANES, width, lambda i, v: transposed + (i * rows + v * LANES), variant)
+        for output in loop(rows):
+            target = Pointer(box.sums) + ((group.first_row + row + output) * p.scratch.sums_pitch + start)
+            for i in range(width):
+                target[i] = transposed[i * rows + output]
+
     for row in loop(0, group.rows, rows):
         for start, width in _widths(box.pixels, pixels, [w for w in (1, 2, 4, 6, 9) if w < pixels]):
-            sums = [[Variable(0.0) for _ in starts] for _ in range(width)]
-            steps = _steps(p, box, group, start, first + row * group.tap_count * p.run, rows)
-            for source, factors in _in_runs(steps, sums) if variant.long else steps:
-                for r in range(0, rows, LINE):
-                    prefetch(factors + (2 * _WEIGHTS_AHEAD + r))
-                _accumulate(sums, (source[i] for i in range(width)), [load(factors + r) for r in starts])
-            transposed = stack(width * rows, FLOAT)
-            for i, totals in enumerate(sums):
-                for r, total in zip(starts, totals):
-                    store(transposed + (i * rows + r), total)
-            for output in loop(rows):
-                target = Pointer(box.sums) + ((group.first_row + row + output) * p.scratch.sums_pitch + start)
-                for i in range(width):
-                    target[i] = transposed[i * rows + output]
+            tile(start, width, row)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -11,12 +11,15 @@ import numpy as np
 
 from cvdnn_layers.base import FLOAT32, Array, TensorSpec
 from cvdnn_layers.cpu.gemm.algorithm import Algorithm
+from cvdnn_layers.cpu.gemm.pairing import Bytes
+from cvdnn_layers.cpu.gemm.rounding import rounded_vectors, words_for
 from cvdnn_layers.cpu.gemm.task import Box, GemmArgs
 from cvdnn_layers.cpu.gemm.winograd import weighted
 from cvdnn_layers.cpu.launch import ceil_div
-from cvdnn_layers.jit.ir import Pointer, Value, ints, loop, min_
+from cvdnn_layers.jit.dots import INT16S, paired
+from cvdnn_layers.jit.ir import VECTOR, Pointer, Value, ints, loop, min_
 from cvdnn_layers.jit.target import LANES
-from cvdnn_layers.jit.vectors import LINE, first_lanes, interleave, load, prefetch, store
+from cvdnn_layers.jit.vectors import LINE, Mask, first_lanes, interleave, load, prefetch, store
 from cvdnn_layers.lowering import Packed
 
 Factors = Sequence[Sequence[float]]  # for each of an axis's packed weights, a factor for every tap
@@ -36,6 +39,15 @@ def transposed(operand: int, spec: TensorSpec) -> Packed:
     )
 
 
+def rounded_image(operand: int, channels: int, columns: int, is_transposed: bool) -> Packed:
+    """A MatMul's second matrix, with each column rounded to 16 bits."""
+
+    def pack(b: Array) -> Array:
+        return np.ascontiguousarray(rounded_vectors(b if is_transposed else b.reshape(channels, columns).T).T)
+
+    return Packed(operand, ("rounded", is_transposed), pack, TensorSpec((words_for(channels), columns), FLOAT32))
+
+
 def _prepack(a: Algorithm, weights: Array) -> Array:
     """From the layer's own order to (group, the order in which the micro-kernel reads them)."""
     sides = (a.channels, a.outputs) if a.transposed else (a.outputs, a.channels)
@@ -52,6 +64,7 @@ def _prepack(a: Algorithm, weights: Array) -> Array:
             for index, axis in enumerate(a.axes):
                 part = axis.filtered(part, index)
         part = part.reshape(-1, groups, count, a.block, a.channels)
+        part = rounded_vectors(part) if a.rounds else part
         for reads in a.reads:
             rows = part[reads].transpose(2, 3, 0, 4, 1, 5).reshape(groups, count, len(reads) * a.block, -1)
             tiles = ceil_div(rows.shape[2], a.rows)
@@ -72,34 +85,46 @@ class PackVariant(NamedTuple):
     rows: int
     filters: tuple[Factors, ...]
     transposed: bool
+    source: Bytes | None  # None for floats
 
 
-def pack(p: GemmArgs, box: Box, weights: Pointer, target: Pointer, variant: PackVariant) -> None:
+def pack(p: GemmArgs, box: Box, address: Value, target: Pointer, variant: PackVariant) -> None:
     """The block is one tile of `rows` outputs. A vector holds one tap of some, and of as many channels as fill it."""
-    rows, strides, kernel = variant.rows, p.weights, [len(own[0]) for own in variant.filters]
+    (rows, filters, _, source), strides = variant, p.weights
+    kernel, weights = [len(own[0]) for own in filters], source.at(address) if source else Pointer(address)
     taps, width, abreast = math.prod(kernel), min(rows, LANES), max(LANES // rows, 1)
+
+    def kernel_of(output: Value, word: Value, first: int, mask: Mask) -> Value:
+        """Some of its taps. Lanes beyond the last channel or output repeat it."""
+        output, channels = min_(output, box.outputs - 1), [2 * word, 2 * word + 1] if source else [word]
+        columns = [weights + min_(channel, p.weight_channels - 1) * strides.column for channel in channels]
+        values = [load(column + output * strides.row + first, mask) for column in columns]
+        if not source:
+            return values[0]
+        zero = source.zero(box.zeros, box.group * p.outputs + box.first_output + output)
+        return paired(values[0] - zero, values[1] - zero)
+
     for channel in loop(0, p.channels, abreast):
-        # Lanes beyond the last channel are not stored. Those beyond the last output repeat it.
-        columns = [weights + min_(channel + i, p.channels - 1) * strides.column for i in range(abreast)]
         inside = first_lanes((p.channels - channel) * width) if abreast > 1 else None
         for output in loop(0, rows, width):
-            offsets = [min_(output + i, box.outputs - 1) * strides.row for i in range(width)]
-            values = _by_tap([column + offset for column in columns for offset in offsets], taps)
-            for column in columns:
+            readers = [partial(kernel_of, output + i, channel + j) for j in range(abreast) for i in range(width)]
+            values = [value.cast("bitcast", INT16S if source else VECTOR) for value in _by_tap(readers, taps)]
+            for word in range(abreast):
+                column = weights + (channel + word) * (2 if source else 1) * strides.column
                 for i in range(0, width, max(LINE // taps, 1) if variant.transposed else 1):
                     for j in range(0, taps, LINE):
                         prefetch(column + ((output + i) * strides.row + _CHANNELS_AHEAD * strides.column + j))
             first = target + (channel * rows + output)
-            for entry, value in enumerate(_filtered(np.array(values, object).reshape(kernel), variant.filters)):
-                store(first + ints(p.tables.weight_places)[entry], value, inside)
+            for entry, value in enumerate(_filtered(np.array(values, object).reshape(kernel), filters)):
+                store(first + ints(p.tables.weight_places)[entry], value.cast("bitcast", VECTOR), inside)
 
 
-def _by_tap(kernels: Sequence[Pointer], taps: int) -> list[Value]:
+def _by_tap(kernels: Sequence[Callable[[int, Mask], Value]], taps: int) -> list[Value]:
     """A vector for each tap, with a kernel in each lane."""
     found = []
     for first in range(0, taps, LANES):
         mask = first_lanes(taps - first) if taps - first < LANES else None
-        found += interleave([load(kernel + first, mask) for kernel in kernels])
+        found += interleave([kernel(first, mask) for kernel in kernels])
     return found[:taps]
 
 

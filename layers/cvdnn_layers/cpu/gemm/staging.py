@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from cvdnn_layers.cpu.epilogue import PLANES_AHEAD, Ending, Finisher
 from cvdnn_layers.cpu.gemm import winograd
-from cvdnn_layers.cpu.gemm.task import Box, GemmArgs, Piece, PlaneOffset
+from cvdnn_layers.cpu.gemm.task import Box, GemmArgs, GemmTensors, Piece, PlaneOffset
 from cvdnn_layers.cpu.gemm.winograd import Transform
-from cvdnn_layers.cpu.launch import Tensors
-from cvdnn_layers.jit.ir import Pointer, Value, Variable, ints, loop, max_, min_, select, when
+from cvdnn_layers.fused import Epilogue
+from cvdnn_layers.jit.dots import INT16S
+from cvdnn_layers.jit.ir import INDICES, VECTOR, Pointer, Value, Variable, ints, loop, max_, min_, select, when
 from cvdnn_layers.jit.records import read
 from cvdnn_layers.jit.target import LANES
 from cvdnn_layers.jit.vectors import (
@@ -31,17 +32,26 @@ class StageVariant(NamedTuple):
     rows: Transform
     columns: Transform
     step: int  # the input's along W, or 0 if it is too long to shuffle
+    exact: bool  # it is pairs of int16
 
 
 class CombineVariant(NamedTuple):
     rows: Transform
     columns: Transform
     phases: int  # along W, or 0 if they are too many to shuffle
+    exact: bool  # the sums are int32
 
 
 class FinishVariant(NamedTuple):
     dilation: int  # of the Winograd tiles along H
     ending: Ending
+    fraction_bits: int | None  # of sums that are int32
+
+    @property
+    def as_int32(self) -> bool:
+        """Whether the sums are the output, and so must not pass through a float."""
+        plain = self.ending.expression == Epilogue().expression and self.ending.output.dtype == "int32"
+        return plain and self.fraction_bits is not None
 
 
 def _spread(index: Value, step: int, dilation: int) -> Value:
@@ -51,7 +61,7 @@ def _spread(index: Value, step: int, dilation: int) -> Value:
 
 def stage(p: GemmArgs, box: Box, x: Pointer, variant: StageVariant) -> None:
     """Stores are whole vectors: what spills over a row's end is overwritten by the next row."""
-    (rows, columns, step), plan = variant, p.scratch
+    (rows, columns, step, exact), plan = variant, p.scratch
     for channel in loop(p.channels):
         for plane in loop(p.tables.plane_count):
             offset = read(PlaneOffset, p.tables.planes, plane)
@@ -68,7 +78,9 @@ def stage(p: GemmArgs, box: Box, x: Pointer, variant: StageVariant) -> None:
                         for w in loop(0, box.w.length + p.w.halo, LANES // columns.dilation * columns.dilation):
                             window = _window(p, image, top, height, left + w * (step or p.w.step), variant)
                             for j, column in enumerate(zip(*window)):
-                                for i, value in enumerate(winograd.to_points(rows, column)):
+                                for i, value in enumerate(
+                                    winograd.to_points(rows, column, INT16S if exact else VECTOR)
+                                ):
                                     store(target + ((i * columns.points + j) * plan.plane_pitch + w), value)
 
 
@@ -76,16 +88,16 @@ def _window(
     p: GemmArgs, image: Pointer, top: Value, height: Value, left: Value, variant: StageVariant
 ) -> list[Sequence[Value]]:
     """The input rows under a vector of tiles. The same rows of a later channel are prefetched."""
-    rows, columns, step = variant
+    rows, columns, step, exact = variant
     lines = [top + i * rows.dilation for i in range(rows.points)]
     for y in lines:
         for j in range(0, LANES * max(step, 1), LINE):
             prefetch(image + (y * p.w.size + left + PLANES_AHEAD * p.x.channel) + j)
-    return [_window_row(image, y, height, left, p.w.size, columns, step or p.w.step) for y in lines]
+    return [_window_row(image, y, height, left, p.w.size, columns, step or p.w.step, exact) for y in lines]
 
 
 def _window_row(
-    image: Pointer, y: Value, height: Value, start: Value, width: int, transform: Transform, step: int
+    image: Pointer, y: Value, height: Value, start: Value, width: int, transform: Transform, step: int, exact: bool
 ) -> Sequence[Value]:
     """One input row's part in a vector of tiles, transformed along W."""
     row, (tile, taps, dilation) = image + y * width, transform
@@ -96,7 +108,7 @@ def _window_row(
         reach = (LANES // dilation * tile + taps - 1) * dilation
         parts = [load(row + (start + i), lanes_within(start + i, width)) for i in range(0, reach, LANES)]
         inputs = deinterleave(parts, tile, transform.points, dilation)
-        for result, value in zip(results, winograd.to_points(transform, inputs)):
+        for result, value in zip(results, winograd.to_points(transform, inputs, INT16S if exact else VECTOR)):
             result.set(value)
     return results
 
@@ -107,7 +119,7 @@ def _combined_pitch(p: GemmArgs) -> int:
 
 def combine(p: GemmArgs, box: Box, piece: Piece, variant: CombineVariant) -> None:
     """One channel's products become `rows.tile` flat rows of outputs."""
-    (rows, columns, phases), pitch = variant, p.scratch.sums_pitch
+    (rows, columns, phases, exact), pitch = variant, p.scratch.sums_pitch
     first = (piece.phase_d * p.h.phases + piece.phase_h) * rows.points * p.w.phases * columns.points
     table, sums = ints(p.tables.product_rows) + first, Pointer(box.sums) + piece.channel * pitch
     target = Pointer(piece.source)
@@ -118,7 +130,7 @@ def combine(p: GemmArgs, box: Box, piece: Piece, variant: CombineVariant) -> Non
                 for i, value in enumerate(interleave(square)):
                     store(target + ((pixel + i) * p.w.phases + start), value, first_lanes(p.w.phases - start))
         return
-    across = phases * columns.points
+    across, kind = phases * columns.points, INDICES if exact else VECTOR
     for pixel in loop(0, box.pixels, LANES // columns.dilation * columns.dilation):
         outputs: list[list[Sequence[Value]]] = []  # by phase, row and column
         for phase in range(phases):
@@ -126,16 +138,25 @@ def combine(p: GemmArgs, box: Box, piece: Piece, variant: CombineVariant) -> Non
                 [load(sums + (table[i * across + j] * pitch + pixel)) for i in range(rows.points)]
                 for j in range(phase * columns.points, (phase + 1) * columns.points)
             ]
-            lines = zip(*[winograd.from_points(rows, column) for column in products])
-            outputs.append([winograd.from_points(columns, line) for line in lines])
+            lines = zip(*[winograd.from_points(rows, column, kind) for column in products])
+            outputs.append([winograd.from_points(columns, line, kind) for line in lines])
         for i in range(rows.tile):
             in_order = [outputs[phase][i][j] for j in range(columns.tile) for phase in range(phases)]
             for v, value in enumerate(interleave(in_order, columns.dilation)):
                 store(target + (i * _combined_pitch(p) + pixel * len(in_order) + v * LANES), value)
 
 
-def finish(p: GemmArgs, box: Box, piece: Piece, tensors: Tensors, variant: FinishVariant) -> None:
-    y, finisher = variant.ending.output.at(tensors.y), Finisher(variant.ending, tensors.epilogue, p.strides)
+def _head(sums: Value, variant: FinishVariant) -> Value:
+    """As the epilogue takes them."""
+    if variant.fraction_bits is None:
+        return sums
+    whole = sums.cast("bitcast", INDICES) >> variant.fraction_bits
+    return whole.cast("bitcast" if variant.as_int32 else "sitofp", VECTOR)
+
+
+def finish(p: GemmArgs, box: Box, piece: Piece, tensors: GemmTensors, variant: FinishVariant) -> None:
+    y = Pointer(tensors.y) if variant.as_int32 else variant.ending.output.at(tensors.y)
+    finisher = Finisher(variant.ending, tensors.epilogue, p.strides)
     widening = p.w.tile * p.w.phases
     left = box.w.start * widening - p.w.lead
     start = max_(left, 0)
@@ -159,4 +180,4 @@ def finish(p: GemmArgs, box: Box, piece: Piece, tensors: Tensors, variant: Finis
                             finished = rows(depth, row, start)
                             for w, mask in span(width):
                                 prefetch(target + (w + PLANES_AHEAD * p.d.out * p.h.out * p.w.out), write=True)
-                                store(target + w, finished(load(source + w), w, mask), mask)
+                                store(target + w, finished(_head(load(source + w), variant), w, mask), mask)

@@ -17,18 +17,38 @@ micro-kernel. axis.py explains the grid, planes and products. Strides, pitches a
 
 from __future__ import annotations
 
+from enum import IntEnum
 from typing import NamedTuple
 
-from cvdnn_layers.cpu.launch import Scratch, Tensors
+from cvdnn_layers.cpu.launch import Scratch
 from cvdnn_layers.cpu.views import Dims
 from cvdnn_layers.jit.ir import Int, Pointer, Value, dot, ints, loop, min_, select, unravel, when
 from cvdnn_layers.jit.records import Kernel, Rows, Table, call, stored
 from cvdnn_layers.jit.target import LANES
 
 
+class Element(IntEnum):
+    """What the micro-kernel multiplies. Each fills 32-bit words, so tiles, pitches and tables have one form."""
+
+    FLOAT32 = 0
+    ROUNDED = 1  # two channels as int16, and after the last pair a float, their step: see rounding.py
+    EXACT = 2  # two channels of bytes less their zero point, as int16. The sums stay int32.
+
+
+class GemmTensors(NamedTuple):
+    """Tensors, and the zero points of weights that are bytes."""
+
+    x: int
+    y: int
+    weights: int
+    zeros: int = 0
+    epilogue: Rows[int] = ()
+
+
 class GemmKernels(NamedTuple):
     stage: Kernel
-    pack: Kernel  # 0 if there is nothing to do, and so is `combine`
+    round: Kernel  # 0 if there is nothing to do, and so are `pack` and `combine`
+    pack: Kernel
     multiply: Kernel
     combine: Kernel
     finish: Kernel
@@ -114,12 +134,15 @@ class GemmArgs(NamedTuple):
     channels: int  # in a group, and so are the outputs and the blocks
     outputs: int
     blocks: int
+    depth: int  # the words that one tap multiplies: channels, or pairs of them
     block: int
-    run: int  # the room, in channels, that one tap of one tile has among the packed weights
+    run: int  # the room, in words, that one tap of one tile has among the packed weights
     in_place: int  # whether the input needs no staging
     x: InputStrides
     weights: WeightStrides
     block_stride: int  # of the weights
+    weight_bytes: int  # of one
+    weight_channels: int  # as they lie in memory, even where `channels` counts pairs
     n: GridAxis
     d: GridAxis
     h: GridAxis
@@ -145,6 +168,7 @@ class Box(NamedTuple):
     staged: Value
     channel_pitch: Value
     sums: Value
+    zeros: Int
 
 
 class Piece(NamedTuple):
@@ -157,7 +181,7 @@ class Piece(NamedTuple):
     phase_h: Value
 
 
-def gemm(p: GemmArgs, tensors: Tensors, task: Value, scratch: Scratch, variant: None = None) -> None:
+def gemm(p: GemmArgs, tensors: GemmTensors, task: Value, scratch: Scratch, variant: None = None) -> None:
     kernels, plan, axes = p.kernels, p.scratch, (p.n, p.d, p.h, p.w)
     item, group, *place, block = unravel(task, [p.groups, p.d.boxes, p.h.boxes, p.w.boxes, p.blocks])
     n, d, h, w = extents = [
@@ -182,15 +206,18 @@ def gemm(p: GemmArgs, tensors: Tensors, task: Value, scratch: Scratch, variant: 
             staged=select(in_place, corner.address, scratch.floats.address),
             channel_pitch=select(in_place, p.x.channel, plan.channel_pitch),
             sums=sums.address,
+            zeros=tensors.zeros,
         )
     )
 
     with when(in_place == 0), scratch.unless_it_holds(task // p.blocks):
         call(kernels.stage, p, box, x)
-    weights = Pointer(tensors.weights) + (n.start * p.weights.n + group * p.weights.group + block * p.block_stride)
+        with when(kernels.round != 0):
+            call(kernels.round, p, box)
+    weights = tensors.weights + dot((n.start, group, block), (*p.weights[:2], p.block_stride)) * p.weight_bytes
     with when(kernels.pack != 0):
         call(kernels.pack, p, box, weights, packed)
-    call(kernels.multiply, p, box, select(kernels.pack != 0, packed.address, weights.address))
+    call(kernels.multiply, p, box, select(kernels.pack != 0, packed.address, weights))
 
     together = select(kernels.combine == 0, box.outputs, 1)
     for channel in loop(0, box.outputs, together):

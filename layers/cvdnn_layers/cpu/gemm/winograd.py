@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from cvdnn_layers.jit.ir import Value
+from cvdnn_layers.jit.ir import VECTOR, Kind, Value
 
 _POINTS = (0.0, 1.0, -1.0, 2.0, -2.0, 0.5)
 Values = TypeVar("Values", Value, np.ndarray)  # an array of them
@@ -27,6 +27,11 @@ class Transform(NamedTuple):
     @property
     def points(self) -> int:
         return self.tile + self.taps - 1
+
+    @property
+    def fraction_bits(self) -> int | None:
+        """F(2, 3) halves its weights, and all else about it is whole. Larger ones take thirds: None."""
+        return None if self.points > 4 else int(self.points == 4)
 
 
 @cache
@@ -44,9 +49,17 @@ def matrices(transform: Transform) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return powers(transform.tile).T, powers(transform.taps) / scales[:, None], b
 
 
+@cache
+def noise_gain(transform: Transform) -> float:
+    """The variance that rounding the points adds to an output, over what rounding the inputs would: 11 for F(4, 3)."""
+    a, g, b = matrices(transform)
+    return float((a**2 @ ((g**2).sum(1) * (b**2).sum(1))).mean() / transform.taps)
+
+
 def weighted(coefficients: Sequence[float], values: Sequence[Values]) -> Values:
     # Starting from a coefficient of 1 leaves nothing but additions and FMAs.
-    terms = sorted(((float(c), x) for c, x in zip(coefficients, values) if c), key=lambda term: term[0] != 1)
+    terms = [(float(c) if c % 1 else int(c), x) for c, x in zip(coefficients, values) if c]
+    terms.sort(key=lambda term: term[0] != 1)
     total = terms[0][1] * terms[0][0]
     for coefficient, value in terms[1:]:
         total = total + value * coefficient
@@ -58,20 +71,25 @@ def _opposites(transform: Transform) -> range:
     return range(1, min(transform.points - 2, 4), 2)
 
 
-def to_points(transform: Transform, inputs: Sequence[Value]) -> list[Value]:
-    b = matrices(transform)[2]
+def _viewed(values: Sequence[Value], kind: Kind) -> list[Value]:
+    return [value.cast("bitcast", kind) for value in values]
+
+
+def to_points(transform: Transform, inputs: Sequence[Value], kind: Kind = VECTOR) -> list[Value]:
+    """`kind` is what the vectors' bits stand for."""
+    b, inputs = matrices(transform)[2], _viewed(inputs, kind)
     results = [weighted(row, inputs) for row in b]
     for i in _opposites(transform):
         common, differing = (b[i] + b[i + 1]) / 2, (b[i] - b[i + 1]) / 2
         if not (common * differing).any():
             even, odd = weighted(common, inputs), weighted(differing, inputs)
             results[i : i + 2] = even + odd, even - odd
-    return results
+    return _viewed(results, VECTOR)
 
 
-def from_points(transform: Transform, products: Sequence[Value]) -> list[Value]:
-    a, products = matrices(transform)[0].copy(), list(products)
+def from_points(transform: Transform, products: Sequence[Value], kind: Kind = VECTOR) -> list[Value]:
+    a, products = matrices(transform)[0].copy(), _viewed(products, kind)
     for i in _opposites(transform):
         products[i : i + 2] = products[i] + products[i + 1], products[i] - products[i + 1]
         a[:, i], a[:, i + 1] = (a[:, i] + a[:, i + 1]) / 2, (a[:, i] - a[:, i + 1]) / 2
-    return [weighted(row, products) for row in a]
+    return _viewed([weighted(row, products) for row in a], VECTOR)

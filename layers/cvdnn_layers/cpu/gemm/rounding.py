@@ -1,0 +1,84 @@
+"""From float32 to int16, so that no int32 sum can overflow, and with no calibration.
+
+Each vector of channels, a pixel's or a tap's, is rounded in a *step* of its own, chosen so that its Euclidean norm is
+at most 46,000 steps. By Cauchy and Schwarz, a dot product of two such vectors is then at most 46,000**2 < 2**31.
+The channels (3, -4, 0) have the norm 5, and would get the step 5 / 46,000, but for their peak, which must fit an int16:
+so the step is 4 / 32,000. They become three words: the pairs (24,000, -32,000) and (0, 0), and the step as a float.
+
+No pixel's step depends on another pixel, so neither does a result on the box or the threads. A NaN or an Inf makes the
+step one too, and so reaches the sums.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from cvdnn_layers.base import Array
+from cvdnn_layers.cpu.gemm.task import Box, GemmArgs
+from cvdnn_layers.jit.dots import paired
+from cvdnn_layers.jit.ir import VECTOR, Int, Pointer, Value, Variable, dot, loop, max_, select, when
+from cvdnn_layers.jit.math import builtin
+from cvdnn_layers.jit.target import LANES
+from cvdnn_layers.jit.vectors import across, load, splat, store
+
+MAX_NORM, MAX_PEAK = 46_000, 32_000  # in steps, with room for rounding
+MAX_CHANNELS = 8192  # the error grows with their square root, and here reaches a third of bfloat16's
+MAX_NOISE = 65_536  # channels times Winograd's gain: up to here, the error stays below bfloat16's
+_MIN_STEP = float(np.finfo(np.float32).tiny)  # its inverse is finite
+_MIN_SQUARES = 1e-30  # below this, squares may have been lost to underflow
+
+
+def words_for(channels: int) -> int:
+    return (channels + 1) // 2 + 1
+
+
+def rounded_vectors(vectors: Array) -> Array:
+    """Along the last axis, to words."""
+    channels = vectors.shape[-1]
+    words = np.zeros((*vectors.shape[:-1], words_for(channels)), np.float32)
+    with np.errstate(all="ignore"):
+        norms = np.sqrt(np.einsum("...i,...i", vectors, vectors, dtype=np.float64))
+        words[..., -1] = np.maximum(np.maximum(norms / MAX_NORM, abs(vectors).max(-1) / MAX_PEAK), _MIN_STEP)
+        words.view(np.int16)[..., :channels] = np.rint(vectors / words[..., -1:])
+    return words
+
+
+class Magnitude:
+    """In a kernel: the norm and the peak of the channels so far."""
+
+    def __init__(self) -> None:
+        self._squares, self._peak = Variable(0.0), Variable(0.0)
+
+    def add(self, *values: Value) -> None:
+        self._squares.set(self._squares + dot(values, values))
+        self._peak.set(max_(self._peak, max_(*[builtin("fabs", x) for x in (values[0], values[-1])])))
+
+    def merge_lanes(self) -> None:
+        self._squares.set(across(self._squares, Value.__add__))
+        self._peak.set(across(self._peak, max_))
+
+    def step(self, channels: Int) -> Value:
+        """Where the squares have left float32's range, the peak bounds the norm."""
+        squares, peak = self._squares, self._peak
+        bound = peak * (builtin("sqrt", splat(channels).cast("sitofp", VECTOR)) / MAX_NORM)
+        by_norm = select((squares < _MIN_SQUARES) | (squares == np.inf), bound, builtin("sqrt", squares) / MAX_NORM)
+        return max_(by_norm, max_(peak / MAX_PEAK, _MIN_STEP))  # a NaN must come first
+
+
+def round_staged(p: GemmArgs, box: Box) -> None:
+    """In place: in each plane, the rows of pairs and then the row of steps replace the first channels."""
+    axes, pitch, whole = (p.d, p.h, p.w), p.scratch.channel_pitch, p.channels // 2
+    pixels = box.pixels + dot([axis.halo for axis in axes], [axis.pitch for axis in axes])
+    for plane in loop(0, p.scratch.sums_at, p.scratch.plane_pitch):
+        for pixel in loop(0, pixels, LANES):
+            column, magnitude = Pointer(box.staged) + (plane + pixel), Magnitude()
+            for pair in loop(whole):
+                magnitude.add(*[load(column + (2 * pair + i) * pitch) for i in (0, 1)])
+            with when(whole < p.depth):
+                magnitude.add(load(column + 2 * whole * pitch))
+            inverse = 1.0 / (step := magnitude.step(p.channels))
+            for pair in loop(whole):
+                store(column + pair * pitch, paired(*[load(column + (2 * pair + i) * pitch) * inverse for i in (0, 1)]))
+            with when(whole < p.depth):
+                store(column + whole * pitch, paired(load(column + 2 * whole * pitch) * inverse, splat(0.0)))
+            store(column + p.depth * pitch, step)

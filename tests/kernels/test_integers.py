@@ -1,0 +1,185 @@
+"""The micro-kernel on pairs of int16: floats rounded to 16 bits, and bytes."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+import numpy as np
+import pytest
+from guarded import run_guarded
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+import cvdnn_layers.ops  # noqa: F401
+from cvdnn_layers.base import create
+from cvdnn_layers.cpu.gemm import choice, convolution, launch, matmul
+from cvdnn_layers.cpu.gemm.task import Element
+from cvdnn_layers.ops.quantized import MAX_INTEGER_TAPS, Dequantized
+from geometries import Case, cases
+from models import assert_close, randn
+
+PADDED = Case("Conv", (1, 33, 19, 21), (14, 33, 3, 3), {"pads": [1] * 4})
+
+
+@contextmanager
+def forced(pick, box=lambda size: size):
+    """Have the planner take 16 bits, and the algorithm that `pick` names, whatever they cost on this CPU."""
+
+    def choose(candidates, channels, outputs, sizes, winograd, packable, element):
+        prepacked = packable and element != Element.EXACT
+        found = choice.algorithms(candidates, channels, outputs, winograd, packable, prepacked, element)
+        return pick(found), tuple(map(box, sizes)), 1e-9
+
+    with (
+        mock.patch.object(launch, "choose", choose),
+        mock.patch.object(convolution, "may_round", lambda channels: channels > 1),
+        mock.patch.multiple(matmul, may_round=lambda channels: channels > 1, WORTH_ROUNDING=0),
+    ):
+        yield
+
+
+def drawn(data):
+    return forced(lambda found: data.draw(st.sampled_from(found[::-1])), lambda size: data.draw(st.integers(1, size)))
+
+
+def named(start, box=lambda size: size):
+    return forced(lambda found: next(a for a in found if a.name.startswith(start)), box)
+
+
+def rounded(layer, *inputs, **options):
+    layer.roundable = True
+    algorithm, (y,) = run_guarded(layer, *inputs, rounding=True, **options)
+    return algorithm, y
+
+
+def in_doubles(layer, *inputs):
+    return layer.evaluate(*[x if x is None else x.astype(np.float64) for x in inputs])[0]
+
+
+@settings(max_examples=12)
+@given(cases("ConvTranspose") | cases("Conv"), st.data())
+def test_every_algorithm_and_box_is_close_in_16_bits(case, data):
+    with drawn(data):
+        algorithm, y = rounded(case.layer(), *case.arrays())
+    assume("16 bits" in algorithm)
+    assert_close(y, in_doubles(case.layer(), *case.arrays()), 5e-3 if "winograd" in algorithm else 2e-4)
+
+
+@pytest.mark.parametrize("size", [1e-30, 1e-20, 1, 1e20, 1e30])
+@pytest.mark.parametrize("channels", [2, 3, 64, 4097])
+def test_no_sum_overflows_when_input_and_weights_are_parallel(channels, size):
+    """That is the largest sum that vectors of their norms can have."""
+    vector = np.sign(randn(channels)) * np.float32(1.5)
+    x, weights = np.tile(vector * np.float32(size), (3, 1)), np.tile(vector, (5, 1))
+    products = [
+        (create("Convolution", {}), x.T[None].copy(), weights[..., None]),
+        (create("MatMul", {}), x, weights.T.copy()),
+    ]
+    for layer, *inputs in products:
+        with named("gemm"):
+            algorithm, y = rounded(layer, *inputs)
+        assert "16 bits" in algorithm
+        np.testing.assert_allclose(y, channels * 2.25 * size, rtol=2e-3)
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf, -np.inf])
+def test_a_nan_reaches_just_the_outputs_that_depend_on_it(poison):
+    a = randn(9, 37)
+    x, weights, bias = PADDED.arrays()
+    x[0, 32, 7, 20] = x[0, 4, 0, 3] = a[2, 36] = a[7, 0] = poison
+    for layer, *inputs in [(PADDED.layer(), x, weights, bias), (create("MatMul", {}), a, randn(37, 20))]:
+        with named(("direct", "gemm")):
+            algorithm, y = rounded(layer, *inputs)
+        assert "16 bits" in algorithm
+        np.testing.assert_array_equal(np.isfinite(y), np.isfinite(in_doubles(layer, *inputs)))
+
+
+def test_a_loud_pixel_costs_a_quiet_one_nothing():
+    x, *stored = PADDED.arrays()
+    x[..., 10:] *= 1e6
+    with named("direct"):
+        _, y = rounded(PADDED.layer(), x, *stored)
+    assert_close(y[..., :9], in_doubles(PADDED.layer(), x, *stored)[..., :9], 2e-4)
+
+
+@pytest.mark.parametrize("algorithm", ["direct", "winograd F(2x2"])
+def test_neither_the_box_nor_the_threads_change_a_bit(algorithm):
+    with named(algorithm):
+        _, whole = rounded(PADDED.layer(), *PADDED.arrays(), threads=1)
+    with named(algorithm, box=lambda size: min(size, 3)):
+        np.testing.assert_array_equal(rounded(PADDED.layer(), *PADDED.arrays(), threads=16)[1], whole)
+
+
+@pytest.mark.parametrize("a", [(1, 2), (13, 101), (2, 7, 64), (2, 3, 1, 47)], ids=str)
+def test_matmul_and_gemm_in_16_bits(a):
+    products = [(create("MatMul", {}), randn(*a), randn(a[-1], 35))]
+    products += [(create("Gemm", {"transB": 1, "alpha": 0.5}), randn(*a), randn(35, a[-1]), randn(35))] * (len(a) == 2)
+    for layer, *inputs in products:
+        with named("gemm"):
+            algorithm, y = rounded(layer, *inputs)
+        assert "16 bits" in algorithm
+        assert_close(y, in_doubles(layer, *inputs), 3e-4)
+
+
+def random_bytes(dtype, *shape):
+    limits = np.iinfo(dtype)
+    return np.random.default_rng(shape).integers(limits.min, limits.max, shape, dtype, endpoint=True)
+
+
+def has_few_taps(case):
+    return np.prod(case.weights[2:]) <= MAX_INTEGER_TAPS
+
+
+def check_exact(layer, *inputs):
+    algorithm, (y,) = run_guarded(layer, *inputs)
+    assert "8 bits" in algorithm
+    np.testing.assert_array_equal(y, layer.evaluate(*inputs)[0], strict=True)
+    return algorithm
+
+
+@settings(max_examples=8)
+@given(cases("Conv").filter(has_few_taps), st.sampled_from(["int8", "uint8"]), st.data())
+def test_every_algorithm_and_box_is_exact_on_bytes(case, dtype, data):
+    params = {key: value for key, value in case.layer().params.items() if key != "bias_term"}
+    zeros = random_bytes("uint8"), random_bytes(dtype, case.weights[0])
+    with drawn(data):
+        check_exact(
+            create("ConvInteger", params), random_bytes("uint8", *case.x), random_bytes(dtype, *case.weights), *zeros
+        )
+
+
+@settings(max_examples=8)
+@given(cases("ConvTranspose").filter(has_few_taps), st.data())
+def test_a_deconvolution_is_exact_on_bytes(case, data):
+    x, weights, one = random_bytes("int8", *case.x), random_bytes("int8", *case.weights), np.array(1, np.float32)
+    layer = create("Deconvolution", {key: value for key, value in case.layer().params.items() if key != "bias_term"})
+    with drawn(data):
+        _, (y,) = run_guarded(Dequantized(layer), x, one, np.array(-7, np.int8), weights, one, None)
+    np.testing.assert_array_equal(y, in_doubles(layer, x + 7.0, weights).astype(np.float32))
+
+
+@pytest.mark.parametrize(("channels", "winograd"), [(916, True), (918, False), (3700, False)])
+def test_the_largest_products_neither_saturate_nor_round(channels, winograd):
+    """With 918 channels, four times the sum no longer fits an int32. With 3700 the sum itself wraps, as ONNX allows."""
+    x, weights = np.full((1, channels, 4, 6), 255, np.uint8), np.full((2, channels, 3, 3), -128, np.int8)
+    with forced(lambda found: max(found, key=lambda a: a.products)):
+        algorithm = check_exact(create("ConvInteger", {}), x, weights, None, np.array(127, np.int8))
+    assert ("F(2x2" in algorithm) == winograd
+
+
+@pytest.mark.parametrize(("a", "b"), [((1, 1), (1, 1)), ((2, 13, 101), (101, 35)), ((3, 8, 64), (3, 64, 17))], ids=str)
+def test_matmul_of_bytes(a, b):
+    x, weights = random_bytes("uint8", *a), random_bytes("int8", *b)
+    x_zero, zeros, scales = random_bytes("uint8"), random_bytes("int8", b[-1]), abs(randn(b[-1])) / 99
+    check_exact(create("MatMulInteger", {}), x, weights, x_zero, zeros)
+    scale, zero = np.array(0.7, np.float32), np.array(-3, np.int8)
+    check_exact(create("QLinearMatMul", {}), x, scale, x_zero, weights, scales, zeros, scale * 7, zero)
+
+
+@pytest.mark.parametrize("kernel", [1, 3])
+def test_requantisation_rounds_halves_to_even_and_saturates(kernel):
+    x, weights = random_bytes("uint8", 2, 6, 9, 21), random_bytes("int8", 10, 3, kernel, kernel) // 32
+    one, zero, bias = np.array(1, np.float32), np.array(129, np.uint8), np.arange(10, dtype=np.int32)
+    scales = np.float32([0.5, 0.25] * 5)
+    check_exact(
+        create("QLinearConv", {"group": 2}), x, one, zero, weights, scales, np.zeros(10, np.int8), one, zero, bias
+    )

@@ -1,0 +1,146 @@
+"""Sixteen bits on request, and files in QDQ form."""
+
+import pickle
+from unittest import mock
+
+import numpy as np
+import pytest
+from onnx import helper
+
+import cvdnn_onnx as dnn
+from cvdnn_layers.jit.target import TARGET
+from cvdnn_onnx import tools
+from cvdnn_onnx.net.explaining import explain
+from models import assert_close, graph_model, node_model, randn
+
+gains = pytest.mark.skipif(TARGET.costs.dots_per_cycle <= 1, reason="this CPU has nothing to gain by 16 bits")
+X = randn(1, 256, 24, 24)
+LAYERS = {
+    "Conv": (X, randn(128, 256, 3, 3)),
+    "ConvTranspose": (X, randn(256, 128, 2, 2)),
+    "MatMul": (randn(2, 100, 384), randn(384, 512)),
+    "Gemm": (randn(200, 384), randn(384, 512)),
+}
+
+
+def on_target(model, target=dnn.DNN_TARGET_CPU_16BIT):
+    net = dnn.readNetFromONNX(model)
+    net.setPreferableTarget(target)
+    return net
+
+
+def algorithms(net):
+    return " ".join(call.algorithm for call in explain(net).calls)
+
+
+@gains
+@pytest.mark.parametrize("op", LAYERS)
+def test_16_bits_are_closer_than_bfloat16_on_any_threads_and_after_any_size(op, threads):
+    model, x = node_model(op, *LAYERS[op]), LAYERS[op][0]
+    net, truth = on_target(model), dnn.readNetFromONNX(model).forward(x)
+    y = net.forward(x)
+    assert "16 bits" in algorithms(net)
+    assert 0 < np.linalg.norm(y - truth) / np.linalg.norm(truth) < 2e-3
+    threads(7)
+    other = pickle.loads(pickle.dumps(net))
+    other.forward(np.concatenate([x, x]) * 1e6)
+    np.testing.assert_array_equal(other.forward(x), y)
+    net.setPreferableTarget(dnn.DNN_TARGET_CPU_FP16)
+    np.testing.assert_array_equal(net.forward(x), truth)
+
+
+@pytest.mark.parametrize(
+    ("op", "x", "weights"),
+    [
+        ("Conv", X, np.ones((128, 256, 3, 3), np.float32)),
+        ("MatMul", randn(200, 384), np.tri(384, dtype=np.float32)),
+        ("Conv", X[:, :3], randn(8, 3, 3, 3)),
+    ],
+    ids=["a box filter", "a causal mask", "too few channels to gain"],
+)
+def test_what_stays_in_float32(op, x, weights):
+    model = node_model(op, x, weights)
+    np.testing.assert_array_equal(on_target(model).forward(x), dnn.readNetFromONNX(model).forward(x))
+
+
+def test_weights_that_are_fed_stay_in_float32():
+    feeds = dict(zip("xw", LAYERS["MatMul"]))
+    net = on_target(graph_model([helper.make_node("MatMul", ["x", "w"], ["y"])], feeds))
+    net.forward(feeds)
+    assert algorithms(net) == "gemm"
+
+
+@gains
+def test_compare_names_the_layer_that_loses_most():
+    nodes = [
+        helper.make_node("MatMul", ["x", "a"], ["t"], name="short"),
+        helper.make_node("MatMul", ["t", "b"], ["y"], name="long"),
+    ]
+    model = graph_model(nodes, {"x": randn(200, 128)}, {"a": randn(128, 2048), "b": randn(2048, 256)})
+    report = tools.compare(model, "float32", target="cpu16")
+    assert report.ok and report.worst.name == "long" and 0 < report.worst.error < 1e-3
+    assert tools.compare(model, "float32").worst is None
+
+
+def qdq(op, x, weights, axis, scales, bias=None, **attributes):
+    """With a zero point for each of the weights' scales."""
+    rng = np.random.default_rng(0)
+    stored = {"xs": np.float32(0.03), "xz": np.uint8(120), "w": rng.integers(-128, 128, weights, np.int8)}
+    stored |= {"ws": rng.uniform(0.01, 0.02, scales).astype(np.float32), "wz": rng.integers(-9, 9, scales, np.int8)}
+    nodes = [
+        helper.make_node("QuantizeLinear", ["x", "xs", "xz"], ["q"]),
+        helper.make_node("DequantizeLinear", ["q", "xs", "xz"], ["a"]),
+        helper.make_node("DequantizeLinear", ["w", "ws", "wz"], ["b"], axis=axis),
+        helper.make_node(op, ["a", "b", *["c"] * bool(bias)], ["t"], name="product", **attributes),
+        helper.make_node("Relu", ["t"], ["y"]),
+    ]
+    return graph_model(nodes, {"x": randn(*x)}, stored | ({"c": randn(bias)} if bias else {})), randn(*x)
+
+
+@pytest.mark.parametrize(
+    ("model", "x", "integers"),
+    [
+        (*qdq("Conv", (2, 7, 9, 20), (10, 7, 3, 3), 0, (10,), 10, pads=[1] * 4), True),
+        (*qdq("Conv", (1, 6, 9, 20), (10, 3, 1, 1), 0, (10,), group=2, strides=[2, 2]), True),
+        (*qdq("Conv", (1, 4, 5, 6, 7), (5, 4, 3, 3, 3), 0, (), 5), True),
+        (*qdq("ConvTranspose", (1, 9, 3, 4, 5), (9, 6, 2, 2, 2), 1, (6,), 6, strides=[2] * 3), True),
+        (*qdq("MatMul", (2, 5, 33), (33, 12), -1, (12,)), True),
+        (*qdq("MatMul", (5, 12), (12, 12), 0, (12,)), False),  # its scales run along the sum
+        (*qdq("ConvTranspose", (1, 6, 5), (6, 3, 2), 1, (3,), group=2), False),
+        (*qdq("Conv", (1, 2, 300), (4, 2, 65), 0, (4,)), False),
+        (*qdq("Conv", (1, 6, 9, 9), (6, 1, 3, 3), 0, (6,), group=6), False),
+    ],
+    ids=lambda value: "",
+)
+def test_qdq_runs_on_integers_where_it_can(model, x, integers):
+    net, plain = dnn.readNetFromONNX(model), dnn.readNetFromONNX(model)
+    plain.enableFusion(False)
+    for blob in x, np.concatenate([x, -x]):
+        assert_close(net.forward(blob), plain.forward(blob))
+    assert ("8 bits" in algorithms(net)) == integers
+
+
+def test_qdq_weights_are_held_once_as_bytes():
+    model, x = qdq("Conv", (1, 64, 30, 30), (64, 64, 3, 3), 0, (64,))
+    net = dnn.readNetFromONNX(model)
+    with mock.patch("cvdnn_onnx.planner.packing.PackedWeights.get", side_effect=AssertionError):
+        net.forward(x)
+    stored = net._engine.program(("y",)).graph.constants.values()
+    assert [array.dtype for array in stored if array.size > 64] == [np.int8] and not net._engine._folded
+
+
+@pytest.mark.parametrize("shape", [(33,), (0, 33), (5, 33)], ids=["a vector", "empty", "a matrix"])
+def test_qdq_tensors_that_others_read_too(shape):
+    """The first two are left to the layers that the file has."""
+    model, x = qdq("MatMul", shape, (33, 12), 1, (12,))
+    net, plain = dnn.readNetFromONNX(model), dnn.readNetFromONNX(model)
+    plain.enableFusion(False)
+    for names in ["y"], ["b", "a", "y"], ["t"]:
+        for y, expected in zip(net.forward(x, names), plain.forward(x, names), strict=True):
+            assert_close(y, expected)
+
+
+def test_a_faulty_qdq_layer_is_refused_by_its_own_name():
+    model, x = qdq("Conv", (1, 6, 9, 9), (4, 5, 3, 3), 0, (4,))
+    with pytest.raises(dnn.error, match="'product'.*6 channels"):
+        dnn.readNetFromONNX(model).forward(x)
