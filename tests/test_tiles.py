@@ -6,6 +6,7 @@ import weakref
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import pytest
 from onnx import TensorProto, helper
 
@@ -363,3 +364,34 @@ def test_scores_and_lists_cannot_be_blended(layer):
     layer(c := Chain())
     with pytest.raises(dnn.error, match="no picture to blend"):
         c.net(X).forwardTiled(X, 16, 4)
+
+
+def parsed(text):
+    return dnn.readNetFromONNX(onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {text}'))
+
+
+def test_a_batch_of_none_comes_out_as_from_forward():
+    net = convolutions()
+    assert net.forwardTiled(X[:0], 16).shape == net.forward(X[:0]).shape
+
+
+def test_a_small_picture_that_steers_an_if_is_blended():
+    net = parsed(
+        """g (double[1, 1, h, w] x) => (y) <double zero = {0}> {
+            sum = ReduceSum <keepdims = 0> (x)
+            positive = Greater (sum, zero)
+            y = If (positive) <then_branch = a () => (t) { t = Abs (x) }, else_branch = b () => (e) { e = Neg (x) }>
+        }"""
+    )
+    x = -abs(X[:, :1, :8, :8])
+    assert_close(net.forwardTiled(x, 6, 2), -x, 1e-6)
+
+
+def test_a_sequence_is_not_blended():
+    with pytest.raises(dnn.error, match="'y'.*no picture to blend"):
+        parsed("g (float[6, n] x) => (y) { y = SplitToSequence (x) }").forwardTiled(np.ones((6, 40)), 6, 2)
+
+
+def test_progress_must_be_a_function():
+    with pytest.raises(dnn.error, match="progress is True"):
+        convolutions().forwardTiled(X, 16, progress=True)

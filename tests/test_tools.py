@@ -283,6 +283,6 @@ def test_fix_writes_nothing_if_the_result_is_wrong(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-def test_fix_verifies_an_output_that_is_a_sequence():
-    model = parse("g (float[3, 4] x) => (seq(float[1, 4]) s) { s = SplitToSequence (x) }")
+def test_fix_verifies_an_output_that_is_a_sequence_or_an_optional():
+    model = parse("g (float[3, 4] x) => (s, o) { s = SplitToSequence (x)  o = Optional <type = float[2]> () }")
     assert fix(model).error == 0

@@ -1,7 +1,5 @@
 """Which axes of a model's inputs are spatial, and how large a tile memory allows."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from fractions import Fraction

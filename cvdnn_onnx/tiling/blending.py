@@ -1,7 +1,5 @@
 """Tiles for a model that no tiling gets exactly: windows of one size that overlap, and fade towards their edges."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
@@ -36,8 +34,9 @@ class Blending:
                 break
             window, specs = smaller, self._sized(cut, smaller)
         if not specs.keys() >= set(graph.outputs):  # only a run tells their shapes
-            zeros = {name: np.zeros(specs[name].shape, x.dtype) for name, x in self._inputs.items()}
-            results = net.forward(zeros | {n: x.value for n, x in self._inputs.items() if x.value is not None}, [])
+            fed = {name: specs[name] for name in self._inputs}
+            zeros = {name: np.zeros(x.shape, x.dtype) if x.value is None else x.value for name, x in fed.items()}
+            results = net.forward(zeros, [])
             specs |= {name: TensorSpec(y.shape, y.dtype) for name, y in zip(graph.outputs, results)}
 
         measured = self._measured_tracks(cut, window, specs)
@@ -101,7 +100,12 @@ class Blending:
         usual = last - (self._axes[-1].dim < self._inputs[self._lead].rank - 1)  # the input's own layout
         firsts = [first for first in (last, last - 1) if first >= 0 and min(y.shape[first:][: len(window)]) > 1]
         scores = y.rank < 3 <= self._inputs[self._lead].rank and y.size < math.prod(window)
-        if scores or not firsts or unlikeness(first := min(firsts, key=unlikeness)) > MAX_UNLIKENESS:
+        if (
+            scores
+            or y.dtype.hasobject
+            or not firsts
+            or unlikeness(first := min(firsts, key=unlikeness)) > MAX_UNLIKENESS
+        ):
             raise _no_picture(name, y, window)
         return [Track(dim, likely_scale(y.shape[dim], size)) for dim, size in enumerate(window, first)]
 

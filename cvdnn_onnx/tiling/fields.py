@@ -5,8 +5,6 @@ axis, whatever Reshapes and Transposes did to it, and their growth is their scal
 of the period, and is shorter by such a multiple, then computes what the whole does, except near its ends.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Which pixels of an operand a layer's output reads, along one axis. A layer without a rule reads them all."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from fractions import Fraction
@@ -12,6 +10,7 @@ import numpy as np
 
 from cvdnn_layers.base import Layer, TensorSpec
 from cvdnn_layers.geometry import Axis
+from cvdnn_layers.ops import normalization as norms
 from cvdnn_layers.ops.bits import BitCast
 from cvdnn_layers.ops.casting import CastLike, Quantising
 from cvdnn_layers.ops.control import Identity
@@ -22,14 +21,6 @@ from cvdnn_layers.ops.indexing import Gather, GatherElements, Scattering, Scatte
 from cvdnn_layers.ops.lp_norms import LpNormalization
 from cvdnn_layers.ops.matrix import Einsum, Gemm, MatMul
 from cvdnn_layers.ops.movement import Blocks, Concat, Repeating, Slice, Split, Transpose
-from cvdnn_layers.ops.normalization import (
-    LRN,
-    BatchNormalization,
-    InstanceNormalization,
-    LayerNormalization,
-    MeanVarianceNormalization,
-    Softmax,
-)
 from cvdnn_layers.ops.padding import Pad
 from cvdnn_layers.ops.pooling import MaxPool, Pooling
 from cvdnn_layers.ops.quantized import IntegerProduct, Requantizing
@@ -97,22 +88,11 @@ def has_rule(layer: Layer) -> bool:
     return footprint.dispatch(type(layer)) is not footprint.dispatch(object)
 
 
+Unmixed = Broadcasting | CastLike | BitCast | Identity | Dropout | OneHot | Transpose
+
+
 @footprint.register
-def _per_pixel(
-    layer: Broadcasting
-    | CastLike
-    | Identity
-    | Dropout
-    | Transpose
-    | Repeating
-    | MatMul
-    | Gemm
-    | Reduce
-    | ArgExtreme
-    | BitCast
-    | OneHot,
-    edge: Edge,
-) -> Footprint:
+def _per_pixel(layer: Unmixed | Repeating | MatMul | Gemm | Reduce | ArgExtreme, edge: Edge) -> Footprint:
     """A sum or a repetition along the axis shows in the output's size, which `ReceptiveField` checks."""
     return POINT
 
@@ -147,7 +127,7 @@ def _spectrum(layer: DFT, edge: Edge) -> Footprint | None:
 
 
 @footprint.register
-def _moments(layer: MeanVarianceNormalization, edge: Edge) -> Footprint | None:
+def _moments(layer: norms.MeanVarianceNormalization, edge: Edge) -> Footprint | None:
     return POINT if layer.axes and all(map(edge.point_unless, layer.axes)) else None
 
 
@@ -157,17 +137,19 @@ def _quantising(layer: Quantising, edge: Edge) -> Footprint | None:
 
 
 @footprint.register
-def _softmax(layer: Softmax | Hardmax | LayerNormalization, edge: Edge) -> Footprint | None:
-    if not isinstance(layer, LayerNormalization) and not layer.flatten:
+def _softmax(layer: norms.Softmax | Hardmax | norms.LayerNormalization, edge: Edge) -> Footprint | None:
+    if not isinstance(layer, norms.LayerNormalization) and not layer.flatten:
         return edge.point_unless(layer.axis)
     return POINT if edge.out_dim < layer.axis % edge.output.rank else None
 
 
 @footprint.register
-def _statistics(layer: BatchNormalization | InstanceNormalization | LRN, edge: Edge) -> Footprint | None:
-    if isinstance(layer, BatchNormalization):
+def _statistics(
+    layer: norms.BatchNormalization | norms.InstanceNormalization | norms.LRN, edge: Edge
+) -> Footprint | None:
+    if isinstance(layer, norms.BatchNormalization):
         return None if layer.training_mode else POINT
-    return POINT if edge.out_dim == 0 or isinstance(layer, LRN) and edge.dim != 1 else None
+    return POINT if edge.out_dim == 0 or isinstance(layer, norms.LRN) and edge.dim != 1 else None
 
 
 @footprint.register

@@ -1,7 +1,5 @@
 """Sizing and cutting graphs. No limit on memory applies here, since the whole input is never run."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Protocol, TypeVar

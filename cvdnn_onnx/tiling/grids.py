@@ -1,7 +1,5 @@
 """Where the tiles lie along one axis, and what each gives to the outputs. All have one size, so one plan runs them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -60,14 +58,10 @@ def exact_grid(field: ReceptiveField, tile: int) -> Grid:
     starts = [*range(0, length - window, step), length - window]
     whole = {name: track.pixels(field.specs[name]) for name, track in field.tracks.items()}
     sizes = {name: int(whole[name] - (length - window) * track.scale) for name, track in field.tracks.items()}
-    bounds = {
-        name: [
-            0,
-            *[min(int(start * field.tracks[name].scale) + before, whole[name]) for start in starts[1:]],
-            whole[name],
-        ]
-        for name, (before, _, _) in field.margins.items()
-    }
+    bounds = {}
+    for name, margins in field.margins.items():
+        joints = [int(start * field.tracks[name].scale) + margins.before for start in starts[1:]]
+        bounds[name] = [0, *[min(joint, whole[name]) for joint in joints], whole[name]]
     return Grid(field.cut[field.lead].dim, window, starts, field.tracks, sizes, bounds)
 
 

@@ -3,8 +3,6 @@
 In a piper voice the text encoder and the durations see the whole sentence, while the flow and the vocoder are local.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from fractions import Fraction
@@ -74,9 +72,8 @@ class HeadAndTail:
                 head.update(filter(None, node.outputs), {*node.inputs} - self._from_shapes)
         for node in graph.nodes if self._obstacles else ():
             if head.isdisjoint(node.outputs) and not self._from_shapes.issuperset(node.outputs):
-                (local if _is_window(node) or not local.isdisjoint(node.inputs) else head).update(
-                    filter(None, node.outputs)
-                )
+                side = local if _is_window(node) or not local.isdisjoint(node.inputs) else head
+                side.update(filter(None, node.outputs))
         if self._obstacles and graph.outputs[0] not in local:
             order = {node.name: i for i, node in enumerate(graph.nodes)}
             raise max(self._obstacles, key=lambda obstacle: order.get(obstacle.node.name, len(order)))

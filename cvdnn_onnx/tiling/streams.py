@@ -4,8 +4,6 @@ The graph is cut into stages wherever its rate changes, and each keeps its own c
 comes from its first layers and most of its work from its last, which so need not recompute that halo.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from fractions import Fraction

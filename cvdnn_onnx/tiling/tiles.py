@@ -1,7 +1,5 @@
 """`Net.forwardTiled`: choosing the tiles, cutting the inputs and joining the outputs."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -12,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cvdnn_layers.base import Array, error
+from cvdnn_layers.base import Array, TensorSpec, error
 from cvdnn_layers.ops.operands import along
 from cvdnn_onnx.graph import Graph
 from cvdnn_onnx.limits import LIMITS
@@ -62,6 +60,8 @@ class Tiler:
     ) -> dict[str, Array]:
         if executor is not None and not hasattr(executor, "submit") or hasattr(executor, "get_executor"):
             raise error(f"executor is {executor!r}, but must be an Executor, such as Dask's client.get_executor()")
+        if progress is not None and not callable(progress):
+            raise error(f"progress is {progress!r}, but must be a function of the tiles done and their total")
         inputs = input_specs(self._graph, blobs)
         sizes = _whole_numbers("tileSize", tile, 1), _whole_numbers("overlap", overlap, 0)
         key = key_of(inputs), sizes, LIMITS.plan_bytes, LIMITS.tensor_bytes
@@ -90,6 +90,9 @@ class Tiler:
         return results
 
     def _plan(self, inputs: Specs, tile: Sequence[int], overlap: Sequence[int]) -> Tiling:
+        if not any(x.size for x in inputs.values()):  # such as a batch of none, which is one tile
+            results = self._net.forward({name: np.empty(x.shape, x.dtype) for name, x in inputs.items()}, [])
+            return Tiling(self._net, [], dict(zip(self._graph.outputs, map(TensorSpec.of, results))))
         axes = spatial_axes(self._graph, inputs)
         tile, overlap = _per_axis("tileSize", tile, axes), _per_axis("overlap", overlap, axes)
         if overlap:
@@ -131,12 +134,8 @@ def _whole_numbers(name: str, value: PerAxis, minimum: int) -> tuple[int, ...]:
         return ()
     with suppress(ValueError):
         array = np.atleast_1d(value)
-        if (
-            array.ndim == 1
-            and array.size
-            and array.dtype.kind in "iuf"
-            and all(minimum <= n == int(n) for n in array[array < 2**62])
-        ):
+        numbers = array.ndim == 1 and array.size and array.dtype.kind in "iuf"
+        if numbers and all(minimum <= n == int(n) for n in array[array < 2**62]):
             return tuple(int(min(n, 2**62)) for n in array)
     raise error(f"{name} is {value!r}, but must be a whole number of at least {minimum}, or one for each spatial axis")
 

@@ -183,8 +183,10 @@ def _verify(inspected: InspectedModel, fixed: onnx.ModelProto) -> float:
 
 
 def _flattened(y: Array) -> Array:
-    """A sequence's tensors, end to end."""
-    return np.concatenate([np.zeros(0, np.float16), *map(np.ravel, y.flat)]) if y.dtype.hasobject else y
+    """A sequence's tensors, end to end. An optional may hold None."""
+    if not y.dtype.hasobject:
+        return y
+    return np.concatenate([np.zeros(0, np.float16), *[_flattened(x).ravel() for x in y.flat if x is not None]])
 
 
 def _nodes(graph: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.NodeProto]:
