@@ -37,12 +37,11 @@ def net():
 
 
 @pytest.mark.parametrize(("rank", "seed"), [(1, seed) for seed in range(40)] + [(2, seed) for seed in range(5)])
-def test_random_chains_of_local_layers(rank, seed, fallbacks):
+def test_random_chains_of_local_layers(rank, seed):
     net, x = random_chain(seed, rank, streams=True)
     pieces = streamed(net.createStream(), x, np.random.default_rng(seed).integers(0, 20, 9))
     assert_close(np.concatenate(pieces, -1), net.forward(x), 1e-12)
     assert pieces[-1].size < net.forward(x).size * 0.7
-    fallbacks.clear()  # the chains divide lists of sizes, which the planner decides anew for each length
 
 
 @pytest.mark.parametrize("length", [1, 7, 90])

@@ -9,7 +9,7 @@ import numpy as np
 from cvdnn_layers.base import Array
 from cvdnn_layers.cpu.executor.loop import MAX_STEPS, Place, TableRow
 from cvdnn_layers.cpu.executor.runner import CpuRunner, StepTable
-from cvdnn_layers.cpu.executor.workspace import Workspaces
+from cvdnn_layers.cpu.executor.workspace import Workspaces, make_room
 from cvdnn_layers.jit import loader
 from cvdnn_layers.jit.records import Kernel, address, flatten
 from cvdnn_layers.lowering import Launch, PlanOptions, Schedule
@@ -63,6 +63,7 @@ class Linker:
             else:
                 for i in run:
                     work.append(_in_pieces(rows[self._starts[i] : self._starts[i + 1]], launches[self._uses[i]], i))
+        make_room(sum([spec.nbytes for spec in schedule.outputs]))
         scratch = max([launch.scratch_bytes for launch in launches], default=0)
         return CpuRunner(schedule, work, scratch, options.threads, total > WAKING_CYCLES, self._workspaces)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import sys
 import threading
 import weakref
 from array import array
@@ -19,6 +21,12 @@ LINE_BYTES = 64
 LARGE_BYTES = 32 << 20  # a smaller workspace is kept as long as its Net
 # A large one goes after so many passes that needed under a quarter of it, or after so long without a pass.
 MAX_SMALL_PASSES, MAX_IDLE_SECONDS = 3, 5.0
+
+
+def make_room(nbytes: int) -> None:
+    """glibc maps a large block anew, however much it holds free from smaller ones. Have it give that back first."""
+    if nbytes > LARGE_BYTES and sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _aligned(nbytes: int) -> Array:
@@ -83,6 +91,7 @@ class Workspaces:
         return self._new(Needs(arena, max(scratch, needs.scratch_bytes), max(slots, needs.slots), needs.threads))
 
     def _new(self, needs: Needs) -> Workspace:
+        make_room(needs.nbytes)
         workspace = Workspace(needs)
         workspace.needed_in, self._any_large = self._passes, self._any_large or needs.nbytes > LARGE_BYTES
         return workspace
