@@ -96,9 +96,8 @@ class Preprocessing:
         size = self.size or tuple(shape[at] if b else n for at, b, n in zip((width, height), bound, own))
         check_size(TensorSpec((shape[channel], *size), np.dtype(np.float32)))
         mean = self.mean * 4 if len(self.mean) == 1 else self.mean
-        blob = import_cv2("reading an image").dnn.blobFromImage(
-            image, self.scale, size, mean, self.swap_rb and shape[channel] > 1
-        )
+        swap_rb = self.swap_rb and shape[channel] > 1
+        blob = import_cv2("reading an image").dnn.blobFromImage(image, self.scale, size, mean, swap_rb)
         blob = blob.transpose(0, 2, 3, 1) if channel == -1 else blob
         return (blob.round() if dtype.kind in "iu" else blob).reshape(blob.shape[-len(shape) :])
 

@@ -15,6 +15,8 @@ from cvdnn_onnx.optimize.fold import prune
 from cvdnn_onnx.tools.editing import refuse_overwrite
 from cvdnn_onnx.tools.inspected import InspectedModel, spell
 
+Passes = list[list[InputFile]]  # the files of each forward pass
+
 
 def run_files(
     inspected: InspectedModel,
@@ -26,25 +28,10 @@ def run_files(
     overlap: int | None,
 ) -> list[Params]:
     """One record per forward pass. A pass that fails has an "error", and the others still run."""
-    files, output = [InputFile.parse(text, inspected) for text in texts], Path(place).expanduser()
+    files = [InputFile.parse(text, inspected) for text in texts]
     passes = _passes(files, len(inspected.graph.inputs))
-    suffix = suffix and f".{suffix.lower().lstrip('.')}"
     many = len(passes) > 1 or any(file.path.is_dir() for file in files)
-    to_folder = many or place.endswith(("/", os.sep)) or output.is_dir() or suffix not in (None, output.suffix.lower())
-    if to_folder:
-        if output.suffix.lower() in WRITABLE and not output.is_dir() or output.is_file():
-            raise error(f"with several inputs, or with --format, -o must name a folder, not {str(output)!r}")
-        suffix = suffix or (".npz" if len(inspected.graph.outputs) > 1 else ".npy")
-        targets = [output / name for name in _names([inputs[0].path for inputs in passes], suffix)]
-    else:
-        suffix, targets = output.suffix.lower(), [output]
-    if suffix not in WRITABLE:
-        raise error(f"the output's format is {suffix!r}, but must be .npy, .npz or an image's, such as .png")
-    read = {file.path.resolve() for inputs in passes for file in inputs}
-    for target in targets:
-        refuse_overwrite(target, read & {target.resolve()})
-    if to_folder:
-        output.mkdir(parents=True, exist_ok=True)
+    suffix, targets = _targets(place, suffix, passes, many, ".npz" if len(inspected.graph.outputs) > 1 else ".npy")
     names = list(inspected.graph.outputs[: None if suffix == ".npz" else 1])
     if len(names) < len(inspected.graph.outputs):
         tell("note", f"only the first output, {names[0]!r}, is written: a .npz file would get all")
@@ -58,7 +45,7 @@ def run_files(
     def count(done: int, total: int) -> None:  # as if every pass had as many tiles as this one
         advance(len(records) * total + done, len(passes) * total)
 
-    with progress("tiles" if tiled else "running", 0 if tiled else len(passes) if to_folder else None) as advance:
+    with progress("tiles" if tiled else "running", 0 if tiled else len(passes) if many else None) as advance:
         for inputs, target in zip(passes, targets):
             record: Params = {"inputs": [str(file.path) for file in inputs]}
             try:
@@ -87,7 +74,28 @@ def run_files(
     return records
 
 
-def _passes(files: Sequence[InputFile], inputs: int) -> list[list[InputFile]]:
+def _targets(place: str, suffix: str | None, passes: Passes, many: bool, usual: str) -> tuple[str, list[Path]]:
+    """The results' format, and each pass's file. `place` is a folder if it must be, which is then made."""
+    output, suffix = Path(place).expanduser(), suffix and f".{suffix.lower().lstrip('.')}"
+    to_folder = many or place.endswith(("/", os.sep)) or output.is_dir() or suffix not in (None, output.suffix.lower())
+    if to_folder:
+        if output.suffix.lower() in WRITABLE and not output.is_dir() or output.is_file():
+            raise error(f"with several inputs, or with --format, -o must name a folder, not {str(output)!r}")
+        suffix = suffix or usual
+        targets = [output / name for name in _names([inputs[0].path for inputs in passes], suffix)]
+    else:
+        suffix, targets = output.suffix.lower(), [output]
+    if suffix not in WRITABLE:
+        raise error(f"the output's format is {suffix!r}, but must be .npy, .npz or an image's, such as .png")
+    read = {file.path.resolve() for inputs in passes for file in inputs}
+    for target in targets:
+        refuse_overwrite(target, read & {target.resolve()})
+    if to_folder:
+        output.mkdir(parents=True, exist_ok=True)
+    return suffix, targets
+
+
+def _passes(files: Sequence[InputFile], inputs: int) -> Passes:
     """Each file, in a folder too, is a pass of its own, unless the model needs several. Named files serve in all."""
     shared = [file for file in files if file.name and inputs > 1 and not file.path.is_dir()]
     own = [file for file in files if file not in shared]

@@ -4,11 +4,9 @@ import numpy as np
 
 from cvdnn_layers.base import Array, error
 
-# Each position is the constant's value.
+# Each position is the constant's value. CPU_16BIT is ours.
 BACKENDS = "DEFAULT HALIDE INFERENCE_ENGINE OPENCV VKCOM CUDA WEBNN TIMVX CANN".split()
-TARGETS = (
-    "CPU OPENCL OPENCL_FP16 MYRIAD VULKAN FPGA CUDA CUDA_FP16 HDDL NPU CPU_FP16 CPU_16BIT".split()
-)  # the last is ours
+TARGETS = "CPU OPENCL OPENCL_FP16 MYRIAD VULKAN FPGA CUDA CUDA_FP16 HDDL NPU CPU_FP16 CPU_16BIT".split()
 TARGET_NAMES = {"cpu": "CPU", "cpu16": "CPU_16BIT", "cuda": "CUDA"}  # as `--target` and the tools take them
 CONSTANTS = {
     f"{prefix}_{name}": value

@@ -127,9 +127,8 @@ class Net(Inspection):
         elif blob is ... or blob is None or isinstance(blob, list | tuple) and not blob:
             given = self._kept()
             # OpenCV's forward(outputBlobs, outputName) gives a tuple.
-            if isinstance(outputs, str | None) and (
-                outputBlobs is not ... or blob is not ... and (outputs or second is not ...)
-            ):
+            has_output_blobs = outputBlobs is not ... or blob is not ... and (outputs or second is not ...)
+            if has_output_blobs and isinstance(outputs, str | None):
                 outputs = [outputs] if outputs else []
         else:
             given = {self._first_input: blob}

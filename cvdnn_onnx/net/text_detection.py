@@ -63,9 +63,8 @@ class TextDetectionModel_DB(ImageModel):
         if y.ndim < 2 or not y.size or y.size != y.shape[-2] * y.shape[-1]:
             raise error(f"the output has the shape {y.shape}, but must be one map of probabilities")
         text = y.reshape(y.shape[-2:])
-        outlines, _ = cv2.findContours(
-            (text > self._binary_threshold).view(np.uint8), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE
-        )
+        is_text = (text > self._binary_threshold).view(np.uint8)
+        outlines, _ = cv2.findContours(is_text, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
         factors, cores, confidences = zoom(image, text), [], []
         for outline in outlines[: max(self._max_candidates, 0) or None]:
             left, top, width, height = cv2.boundingRect(outline)

@@ -144,11 +144,12 @@ def _softmax(layer: norms.Softmax | Hardmax | norms.LayerNormalization, edge: Ed
 
 
 @footprint.register
-def _statistics(
-    layer: norms.BatchNormalization | norms.InstanceNormalization | norms.LRN, edge: Edge
-) -> Footprint | None:
-    if isinstance(layer, norms.BatchNormalization):
-        return None if layer.training_mode else POINT
+def _statistics(layer: norms.BatchNormalization, edge: Edge) -> Footprint | None:
+    return None if layer.training_mode else POINT
+
+
+@footprint.register
+def _within_a_sample(layer: norms.InstanceNormalization | norms.LRN, edge: Edge) -> Footprint | None:
     return POINT if edge.out_dim == 0 or isinstance(layer, norms.LRN) and edge.dim != 1 else None
 
 
