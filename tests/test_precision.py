@@ -11,7 +11,7 @@ import cvdnn_onnx as dnn
 from cvdnn_layers.jit.target import TARGET
 from cvdnn_onnx import tools
 from cvdnn_onnx.net.explaining import explain
-from models import assert_close, graph_model, node_model, randn
+from models import assert_close, graph_model, node_model, randn, run_onnxruntime
 
 gains = pytest.mark.skipif(TARGET.costs.dots_per_cycle <= 1, reason="this CPU has nothing to gain by 16 bits")
 X = randn(1, 256, 24, 24)
@@ -118,6 +118,25 @@ def test_qdq_runs_on_integers_where_it_can(model, x, integers):
     for blob in x, np.concatenate([x, -x]):
         assert_close(net.forward(blob), plain.forward(blob))
     assert ("8 bits" in algorithms(net)) == integers
+
+
+@pytest.mark.parametrize(("group", "kernel"), [(1, 1), (1, 3), (8, 3)])
+def test_a_dynamically_quantised_layer_scales_in_its_epilogue_at_any_size(group, kernel):
+    weights = np.random.default_rng(0).integers(0, 256, (8, 8 // group, kernel, kernel), np.uint8)
+    nodes = [
+        helper.make_node("DynamicQuantizeLinear", ["x"], ["q", "scale", "zero"]),
+        helper.make_node("ConvInteger", ["q", "w", "zero", "wz"], ["sums"], group=group),
+        helper.make_node("Cast", ["sums"], ["t"], to=1),
+        helper.make_node("Mul", ["t", "scale"], ["y"]),
+    ]
+    model = graph_model(nodes, {"x": randn(1, 8, 9, 9)}, {"w": weights, "wz": np.uint8(131)})
+    for dim in model.graph.input[0].type.tensor_type.shape.dim[2:]:
+        dim.Clear()
+    net = dnn.readNetFromONNX(model)
+    for size in (9, 9), (5, 30), (21, 4), (22, 17):
+        x = randn(1, 8, *size)
+        assert_close(net.forward(x), run_onnxruntime(model, {"x": x})[0])
+    assert explain(net).calls[-1].algorithm.endswith("8 bits")
 
 
 def test_qdq_weights_are_held_once_as_bytes():

@@ -183,3 +183,12 @@ def test_requantisation_rounds_halves_to_even_and_saturates(kernel):
     check_exact(
         create("QLinearConv", {"group": 2}), x, one, zero, weights, scales, np.zeros(10, np.int8), one, zero, bias
     )
+
+
+@pytest.mark.parametrize("outputs", [5, 10])
+def test_a_depthwise_layer_is_exact_on_bytes(outputs):
+    x, weights = random_bytes("uint8", 2, 5, 9, 21), random_bytes("int8", outputs, 1, 3, 3)
+    params, x_zero, zeros = {"group": 5, "pad": 1}, np.array(200, np.uint8), random_bytes("int8", outputs)
+    assert "depthwise" in check_exact(create("ConvInteger", params), x, weights, None, zeros)
+    scale, bias = np.array(0.01, np.float32), np.arange(outputs, dtype=np.int32)
+    check_exact(create("QLinearConv", params), x, scale, x_zero, weights, scale, zeros, scale * 3, x_zero, bias)

@@ -134,9 +134,14 @@ def in_range(axes: Sequence[Axis]) -> bool:
 
 
 def sliding_window(
-    work: Work[Layer], operation: Operation, axes: Sequence[Axis], fill: float = 0.0, pads_count: int = 0
+    work: Work[Layer],
+    operation: Operation,
+    axes: Sequence[Axis],
+    fill: float = 0.0,
+    pads_count: int = 0,
+    numbers: tuple[int, int] = (0, 1),
 ) -> Lowering | Declined:
-    """The input and the output are (batch, channels, *axes)."""
+    """The input and the output are (batch, channels, *axes). `numbers` are those of the input and of any weights."""
     (d, h, w), (batch, channels, *_), x = padded(axes, 3, UNIT_AXIS), work.output.shape, work.input()
     if not in_range(axes):
         return TOO_LONG
@@ -168,6 +173,6 @@ def sliding_window(
         ending=Ending.of(work, strides),
     )
     weighs = operation == "weigh"
-    tensors = Tensors(x=0, y=work.result(), weights=int(weighs), epilogue=work.epilogue.indices)
+    tensors = Tensors(x=numbers[0], y=work.result(), weights=numbers[weighs], epilogue=work.epilogue.indices)
     found = launch(slide, variant, arguments, tasks.total, tasks.cycles)
     return Lowering("depthwise" if weighs else "sliding window", [step(found, tensors)])

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from cvdnn_layers.base import Layer, Shape
+from cvdnn_layers.base import FLOAT32, Layer, Shape, TensorSpec
+from cvdnn_layers.cpu.elementwise import chain
 from cvdnn_layers.cpu.gemm.convolution import grid_shape, too_large
 from cvdnn_layers.cpu.gemm.launch import launch_convolution
 from cvdnn_layers.cpu.gemm.matmul import matrices
@@ -16,9 +18,11 @@ from cvdnn_layers.cpu.gemm.task import Element, GemmTensors, InputStrides, Weigh
 from cvdnn_layers.cpu.launch import step
 from cvdnn_layers.cpu.registry import Work, lowers
 from cvdnn_layers.cpu.views import padded
+from cvdnn_layers.cpu.window import sliding_window
 from cvdnn_layers.expression import Term
-from cvdnn_layers.geometry import UNIT_AXIS
-from cvdnn_layers.lowering import Declined, Lowering
+from cvdnn_layers.fused import Epilogue, Headless
+from cvdnn_layers.geometry import UNIT_AXIS, Axis
+from cvdnn_layers.lowering import Declined, Lowering, Step
 from cvdnn_layers.ops.convolution import Convolution
 from cvdnn_layers.ops.quantized import (
     MAX_INTEGER_TAPS,
@@ -47,6 +51,27 @@ class Factor(NamedTuple):
         return PairTensors(self.data, work.temporary(temporary), self.zeros if work.optional(self.zeros) else 0)
 
 
+def _depthwise(work: Work[Layer], axes: Sequence[Axis], *factors: Factor) -> Lowering | Declined:
+    """It has no channels to pair, and so few terms that floats sum them exactly."""
+    floats, steps = [TensorSpec(work.input(own.data).shape, FLOAT32) for own in factors], list[Step]()
+    for i, (factor, spec) in enumerate(zip(factors, floats)):
+        operands, value = [(factor.data, spec.shape)], Term("input", 1)
+        if zeros := work.optional(factor.zeros):
+            operands, value = (
+                [*operands, (factor.zeros, (zeros.size, *[1] * (spec.rank - 1)))],
+                value - Term("input", 2),
+            )
+        before = *work.operands, *work.outputs, *floats[:i]  # so that its result has the temporary's number
+        widening = chain(
+            Work(Headless({}), (), [spec], Epilogue(value.flatten(), tuple(operands)), before, work.options)
+        )
+        if isinstance(widening, Declined):
+            return widening
+        steps += widening.steps
+    window = sliding_window(work._replace(inputs=floats), "weigh", axes, numbers=(work.temporary(0), work.temporary(1)))
+    return window if isinstance(window, Declined) else Lowering("depthwise, 8 bits", [*steps, *window.steps], floats)
+
+
 def _convolution(work: Work[Layer], layer: Convolution, x: Factor, weights: Factor) -> Lowering | Declined:
     image = work.input(x.data)
     axes = layer.axes(image.shape, work.input(weights.data).shape)
@@ -54,6 +79,8 @@ def _convolution(work: Work[Layer], layer: Convolution, x: Factor, weights: Fact
         return declined
     if math.prod([axis.kernel for axis in axes]) > MAX_INTEGER_TAPS:
         return Declined(f"its kernel of bytes has more than {MAX_INTEGER_TAPS} taps")
+    if layer.group == image.shape[1] > 1 and not layer.transposed:
+        return _depthwise(work, axes, x, weights)
     plain = Work(layer, [image], work.outputs, work.epilogue, work.operands, work.options)
     shape, candidates = grid_shape(plain, padded(axes, 3, UNIT_AXIS))
     pixels, groups, outputs = shape.x.channel, shape.groups, shape.outputs
