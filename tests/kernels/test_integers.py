@@ -192,3 +192,11 @@ def test_a_depthwise_layer_is_exact_on_bytes(outputs):
     assert "depthwise" in check_exact(create("ConvInteger", params), x, weights, None, zeros)
     scale, bias = np.array(0.01, np.float32), np.arange(outputs, dtype=np.int32)
     check_exact(create("QLinearConv", params), x, scale, x_zero, weights, scale, zeros, scale * 3, x_zero, bias)
+
+
+@pytest.mark.parametrize("x", [randn(3), abs(randn(7, 11)), np.zeros(20, np.float32), randn(100_003) - 3], ids=len)
+def test_dynamic_quantisation(x):
+    layer = create("DynamicQuantizeLinear", {})
+    for y, expected in zip(run_guarded(layer, x)[1], layer.evaluate(x), strict=True):
+        np.testing.assert_array_equal(y, expected, strict=True)
+    assert np.isnan(run_guarded(layer, np.append(np.float32("nan"), x))[1][1])

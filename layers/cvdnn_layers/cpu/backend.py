@@ -13,6 +13,7 @@ from cvdnn_layers.cpu import (  # noqa: F401
     gather,
     normalization,
     pooling,
+    quantize,
     recurrent,
     reduce,
     resample,

@@ -1,0 +1,73 @@
+"""DynamicQuantizeLinear: one pass finds the range of each piece, and another quantises."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from cvdnn_layers.base import FLOAT32, TensorSpec
+from cvdnn_layers.cpu.launch import TASK_CYCLES, Scratch, ceil_div, launch, step
+from cvdnn_layers.cpu.registry import Work, lowers
+from cvdnn_layers.jit.ir import Pointer, Value, Variable, loop, min_, select, when
+from cvdnn_layers.jit.math import builtin, maximum
+from cvdnn_layers.jit.storage import tensor
+from cvdnn_layers.jit.target import LANES
+from cvdnn_layers.jit.vectors import across, first_lanes, load, span, store
+from cvdnn_layers.lowering import Declined, Lowering
+from cvdnn_layers.ops.quantized import DynamicQuantizeLinear
+
+MAX_PIECES = 128  # each task reads the ranges of all
+
+
+class QuantizeArgs(NamedTuple):
+    size: int
+    piece: int
+    pieces: int
+
+
+class QuantizeTensors(NamedTuple):
+    x: int
+    y: int
+    scale: int
+    zero: int
+    ranges: int  # for each piece, a vector of minima and one of maxima
+
+
+def find_range(p: QuantizeArgs, tensors: QuantizeTensors, task: Value, scratch: Scratch, variant: None = None) -> None:
+    low, high = Variable(0.0), Variable(0.0)
+    for i, mask in span(min_(p.piece, p.size - task * p.piece)):
+        x = load(Pointer(tensors.x) + (task * p.piece + i), mask)
+        low.set(min_(low, x))
+        high.set(maximum(high, x))  # this one keeps a NaN
+    for i, bound in enumerate((low, high)):
+        store(Pointer(tensors.ranges) + (2 * task + i) * LANES, bound)
+
+
+def quantize(p: QuantizeArgs, tensors: QuantizeTensors, task: Value, scratch: Scratch, variant: None = None) -> None:
+    def saturated(steps: Value) -> Value:
+        return select(steps > 0, min_(steps, 255), 0)
+
+    lows, highs = Variable(0.0), Variable(0.0)
+    for piece in loop(p.pieces):
+        lows.set(min_(lows, load(Pointer(tensors.ranges) + 2 * piece * LANES)))
+        highs.set(maximum(highs, load(Pointer(tensors.ranges) + (2 * piece + 1) * LANES)))
+    low = across(lows, min_)
+    scale = select((spacing := (across(highs, maximum) - low) / 255) == 0, 1, spacing)
+    zero = saturated(builtin("rint", -low / scale))
+    with when(task == 0):
+        store(Pointer(tensors.scale), scale, first_lanes(1))
+        store(tensor(tensors.zero, "uint8"), zero, first_lanes(1))
+    for i, mask in span(min_(p.piece, p.size - task * p.piece)):
+        steps = builtin("rint", load(Pointer(tensors.x) + (task * p.piece + i), mask) / scale)
+        store(tensor(tensors.y, "uint8") + (task * p.piece + i), saturated(steps + zero), mask)
+
+
+@lowers(DynamicQuantizeLinear)
+def dynamic_quantize(work: Work[DynamicQuantizeLinear]) -> Lowering | Declined:
+    if len(work.outputs) < 3:
+        return Declined("it lists too few outputs")
+    size = work.input().size
+    piece = max(ceil_div(size, MAX_PIECES * LANES), TASK_CYCLES // 4) * LANES
+    arguments = QuantizeArgs(size, piece, pieces := ceil_div(size, piece))
+    tensors = QuantizeTensors(0, work.result(0), work.result(1), work.result(2), ranges=work.temporary())
+    steps = [step(launch(own, None, arguments, pieces, 4 * size / LANES), tensors) for own in (find_range, quantize)]
+    return Lowering("range, then quantise", steps, [TensorSpec((MAX_PIECES, 2, LANES), FLOAT32)])
