@@ -70,7 +70,7 @@ class Node:
             if self.layer.shape_only:
                 return [spec.value for spec in specs]
         try:
-            for spec in self.layer.foresee(*[x for x in inputs if x is not None]):
+            for spec in self.layer.foresee(*inputs):
                 check_size(spec)
             return self.layer.evaluate(*inputs)[: len(self.outputs)]
         except FAULTS as fault:

@@ -1,7 +1,5 @@
 """Nodes that cannot run. They stop only what needs them."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable
 

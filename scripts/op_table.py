@@ -4,7 +4,7 @@ from pathlib import Path
 
 from cvdnn_layers.base import LAYERS
 from cvdnn_layers.ops.elementwise import Elementwise
-from cvdnn_onnx.importer.registry import CONVERTERS
+from cvdnn_onnx.importer.converters import CONVERTERS
 
 PAGE = Path(__file__).parent.parent / "docs" / "ops.md"
 HEADER = "| Op | Layer type | Fuses |\n|---|---|---|\n"

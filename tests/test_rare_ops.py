@@ -5,7 +5,7 @@ import pytest
 from onnx import AttributeProto, TensorProto
 
 import cvdnn_onnx as dnn
-from models import assert_close, node_model, randn
+from models import assert_close, node_model, randn, run_onnxruntime
 from one_node import assert_like_onnxruntime, assert_refused, floats, ints, run, run_all
 
 X = randn(2, 3, 7, 6)
@@ -31,7 +31,6 @@ REPEATS = np.float32([[2, 1, 2], [0, 5, 0], [2, 1, 2]])
         ("LpPool", [X], {"kernel_shape": [3, 2], "pads": [1, 1, 0, 1], "strides": [2, 1], "p": 3}),
         ("LpPool", [X], {"kernel_shape": [2, 2], "strides": [2, 2], "dilations": [1, 2], "ceil_mode": 1, "opset": 18}),
         ("GlobalLpPool", [X], {"p": 1}),
-        ("LpNormalization", [X * (np.arange(6) > 0).astype("f")], {"axis": 1}),
         ("Det", [X[:, :, :6]], {}),
         ("BitShift", [np.uint8([[1], [200]]), np.uint8([0, 3, 7])], {"direction": "LEFT"}),
         ("MelWeightMatrix", [np.array(40), np.array(512), np.array(16000), np.float32(20), np.float32(8000)], {}),
@@ -71,8 +70,16 @@ def test_multinomial_draws_by_the_odds():
     np.testing.assert_allclose(shares, [[0.25, 0.75, 0], [0.25, 0.25, 0.5]], atol=0.03)
 
 
+@pytest.mark.parametrize("p", [1, 2])
+def test_lp_normalization_leaves_zeros_alone(p):
+    x = X * (np.arange(6) > 0).astype("f")
+    model = node_model("LpNormalization", x, axis=1, p=p)
+    assert_close(dnn.readNetFromONNX(model).forward(x), *run_onnxruntime(model, {"x": x}))
+
+
 def test_a_norm_whose_square_overflows():
-    np.testing.assert_allclose(run("LpNormalization", floats(3e30, 4e30)), [0.6, 0.8], rtol=1e-6)
+    x = floats(3e30, 4e30)
+    np.testing.assert_allclose(dnn.readNetFromONNX(node_model("LpNormalization", x)).forward(x), [0.6, 0.8], rtol=1e-6)
     np.testing.assert_allclose(run("GlobalLpPool", np.float16([[[300, 400]]])), 500)
 
 
@@ -94,6 +101,8 @@ def test_empty_tensors():
         ("holds the real and imaginary", "DFT", [randn(1, 4, 2)], {"axis": -1}),
         ("sequence_lens holds 3", "ReverseSequence", [X, ints(1, 3, 1)], {}),
         ("square matrices", "Det", [X], {}),
+        ("p is 3", "LpNormalization", [X], {"p": 3}),
+        ("is int64, but LpNormalization takes", "LpNormalization", [ints(3, 4)], {}),
         ("p is 0", "GlobalLpPool", [X], {"p": 0}),
         ("must be finite", "Multinomial", [np.float32([[np.nan, 0]])], {}),
         ("half the rate", "MelWeightMatrix", [*map(np.array, (8, 16, 8000)), np.float32(0), np.float32(5000)], {}),
@@ -127,12 +136,19 @@ def test_one_net_takes_many_sizes(op, make, stored, attributes):
         np.testing.assert_array_equal(net.forward(make(n)), run(op, make(n), *stored, **attributes), strict=True)
 
 
-@pytest.mark.parametrize("op", ["NonZero", "Unique"])
-def test_a_result_whose_size_depends_on_data_is_held_to_the_limit(op):
+@pytest.mark.parametrize(
+    "op, operands, size",
+    [
+        ("NonZero", [np.ones(1000, np.uint8)], "8,000"),
+        ("Unique", [np.ones(1000, np.uint8)], "8,000"),
+        ("NonMaxSuppression", [randn(1, 2, 4), randn(1, 200, 2), ints(2**63 - 1), None, floats(-9)], "9,600"),
+    ],
+)
+def test_a_result_whose_size_depends_on_data_is_held_to_the_limit(op, operands, size):
     limits = dnn.getLimits()
     dnn.setLimits(tensor_bytes=4000)
     try:
-        assert_refused("needs 8,000 bytes, but the limit is 4,000", op, np.ones(1000, np.uint8))
+        assert_refused(f"needs {size} bytes, but the limit is 4,000", op, *operands)
     finally:
         dnn.setLimits(**limits)
 

@@ -17,11 +17,12 @@ from cvdnn_layers.ops.sequences import Container, ContainerLayer, ValueType
 from cvdnn_onnx.graph import Declared, Graph, Node
 from cvdnn_onnx.importer import functions, values, wiring
 from cvdnn_onnx.importer.control import CONTROL, Types
+from cvdnn_onnx.importer.converters import Converter, find
 from cvdnn_onnx.importer.expansions import EXPANSIONS, Writer
 from cvdnn_onnx.importer.inference import Inference, type_proto
 from cvdnn_onnx.importer.loading import Model
+from cvdnn_onnx.importer.node import OnnxNode
 from cvdnn_onnx.importer.protos import pb
-from cvdnn_onnx.importer.registry import Converter, OnnxNode, find
 from cvdnn_onnx.importer.schema import find_schema
 from cvdnn_onnx.problems import UNSUPPORTED, refuse_problems, stopped
 
@@ -148,14 +149,15 @@ class _Builder:
             return self.inline(function, proto, node, place)
         if not node.domain and node.opset < 1:
             raise error("the model imports no opset of the standard domain, so the op's version is unknown")
-        if (ours := EXPANSIONS.get((node.domain, op))) and node.opset < ours.before:
-            return self.expand(Writer(node, self.inference).function(ours.expand), proto, node, place)
-        if node.domain or not (schema := find_schema(op, node.opset)):
+        ours, schema = EXPANSIONS.get((node.domain, op)), None if node.domain else find_schema(op, node.opset)
+        if ours and (not schema or node.opset < schema.since):  # no schema describes this form
+            return self.expand(Writer(node, self.inference).function(ours), proto, node, place)
+        if not schema:
             raise _unsupported(node, f", which is not the standard {op}" if find_schema(op, 1) else "")
         node.opset = max(node.opset, schema.since)
         if op == "Split":  # an output that is omitted still takes its share
             node.outputs = list(proto.output)
-        if not ((convert := find(op)) or op == "Constant" or schema.expands):
+        if not ((convert := find(op)) or op == "Constant" or ours or schema.expands):
             raise _unsupported(node)
         if (fitted := schema.fitted(proto.attribute, node.inputs, node.outputs)) is not schema:
             schema, node.opset = fitted, fitted.since
@@ -172,17 +174,15 @@ class _Builder:
             return self.keep(node, create(node.type, {}), types)
         if convert:
             return self.add_layer(node, convert, schema.required, types)
+        if ours:
+            return self.expand(Writer(node, self.inference).function(ours), proto, node, place)
         return self.expand(functions.definition(node.opset, proto, self.guesses(node)), proto, node, place)
 
     def add_layer(self, node: OnnxNode, convert: Converter, required: Sequence[str], types: Types) -> None:
-        node.take("consumed_inputs")  # a hint about memory, in the first opsets
-        meant = "axes" if node.type == "MeanVarianceNormalization" else "shape"  # an empty one is not the default
         for name, value in list(node.attributes.items()):
-            if isinstance(value, tuple | str) and not value and name not in (*required, meant):
-                node.take(name)  # an empty list or text stands for the default
+            if isinstance(value, tuple | str) and not value and name not in (*required, "shape"):
+                node.take(name)  # an empty list or text stands for the default, but an empty shape is a scalar's
         params = convert(node)
-        if node.attributes:
-            raise error(f"the attribute {next(iter(node.attributes))!r} is not supported")
         layer = create(node.type, params)
         if isinstance(layer, Retyping):
             types = [layer.result_type(*map(node.dtype, range(len(node.inputs))))]

@@ -1,7 +1,5 @@
 """If, Loop and Scan: how a node's operands and results match those of its subgraphs."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -9,7 +7,7 @@ import numpy as np
 from cvdnn_layers.base import Params, error
 from cvdnn_layers.ops.operands import INT64
 from cvdnn_layers.ops.sequences import ValueType
-from cvdnn_onnx.importer.registry import OnnxNode
+from cvdnn_onnx.importer.node import OnnxNode
 
 Types = Sequence[ValueType]
 # Builds the subgraph in the attribute of this name, for inputs of these types, and gives its outputs' types.

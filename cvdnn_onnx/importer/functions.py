@@ -1,7 +1,5 @@
 """Inlining: a model's own functions, and the ops that ONNX defines in terms of others."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache

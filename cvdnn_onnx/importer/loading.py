@@ -1,7 +1,5 @@
 """Reading a model and its weights, from wherever they are, and saying what is wrong if they cannot be read."""
 
-from __future__ import annotations
-
 import io
 import os
 import re

@@ -3,8 +3,6 @@
 So the importer names the package only inside functions, for rare types and for answers that are not yet on disk.
 """
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Callable, Sequence

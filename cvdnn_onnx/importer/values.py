@@ -1,7 +1,5 @@
 """Attributes, sparse tensors and declared types, as plain Python and NumPy."""
 
-from __future__ import annotations
-
 import copy
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Taking the weights out of a file as it is read. Protobuf would copy them in, and copy them again to hand them out."""
 
-from __future__ import annotations
-
 from typing import BinaryIO
 
 from cvdnn_onnx.limits import LIMITS

@@ -1,7 +1,5 @@
 """How a graph's nodes hang together: what each reads, the order they can run in, and names for what has none."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Container, Iterable, Sequence
 

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from cvdnn_layers.base import FLOAT32, LAYERS, Array, Layer, Params, TensorSpec, error
-from cvdnn_onnx.importer.registry import OnnxNode, find
+from cvdnn_onnx.importer.converters import find
+from cvdnn_onnx.importer.node import OnnxNode
 from cvdnn_onnx.net.blobs import check_copy, convert
 from cvdnn_onnx.net.names import CUSTOM, ONNX_OPS, OPENCV_TYPES, opencv_params
 

@@ -6,8 +6,6 @@ write the twins, so that pruning leaves only the Casts at the ends:
     y = Relu(Conv(x, w))    becomes    y = Cast(Relu(Conv(Cast(x), Cast(w))))
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 

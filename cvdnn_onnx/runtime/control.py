@@ -1,7 +1,5 @@
 """Running If, Loop and Scan. Each trip returns to Python, so Ctrl-C stops any loop."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, repeat
 

@@ -18,7 +18,6 @@ from cvdnn_layers.ops.convolution import Col2Im, Convolution
 from cvdnn_layers.ops.cumulative import CumSum, LogCumSumExp
 from cvdnn_layers.ops.elementwise import Broadcasting
 from cvdnn_layers.ops.indexing import Gather, GatherElements, Scattering, ScatterND
-from cvdnn_layers.ops.lp_norms import LpNormalization
 from cvdnn_layers.ops.matrix import Einsum, Gemm, MatMul
 from cvdnn_layers.ops.movement import Blocks, Concat, Repeating, Slice, Split, Transpose
 from cvdnn_layers.ops.padding import Pad
@@ -27,7 +26,7 @@ from cvdnn_layers.ops.quantized import IntegerProduct, Requantizing
 from cvdnn_layers.ops.random import Dropout
 from cvdnn_layers.ops.reduction import ArgExtreme, Reduce, TopK
 from cvdnn_layers.ops.resize import Resize
-from cvdnn_layers.ops.selection import Hardmax, OneHot
+from cvdnn_layers.ops.selection import OneHot
 from cvdnn_layers.ops.shape import Reshaping
 from cvdnn_layers.ops.signal import DFT, STFT
 
@@ -98,7 +97,7 @@ def _per_pixel(layer: Unmixed | Repeating | MatMul | Gemm | Reduce | ArgExtreme,
 
 
 @footprint.register
-def _across_one_axis(layer: Split | TopK | LpNormalization | LogCumSumExp, edge: Edge) -> Footprint | None:
+def _across_one_axis(layer: Split | TopK | LogCumSumExp, edge: Edge) -> Footprint | None:
     return edge.point_unless(layer.axis)
 
 
@@ -127,17 +126,12 @@ def _spectrum(layer: DFT, edge: Edge) -> Footprint | None:
 
 
 @footprint.register
-def _moments(layer: norms.MeanVarianceNormalization, edge: Edge) -> Footprint | None:
-    return POINT if layer.axes and all(map(edge.point_unless, layer.axes)) else None
-
-
-@footprint.register
 def _quantising(layer: Quantising, edge: Edge) -> Footprint | None:
     return edge.point_unless(layer.axis) if layer.block_size else POINT
 
 
 @footprint.register
-def _softmax(layer: norms.Softmax | Hardmax | norms.LayerNormalization, edge: Edge) -> Footprint | None:
+def _softmax(layer: norms.AcrossAxis | norms.LayerNormalization, edge: Edge) -> Footprint | None:
     if not isinstance(layer, norms.LayerNormalization) and not layer.flatten:
         return edge.point_unless(layer.axis)
     return POINT if edge.out_dim < layer.axis % edge.output.rank else None

@@ -85,6 +85,7 @@ class Layer:
     exact = False  # its weights are designed, as a mask's are, so it must sum them plainly: see optimize/filters.py
     roundable = False  # its weights are stored and trained, so 16 bits will do if the user asks for them
     takes_epilogue = False  # elementwise layers that follow it may be fused into it
+    flops_per_element = 1  # of its outputs
 
     def __init__(self, params: Mapping[str, Any]) -> None:
         self.params = dict(params)
@@ -109,7 +110,7 @@ class Layer:
         """The definition in plain NumPy: an array, or a sequence of them. It never modifies an input."""
         raise NotImplementedError
 
-    def foresee(self, *inputs: Array) -> Sequence[TensorSpec]:
+    def foresee(self, *inputs: Any, **_: Any) -> Sequence[TensorSpec]:
         """Those outputs of a data-dependent layer that may outgrow its operands, for the limits to be checked first."""
         return ()
 
@@ -118,7 +119,7 @@ class Layer:
         return False
 
     def flops(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
-        return sum(output.size for output in outputs)
+        return self.flops_per_element * sum(output.size for output in outputs)
 
     def evaluate(self, *inputs: Any) -> list[Array]:
         """`reference`, as a list of arrays, and as silent as IEEE arithmetic is about NaN and Inf."""

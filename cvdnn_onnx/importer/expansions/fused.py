@@ -1,7 +1,5 @@
 """What onnxruntime's optimiser fuses, taken apart again for our own fusion."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from cvdnn_layers.base import error
@@ -14,16 +12,9 @@ def biased(op: Writer, x: str, bias: str) -> str:
 
 @expansion(MICROSOFT)
 def FusedConv(
-    op: Writer,
-    x: str,
-    weights: str,
-    bias: str = "",
-    addend: str = "",
-    *,
-    activation: str = "",
-    activation_params: Sequence[float] = (),
-    **window: Value,
-) -> str:
+    op: Writer, x: str, weights: str, bias: str = "", addend: str = "",
+    *, activation: str = "", activation_params: Sequence[float] = (), **window: Value,
+) -> str:  # fmt: skip
     y = biased(op, op.Conv(x, weights, bias, **window), addend)
     if activation == "Clip":
         return op.Clip(y, *activation_params)
@@ -51,16 +42,9 @@ def _transposed(op: Writer, x: str, matrix: int, batch: int) -> str:
 
 @expansion(MICROSOFT, "FusedMatMul", "TransposeMatMul")
 def fused_matmul(
-    op: Writer,
-    a: str,
-    b: str,
-    *,
-    alpha: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
-    transBatchA: int = 0,
-    transBatchB: int = 0,
-) -> str:
+    op: Writer, a: str, b: str,
+    *, alpha: float = 1.0, transA: int = 0, transB: int = 0, transBatchA: int = 0, transBatchB: int = 0,
+) -> str:  # fmt: skip
     y = op.MatMul(_transposed(op, a, transA, transBatchA), _transposed(op, b, transB, transBatchB))
     return y if alpha == 1 else op.Mul(y, float(alpha))
 

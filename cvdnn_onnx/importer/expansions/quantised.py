@@ -1,7 +1,5 @@
 """What onnxruntime's quantisers write, as floating-point ops between DequantizeLinear and QuantizeLinear."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from cvdnn_layers.base import error
@@ -161,17 +159,9 @@ def MatMulBnb4(
 
 @expansion(MICROSOFT)
 def GatherBlockQuantized(
-    op: Writer,
-    data: str,
-    indices: str,
-    scales: str,
-    zeros: str = "",
-    *,
-    bits: int = 4,
-    block_size: int = 128,
-    quantize_axis: int = 1,
-    gather_axis: int = 0,
-) -> str:
+    op: Writer, data: str, indices: str, scales: str, zeros: str = "",
+    *, bits: int = 4, block_size: int = 128, quantize_axis: int = 1, gather_axis: int = 0,
+) -> str:  # fmt: skip
     if op.node.dtype(0) == np.uint8:
         data = _unpacked(op, data, bits, [END])
         middle = op.Expand(np.array(2 ** (bits - 1), np.uint8), op.Shape(scales))

@@ -1,13 +1,12 @@
 """The default domain: ops that ONNX has retired, and those whose own definition falls short."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from cvdnn_layers.base import error
+from cvdnn_layers.ops.operands import check_choice
 from cvdnn_onnx.importer.expansions.writer import END, Writer, expansion
 from cvdnn_onnx.importer.protos import numpy_type, pb
 
@@ -55,28 +54,35 @@ def Crop(op: Writer, x: str, *, border: Sequence[int], scale: Sequence[int] = ()
 
 @expansion("", "ConstantFill", "GivenTensorFill")
 def fill(
-    op: Writer,
-    x: str = "",
-    *,
-    shape: Sequence[int] = (),
-    extra_shape: Sequence[int] = (),
-    input_as_shape: int = 0,
-    dtype: int = 1,
-    value: float = 0.0,
-    values: Sequence[float] = (),
-) -> str:
+    op: Writer, x: str = "",
+    *, shape: Sequence[int] = (), extra_shape: Sequence[int] = (), input_as_shape: int = 0, dtype: int = 1,
+    value: float = 0.0, values: Sequence[float] = (),
+) -> str:  # fmt: skip
     own = x and (op.Cast(x, to=pb.TensorProto.INT64) if input_as_shape else op.Shape(x))
     sizes = op.Concat(own or np.array(shape, np.int64), np.array(extra_shape, np.int64), axis=0)
     numbers = np.array(values or [value]).astype(numpy_type(dtype))
     return op.Reshape(numbers, sizes) if values else op.ConstantOfShape(sizes, value=numbers)
 
 
-@expansion(before=9)
+@expansion()
 def MeanVarianceNormalization(
-    op: Writer, x: str, *, across_channels: int = 0, normalize_variance: int = 1, axes: Sequence[int] = ()
-) -> str:
-    axes = axes or ((0, 1, 2, 3) if across_channels else (0, 2, 3))
-    return op.MeanVarianceNormalization(x, axes=axes) if normalize_variance else op.Sub(x, op.ReduceMean(x, axes))
+    op: Writer, x: str,
+    *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9, across_channels: int = 0, normalize_variance: int = 1,
+) -> str:  # fmt: skip
+    """ONNX's early definitions take the variance as E[x^2] - E[x]^2, which cancels where the mean is large."""
+    over = "" if across_channels else axes or ""  # without axes, a reduction takes them all
+    centred = op.Sub(x, op.ReduceMean(x, over))
+    deviation = op.Sqrt(op.ReduceMean(op.Mul(centred, centred), over))
+    return op.Div(centred, op.Add(deviation, float(epsilon))) if normalize_variance else centred
+
+
+@expansion()
+def LpNormalization(op: Writer, x: str, *, axis: int = -1, p: int = 2) -> str:
+    """Dividing by the largest size first keeps the squares from overflowing. Zeros, which have no norm, stay zeros."""
+    check_choice("p", p, (1, 2))
+    largest = op.ReduceMax(op.Abs(x), [axis])
+    scaled = op.Div(x, op.Where(op.Greater(largest, 0.0), largest, op.CastLike(1, x)))
+    return op.Div(scaled, op.Max(op.one(f"ReduceL{p}", scaled, [axis]), 1.0))
 
 
 @expansion()
@@ -100,11 +106,8 @@ def Shrink(op: Writer, x: str, *, lambd: float = 0.5, bias: float = 0.0) -> str:
 def cosine_window(op: Writer, size: str, *, periodic: int = 1, output_datatype: int = 1, **given: float) -> str:
     """ONNX's definitions hold their factors in float32, whatever the result's type."""
     hamming = {"alpha": 0.54, "beta": 0.46} if op.node.opset >= 29 else {"alpha": 25 / 46, "beta": 21 / 46}
-    if unknown := given.keys() - (hamming if op.node.type == "HammingWindow" else ()):
-        raise error(f"unknown attribute {min(unknown)!r}")
-    factors = {"HannWindow": [0.5, 0.5], "BlackmanWindow": [0.42, 0.5, 0.08]}.get(
-        op.node.type, [*(hamming | given).values()]
-    )
+    fixed = {"HannWindow": [0.5, 0.5], "BlackmanWindow": [0.42, 0.5, 0.08]}
+    factors = fixed.get(op.node.type) or [given.get(name, default) for name, default in hamming.items()]
     count = op.Cast(size, to=DOUBLE)
     turns = op.Div(op.Range(0.0, count, 1.0), count if periodic else op.Sub(count, 1.0))
     terms = [op.Mul(op.Cos(op.Mul(turns, k * math.tau)), (-1.0) ** k * factor) for k, factor in enumerate(factors)]

@@ -1,7 +1,5 @@
 """onnxruntime's embedding and attention ops."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,20 +16,10 @@ def _positions(op: Writer, x: str, axis: int) -> str:
 
 @expansion(MICROSOFT)
 def EmbedLayerNormalization(
-    op: Writer,
-    ids: str,
-    segment_ids: str,
-    words: str,
-    positions: str,
-    segments: str,
-    gamma: str,
-    beta: str,
-    mask: str = "",
-    position_ids: str = "",
-    *,
-    epsilon: float = 1e-12,
-    mask_index_type: int = 1,
-) -> list[str]:
+    op: Writer, ids: str, segment_ids: str, words: str, positions: str, segments: str, gamma: str, beta: str,
+    mask: str = "", position_ids: str = "",
+    *, epsilon: float = 1e-12, mask_index_type: int = 1,
+) -> list[str]:  # fmt: skip
     total = op.Add(op.Gather(words, ids), op.Gather(positions, position_ids or _positions(op, ids, 1)))
     total = biased(op, total, segment_ids and op.Gather(segments, segment_ids))
     lengths = op.ReduceSum(mask or op.Sub(ids, ids), [1], keepdims=0)
@@ -51,16 +39,9 @@ def _visible(op: Writer, mask: str, scores: str) -> str:
 
 
 def _attend(
-    op: Writer,
-    qkv: Sequence[str],
-    past: Sequence[str],
-    mask: str,
-    bias: str,
-    num_heads: int,
-    unidirectional: int = 0,
-    scale: float = 0.0,
-    mask_filter_value: float = -10000.0,
-) -> list[str]:
+    op: Writer, qkv: Sequence[str], past: Sequence[str], mask: str, bias: str, num_heads: int, unidirectional: int = 0,
+    scale: float = 0.0, mask_filter_value: float = -10000.0,
+) -> list[str]:  # fmt: skip
     """The result, and the keys and values so far. `qkv` are each (batch, length, heads * size)."""
     q, k, v = (op.Transpose(op.Reshape(x, [0, 0, num_heads, -1]), perm=[0, 2, 1, 3]) for x in qkv)
     if any(past):
@@ -81,17 +62,9 @@ def _attend(
 
 @expansion(MICROSOFT)
 def Attention(
-    op: Writer,
-    x: str,
-    weights: str,
-    bias: str = "",
-    mask: str = "",
-    past: str = "",
-    attention_bias: str = "",
-    *,
-    qkv_hidden_sizes: Sequence[int] = (),
-    **options: int,
-) -> list[str]:
+    op: Writer, x: str, weights: str, bias: str = "", mask: str = "", past: str = "", attention_bias: str = "",
+    *, qkv_hidden_sizes: Sequence[int] = (), **options: int,
+) -> list[str]:  # fmt: skip
     def thirds(stored: str) -> list[str]:
         if qkv_hidden_sizes:
             return op.several(3, "Split", stored, qkv_hidden_sizes, axis=-1)
@@ -104,17 +77,10 @@ def Attention(
 
 @expansion(MICROSOFT)
 def MultiHeadAttention(
-    op: Writer,
-    q: str,
-    k: str,
-    v: str,
-    bias: str = "",
-    mask: str = "",
-    attention_bias: str = "",
-    past_key: str = "",
+    op: Writer, q: str, k: str, v: str, bias: str = "", mask: str = "", attention_bias: str = "", past_key: str = "",
     past_value: str = "",
     **options: int,
-) -> list[str]:
+) -> list[str]:  # fmt: skip
     if not (k and v) or any(op.rank(x) not in (3, None) for x in (q, k, v)):
         raise error("only a separate query, key and value, each of rank 3, are supported")
     qkv = [op.Transpose(x, perm=[0, 1, 2]) if op.rank(x) is None else x for x in (q, k, v)]  # it checks the rank

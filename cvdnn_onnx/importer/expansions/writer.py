@@ -8,19 +8,17 @@ A tensor is its name, and an omitted one is "". A float takes the type of the fi
 number, list or array becomes a constant as it is.
 """
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from cvdnn_layers.base import Array, error
 from cvdnn_onnx.importer.inference import Inference
+from cvdnn_onnx.importer.node import OnnxNode
 from cvdnn_onnx.importer.protos import attribute_proto, pb
-from cvdnn_onnx.importer.registry import OnnxNode
 
 OPSET = 23  # in which the expansions are written
 MICROSOFT = "com.microsoft"
@@ -31,21 +29,14 @@ _OFF = "channels_last do_rotary past_present_share_buffer rotary_embedding_dim t
 Value = str | float | Sequence[float] | Array
 Expand = Callable[..., str | Sequence[str]]
 Registered = TypeVar("Registered", bound=Expand)
+EXPANSIONS: dict[tuple[str, str], Expand] = {}
 
 
-class Expansion(NamedTuple):
-    expand: Expand
-    before: int  # from this opset on, the name is a standard op's
-
-
-EXPANSIONS: dict[tuple[str, str], Expansion] = {}
-
-
-def expansion(domain: str = "", *ops: str, before: int = END) -> Callable[[Registered], Registered]:
+def expansion(domain: str = "", *ops: str) -> Callable[[Registered], Registered]:
     """Register a function for these ops, or else for the op of its own name."""
 
     def add(expand: Registered) -> Registered:
-        EXPANSIONS.update(((domain, op), Expansion(expand, before)) for op in ops or [expand.__name__])
+        EXPANSIONS.update(((domain, op), expand) for op in ops or [expand.__name__])
         return expand
 
     return add

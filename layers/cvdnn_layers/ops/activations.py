@@ -1,7 +1,5 @@
 """The activation functions that fuse."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping, Sequence
 

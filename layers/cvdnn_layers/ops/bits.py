@@ -1,7 +1,5 @@
 """Layers that work on an element's bits."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from cvdnn_layers.base import Array, TensorSpec, error, register

@@ -1,7 +1,5 @@
 """Changing a tensor's type: casts, and linear quantisation."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 

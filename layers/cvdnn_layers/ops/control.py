@@ -1,7 +1,5 @@
 """Layers that pass tensors on, and those that hold subgraphs."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from cvdnn_layers.base import Array, Layer, TensorSpec, error, register
@@ -10,6 +8,8 @@ from cvdnn_layers.ops.operands import Checked
 
 @register("Identity")
 class Identity(Layer):
+    flops_per_element = 0
+
     def infer(self, x: TensorSpec) -> list[TensorSpec]:
         return [TensorSpec(x.shape, x.dtype)]
 
@@ -18,9 +18,6 @@ class Identity(Layer):
 
     def is_view(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> bool:
         return True
-
-    def flops(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
-        return 0
 
 
 class Control(Checked):

@@ -1,7 +1,5 @@
 """Convolution, Deconvolution and Col2Im."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Running sums and products."""
 
-from __future__ import annotations
-
 from typing import ClassVar
 
 import numpy as np

@@ -1,7 +1,5 @@
 """DeformConv."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 

@@ -1,7 +1,5 @@
 """Layers that work on each element alone, with broadcasting."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable, Sequence

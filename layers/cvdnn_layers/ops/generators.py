@@ -1,7 +1,5 @@
 """Layers that make a tensor from a few numbers."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

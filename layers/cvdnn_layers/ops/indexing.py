@@ -1,7 +1,5 @@
 """Layers that read or write at indices given as data. An index may count from the end; one out of range is refused."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, ClassVar
 

@@ -1,7 +1,5 @@
 """Matrix products."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,6 @@
 """Layers that reorder, repeat, cut or join elements, in a pattern that does not depend on the data."""
 
-from __future__ import annotations
-
+# ruff: noqa: I001
 import math
 from collections.abc import Sequence
 from itertools import accumulate
@@ -10,17 +9,8 @@ import numpy as np
 
 from cvdnn_layers.base import Array, Layer, Shape, TensorSpec, error, register
 from cvdnn_layers.ops.elementwise import broadcast
-from cvdnn_layers.ops.operands import (
-    INT64,
-    POSITIVE,
-    Checked,
-    axis_index,
-    axis_indices,
-    check_same_type,
-    integers,
-    scalar,
-    values,
-)
+from cvdnn_layers.ops.operands import INT64, POSITIVE, Checked
+from cvdnn_layers.ops.operands import axis_index, axis_indices, check_same_type, integers, scalar, values
 from cvdnn_layers.ops.shape import Arranging
 
 
@@ -185,6 +175,7 @@ class Split(Checked):
     num_outputs: int
     axis: int = 0
     allowed = {"num_outputs": POSITIVE}
+    flops_per_element = 0
     value_inputs = (1,)
 
     def sizes(self, total: int, split: Array | None) -> list[int]:
@@ -211,14 +202,12 @@ class Split(Checked):
     def is_view(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> bool:
         return self.num_outputs == 1
 
-    def flops(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
-        return 0
-
 
 @register("Concat")
 class Concat(Layer):
     axis: int
     symbolic = True
+    flops_per_element = 0
 
     def infer(self, first: TensorSpec, *others: TensorSpec) -> list[TensorSpec]:
         axis = axis_index(self.axis, first.rank)
@@ -235,6 +224,3 @@ class Concat(Layer):
 
     def is_view(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> bool:
         return inputs[0].shape == outputs[0].shape
-
-    def flops(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
-        return 0

@@ -1,7 +1,5 @@
 """Layers that scale their input by its own statistics, or by stored ones."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import ClassVar
@@ -10,24 +8,12 @@ import numpy as np
 
 from cvdnn_layers.base import FLOAT32, Array, Shape, TensorSpec, error, register
 from cvdnn_layers.ops.elementwise import broadcast
-from cvdnn_layers.ops.operands import (
-    FLAG,
-    POSITIVE,
-    Checked,
-    axis_index,
-    axis_indices,
-    check_floating,
-    check_rank,
-    widened,
-)
+from cvdnn_layers.ops.operands import FLAG, POSITIVE, Checked, axis_index, check_floating, check_rank, widened
 from cvdnn_layers.ops.summation import accumulator, mean, total
 
 
 class Normalizing(Checked):
-    flops_per_element: ClassVar[int] = 5
-
-    def flops(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
-        return self.flops_per_element * outputs[0].size
+    flops_per_element = 5
 
 
 def _moments(x: Array, axes: Shape) -> tuple[Array, Array, Array]:
@@ -148,23 +134,6 @@ class LayerNormalization(Normalizing):
         return [y.astype(x.dtype, copy=False), *statistics]
 
 
-@register("MeanVarianceNormalization")
-class MeanVarianceNormalization(Normalizing):
-    """ONNX's early definitions take the variance as E[x^2] - E[x]^2, which cancels where the mean is large."""
-
-    axes: Sequence[int] = (0, 2, 3)
-    epsilon: float = 1e-9
-
-    def infer(self, x: TensorSpec) -> list[TensorSpec]:
-        check_floating(x)
-        axis_indices(self.axes, x.rank)
-        return [TensorSpec(x.shape, x.dtype)]
-
-    def reference(self, x: Array) -> Array:
-        centred, _, variance = _moments(widened(x), tuple(self.axes or range(x.ndim)))
-        return np.asarray(centred / (np.sqrt(variance) + self.epsilon), x.dtype)
-
-
 @register("LRN")
 class LRN(Normalizing):
     size: int
@@ -188,13 +157,11 @@ class LRN(Normalizing):
         return (x / (self.bias + self.alpha / self.size * sums) ** self.beta).astype(x.dtype, copy=False)
 
 
-@register("Softmax")
-class Softmax(Normalizing):
-    """With `flatten`, as before opset 13, `axis` and all the axes after it count as one."""
+class AcrossAxis(Normalizing):
+    """It keeps the shape. With `flatten`, as before opset 13, `axis` and all the axes after it count as one."""
 
     axis: int = -1
     flatten: bool = False
-    logarithm: ClassVar[bool] = False
 
     def extents(self, x: Shape) -> tuple[int, int, int]:
         """The input as three axes, of which the middle one is normalized."""
@@ -206,6 +173,11 @@ class Softmax(Normalizing):
         axis_index(self.axis, x.rank)
         check_floating(x)
         return [TensorSpec(x.shape, x.dtype)]
+
+
+@register("Softmax")
+class Softmax(AcrossAxis):
+    logarithm: ClassVar[bool] = False
 
     def reference(self, x: Array) -> Array:
         rows = widened(x).reshape(self.extents(x.shape))
@@ -222,3 +194,15 @@ class Softmax(Normalizing):
 @register("LogSoftmax")
 class LogSoftmax(Softmax):
     logarithm = True
+
+
+@register("Hardmax")
+class Hardmax(AcrossAxis):
+    """Marks the first maximum."""
+
+    def reference(self, x: Array) -> Array:
+        rows = widened(x).reshape(self.extents(x.shape))
+        y = np.zeros(rows.shape, x.dtype)
+        if x.size:
+            np.put_along_axis(y, rows.argmax(1, keepdims=True), 1, 1)
+        return y.reshape(x.shape)

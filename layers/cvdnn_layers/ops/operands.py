@@ -1,7 +1,5 @@
 """Checks that many layers make of their parameters and operands."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar
 

@@ -1,7 +1,5 @@
 """Pad."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np
@@ -19,6 +17,7 @@ class Pad(Checked):
     mode: str = "constant"
     allowed = {"mode": ("constant", "reflect", "edge", "wrap")}
     value_inputs = (1, 2, 3)
+    flops_per_element = 0
 
     def widths(self, x: TensorSpec, pads: TensorSpec, _: OptionalSpec = None, axes: OptionalSpec = None) -> Widths:
         """What each axis gains at its start and at its end."""
@@ -78,6 +77,3 @@ class Pad(Checked):
 
     def is_view(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> bool:
         return not inputs[1].value.any()
-
-    def flops(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
-        return 0

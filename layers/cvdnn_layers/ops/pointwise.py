@@ -1,7 +1,5 @@
 """Elementwise layers whose reference is one of NumPy's functions. Their formulas serve only the kernels."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from typing import ClassVar

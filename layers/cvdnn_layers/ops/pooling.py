@@ -1,7 +1,6 @@
 """Pooling, and its inverse. A window is a product of ranges, so the references pool one axis at a time."""
 
-from __future__ import annotations
-
+# ruff: noqa: I001
 import math
 from collections.abc import Iterator, Sequence
 
@@ -10,18 +9,9 @@ import numpy as np
 from cvdnn_layers.base import Array, Layer, Shape, TensorSpec, error, register
 from cvdnn_layers.geometry import Axis
 from cvdnn_layers.ops.convolution import Windowed
-from cvdnn_layers.ops.operands import (
-    FLAG,
-    INT64,
-    Checked,
-    along,
-    check_floating,
-    check_rank,
-    integers,
-    specs_of,
-    widened,
-)
-from cvdnn_layers.ops.summation import accumulator, mean
+from cvdnn_layers.ops.operands import FLAG, INT64, Checked
+from cvdnn_layers.ops.operands import along, check_floating, check_rank, integers, specs_of, widened
+from cvdnn_layers.ops.summation import accumulator, mean, total
 
 
 def _taps_within(axis: Axis, low: int, high: int) -> tuple[Array, Array]:
@@ -66,6 +56,10 @@ class Pooling(Windowed, Checked):
 
     def pooled(self, x: Shape) -> Shape:
         return *x[:2], *[axis.out for axis in self.axes(x)]
+
+    def infer(self, x: TensorSpec) -> list[TensorSpec]:
+        check_floating(x)
+        return [TensorSpec(self.pooled(x.shape), x.dtype)]
 
     def flops(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
         return outputs[0].size * math.prod(axis.kernel for axis in self.axes(inputs[0].shape))
@@ -113,10 +107,6 @@ class AveragePool(Pooling):
         pads = bool(self.count_include_pad)
         return [_taps_within(axis, -axis.begin * pads, axis.size + axis.end * pads)[1] for axis in axes]
 
-    def infer(self, x: TensorSpec) -> list[TensorSpec]:
-        check_floating(x)
-        return [TensorSpec(self.pooled(x.shape), x.dtype)]
-
     def reference(self, x: Array) -> Array:
         if not x.size:
             return x.reshape(self.pooled(x.shape))
@@ -150,6 +140,43 @@ class GlobalMaxPool(Layer):
 class GlobalAveragePool(GlobalMaxPool):
     def reference(self, x: Array) -> Array:
         return mean(x, range(2, x.ndim)).astype(x.dtype, copy=False)
+
+
+def _check_order(p: float) -> None:
+    if not 0 < p < np.inf:
+        raise error(f"p is {p}, but must be positive and finite")
+
+
+@register("LpPool")
+class LpPool(Pooling):
+    """Its powers are float64, as GlobalLpPool's are, since they overflow long before the norm does."""
+
+    p: float = 2
+    allowed = {"ceil_mode": FLAG}
+    takes_epilogue = False
+
+    def infer(self, x: TensorSpec) -> list[TensorSpec]:
+        _check_order(self.p)
+        return super().infer(x)
+
+    def reference(self, x: Array) -> Array:
+        average = AveragePool({key: value for key, value in self.params.items() if key != "p"})
+        sums = average.reference(np.abs(x, dtype=np.float64) ** self.p)
+        for axis, counts in enumerate(average.divisors(self.axes(x.shape)), 2):
+            sums *= along(counts, axis, x.ndim)
+        return (sums ** (1 / self.p)).astype(x.dtype, copy=False)
+
+
+@register("GlobalLpPool")
+class GlobalLpPool(GlobalMaxPool):
+    p: float = 2
+
+    def infer(self, x: TensorSpec) -> list[TensorSpec]:
+        _check_order(self.p)
+        return super().infer(x)
+
+    def reference(self, x: Array) -> Array:
+        return (total(np.abs(x, dtype=np.float64) ** self.p, range(2, x.ndim)) ** (1 / self.p)).astype(x.dtype)
 
 
 @register("MaxUnpool")

@@ -1,7 +1,5 @@
 """Layers that combine or rank the elements along axes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import ClassVar
 

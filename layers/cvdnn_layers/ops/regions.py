@@ -1,7 +1,5 @@
 """Pooling regions of interest to a fixed size."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

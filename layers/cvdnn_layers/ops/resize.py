@@ -1,7 +1,5 @@
 """Resize. Every mode is separable, so each axis comes down to a table of input indices and their weights."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple

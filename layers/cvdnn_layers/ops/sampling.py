@@ -1,7 +1,5 @@
 """GridSample, and the grids that it samples at."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Sequence

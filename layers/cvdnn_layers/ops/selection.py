@@ -1,26 +1,14 @@
 """Layers that mark or select elements."""
 
-from __future__ import annotations
-
+# ruff: noqa: I001
 import math
 
 import numpy as np
 
 from cvdnn_layers.base import Array, Layer, TensorSpec, error, register
 from cvdnn_layers.ops.casting import Retyping, check_castable
-from cvdnn_layers.ops.normalization import Softmax
-from cvdnn_layers.ops.operands import (
-    FLAG,
-    INT64,
-    Checked,
-    OptionalSpec,
-    along,
-    axis_index,
-    check_rank,
-    check_same_type,
-    scalar,
-    widened,
-)
+from cvdnn_layers.ops.operands import FLAG, INT64, Checked
+from cvdnn_layers.ops.operands import along, axis_index, check_rank, check_same_type, scalar, widened
 
 
 @register("OneHot")
@@ -44,28 +32,9 @@ class OneHot(Layer):
         y = np.full((*indices.shape[:axis], count, *indices.shape[axis:]), values.flat[0], values.dtype)
         places = np.trunc(indices.astype(np.float64)).reshape(math.prod(y.shape[:axis]), math.prod(y.shape[axis + 1 :]))
         outer, inner = np.nonzero((places >= -count) & (places < count))
-        y.reshape(len(places), count, places.shape[1])[outer, places[outer, inner].astype(INT64), inner] = values.flat[
-            1
-        ]
+        marks = y.reshape(len(places), count, places.shape[1])
+        marks[outer, places[outer, inner].astype(INT64), inner] = values.flat[1]
         return y
-
-
-@register("Hardmax")
-class Hardmax(Layer):
-    """Marks the first maximum along Softmax's axes."""
-
-    axis: int = -1
-    flatten: bool = False
-
-    def infer(self, x: TensorSpec) -> list[TensorSpec]:
-        return Softmax(self.params).infer(x)
-
-    def reference(self, x: Array) -> Array:
-        rows = widened(x).reshape(Softmax(self.params).extents(x.shape))
-        y = np.zeros(rows.shape, x.dtype)
-        if x.size:
-            np.put_along_axis(y, rows.argmax(1, keepdims=True), 1, 1)
-        return y.reshape(x.shape)
 
 
 @register("EyeLike")
@@ -108,9 +77,8 @@ class Unique(Checked):
     allowed = {"sorted": FLAG}
     data_dependent = True
 
-    def foresee(self, *inputs: Array) -> list[TensorSpec]:
-        counts = [x.size if self.axis is None else x.shape[axis_index(self.axis, x.ndim)] for x in inputs]
-        return [TensorSpec((count,), INT64) for count in counts]
+    def foresee(self, x: Array) -> list[TensorSpec]:
+        return [TensorSpec((x.size if self.axis is None else x.shape[axis_index(self.axis, x.ndim)],), INT64)]
 
     def reference(self, x: Array) -> list[Array]:
         axis = None if self.axis is None else axis_index(self.axis, x.ndim)
@@ -158,7 +126,7 @@ class TensorScatter(Checked):
     mode: str = "linear"
     allowed = {"mode": ("linear", "circular")}
 
-    def infer(self, cache: TensorSpec, update: TensorSpec, starts: OptionalSpec = None) -> list[TensorSpec]:
+    def infer(self, cache: TensorSpec, update: TensorSpec, starts: TensorSpec | None = None) -> list[TensorSpec]:
         check_same_type(cache, update)
         if not (axis := axis_index(self.axis, cache.rank)):
             raise error(f"axis is {self.axis}, but cannot be the batch's")

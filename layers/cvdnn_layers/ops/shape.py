@@ -1,7 +1,5 @@
 """Layers that read or change a shape, and move no element."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +13,7 @@ class Arranging(Checked):
     """The output holds elements of the first operand. The values of the others say which, and in what shape."""
 
     symbolic = True  # no subclass looks at an element
+    flops_per_element = 0
 
     def output_shape(self, *operands: Any, **_: Any) -> Shape:
         """From the first operand's shape and the others' values."""
@@ -29,9 +28,6 @@ class Arranging(Checked):
 
     def reference(self, x: Array, *others: Array | None) -> Array:
         return self.view(x, *others).reshape(self.output_shape(x.shape, *others))
-
-    def flops(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
-        return 0
 
 
 class Reshaping(Arranging):
@@ -101,6 +97,7 @@ class Unsqueeze(Reshaping):
 @register("Size")
 class Size(Layer):
     shape_only = True
+    flops_per_element = 0
 
     def infer(self, x: TensorSpec) -> list[TensorSpec]:
         value = self.reference(x)
@@ -108,9 +105,6 @@ class Size(Layer):
 
     def reference(self, x: Array | TensorSpec) -> Array:
         return array_of([x.size], INT64).reshape(())
-
-    def flops(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
-        return 0
 
 
 @register("Shape")

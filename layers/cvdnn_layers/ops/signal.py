@@ -3,8 +3,7 @@
 The transforms compute in float64. In float32 a faint bin can cancel to exactly 0 + 0j, whose phase is then 0 / 0.
 """
 
-from __future__ import annotations
-
+# ruff: noqa: I001
 import math
 from collections.abc import Sequence
 
@@ -14,18 +13,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from cvdnn_layers.base import Array, TensorSpec, error, register
 from cvdnn_layers.ops.casting import Retyping, check_castable
 from cvdnn_layers.ops.elementwise import Broadcasting
-from cvdnn_layers.ops.operands import (
-    FLAG,
-    POSITIVE,
-    Checked,
-    OptionalSpec,
-    axis_index,
-    check_choice,
-    check_floating,
-    scalar,
-    specs_of,
-    widened,
-)
+from cvdnn_layers.ops.operands import FLAG, POSITIVE, Checked, OptionalSpec
+from cvdnn_layers.ops.operands import axis_index, check_choice, check_floating, scalar, specs_of, widened
 from cvdnn_layers.ops.summation import blocks
 
 

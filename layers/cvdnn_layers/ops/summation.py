@@ -4,8 +4,6 @@ NumPy adds pairwise along a contiguous axis only. Elsewhere it adds in order, an
 comes to 100,958. So long sums run in float64, a block at a time where that would otherwise take a copy.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 

@@ -1,15 +1,13 @@
-"""The convolutions and Col2Im, as OpenCV's parameter dicts."""
-
-from __future__ import annotations
+"""The convolutions and poolings, as OpenCV's parameter dicts."""
 
 import warnings
 
 from cvdnn_layers.base import Params, error
 from cvdnn_layers.geometry import Geometry, adj_for, per_axis, per_side
-from cvdnn_onnx.importer.registry import OnnxNode, as_written, converter
+from cvdnn_onnx.importer.node import OnnxNode
 
 
-def spatial_rank(node: OnnxNode, weights: tuple[int | None, ...] | None = None) -> int | None:
+def _spatial_rank(node: OnnxNode, weights: tuple[int | None, ...] | None) -> int | None:
     """The number of spatial axes, if anything tells it at import. Every attribute must agree."""
     lengths = {"kernel_shape": 1, "strides": 1, "dilations": 1, "output_padding": 1, "pads": 2}
     given = {name: list(node.attributes[name]) for name in lengths if name in node.attributes}
@@ -26,10 +24,10 @@ def spatial_rank(node: OnnxNode, weights: tuple[int | None, ...] | None = None) 
     return rank
 
 
-def window_params(node: OnnxNode, weights: tuple[int | None, ...] | None = None) -> Params:
-    """The kernel, strides, dilations and pads of a convolution or a pooling."""
+def _window(node: OnnxNode, weights: tuple[int | None, ...] | None) -> tuple[Params, Geometry | None]:
+    """The kernel, strides, dilations and pads. If the rank is known they are checked, and given as tuples too."""
     params: Params = {}
-    if rank := spatial_rank(node, weights):
+    if rank := _spatial_rank(node, weights):
         stored = [size for size in (weights or ())[2:] if size]
         params |= per_axis("kernel", node.take("kernel_shape", stored if len(stored) == rank else []))
         params |= per_axis("stride", node.take("strides", [1] * rank))
@@ -37,33 +35,40 @@ def window_params(node: OnnxNode, weights: tuple[int | None, ...] | None = None)
         params |= per_side(node.take("pads", []))
     if (auto_pad := node.take("auto_pad", "NOTSET")) != "NOTSET":
         params |= {"pad_mode": auto_pad.partition("_")[0], "auto_pad": auto_pad}
-    return params
+    params |= {name: tuple(value) for name in ("output_shape", "output_padding") if (value := node.take(name))}
+    return params, Geometry.from_params(params, rank) if rank else None
 
 
-def _convolution_params(node: OnnxNode, transposed: bool) -> Params:
+def window(node: OnnxNode, weights_at: int) -> Params:
+    return _window(node, node.shape(weights_at))[0]
+
+
+def pooling(node: OnnxNode) -> Params:
+    if node.attributes.get("auto_pad", "").startswith("SAME"):
+        node.take("pads")  # some exporters add the pads that it came to at their own input size
+    params, _ = _window(node, None)
+    return params | ({"indices": True} if node.type == "MaxPool" and any(node.outputs[1:]) else {})
+
+
+def _channels(node: OnnxNode, transposed: bool) -> Params:
     weights, group = node.shape(1), node.take("group", 1)
-    params = window_params(node, weights) | {"group": group, "bias_term": any(node.inputs[2:])}
+    params = {"group": group, "bias_term": any(node.inputs[2:])}
     if weights and (outputs := weights[transposed]) is not None:
         params["num_output"] = outputs * group if transposed else outputs
     return params
 
 
-@converter("Conv")
-def conv(node: OnnxNode) -> Params:
-    rank = spatial_rank(node, node.shape(1))
-    node.type, params = "Convolution", _convolution_params(node, transposed=False)
-    if rank:
-        Geometry.from_params(params, rank)
-    return params
+def convolution(node: OnnxNode) -> Params:
+    node.type = "Convolution"
+    return window(node, weights_at=1) | _channels(node, transposed=False)
 
 
-@converter("ConvTranspose")
-def conv_transpose(node: OnnxNode) -> Params:
-    rank = spatial_rank(node, node.shape(1))
-    node.type, params = "Deconvolution", _convolution_params(node, transposed=True)
-    params |= {name: tuple(value) for name in ("output_shape", "output_padding") if (value := node.take(name))}
-    if rank:
-        g = Geometry.from_params(params, rank)
+def deconvolution(node: OnnxNode) -> Params:
+    node.type = "Deconvolution"
+    params, g = _window(node, node.shape(1))
+    params |= _channels(node, transposed=True)
+    if g:
+        rank = len(g.strides)
         spans = [(k - 1) * d + 1 for k, d in zip(g.kernel or [1] * rank, g.dilations)]
         per_size = zip(g.output_shape or [None] * rank, spans, g.strides, g.output_padding)
         params |= per_axis("adj", [adj_for(params.get("pad_mode"), *values) for values in per_size])
@@ -85,14 +90,3 @@ def _warn_of_odd_pixel(node: OnnxNode, g: Geometry, spans: list[int]) -> None:
                 stacklevel=2,
             )
             return
-
-
-@converter("Col2Im")
-def col2im(node: OnnxNode) -> Params:
-    return {name.removesuffix("s"): values for name, values in as_written(node).items()}
-
-
-@converter("ConvInteger", "QLinearConv", "DeformConv")
-def other_convolution(node: OnnxNode) -> Params:
-    weights = node.shape(3 if node.type == "QLinearConv" else 1)
-    return window_params(node, weights) | as_written(node)

@@ -1,14 +1,12 @@
-"""Converters, by op and opset, and the view of a node that they work on."""
+"""The view of a node that converters and expansions work on."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from cvdnn_layers.base import LAYERS, Array, Params
+from cvdnn_layers.base import Array, Params
 from cvdnn_layers.ops.sequences import ValueType
 from cvdnn_onnx.graph import Declared
 from cvdnn_onnx.importer.wiring import UniqueNames
@@ -59,27 +57,3 @@ class OnnxNode:
             return self.constants[name].shape
         shape = self.declared[name].shape if name in self.declared else None
         return None if shape is None else tuple(size if isinstance(size, int) else None for size in shape)
-
-
-Converter = Callable[[OnnxNode], Params]
-CONVERTERS: dict[str, Converter] = {}
-
-
-def converter(*ops: str) -> Callable[[Converter], Converter]:
-    """Register a converter for every version of these ops."""
-
-    def add(function: Converter) -> Converter:
-        CONVERTERS.update(dict.fromkeys(ops, function))
-        return function
-
-    return add
-
-
-def find(op: str) -> Converter | None:
-    """The op's converter. An op that has none, but a layer of its own name, is taken as written."""
-    return CONVERTERS.get(op) or (as_written if op in LAYERS else None)
-
-
-def as_written(node: OnnxNode) -> Params:
-    """The attributes are the parameters. The layer refuses any that it does not know."""
-    return {name: node.take(name) for name in list(node.attributes)}

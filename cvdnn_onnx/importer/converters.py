@@ -1,0 +1,180 @@
+"""From a node's attributes to its layer's parameters. Tables serve most ops, and the others have a function."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from cvdnn_layers.base import LAYERS, Params, error
+from cvdnn_layers.ops.casting import TYPE_PARAMS
+from cvdnn_onnx.importer import windows
+from cvdnn_onnx.importer.node import OnnxNode
+from cvdnn_onnx.importer.protos import numpy_type, pb
+
+Converter = Callable[[OnnxNode], Params]
+CONVERTERS: dict[str, Converter] = {}
+
+# Attributes that no layer needs. The schema has already refused them on an op that does not have them.
+_IGNORED = {
+    *("consumed_inputs", "broadcast", "output_sequence", "spatial"),  # hints in the first opsets, which shapes tell
+    *("is_test", "ratio"),  # before opset 12, runtimes take every Dropout for inference
+    *("saturate", "round_mode"),  # they apply to 8-bit floats alone, which are refused as results
+    "stash_type",  # the least precision to compute in
+    "type",  # of the element that an empty Optional does not hold
+}
+# Attributes that later opsets made operands, with those operands' indices.
+_BECAME_OPERANDS = {
+    "Pad": {"paddings": 1, "pads": 1, "value": 2},
+    "Reshape": {"shape": 1},
+    "Slice": {"starts": 1, "ends": 2, "axes": 3},
+    "Split": {"split": 1},
+    "Squeeze": {"axes": 1},
+    "TopK": {"k": 1},
+    "Unsqueeze": {"axes": 1},
+}
+# The opset in which an op's defaults changed, and what they were before it.
+_OLD_DEFAULTS: dict[str, tuple[int, Params]] = {
+    "Concat": (4, {"axis": 1}),
+    "DFT": (20, {"axis": 1}),
+    "PRelu": (7, {"axis": 1}),  # a vector of slopes meant one per channel
+    "RoiAlign": (16, {"coordinate_transformation_mode": "output_half_pixel"}),
+    "Selu": (6, {"alpha": 1.6732, "gamma": 1.0507}),
+}
+
+
+def find(op: str) -> Converter | None:
+    """The op's converter. An op that has none, but a layer of its own name, goes by the tables alone."""
+    return CONVERTERS.get(op) or (by_tables if op in LAYERS else None)
+
+
+def by_tables(node: OnnxNode) -> Params:
+    """Take all the attributes that are left. The layer refuses any that it does not know."""
+    changed, defaults = _OLD_DEFAULTS.get(node.type, (0, {}))
+    params = dict(defaults) if node.opset < changed else {}
+    for name, index in _BECAME_OPERANDS.get(node.type, {}).items():
+        if (value := node.take(name)) is not None:
+            node.add_input(index, np.array(value, np.float32) if name == "value" else np.array(value, "i8", ndmin=1))
+    for name in (*TYPE_PARAMS, "output_datatype"):
+        if code := node.take(name):  # 0 stands for the default
+            params[name] = numpy_type(code).name
+    given = {name: node.take(name) for name in list(node.attributes)}
+    return params | {name: value for name, value in given.items() if name not in _IGNORED}
+
+
+def converter(*ops: str) -> Callable[[Converter], Converter]:
+    """Register a function for every version of these ops. The tables take the attributes that it leaves."""
+
+    def add(function: Converter) -> Converter:
+        CONVERTERS.update(dict.fromkeys(ops, lambda node: function(node) | by_tables(node)))
+        return function
+
+    return add
+
+
+converter("Conv")(windows.convolution)
+converter("ConvTranspose")(windows.deconvolution)
+converter("ConvInteger", "DeformConv")(partial(windows.window, weights_at=1))
+converter("QLinearConv")(partial(windows.window, weights_at=3))
+converter("MaxPool", "AveragePool", "LpPool", "MaxUnpool")(windows.pooling)
+
+
+@converter("Col2Im")
+def col2im(node: OnnxNode) -> Params:
+    return {name.removesuffix("s"): node.take(name) for name in list(node.attributes)}
+
+
+@converter("Add", "Sub", "Mul", "Div", "Pow", "And", "Or", "Xor", "Equal", "Less", "Greater")
+def binary(node: OnnxNode) -> Params:
+    """Before opset 7, `broadcast` switched broadcasting on, and `axis` placed the second operand."""
+    broadcast, axis = node.take("broadcast"), node.take("axis")
+    return {"axis": axis} if broadcast and axis is not None else {}
+
+
+@converter("Cast", "BitCast")
+def cast(node: OnnxNode) -> Params:
+    if isinstance(to := node.take("to", 0), str):  # before opset 6
+        to = pb.TensorProto.DataType.Value(to.upper())
+    if not to:
+        raise error("to is 0, which is no tensor type")
+    return {"to": numpy_type(to).name}
+
+
+@converter("CastLike")
+def cast_like(node: OnnxNode) -> Params:
+    if (dtype := node.dtype(1)) is not None:
+        node.add_input(1, np.zeros((), dtype))  # so that the cast of a constant folds
+    return {}
+
+
+@converter("ConstantOfShape")
+def constant_of_shape(node: OnnxNode) -> Params:
+    if (value := node.take("value")) is None:
+        return {}
+    if value.size != 1 or value.dtype.kind == "O":
+        raise error(f"value is a {value.dtype} tensor of shape {value.shape}, but must be a single number")
+    return {"value": value.item(), "dtype": value.dtype.name}
+
+
+@converter("Dropout")
+def dropout(node: OnnxNode) -> Params:
+    training = node.constant(2)
+    if node.operand(2) and (training is None or training.any()):
+        return {"trainable": True}
+    return {"mask_like_input": True} if node.opset < 10 and len(node.outputs) > 1 else {}
+
+
+@converter("Reshape")
+def reshape(node: OnnxNode) -> Params:
+    if not node.operand(1) and "shape" not in node.attributes:
+        raise error("it has 1 input, but needs a shape too")
+    return {}
+
+
+@converter("Split")
+def split(node: OnnxNode) -> Params:
+    if (count := node.take("num_outputs", len(node.outputs))) != len(node.outputs):
+        raise error(f"num_outputs is {count}, but the node has {len(node.outputs)} outputs")
+    return {"num_outputs": count}
+
+
+@converter("Scatter")
+def scatter(node: OnnxNode) -> Params:
+    node.type = "ScatterElements"
+    return {}
+
+
+@converter("Upsample", "Resize")
+def resize(node: OnnxNode) -> Params:
+    if node.type == "Resize" and node.opset >= 11:
+        return {}
+    scales = node.take("scales")
+    rounding = "floor" if node.type == "Upsample" else "opset_10"
+    if "width_scale" in node.attributes:
+        scales = 1, 1, node.take("height_scale"), node.take("width_scale")
+    node.type, node.inputs = "Resize", [node.inputs[0], "", *node.inputs[1:]]
+    if scales is not None:
+        node.add_input(2, np.array(scales, np.float32))
+    mode = node.take("mode", "nearest").lower().replace("bilinear", "linear")
+    return {"mode": mode, "coordinate_transformation_mode": "asymmetric", "nearest_mode": rounding}
+
+
+@converter("BatchNormalization")
+def batch_normalization(node: OnnxNode) -> Params:
+    """Before opset 14, only asking for the statistics tells that a node trains."""
+    return {"training_mode": 1} if node.opset < 14 and not node.take("is_test") and any(node.outputs[1:]) else {}
+
+
+@converter("LayerNormalization")
+def layer_normalization(node: OnnxNode) -> Params:
+    return {"statistics": True} if any(node.outputs[1:]) else {}
+
+
+@converter("Softmax", "LogSoftmax", "Hardmax")
+def softmax(node: OnnxNode) -> Params:
+    old = node.opset < 13
+    return {"axis": node.take("axis", 1 if old else -1), "flatten": old}
+
+
+@converter("GridSample")
+def grid_sample(node: OnnxNode) -> Params:
+    return {"mode": node.take("mode", "linear").removeprefix("bi")}
