@@ -8,7 +8,7 @@ from onnx import helper
 
 import cvdnn_onnx as dnn
 from cvdnn_layers.base import create
-from models import assert_close, graph_model, randn
+from models import assert_close, graph_model, node_model, randn
 from one_node import ints, run
 
 N = 300_000
@@ -98,7 +98,8 @@ def test_mean_variance_normalization_of_a_blank_page():
     x = randn(1, 3, 16, 16) * 0.1 + 250
     wide = x.astype(float)
     expected = (wide - wide.mean((0, 2, 3), keepdims=True)) / wide.std((0, 2, 3), keepdims=True)
-    assert_close(run("MeanVarianceNormalization", x, opset=13), expected, 1e-4)
+    net = dnn.readNetFromONNX(node_model("MeanVarianceNormalization", x, opset=13))
+    assert_close(net.forward(x), expected, 1e-4)
 
 
 def test_a_faint_bin_of_a_spectrum_survives():

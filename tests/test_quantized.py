@@ -51,7 +51,7 @@ def test_sums_are_exact_and_wrap_like_int32(terms):
 def test_zero_points_and_scales_by_row_and_by_column(rows, columns):
     a, b = quants(np.uint8, 2, 3, 3), quants(np.int8, 2, 3, 3)
     a_zero, b_zero = quants(np.uint8, *rows), quants(np.int8, *columns)
-    a_scale, b_scale = (np.asarray(2.0 ** -(zero % 3), np.float32) for zero in (a_zero, b_zero))
+    a_scale, b_scale = (np.asarray(0.5 ** (zero % 3), np.float32) for zero in (a_zero, b_zero))
     upright = (3, 1) if rows == (3,) else rows
     sums = (a.astype(int) - a_zero.reshape(upright)) @ (b.astype(int) - b_zero)
     np.testing.assert_array_equal(run("MatMulInteger", a, b, a_zero, b_zero), sums)

@@ -11,7 +11,7 @@ from cvdnn_layers.jit.ir import Pointer, Value, Variable, loop, min_, select, wh
 from cvdnn_layers.jit.math import builtin, maximum
 from cvdnn_layers.jit.storage import tensor
 from cvdnn_layers.jit.target import LANES
-from cvdnn_layers.jit.vectors import across, first_lanes, load, span, store
+from cvdnn_layers.jit.vectors import across, load, span, store, store_first
 from cvdnn_layers.lowering import Declined, Lowering
 from cvdnn_layers.ops.quantized import DynamicQuantizeLinear
 
@@ -54,8 +54,8 @@ def quantize(p: QuantizeArgs, tensors: QuantizeTensors, task: Value, scratch: Sc
     scale = select((spacing := (across(highs, maximum) - low) / 255) == 0, 1, spacing)
     zero = saturated(builtin("rint", -low / scale))
     with when(task == 0):
-        store(Pointer(tensors.scale), scale, first_lanes(1))
-        store(tensor(tensors.zero, "uint8"), zero, first_lanes(1))
+        store_first(Pointer(tensors.scale), scale)
+        store_first(tensor(tensors.zero, "uint8"), zero)
     for i, mask in span(min_(p.piece, p.size - task * p.piece)):
         steps = builtin("rint", load(Pointer(tensors.x) + (task * p.piece + i), mask) / scale)
         store(tensor(tensors.y, "uint8") + (task * p.piece + i), saturated(steps + zero), mask)

@@ -35,6 +35,10 @@ class Costs(NamedTuple):
     far_bytes_per_cycle: int = 8  # from the last cache or from memory
 
 
+# A Neoverse N1's or Cortex-A76's, by estimate. One load brings four scalars, and a dot is two smlal on a single pipe.
+_NEON = Costs(dots_per_cycle=0.5, scalar_load=0.25, vector_load=1.3)
+
+
 def _dots_per_cycle(model: str, has: list[str], lanes: int) -> float:
     """VNNI's dot product is as fast as an FMA. Without it the addition takes a turn on a unit, which some can spare."""
     if ("+avx512vnni" if lanes == 16 else "+avxvnni") in has:
@@ -58,7 +62,7 @@ class Target(NamedTuple):
         has = features.split(",")
         lanes = 16 if "+avx512f" in has else 8 if "+avx2" in has else 4
         registers = 16 if triple.startswith("x86") and lanes < 16 else 32
-        costs = Costs(dots_per_cycle=_dots_per_cycle(model, has, lanes))
+        costs = Costs(dots_per_cycle=_dots_per_cycle(model, has, lanes)) if triple.startswith("x86") else _NEON
         return cls(triple, model, features, lanes, registers, costs=costs)
 
     @property

@@ -133,6 +133,17 @@ def load_splat(pointer: Pointer) -> Value:
     return _widened(pointer, broadcast(pointer[0]))
 
 
+def scalars_at(pointer: Pointer, offsets: Sequence[Int]) -> Iterator[Value]:
+    """The floats at these offsets, to multiply vectors by. Arm multiplies by a lane, so one load serves neighbours."""
+    for first in range(0, len(offsets), LANES):
+        group = offsets[first : first + LANES]
+        if TARGET.is_arm and isinstance(group[0], int) and list(group) == list(range(group[0], group[0] + LANES)):
+            vector = load(pointer + group[0])
+            yield from (lane(pick([vector], [i] * LANES)) for i in range(LANES))
+        else:
+            yield from (pointer[offset] for offset in group)
+
+
 def store(pointer: Pointer, value: Value, mask: Mask = None) -> None:
     if mask is None:
         emit().store(_narrowed(pointer, value).raw, _as_vector(pointer), align=_bytes(pointer))
@@ -146,6 +157,11 @@ def store(pointer: Pointer, value: Value, mask: Mask = None) -> None:
                 _masked_write("store", pointer, _as_vector(pointer), mask, value)
             else:
                 scatter(pointer, lanes(), value, mask)
+
+
+def store_first(pointer: Pointer, value: Value) -> None:
+    """Lane 0 alone. Given a constant mask of one lane, LLVM would store a byte as four."""
+    pointer[0] = lane(_narrowed(pointer, value))
 
 
 def _scattered(pointer: Pointer, indices: Value, mask: Mask) -> tuple[ir.Value, Value]:

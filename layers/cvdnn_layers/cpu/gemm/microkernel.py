@@ -30,7 +30,7 @@ from cvdnn_layers.jit.ir import (
 )
 from cvdnn_layers.jit.records import read
 from cvdnn_layers.jit.target import LANES, TARGET
-from cvdnn_layers.jit.vectors import LINE, load, prefetch, splat, store
+from cvdnn_layers.jit.vectors import LINE, load, prefetch, scalars_at, splat, store
 
 _WEIGHTS_AHEAD = 512  # floats
 _RUN = 1024  # terms
@@ -208,7 +208,7 @@ def _along_pixels(p: GemmArgs, box: Box, group: RowGroup, first: Pointer, varian
                 prefetch(factors + _WEIGHTS_AHEAD)
             for v in range(0, width * LANES, LINE):
                 prefetch(source + (ahead + v))
-            return (factors[i] for i in offsets), [load(source + v * LANES) for v in range(width)]
+            return scalars_at(factors, offsets), [load(source + v * LANES) for v in range(width)]
 
         def target(r: int, v: int) -> Pointer:
             return Pointer(box.sums) + (group.first_row + row + r) * p.scratch.sums_pitch + (start + v) * LANES
@@ -227,7 +227,7 @@ def _along_channels(p: GemmArgs, box: Box, group: RowGroup, first: Pointer, vari
         def operands(source: Pointer, factors: Pointer) -> tuple[Iterable[Value], Sequence[Value]]:
             for r in range(0, rows, LINE):
                 prefetch(factors + (2 * _WEIGHTS_AHEAD + r))
-            return (source[i] for i in range(width)), [load(factors + r) for r in range(0, rows, LANES)]
+            return scalars_at(source, range(width)), [load(factors + r) for r in range(0, rows, LANES)]
 
         walk = Walk(p, box, group, start, first + row * group.tap_count * p.run, rows)
         transposed = stack(width * rows, FLOAT)
