@@ -50,9 +50,10 @@ def test_nonzero():
 
 @pytest.mark.parametrize("centred", [0, 1])
 def test_suppression_among_many_boxes(centred):
-    boxes, scores = abs(randn(2, 200, 4)), randn(2, 3, 200)
+    boxes, scores = abs(randn(2, 900, 4)), randn(2, 3, 900)
     assert_like_onnxruntime("NonMaxSuppression", boxes, scores, ints(30), floats(0.3), center_point_box=centred)
     assert_like_onnxruntime("NonMaxSuppression", boxes, scores, ints(2**40), None, floats(1), center_point_box=centred)
+    assert_like_onnxruntime("NonMaxSuppression", boxes, scores, ints(900), floats(0.8), center_point_box=centred)
     assert run("NonMaxSuppression", boxes, scores).shape == (0, 3)
 
 

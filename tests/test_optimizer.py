@@ -4,6 +4,7 @@ import gc
 import weakref
 
 import numpy as np
+import onnx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -12,7 +13,7 @@ from onnx import helper
 import cvdnn_onnx as dnn
 from cvdnn_onnx.net.explaining import explain
 from cvdnn_onnx.runtime import plans
-from models import assert_close, graph_model, randn, run_onnxruntime
+from models import assert_close, graph_model, node_model, randn, run_onnxruntime
 
 CHANNELS = 4
 STORED = {
@@ -27,6 +28,9 @@ STORED = {
     "half": np.float32([1, 1, 0.5, 0.5]),
     "two": np.float32(2),
     "small": np.float32(0.1),
+    "zero": np.array([0]),
+    "one": np.array([1]),
+    "last": np.array([CHANNELS]),
     "border": np.array([0, 0, 1, 1, 0, 0, 1, 1]),
 }
 SAME = {"pads": [1, 1, 1, 1]}
@@ -54,6 +58,7 @@ BLOCKS = {
     ],
     "up and down": [("Resize", "a - double", {}), ("Tanh", "0", {}), ("Resize", "1 - half", {}), ("Add", "2 b", {})],
     "identity": [("Identity", "a", {})],
+    "slices": [("Slice", "a one last one", {}), ("Slice", "b zero one one", {}), ("Concat", "0 1", {"axis": 1})],
     "pool": [("MaxPool", "a", SAME | {"kernel_shape": [3, 3]})],
     "layer norm": [
         ("ReduceMean", "a", {"axes": [1]}),
@@ -133,6 +138,26 @@ def test_producers_write_straight_into_a_concat():
     net = dnn.readNetFromONNX(build(x, [("pool", 0, 0), ("convolution", 1, 0), ("concat", 0, 1)]))
     net.forward(x)
     assert [types for _, types in calls(net)] == [["MaxPool"], ["Convolution"], ["Convolution"]]
+
+
+@pytest.mark.parametrize("source", ["x", "r", "s"], ids=["an input", "a result", "stored"])
+def test_a_split_of_channels_copies_nothing(source):
+    text = f"r = Abs(x) h = Shape(x) s = Reshape(w, h) a, b = Split<axis=1>({source}) c, d = Split<axis=1>(b)"
+    nodes = onnx.parser.parse_graph(f"g () => () {{ {text} e = Mul(c, d) y = Add(a, e) }}").node
+    x, w = randn(1, 4, 70, 19), randn(4 * 70 * 19, seed=1)
+    net = dnn.readNetFromONNX(graph_model(nodes, {"x": x}, {"w": w}))
+    whole = {"x": x, "r": abs(x), "s": w.reshape(x.shape)}[source]
+    assert_close(net.forward(x), whole[:, :2] + whole[:, 2:3] * whole[:, 3:])
+    assert source == "s" or ["Split"] not in [types for _, types in calls(net)]
+
+
+@pytest.mark.parametrize("op, function", [("Equal", np.equal), ("Less", np.less), ("GreaterOrEqual", np.greater_equal)])
+@pytest.mark.parametrize("bound", [-3, 2**24 - 1, 2**24])
+def test_whole_numbers_are_compared_exactly(op, function, bound):
+    x = np.array([-(2**63), -4, -3, 0, 2**24 - 2, 2**24 - 1, 2**24, 2**24 + 1, 2**63 - 1])
+    net = dnn.readNetFromONNX(node_model(op, x, np.array(bound)))
+    assert net.forward(x).tolist() == function(x, bound).tolist()
+    assert calls(net)[0][0] == ("elementwise" if bound < 2**24 else "numpy")
 
 
 def test_a_long_chain_reuses_two_buffers():

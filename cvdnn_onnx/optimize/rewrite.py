@@ -15,7 +15,7 @@ from typing import TypeVar
 import numpy as np
 
 from cvdnn_layers.base import FLOAT32, LAYERS, Array, Layer, create, error
-from cvdnn_layers.fused import SmallPower, Standardize
+from cvdnn_layers.fused import SmallComparison, SmallPower, Standardize
 from cvdnn_layers.geometry import per_side
 from cvdnn_layers.ops.convolution import Convolution
 from cvdnn_layers.ops.elementwise import Elementwise
@@ -79,6 +79,11 @@ def _scale(m: _Match) -> Offer:
 def _power(m: _Match) -> Offer:
     x, exponent = m.operands(m.node.outputs[0], "Pow")
     return (SmallPower({"exponent": value}), [x]) if (value := m.scalar(exponent)) in SmallPower.EXPONENTS else None
+
+
+def _comparison(m: _Match) -> Offer:
+    small = [value for value in map(m.scalar, m.node.inputs) if type(value) is int and abs(value) < 2**24]
+    return (SmallComparison({"op": m.node.type}), m.node.inputs) if small and not m.node.params else None
 
 
 def _cast(m: _Match) -> Offer:
@@ -175,6 +180,7 @@ _RULES: dict[str, Sequence[Callable[[_Match], Offer]]] = {
     "Sub": [_softmax],
     "Transpose": [_there_and_back],
     "Where": [_atan2],
+    **dict.fromkeys(["Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"], [_comparison]),
 }
 
 

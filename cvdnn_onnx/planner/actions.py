@@ -19,7 +19,7 @@ from cvdnn_layers.lowering import Backend, Declined, Lowering, NumpyStep, Packed
 from cvdnn_layers.recent import Recent
 from cvdnn_layers.symbolic import Unrecordable, is_symbolic, opaque
 from cvdnn_onnx.graph import Node
-from cvdnn_onnx.planner.arena import slice_offsets
+from cvdnn_onnx.planner.arena import piece_offsets, slice_offsets
 from cvdnn_onnx.planner.keys import SMALL, SpecKey, is_listed, key_of, spec_of, value_bytes
 from cvdnn_onnx.planner.replay import Replayer, fell_back
 
@@ -33,6 +33,7 @@ class Action(Enum):
     SKIP = auto()  # nothing reads more than its shape
     VIEW = auto()  # its output is its input's memory
     JOIN = auto()  # its inputs are made within its output's memory
+    CUT = auto()  # its outputs lie within its input's memory
     LOWER = auto()  # it takes steps
     PARTS = auto()  # plan the nodes that it stands for
 
@@ -61,7 +62,7 @@ class Wiring(NamedTuple):
 class Decision(NamedTuple):
     wiring: Wiring
     outputs: Sequence[SpecKey] = ()
-    sizes: Sequence[int] = ()  # bytes: of the outputs and the temporaries; or of a JOIN, and where each input starts
+    sizes: Sequence[int] = ()  # bytes: of the outputs and temporaries; or of a JOIN's or CUT's whole, and its offsets
     steps: Sequence[SizedStep] = ()
 
 
@@ -119,6 +120,8 @@ class Decider:
                 return Decision(Wiring(Action.VIEW), made)
             if offsets := slice_offsets(layer, inputs, outputs[0]):
                 return Decision(Wiring(Action.JOIN), made, (outputs[0].nbytes, *offsets))
+            if offsets := piece_offsets(layer, inputs, outputs):
+                return Decision(Wiring(Action.CUT), made, (inputs[0].nbytes, *offsets))
             lowering = self.backend.lower(layer, inputs, outputs, options)
         except FAULTS as fault:
             raise blame(node.label, fault) from fault

@@ -174,6 +174,8 @@ class _Draft:
                 results = [buffers[node.inputs[0]]]
             elif wiring.action is Action.JOIN:
                 results = [self.join(node, size)]
+            elif wiring.action is Action.CUT:
+                results = self.cut(node, size, len(outputs))
             else:
                 results = [self.new(size + i) for i in range(len(outputs) + wiring.temporaries)]
                 self.lower(node, [*[buffers[name] for name in node.inputs], *results], wiring, step)
@@ -204,6 +206,15 @@ class _Draft:
         planned = PlanNode(Node(node.name, node.type, {}, (), ()), self.info.decider.kind(None))
         found = self.site(planned, (self.places.get((name, "spec")) or self.places[name],))
         self.lower(node, [self.buffers[name], target], found.wiring, found.step)
+
+    def cut(self, node: Node, size: int, count: int) -> list[Buffer]:
+        if (whole := self.buffers[node.inputs[0]]).slot == STORED:
+            self.copy(node, node.inputs[0], whole := self.new(size))
+        pieces = [self.new(0) for _ in range(count)]
+        for start, piece in enumerate(pieces, size + 1):
+            piece.parent, piece.start = whole if isinstance(whole, Block) else Block(whole.slot), start
+        self.slices[:0] = pieces
+        return [*pieces]
 
     def join(self, node: Node, size: int) -> Block:
         """Have the producers write straight into their slices, and copy what is already elsewhere."""

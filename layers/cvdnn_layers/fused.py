@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cvdnn_layers.base import Layer, Shape, TensorSpec
+from cvdnn_layers.base import Layer, Shape, TensorSpec, create
 from cvdnn_layers.expression import Expression, Primitives, Term, Values
 from cvdnn_layers.lowering import Declined
 from cvdnn_layers.ops.activations import PRelu
@@ -48,6 +48,25 @@ class Headless(Layer):
     """What stands for the head of elementwise layers that have none."""
 
     type = "Elementwise"
+
+
+class SmallComparison(Elementwise):
+    """Of whole numbers of any size with one below 2**24. Rounding to float32 moves none of them onto it, or past it."""
+
+    type = "SmallComparison"
+    op: str
+    rounds = False
+
+    def output_type(self, inputs: Sequence[TensorSpec]) -> np.dtype:
+        super().output_type(inputs)
+        return np.dtype(bool)
+
+    def untraceable(self, dtypes: Sequence[np.dtype], result: np.dtype) -> None:
+        return None
+
+    def trace(self, result: np.dtype, *operands: Values | None) -> Values:
+        assert isinstance(layer := create(self.op, {}), Elementwise)
+        return layer.trace(result, *operands)
 
 
 class Standardize(Layer):

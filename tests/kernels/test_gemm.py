@@ -12,6 +12,7 @@ import cvdnn_layers.ops  # noqa: F401
 from cvdnn_layers.base import TensorSpec, create
 from cvdnn_layers.cpu.backend import CpuBackend
 from cvdnn_layers.cpu.gemm import choice, convolution, launch
+from cvdnn_layers.jit.target import TARGET
 from cvdnn_layers.lowering import Packed, PlanOptions
 from geometries import Case, cases
 from models import randn
@@ -178,3 +179,18 @@ def test_gemm(trans_a, trans_b, c):
     layer = create("Gemm", {"transA": trans_a, "transB": trans_b, "alpha": 0.5, "beta": 2.0})
     a, b = randn(*(11, 20)[:: 1 - 2 * trans_a]), randn(*(20, 35)[:: 1 - 2 * trans_b])
     check(layer, a, b, *([] if c is None else [np.asarray(randn(*c))]))
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 700, 201), (41, 17_000, 67), (70, 17_000, 67)])
+@pytest.mark.parametrize("transposed", [0, 1])
+def test_a_large_stored_matrix_with_few_rows(rows, depth, columns, transposed):
+    layer, b = create("Gemm", {"transB": transposed}), randn(depth, columns)
+    layer.roundable = True
+    check(layer, randn(rows, depth), b.T.copy() if transposed else b)
+
+
+@pytest.mark.skipif(not TARGET.is_x86, reason="other cores multiply denormals at full speed")
+def test_denormal_weights_count_as_zero_but_only_within_the_kernel():
+    tiny = np.full((4, 4), 1e-40, np.float32)
+    assert not run_guarded(create("MatMul", {}), np.ones((4, 4), np.float32), tiny)[1][0].any()
+    assert (tiny * 2 > tiny).all()

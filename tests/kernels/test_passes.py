@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from cvdnn_layers.base import create
 from cvdnn_onnx.importer import import_graph, load_model
 from geometries import Case
-from models import node_model, randn
+from models import assert_close, node_model, randn
 
 shapes = st.lists(st.sampled_from([1, 2, 3, 5, 16, 37]), min_size=3, max_size=4).map(tuple)
 
@@ -209,7 +209,30 @@ def test_grid_sample(mode, padding_mode, align_corners, rank):
     grid = randn(2, *(3, 5, 11)[-rank:], rank)
     grid.flat[:3] = (np.nan, np.inf, -1e30) if padding_mode != "reflection" else 0
     layer = create("GridSample", {"mode": mode, "padding_mode": padding_mode, "align_corners": align_corners})
-    check(layer, randn(2, 3, *(1, 6, 9)[-rank:]), grid)
+    for channels in 3, 21:
+        check(layer, randn(2, channels, *(1, 6, 9)[-rank:]), grid)
+
+
+@pytest.mark.parametrize(("samples", "mode"), [(0, "half_pixel"), (2, "half_pixel"), (0, "output_half_pixel")])
+@pytest.mark.parametrize(("channels", "bins"), [(1, 1), (21, 7)])
+def test_roi_align(samples, mode, channels, bins):
+    boxes = np.float32([[1, 2, 19.3, 14], [-30, -9, 50, 70], [9, 9, 3, 4], [4, 4, 4, 4], [90, 1, 99, 8]])
+    params = {"output_height": bins, "output_width": bins + 1, "sampling_ratio": samples, "spatial_scale": 0.5}
+    layer = create("RoiAlign", params | {"coordinate_transformation_mode": mode})
+    inputs = randn(2, channels, 9, 13), boxes, np.array([0, 1, 1, 0, 1])
+    assert_close(run_guarded(layer, *inputs)[1][0], layer.evaluate(*inputs)[0])
+
+
+@pytest.mark.parametrize("axis", [0, 1, -1])
+def test_gathering_and_scattering_elements(axis):
+    x, indices = randn(17, 17, 17), np.random.default_rng(0).integers(-17, 17, (17, 17, 17))
+    assert_same(create("GatherElements", {"axis": axis}), x, indices.astype(np.int32))
+    assert_same(create("ScatterElements", {"axis": axis}), x, indices, x + 1)
+
+
+@pytest.mark.parametrize(("inputs", "run"), [(2, 1), (3, 2), (4, 1), (3, 4)])
+def test_a_concat_of_short_runs(inputs, run):
+    assert_same(create("Concat", {"axis": -2}), *[randn(3, 13, 1, run, seed=i) for i in range(inputs)])
 
 
 @pytest.mark.parametrize(

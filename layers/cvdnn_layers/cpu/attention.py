@@ -11,18 +11,30 @@ from typing import NamedTuple
 
 from cvdnn_layers.attention import Attention
 from cvdnn_layers.base import FLOAT32, Shape, TensorSpec
+from cvdnn_layers.cpu.copy import transposing
 from cvdnn_layers.cpu.epilogue import Ending, Finisher, Row, unstorable
 from cvdnn_layers.cpu.launch import MAX_AXIS, Scratch, ceil_div, launch, step
 from cvdnn_layers.cpu.registry import Work, lowers
 from cvdnn_layers.cpu.views import Dims, View, merge_axes, padded, strides_of
 from cvdnn_layers.fused import Epilogue, analyse
-from cvdnn_layers.jit.ir import Int, Pointer, Value, Variable, dot, loop, max_, min_, select, unravel, when
-from cvdnn_layers.jit.math import exp
+from cvdnn_layers.jit.ir import Int, Pointer, Value, Variable, dot, loop, max_, min_, select, unravel
+from cvdnn_layers.jit.math import flushing_denormals, normal_exp
 from cvdnn_layers.jit.records import Rows
 from cvdnn_layers.jit.target import LANES, TARGET
-from cvdnn_layers.jit.vectors import first_lanes, gather, interleave, lanes, load, splat, store
-from cvdnn_layers.lowering import Declined, Lowering
+from cvdnn_layers.jit.vectors import (
+    first_lanes,
+    gather,
+    interleave,
+    lanes,
+    load,
+    load_columns,
+    splat,
+    store,
+    store_rows,
+)
+from cvdnn_layers.lowering import Declined, Lowering, Step
 from cvdnn_layers.ops.elementwise import Elementwise
+from cvdnn_layers.symbolic import opaque
 
 ROWS, MAX_VECTORS = (6, 2) if TARGET.registers == 16 else (8, 3)  # of the register tile
 KEYS, MAX_TILES = 12 * ROWS, 4  # in a block, whose K and V the tiles of a task then find in the cache
@@ -67,6 +79,7 @@ class AttentionArgs(NamedTuple):
 
 class AttentionVariant(NamedTuple):
     vectors: int  # in a tile
+    dense: bool  # a query's elements lie side by side
     zeroes_nan: bool
     ending: Ending  # of the scores
 
@@ -115,14 +128,27 @@ def _exponentiate(
         store(scores + key * tile.pitch, score := finish(load(scores + key * tile.pitch), at, mask))
         peak.set(max_(peak, score))
     for key in loop(count):
-        store(scores + key * tile.pitch, share := exp(load(scores + key * tile.pitch) - peak))
+        store(scores + key * tile.pitch, share := normal_exp(load(scores + key * tile.pitch) - peak))
         total.set(total + share)
-    fading = exp(before - peak)
+    fading = normal_exp(before - peak)
     store(tile.peaks + at, peak)
     store(tile.totals + at, load(tile.totals + at) * fading + total)
     return fading
 
 
+def _turn(q: Pointer, p: AttentionArgs, queries: Value, target: Pointer, variant: AttentionVariant) -> None:
+    """A vector of queries into a tile. Rows beyond their depth spill into the sums, which are cleared next."""
+    pitch = variant.vectors * LANES
+    for i in loop(0, p.depth, LANES if variant.dense else 1):
+        if variant.dense:
+            vectors = load_columns(q + i, p.q.row, queries, p.depth - i)
+        else:
+            vectors = [gather(q + i * p.q.column, min_(lanes(), splat(queries - 1)) * splat(p.q.row))]
+        for j, vector in enumerate(vectors):
+            store(target + (i + j) * pitch, vector)
+
+
+@flushing_denormals()
 def attend(
     p: AttentionArgs, tensors: AttentionTensors, task: Value, scratch: Scratch, variant: AttentionVariant
 ) -> None:
@@ -137,9 +163,8 @@ def attend(
 
     for tile in tiles():
         for at in loop(0, pitch, LANES):
-            rows = min_(lanes(at), splat(p.queries - 1 - tile.first)) * splat(p.q.row)
-            for i in loop(p.depth):
-                store(tile.q + (i * pitch + at), gather(q + (tile.first * p.q.row + i * p.q.column), rows))
+            top = min_(tile.first + at, p.queries - 1)
+            _turn(q + top * p.q.row, p, p.queries - top, tile.q + at, variant)
             for i in loop(p.width):
                 store(tile.sums + (i * pitch + at), splat(0.0))
             store(tile.peaks + at, splat(_LOWEST))
@@ -158,9 +183,8 @@ def attend(
             for column in loop(0, p.width, LANES):
                 square = [load(tile.sums + ((column + i) * pitch + at)) * (1.0 / total) for i in range(LANES)]
                 square = [select(total > 0, own, 0) for own in square] if variant.zeroes_nan else square
-                for r, result in enumerate(interleave(square)):
-                    with when(tile.first + at + r < p.queries):
-                        store(y + ((tile.first + at + r) * p.y.row + column), result, first_lanes(p.width - column))
+                corner = y + ((tile.first + at) * p.y.row + column)
+                store_rows(corner, p.y.row, interleave(square), p.queries - tile.first - at, p.width - column)
 
 
 def _chain(layer: Attention, inputs: Sequence[TensorSpec]) -> tuple[Shape, Epilogue] | Declined:
@@ -184,6 +208,12 @@ def _chain(layer: Attention, inputs: Sequence[TensorSpec]) -> tuple[Shape, Epilo
     return epilogue if isinstance(epilogue, Declined) else unstorable(epilogue, inputs) or (shape, epilogue)
 
 
+@opaque
+def _tile_vectors(queries: int) -> int:
+    """A wider tile is a little faster, unless more of it stays empty."""
+    return min(range(1, MAX_VECTORS + 1), key=lambda n: ceil_div(queries, n * LANES) * (n + 0.4))
+
+
 @lowers(Attention, dtypes=None)
 def attention(work: Work[Attention]) -> Lowering | Declined:
     layer, inputs = work.layer, [work.input(i) for i in range(len(work.inputs))]
@@ -201,20 +231,27 @@ def attention(work: Work[Attention]) -> Lowering | Declined:
     strides = [padded(own.strides, work.output.rank, 0) for own in views]
     if len(stack) + 2 > work.output.rank:
         strides = [[own[0] * stack[1], *own] for own in strides]
-    strides += [list(strides_of(shape)) for _, shape in epilogue.operands]
+    numbers, steps, turned = list(epilogue.indices), list[Step](), list[TensorSpec]()
+    for i, (number, shape) in enumerate(epilogue.operands):
+        strides.append(list(strides_of(shape)))
+        if min(shape[-2:]) > 1:  # a mask or a bias. Along the queries it would take gathers, so it is transposed first
+            numbers[i], strides[-1][-2:] = work.temporary(len(turned)), (1, queries)
+            steps += transposing(number, numbers[i], shape, inputs[number].dtype)
+            turned.append(TensorSpec(shape, inputs[number].dtype))
     sizes, merged = merge_axes(stack, [own[:-2] for own in strides])
     if len(sizes) > 3:
         return Declined("its leading axes broadcast in more than three ways")
     q, k, v, y, *others = [Matrices(*padded(own, 3, 0), *whole[-2:]) for own, whole in zip(merged, strides)]
     operands = [[own.outer, own.middle, own.inner, 0, own.column, own.row] for own in others]
-    vectors = next((n for n in range(1, MAX_VECTORS) if queries <= n * LANES), MAX_VECTORS)
+    vectors = _tile_vectors(queries)
     heads, depth, width = math.prod(sizes), views[0].shape[-1], work.output.shape[-1]
     count = ceil_div(queries, vectors * LANES)
     tiles = max(min(MAX_TILES, count, heads * count // (4 * work.options.threads)), 1)
     _, middle, inner = padded(sizes, 3, 1)
     arguments = AttentionArgs(middle, inner, queries, depth, keys, width, tiles, q=q, k=k, v=v, y=y, strides=operands)
-    variant = AttentionVariant(vectors, layer.form.zeroes_nan, Ending.of(work._replace(epilogue=epilogue), operands))
+    ending = Ending.of(work._replace(epilogue=epilogue), operands)
+    variant = AttentionVariant(vectors, q.column == 1, layer.form.zeroes_nan, ending)
     cycles = heads * count * vectors * keys * ((depth + width) / 2 + 16)
     scratch = (KEYS + tiles * _state_rows(depth, width)) * vectors * LANES
     kernel = launch(attend, variant, arguments, heads * ceil_div(count, tiles), cycles, scratch)
-    return Lowering("attention", [step(kernel, AttentionTensors(0, 1, 2, work.result(), epilogue.indices))])
+    return Lowering("attention", [*steps, step(kernel, AttentionTensors(0, 1, 2, work.result(), numbers))], turned)

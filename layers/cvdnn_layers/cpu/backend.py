@@ -17,6 +17,7 @@ from cvdnn_layers.cpu import (  # noqa: F401
     recurrent,
     reduce,
     resample,
+    sampling,
     softmax,
 )
 from cvdnn_layers.cpu.epilogue import unstorable

@@ -15,10 +15,10 @@ from cvdnn_layers.cpu.epilogue import Operand
 from cvdnn_layers.cpu.launch import RowTasks, Scratch, Tensors, ceil_div, cut_rows, launch, step
 from cvdnn_layers.cpu.registry import Work, lowers
 from cvdnn_layers.cpu.views import RANK, Dims, View, merge_axes, padded, strides_of
-from cvdnn_layers.jit.ir import Value, dot, loop, min_, unravel, when
+from cvdnn_layers.jit.ir import Pointer, Value, dot, loop, min_, unravel
 from cvdnn_layers.jit.target import LANES
-from cvdnn_layers.jit.vectors import first_lanes, interleave, load, store
-from cvdnn_layers.lowering import Declined, Launch, Lowering
+from cvdnn_layers.jit.vectors import first_lanes, interleave, load, load_columns, store, store_rows
+from cvdnn_layers.lowering import Declined, Launch, Lowering, Step
 from cvdnn_layers.ops.movement import Concat, DepthToSpace, Expand, Slice, SpaceToDepth, Split, Tile, Transpose
 from cvdnn_layers.ops.operands import values
 
@@ -54,16 +54,17 @@ def transpose(p: TransposeArgs, tensors: Tensors, task: Value, _: Scratch, varia
         for column in loop(left, left + width, LANES):
             corner, count = (*outer, band * LANES, column), min_(left + width - column, LANES)
             source, target = x + dot(corner, p.x_strides), y + dot(corner, p.y_strides)
-            rows = [
-                load(source + min_(i, height - 1) * p.x_strides[-2], first_lanes(count))
-                for i in range(interleaved or LANES)
-            ]
-            for i, vector in enumerate(interleave(rows)):
-                if interleaved:
-                    store(target + i * LANES, vector, first_lanes(count * interleaved - i * LANES))
-                    continue
-                with when(count > i):
-                    store(target + i * p.y_strides[-1], vector, first_lanes(height))
+            if not interleaved:
+                square = load_columns(source, p.x_strides[-2], height, count)
+                store_rows(target, p.y_strides[-1], square, count, height)
+                continue
+            rows = [load(source + i * p.x_strides[-2], first_lanes(count)) for i in range(interleaved)]
+            _store_interleaved(target, rows, count)
+
+
+def _store_interleaved(target: Pointer, vectors: Sequence[Value], count: Value, run: int = 1) -> None:
+    for i, vector in enumerate(interleave(vectors, run)):
+        store(target + i * LANES, vector, first_lanes(count * len(vectors) - i * LANES))
 
 
 def _transposition(dtype: np.dtype, source: View, target: View) -> Launch | None:
@@ -114,6 +115,14 @@ def copies(dtype: np.dtype, moves: Sequence[Move]) -> Lowering | Declined:
 def whole(spec: TensorSpec) -> Lowering | Declined:
     flat = View.of([spec.size])
     return copies(spec.dtype, [Move(0, flat, 1, flat)]) if spec.size else Declined("a tensor is empty")
+
+
+def transposing(x: int, y: int, shape: Sequence[int], dtype: np.dtype = FLOAT32) -> Sequence[Step]:
+    """A step for other lowerings: a tensor of this shape gets its last two axes swapped."""
+    source = View.of([math.prod(shape[:-2]), *shape[-2:]]).transposed([0, 2, 1])
+    found = copies(dtype, [Move(x, source, y, View.of(source.shape))])
+    assert isinstance(found, Lowering)
+    return found.steps
 
 
 def _gathered(work: Work[Layer], *views: View) -> Lowering | Declined:
@@ -168,7 +177,29 @@ def split(work: Work[Split]) -> Lowering | Declined:
     return _gathered(work, *_slices(work.input(), work.layer.axis, work.outputs))
 
 
+class StackVariant(NamedTuple):
+    element: Operand
+    inputs: int
+    run: int  # the elements that each gives in its turn
+
+
+def stack_runs(p: RowTasks, tensors: Tensors, task: Value, _: Scratch, variant: StackVariant) -> None:
+    """A Concat whose inputs take turns within a vector, as real and imaginary parts do. They are the `epilogue`."""
+    (element, inputs, run), (left, width) = variant, p.bounds(task)[2:]
+    for at in loop(left, left + width, LANES):
+        count = min_(left + width - at, LANES)
+        vectors = [load(element.at(tensors.epilogue[i]) + at, first_lanes(count)) for i in range(inputs)]
+        _store_interleaved(element.at(tensors.y) + at * inputs, vectors, count, run)
+
+
 @lowers(Concat, dtypes=None)
 def concat(work: Work[Concat]) -> Lowering | Declined:
+    x, count = work.input(), len(work.inputs)
+    run = next((n for n in (1, 2, 4, 8) if n < LANES and n == math.prod(x.shape[work.layer.axis :])), 0)
+    alike = all([work.input(i).size == x.size for i in range(count)])
+    if run and alike and count <= MAX_INTERLEAVED and x.dtype == FLOAT32:
+        tasks = cut_rows(1, x.size, 3 * count)
+        kernel = launch(stack_runs, StackVariant(Operand(x.dtype), count, run), tasks, tasks.total, tasks.cycles)
+        return Lowering("interleave", [step(kernel, Tensors(x=0, y=work.result(), epilogue=range(count)))])
     slices = _slices(work.output, work.layer.axis, [work.input(i) for i in range(len(work.inputs))])
     return copies(work.output.dtype, [Move(i, View.of(y.shape), work.result(), y) for i, y in enumerate(slices)])

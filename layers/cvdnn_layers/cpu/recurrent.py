@@ -11,7 +11,7 @@ from cvdnn_layers.cpu.gemm.matmul import gemm
 from cvdnn_layers.cpu.launch import Scratch, ceil_div, launch, step
 from cvdnn_layers.cpu.registry import Work, lowers
 from cvdnn_layers.jit.ir import Pointer, Value, Variable, loop, min_, select, unravel
-from cvdnn_layers.jit.math import sigmoid, tanh
+from cvdnn_layers.jit.math import flushing_denormals, sigmoid, tanh
 from cvdnn_layers.jit.target import LANES, TARGET
 from cvdnn_layers.jit.vectors import LINE, first_lanes, load, prefetch, splat, store
 from cvdnn_layers.lowering import Declined, Lowering, Packed
@@ -63,6 +63,7 @@ def _gates(
     return sums
 
 
+@flushing_denormals()
 def recur(
     p: RecurrentArgs, tensors: RecurrentTensors, task: Value, scratch: Scratch, variant: RecurrentVariant
 ) -> None:

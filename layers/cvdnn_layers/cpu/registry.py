@@ -47,7 +47,7 @@ class Work(NamedTuple, Generic[L]):
         return self.result(len(self.outputs) + index)
 
     def dtype(self, number: int) -> np.dtype:
-        """Temporaries are float32."""
+        """Temporaries count as float32."""
         specs = *self.operands, *self.outputs
         return spec.dtype if number < len(specs) and (spec := specs[number]) else FLOAT32
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Literal, NamedTuple
 
 from cvdnn_layers.base import Layer
@@ -13,7 +14,7 @@ from cvdnn_layers.cpu.registry import Work
 from cvdnn_layers.cpu.views import Dims, padded
 from cvdnn_layers.geometry import UNIT_AXIS, Axis
 from cvdnn_layers.jit.ir import FLOAT, VECTOR, Pointer, Value, Variable, loop, min_, select, stack, unravel, when
-from cvdnn_layers.jit.math import maximum
+from cvdnn_layers.jit.math import flushing_denormals, maximum
 from cvdnn_layers.jit.records import Rows
 from cvdnn_layers.jit.target import LANES, TARGET
 from cvdnn_layers.jit.vectors import (
@@ -59,6 +60,11 @@ class WindowVariant(NamedTuple):
 
 
 def slide(p: WindowArgs, tensors: Tensors, task: Value, _: Scratch, variant: WindowVariant) -> None:
+    with flushing_denormals() if variant.operation == "weigh" else nullcontext():
+        _slide(p, tensors, task, variant)
+
+
+def _slide(p: WindowArgs, tensors: Tensors, task: Value, variant: WindowVariant) -> None:
     d, h, w, rows = p.d, p.h, p.w, variant.rows
     y, finisher = variant.ending.output.at(tensors.y), Finisher(variant.ending, tensors.epilogue, p.strides)
     first, stop, left, width = p.tasks.bounds(task)

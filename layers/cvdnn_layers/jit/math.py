@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial, reduce
 
 from llvmlite import ir
@@ -14,7 +15,9 @@ from cvdnn_layers.jit.ir import (
     DOUBLES,
     FLOAT,
     INDICES,
+    INT32,
     VECTOR,
+    VOID,
     Value,
     Variable,
     intrinsic,
@@ -27,8 +30,23 @@ from cvdnn_layers.jit.ir import (
     when,
 )
 from cvdnn_layers.jit.storage import STORAGES, Storage
-from cvdnn_layers.jit.target import LANES
+from cvdnn_layers.jit.target import LANES, TARGET
 from cvdnn_layers.jit.vectors import load, splat, store
+
+
+@contextmanager
+def flushing_denormals() -> Iterator[None]:
+    """Within, x86 takes a float below 1.2e-38 for 0. Else each costs Intel's cores a hundred cycles, and a tenth of
+    the weights of PP-OCR's published detector are such."""
+    if not TARGET.is_x86:
+        yield
+        return
+    before, control = stack(1, INT32), stack(1, INT32)
+    intrinsic("llvm.x86.sse.stmxcsr", VOID, before.raw)
+    control[0] = before[0] | _FLUSH_BITS
+    intrinsic("llvm.x86.sse.ldmxcsr", VOID, control.raw)
+    yield
+    intrinsic("llvm.x86.sse.ldmxcsr", VOID, before.raw)
 
 
 def builtin(name: str, x: Value, *others: Value) -> Value:
@@ -54,27 +72,41 @@ _ERF = (
 )
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 _SQRT_HALF_BITS = 0x3F3504F3
+_FLUSH_BITS = 0x8040  # of MXCSR: for results, and for operands
 _PI_HIGH = round(math.pi * 2**28) / 2**28  # as for _LOG2_HIGH, and the rest of pi beyond a double's
 _PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)
 _LOG2_HIGH = 0.693359375  # so few bits that its multiples are exact
 
 
-def exp(x: Value) -> Value:
-    x = min_(max_(x, -110.0), 100.0)
+def _exp_parts(x: Value) -> tuple[Value, Value]:
+    """A factor near 1, and a power of 2."""
     shifted = x * math.log2(math.e) + _ROUNDER
     n, power = shifted - _ROUNDER, shifted.cast("bitcast", INDICES) - splat(_ROUNDER).cast("bitcast", INDICES)
-    return _scaled(_polynomial(x - n * _LOG2_HIGH - n * (math.log(2) - _LOG2_HIGH), _EXP), power)
+    return _polynomial(x - n * _LOG2_HIGH - n * (math.log(2) - _LOG2_HIGH), _EXP), power
+
+
+def _two_to_the(power: Value) -> Value:
+    """-127 gives 0, and 128 infinity."""
+    return ((power + 127) << 23).cast("bitcast", VECTOR)
+
+
+def exp(x: Value) -> Value:
+    return _scaled(*_exp_parts(min_(max_(x, -110.0), 100.0)))
+
+
+def normal_exp(x: Value) -> Value:
+    """Quicker, for x up to 89. It is 0 below e**-87.7, and infinite above e**88.4."""
+    factor, power = _exp_parts(max_(x, -88.0))
+    return factor * _two_to_the(power)
 
 
 def _scaled(result: Value, power: Value) -> Value:
-    """By a power of 2."""
-    for part in (power >> 1, power - (power >> 1)):  # in two factors, overflow and underflow come about by themselves
-        result = result * ((part + 127) << 23).cast("bitcast", VECTOR)
-    return result
+    """By a power of 2. In two factors, overflow and underflow come about by themselves."""
+    return result * _two_to_the(power >> 1) * _two_to_the(power - (power >> 1))
 
 
 def sigmoid(x: Value) -> Value:
-    return 1.0 / (1.0 + exp(-x))
+    return 1.0 / (1.0 + normal_exp(min_(-x, 89.0)))
 
 
 def _saturating(above: Sequence[float], below: Sequence[float], limit: float, x: Value) -> Value:

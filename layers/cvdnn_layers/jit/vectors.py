@@ -27,6 +27,7 @@ from cvdnn_layers.jit.ir import (
     emit,
     intrinsic,
     loop,
+    min_,
     raw,
     select,
     stack,
@@ -229,6 +230,19 @@ def interleave(vectors: Sequence[Value], run: int = 1) -> list[Value]:
         v * LANES + start + i for start in range(0, LANES - run + 1, run) for v in range(count) for i in range(run)
     ]
     return [pick(vectors, (order[i : i + LANES] + [None] * LANES)[:LANES]) for i in range(0, len(order), LANES)]
+
+
+def load_columns(pointer: Pointer, pitch: Int, rows: Int, columns: Int) -> list[Value]:
+    """A matrix's corner, as a vector for each column. Lanes beyond its last row repeat that."""
+    last, mask = Value(raw(rows)) - 1, first_lanes(columns)
+    return interleave([load(pointer + min_(i, last) * pitch, mask) for i in range(LANES)])
+
+
+def store_rows(pointer: Pointer, pitch: Int, vectors: Sequence[Value], rows: Int, columns: Int) -> None:
+    """As many of the vectors, and of their lanes, as a matrix has rows and columns."""
+    for i, vector in enumerate(vectors):
+        with when(Value(raw(rows)) > i):
+            store(pointer + i * pitch, vector, first_lanes(columns))
 
 
 def deinterleave(vectors: Sequence[Value], step: int, count: int, run: int = 1) -> list[Value]:

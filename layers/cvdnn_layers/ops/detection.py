@@ -9,6 +9,7 @@ from cvdnn_layers.base import Array, Params, TensorSpec, error, register
 from cvdnn_layers.ops.operands import FLAG, INT64, Checked, scalar
 
 _SETTINGS: Params = {"max_output_boxes_per_class": 0, "iou_threshold": 0, "score_threshold": None}  # and defaults
+_BLOCK = 128  # boxes
 
 
 @register("NonMaxSuppression")
@@ -55,9 +56,24 @@ def _candidates(boxes: Array, scores: Array, *settings: Array | None) -> tuple[A
 
 def _survivors(lows: Array, highs: Array, order: Array, iou: float) -> Iterator[int]:
     """The boxes, in this order, that no earlier survivor overlaps by more than `iou`."""
-    areas = (highs - lows).prod(1)
-    while order.size:
-        best, order = order[0], order[1:]
-        yield best
-        shared = (np.minimum(highs[order], highs[best]) - np.maximum(lows[order], lows[best])).clip(0).prod(1)
-        order = order[~(shared / (areas[order] + areas[best] - shared) > iou)]
+    boxes = np.stack([*lows[order].T, *highs[order].T, (highs - lows).prod(1)[order]])
+    kept = boxes[:, :0]
+    for start in range(0, len(order), _BLOCK):  # a block meets the earlier survivors, and then itself
+        block = boxes[:, start : start + _BLOCK]
+        alive = np.ones(block.shape[1], bool)
+        for first in range(0, kept.shape[1], 4 * _BLOCK):
+            alive &= ~_overlapping(block, kept[:, first : first + 4 * _BLOCK], iou).any(1)
+        within = np.triu(_overlapping(block, block, iou), 1)
+        for i in np.flatnonzero(within.any(1) & alive):
+            if alive[i]:
+                alive &= ~within[i]
+        yield from order[start : start + _BLOCK][alive].tolist()
+        kept = np.concatenate([kept, block[:, alive]], 1)
+
+
+def _overlapping(some: Array, others: Array, iou: float) -> Array:
+    """For each pair. The rows of both are two low corners, two high ones and the areas."""
+    a, b = some[:, :, None], others[:, None]
+    sides = [(np.minimum(a[i + 2], b[i + 2]) - np.maximum(a[i], b[i])).clip(0) for i in (0, 1)]
+    shared = sides[0] * sides[1]
+    return shared / (a[4] + b[4] - shared) > iou

@@ -64,11 +64,16 @@ class RoiAlign(Checked):
             raise error(f"batch_indices is {images.dtype} {images.shape}, but must be {boxes.shape[0]} integers")
         return [TensorSpec((boxes.shape[0], x.shape[1], self.output_height, self.output_width), x.dtype)]
 
+    def corners(self, boxes: Array, images: Array, batch: int) -> Array:
+        """On the feature map, as rows of top, left, bottom and right."""
+        shift = 0.5 * (self.coordinate_transformation_mode == "half_pixel")
+        _check_places(corners := widened(boxes)[:, [1, 0, 3, 2]] * self.spatial_scale - shift, images, batch)
+        return corners
+
     def reference(self, x: Array, boxes: Array, images: Array) -> Array:
         (batch, channels, height, width), bins = x.shape, (self.output_height, self.output_width)
         aligned = self.coordinate_transformation_mode == "half_pixel"
-        corners = widened(boxes)[:, [1, 0, 3, 2]] * self.spatial_scale - 0.5 * aligned
-        _check_places(corners, images, batch)
+        corners = self.corners(boxes, images, batch)
         starts, sides = corners[:, :2], corners[:, 2:] - corners[:, :2]
         steps = (sides if aligned else np.maximum(sides, 1)) / np.array(bins, sides.dtype)
         counts = np.full(steps.shape, self.sampling_ratio) if self.sampling_ratio else np.ceil(steps).astype(int)

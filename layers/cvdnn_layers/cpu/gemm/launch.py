@@ -13,7 +13,7 @@ from cvdnn_layers.cpu.gemm.algorithm import Algorithm, Packing
 from cvdnn_layers.cpu.gemm.axis import POINTWISE
 from cvdnn_layers.cpu.gemm.choice import Candidates, choose, rounded
 from cvdnn_layers.cpu.gemm.cost import grid_of, shared
-from cvdnn_layers.cpu.gemm.microkernel import MultiplyVariant, VectorAxis, multiply
+from cvdnn_layers.cpu.gemm.microkernel import PANEL, MultiplyVariant, VectorAxis, multiply
 from cvdnn_layers.cpu.gemm.pairing import Bytes
 from cvdnn_layers.cpu.gemm.task import (
     Element,
@@ -28,13 +28,14 @@ from cvdnn_layers.cpu.gemm.task import (
 from cvdnn_layers.cpu.launch import ceil_div, launch, odd_lines
 from cvdnn_layers.jit.loader import kernel_for
 from cvdnn_layers.jit.records import Kernel
-from cvdnn_layers.jit.target import LANES
+from cvdnn_layers.jit.target import LANES, TARGET
 from cvdnn_layers.jit.vectors import MAX_SHUFFLED_STEP
 from cvdnn_layers.lowering import Launch, Packed, PlanOptions
 from cvdnn_layers.symbolic import opaque
 
 MAX_INTERLEAVED = 16  # phases along W
 LONG_SUM = 1 << 14  # terms; beyond this, the error of one running sum nears 1e-5
+SLAB = 96  # words, where a tile's whole input would not fit in the cache
 IN_PLACE_READS = 12  # an input that is read more often is worth staging in aligned, nearby rows
 
 
@@ -53,6 +54,7 @@ class GemmShape(NamedTuple):
     strides: Sequence[Sequence[int]]  # of the epilogue's operands
     element: Element = Element.FLOAT32
     weight_bytes: Bytes | None = None  # if they are bytes, which their strides then count
+    in_panels: bool = False  # the input is (panels, channels, PANEL)
 
 
 @lru_cache(1024)
@@ -124,16 +126,19 @@ def _staged_rows(p: GemmShape) -> int:
 
 def _launch(p: GemmShape, threads: int, a: Algorithm, best_box: Sequence[int], pixel_cycles: float) -> Launch:
     grid, blocks = grid_of(a, (p.batch, *p.outs)), ceil_div(p.outputs, a.block)
-    n, d, h, w = axes = _grid_axes(p, a, grid, shared(grid, best_box, a, p.groups, threads))
+    box = (1, 1, 1, PANEL) if p.in_panels else shared(grid, best_box, a, p.groups, threads)
+    n, d, h, w = axes = _grid_axes(p, a, grid, box)
     channels = _staged_rows(p)
-    scratch, floats = _scratch(a, channels, axes)
+    scratch, floats = _scratch(a, 0 if p.in_panels else channels, axes)
     contiguous = n.box == 1 and (d.box == 1 or h.boxes == 1) and (d.box == h.box == 1 or w.boxes == 1)
     plain = (
         a.planes == 1
         and not a.rounds
         and all([own.step == 1 and own.halo == own.origin == 0 and own.grid == own.size for own in axes])
     )
+    in_place = contiguous and plain and not a.tile.vector_axis and blocks * a.tiles <= IN_PLACE_READS
     is_packed = a.packing is Packing.PREPACKED
+    depth = (a.words if a.rounds else channels) - (a.element == Element.ROUNDED)
     arguments = GemmArgs(
         _kernels(a, p.ending, p.weight_bytes),
         a.tables,
@@ -141,10 +146,12 @@ def _launch(p: GemmShape, threads: int, a: Algorithm, best_box: Sequence[int], p
         channels=channels,
         outputs=p.outputs,
         blocks=blocks,
-        depth=(a.words if a.rounds else channels) - (a.element == Element.ROUNDED),
+        depth=depth,
+        slab=SLAB if depth * a.tile.pixels * 4 > TARGET.l2_bytes and a.element != Element.ROUNDED else depth,
         block=a.block,
         run=a.run,
-        in_place=contiguous and plain and not a.tile.vector_axis and blocks * a.tiles <= IN_PLACE_READS,
+        in_place=in_place and not p.in_panels,
+        in_panels=p.in_panels,
         x=p.x,
         weights=WeightStrides(n=0, group=a.weights, row=0, column=0) if is_packed else p.weights,
         block_stride=a.steps * a.rows if is_packed else a.block * p.weights.row,

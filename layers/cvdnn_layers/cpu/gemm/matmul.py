@@ -11,6 +11,7 @@ from cvdnn_layers.cpu.gemm.algorithm import SUFFIXES
 from cvdnn_layers.cpu.gemm.choice import WORTH_ROUNDING, may_round
 from cvdnn_layers.cpu.gemm.convolution import cycles_of
 from cvdnn_layers.cpu.gemm.launch import GemmShape, launch_matrices
+from cvdnn_layers.cpu.gemm.microkernel import PANEL
 from cvdnn_layers.cpu.gemm.task import Element, GemmTensors, InputStrides, WeightStrides
 from cvdnn_layers.cpu.launch import step
 from cvdnn_layers.cpu.registry import Work, lowers
@@ -18,6 +19,9 @@ from cvdnn_layers.cpu.views import merge_axes, padded, strides_of
 from cvdnn_layers.expression import Term
 from cvdnn_layers.lowering import Declined, Lowering, Packed
 from cvdnn_layers.ops.matrix import Gemm, MatMul
+
+# With so few rows, fetching a stored B of this size takes longer than multiplying, unless it is packed.
+FEW_ROWS, MANY_WEIGHTS = 64, 1 << 17
 
 
 def matrices(
@@ -27,6 +31,7 @@ def matrices(
     a_strides: Shape,
     image: Packed | None = None,
     element: Element = Element.FLOAT32,
+    in_panels: bool = False,
 ) -> Lowering | Declined:
     """Leading axes become the batch and the groups. In pairs, A is the first temporary, and B of bytes the second."""
     rank = max(len(a), len(b))
@@ -48,21 +53,34 @@ def matrices(
         outputs=rows,
         sizes=(1, 1, columns),
         outs=(1, 1, columns),
-        x=InputStrides(n=of_b[0], group=of_b[1], channel=columns),
+        x=InputStrides(n=of_b[0], group=of_b[1], channel=PANEL if in_panels else columns),
         weights=WeightStrides(n=of_a[0], group=of_a[1], row=of_a[2], column=a_strides[1]),
         ending=Ending.of(work, strides),
         strides=strides,
         element=element,
+        in_panels=in_panels,
     )
     x, weights = work.temporary(1) if element == Element.EXACT else 1, work.temporary() if element else 0
     tensors = GemmTensors(x, work.result(), weights, epilogue=work.epilogue.indices)
     return Lowering("gemm" + SUFFIXES[element], [step(launch_matrices(shape, work.options), tensors, image)])
 
 
+def _is_stored(work: Work[Layer]) -> bool:
+    """Whether B is one matrix of trained weights, which may be packed."""
+    return work.layer.roundable and work.input(1).rank == 2 and 1 not in work.epilogue.indices
+
+
+def _in_float32(work: Work[Layer], a: Shape, a_strides: Shape, is_transposed: bool) -> Lowering | Declined:
+    b = work.input(1)
+    shape = b.shape[::-1] if is_transposed else b.shape
+    if _is_stored(work) and b.size >= MANY_WEIGHTS and shape[1] >= PANEL and math.prod(a[:-1]) <= FEW_ROWS:
+        return matrices(work, a, shape, a_strides, packing.panels(1, shape[0], shape[1], is_transposed), in_panels=True)
+    return matrices(work, a, shape, a_strides, packing.transposed(1, b) if is_transposed else None)
+
+
 def _or_rounded(work: Work[Layer], plain: Lowering | Declined, a: Shape, is_transposed: bool) -> Lowering | Declined:
     """The product in 16 bits, where that is allowed and clearly faster. A's rows are rounded in a pass of their own."""
-    b, columns = work.input(1), work.output.shape[-1]
-    allowed = work.options.rounding and work.layer.roundable and b.rank == 2 and 1 not in work.epilogue.indices
+    columns, allowed = work.output.shape[-1], work.options.rounding and _is_stored(work)
     if isinstance(plain, Declined) or not allowed or not may_round(a[-1]):
         return plain
     first, rows = pairing.by_rows(pairing.PairTensors(x=0, y=work.temporary()), math.prod(a[:-1]), a[-1])
@@ -78,7 +96,7 @@ def matmul(work: Work[MatMul]) -> Lowering | Declined:
     a, b = work.input(0).shape, work.input(1).shape
     if len(a) < 2 or len(b) < 2:
         return Declined("an operand is a vector")
-    return _or_rounded(work, matrices(work, a, b, (a[-1], 1)), a, is_transposed=False)
+    return _or_rounded(work, _in_float32(work, a, (a[-1], 1), is_transposed=False), a, is_transposed=False)
 
 
 def _scaled(product: Term, alpha: float, beta: float, *c: Term) -> Term:
@@ -89,9 +107,9 @@ def _scaled(product: Term, alpha: float, beta: float, *c: Term) -> Term:
 def gemm(work: Work[Gemm]) -> Lowering | Declined:
     if work.output.rank != 2:
         return Declined("A is not a matrix")
-    layer, c, (rows, columns) = work.layer, work.optional(2), work.output.shape
+    layer, c, rows = work.layer, work.optional(2), work.output.shape[0]
     addend = [(2, tuple(padded(c.shape, 2, 1)))] if c and layer.beta else []
     work = work._replace(epilogue=work.epilogue.after(_scaled, *addend, constants=(layer.alpha, layer.beta)))
-    depth, image = work.input().size // rows, packing.transposed(1, work.input(1)) if layer.transB else None
-    plain = matrices(work, (rows, depth), (depth, columns), (1, rows) if layer.transA else (depth, 1), image)
+    depth = work.input().size // rows
+    plain = _in_float32(work, (rows, depth), (1, rows) if layer.transA else (depth, 1), bool(layer.transB))
     return plain if layer.transA else _or_rounded(work, plain, (rows, depth), bool(layer.transB))

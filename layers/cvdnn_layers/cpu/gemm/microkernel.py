@@ -76,6 +76,9 @@ def microkernels(vector_axis: VectorAxis, element: Element) -> list[MicroKernel]
     ]
 
 
+PANEL = _widest(6, 4, Element.FLOAT32)  # columns of a matrix that is packed for few rows
+
+
 class MultiplyVariant(NamedTuple):
     tile: MicroKernel
     packed: bool  # the weights come in the order in which they are used. Others are a strided matrix, with one tap.
@@ -105,6 +108,7 @@ class Walk(NamedTuple):
     pixel: Int
     weights: Pointer
     stride: int
+    words: tuple[Int, Int]  # the first and the stop, of each tap
 
     def word(self, t: Value, index: Int) -> tuple[Pointer, Pointer]:
         """Of one of the group's taps."""
@@ -115,9 +119,9 @@ class Walk(NamedTuple):
 
     def steps(self, taps: Iterable[Value]) -> Steps:
         for t in taps:
-            source, first = self.word(t, 0)
+            source, first = self.word(t, self.words[0])
             weights = Variable(first.address)
-            for index in loop(self.p.depth):
+            for index in loop(self.words[1] - self.words[0]):
                 yield source + index * self.box.channel_pitch, Pointer(weights)
                 weights.set(weights + 4 * self.stride)
 
@@ -172,6 +176,9 @@ def _sum_up(
 
     if element != Element.ROUNDED:
         sums = summed(loop(walk.group.tap_count))
+        with when(walk.words[0] > 0):
+            for i, j in places:
+                sums[i][j].set(sums[i][j] + load(target(i, j)).cast("bitcast", sums[i][j].kind))
         for i, j in places:
             store(target(i, j), sums[i][j].cast("bitcast", VECTOR))
         return
@@ -198,7 +205,7 @@ def _along_pixels(p: GemmArgs, box: Box, group: RowGroup, first: Pointer, varian
     # In place, the next tile is what is far away. Staged, it is only the next few channels.
     ahead = select(p.in_place != 0, vectors * LANES, 8 * box.channel_pitch)
 
-    def tile(start: Value, width: int, row: Value) -> None:
+    def tile(start: Value, width: int, row: Value, words: tuple[Int, Int]) -> None:
         # Rows beyond an unpacked matrix repeat its last one.
         offsets = [r if packed else min_(row + r, box.outputs - 1) * p.weights.row for r in range(rows)]
         own, stride = (first + row * group.tap_count * p.run, rows) if packed else (first, p.weights.column)
@@ -213,11 +220,12 @@ def _along_pixels(p: GemmArgs, box: Box, group: RowGroup, first: Pointer, varian
         def target(r: int, v: int) -> Pointer:
             return Pointer(box.sums) + (group.first_row + row + r) * p.scratch.sums_pitch + (start + v) * LANES
 
-        _sum_up(Walk(p, box, group, start * LANES, own, stride), operands, width, rows, target, variant)
+        _sum_up(Walk(p, box, group, start * LANES, own, stride, words), operands, width, rows, target, variant)
 
     for start, width in _widths((box.pixels + LANES - 1) // LANES, vectors, range(1, vectors)):
-        for row in loop(0, group.rows if packed else box.outputs, rows):
-            tile(start, width, row)
+        for word in loop(0, p.depth, p.slab):
+            for row in loop(0, group.rows if packed else box.outputs, rows):
+                tile(start, width, row, (word, min_(word + p.slab, p.depth)))
 
 
 def _along_channels(p: GemmArgs, box: Box, group: RowGroup, first: Pointer, variant: MultiplyVariant) -> None:
@@ -229,7 +237,7 @@ def _along_channels(p: GemmArgs, box: Box, group: RowGroup, first: Pointer, vari
                 prefetch(factors + (2 * _WEIGHTS_AHEAD + r))
             return scalars_at(source, range(width)), [load(factors + r) for r in range(0, rows, LANES)]
 
-        walk = Walk(p, box, group, start, first + row * group.tap_count * p.run, rows)
+        walk = Walk(p, box, group, start, first + row * group.tap_count * p.run, rows, (0, p.depth))
         transposed = stack(width * rows, FLOAT)
         _sum_up(walk, operands, rows // LANES, width, lambda i, v: transposed + (i * rows + v * LANES), variant)
         for output in loop(rows):

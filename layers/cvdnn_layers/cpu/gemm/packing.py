@@ -11,6 +11,7 @@ import numpy as np
 
 from cvdnn_layers.base import FLOAT32, Array, TensorSpec
 from cvdnn_layers.cpu.gemm.algorithm import Algorithm
+from cvdnn_layers.cpu.gemm.microkernel import PANEL
 from cvdnn_layers.cpu.gemm.pairing import Bytes
 from cvdnn_layers.cpu.gemm.rounding import rounded_vectors, words_for
 from cvdnn_layers.cpu.gemm.task import Box, GemmArgs
@@ -37,6 +38,17 @@ def transposed(operand: int, spec: TensorSpec) -> Packed:
     return Packed(
         operand, "transposed", lambda x: np.ascontiguousarray(x.reshape(rows, -1).T), TensorSpec(shape, FLOAT32)
     )
+
+
+def panels(operand: int, channels: int, columns: int, is_transposed: bool) -> Packed:
+    """A MatMul's second matrix, in the order in which the micro-kernel reads it."""
+    count = ceil_div(columns, PANEL)
+
+    def pack(b: Array) -> Array:
+        b = _zero_padded(b.T if is_transposed else b, 1, count * PANEL)
+        return np.ascontiguousarray(b.reshape(channels, count, PANEL).swapaxes(0, 1))
+
+    return Packed(operand, ("panels", is_transposed), pack, TensorSpec((count, channels, PANEL), FLOAT32))
 
 
 def rounded_image(operand: int, channels: int, columns: int, is_transposed: bool) -> Packed:

@@ -23,6 +23,7 @@ from typing import NamedTuple
 from cvdnn_layers.cpu.launch import Scratch
 from cvdnn_layers.cpu.views import Dims
 from cvdnn_layers.jit.ir import Int, Pointer, Value, dot, ints, loop, min_, select, unravel, when
+from cvdnn_layers.jit.math import flushing_denormals
 from cvdnn_layers.jit.records import Kernel, Rows, Table, call, stored
 from cvdnn_layers.jit.target import LANES
 
@@ -135,9 +136,11 @@ class GemmArgs(NamedTuple):
     outputs: int
     blocks: int
     depth: int  # the words that one tap multiplies: channels, or pairs of them
+    slab: int  # so many of them meet all rows of a block while they are in the cache
     block: int
     run: int  # the room, in words, that one tap of one tile has among the packed weights
     in_place: int  # whether the input needs no staging
+    in_panels: int  # whether it has been packed, a box after another
     x: InputStrides
     weights: WeightStrides
     block_stride: int  # of the weights
@@ -181,6 +184,7 @@ class Piece(NamedTuple):
     phase_h: Value
 
 
+@flushing_denormals()
 def gemm(p: GemmArgs, tensors: GemmTensors, task: Value, scratch: Scratch, variant: None = None) -> None:
     kernels, plan, axes = p.kernels, p.scratch, (p.n, p.d, p.h, p.w)
     item, group, *place, block = unravel(task, [p.groups, p.d.boxes, p.h.boxes, p.w.boxes, p.blocks])
@@ -190,8 +194,8 @@ def gemm(p: GemmArgs, tensors: GemmTensors, task: Value, scratch: Scratch, varia
     pixels = dot([own.length - 1 for own in extents], [axis.pitch for axis in axes]) + 1
     x = Pointer(tensors.x) + (n.start * p.x.n + group * p.x.group)
     # The micro-kernel reads whole vectors, so a ragged box is staged even where the others are read in place.
-    in_place = (p.in_place != 0) & (pixels % LANES == 0)
-    corner = x + ((d.start * p.h.size + h.start) * p.w.size + w.start)
+    in_place = (p.in_place != 0) & (pixels % LANES == 0) | (p.in_panels != 0)
+    corner = x + ((d.start * p.h.size + h.start) * p.w.size + w.start) * select(p.in_panels != 0, p.channels, 1)
     sums, combined, packed = (scratch.floats + at for at in (plan.sums_at, plan.combined_at, plan.packed_at))
     box = stored(
         Box(

@@ -1,0 +1,256 @@
+"""GridSample and RoiAlign: blends of the pixels around points that are data.
+
+A vector of points works out its corners once, for all channels. A gather takes many cycles for each lane, so where
+channels are many the input is transposed first, and a corner's channels are then plain loads.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import product
+from typing import NamedTuple
+
+from cvdnn_layers.base import FLOAT32, Array, Layer, TensorSpec
+from cvdnn_layers.cpu.copy import transposing
+from cvdnn_layers.cpu.launch import MAX_AXIS, RowTasks, Scratch, Tensors, ceil_div, cut_rows, launch, step
+from cvdnn_layers.cpu.registry import Work, lowers
+from cvdnn_layers.cpu.resample import Filter, tap_weight
+from cvdnn_layers.cpu.views import RANK, Dims, padded
+from cvdnn_layers.cpu.window import TOO_LONG
+from cvdnn_layers.jit.ir import (
+    FLOAT,
+    INDICES,
+    INT,
+    INT32,
+    VECTOR,
+    Int,
+    Pointer,
+    Value,
+    dot,
+    loop,
+    max_,
+    min_,
+    select,
+    stack,
+    unravel,
+    when,
+)
+from cvdnn_layers.jit.math import builtin
+from cvdnn_layers.jit.target import LANES
+from cvdnn_layers.jit.vectors import (
+    across,
+    deinterleave,
+    first_lanes,
+    gather,
+    lane,
+    lanes,
+    load,
+    load_columns,
+    span,
+    splat,
+    store,
+    store_rows,
+)
+from cvdnn_layers.lowering import Declined, Launch, Lowering, NumpyStep, Step
+from cvdnn_layers.ops.regions import RoiAlign
+from cvdnn_layers.ops.resize import FILTERS
+from cvdnn_layers.ops.sampling import GridSample
+
+Taps = Sequence[tuple[Value, Value]]  # for a vector of points: pixels, and their weights
+
+
+class GridArgs(NamedTuple):
+    tasks: RowTasks  # over (batch, points)
+    channels: int
+    plane: int
+    sizes: Dims
+
+
+class GridVariant(NamedTuple):
+    rank: int
+    mode: str
+    padding: str
+    align_corners: int
+    channels_last: bool
+
+
+def _inside(variant: GridVariant, at: Value, size: Value) -> Value:
+    """The position in the input that stands for this one, unless the padding is zeros."""
+    if variant.padding == "reflection":
+        margin, period = (0, max_(2 * size - 2, 1)) if variant.align_corners else (0.5, 2 * size)
+        folded = builtin("fabs", at + margin)
+        folded = folded - builtin("floor", folded / period) * period
+        at = min_(folded, period - folded) - margin
+    return at if variant.padding == "zeros" else min_(max_(at, 0), size - 1)
+
+
+def _grid_taps(variant: GridVariant, coordinates: Value, pixels: int) -> Taps:
+    """As GridSample's reference has them."""
+    size = splat(pixels).cast("sitofp", VECTOR)
+    centres = (coordinates + 1) / 2 * (size - 1) if variant.align_corners else (coordinates + 1) * size * 0.5 - 0.5
+    centres = min_(select(centres > -(2**30), centres, -(2**30)), 2**30)
+    taps = [(builtin("rint", _inside(variant, centres, size)), splat(1.0))]
+    if variant.mode in FILTERS:
+        floor, reach, filter = builtin("floor", centres), FILTERS[variant.mode][0], Filter(variant.mode, cubic_a=-0.75)
+        distances = {i: builtin("fabs", centres - floor - i) for i in range(1 - reach, reach + 1)}
+        taps = [(_inside(variant, floor + i, size), tap_weight(filter, far)) for i, far in distances.items()]
+    places = [(at.cast("fptosi", INDICES), weight) for at, weight in taps]
+    return [(min_(max_(at, 0), splat(pixels - 1)), select(at.within(splat(pixels)), w, 0)) for at, w in places]
+
+
+def _corners(axes: Sequence[Taps], sizes: Sequence[int]) -> Taps:
+    """From each axis's taps."""
+    corners = []
+    for (index, weight), *others in product(*axes):
+        for size, (at, factor) in zip(sizes[1:], others):
+            index, weight = index * splat(size) + at, weight * factor
+        corners.append((index, weight))
+    return corners
+
+
+class _Blends:
+    """In scratch: a row of channels for each of a vector of points."""
+
+    def __init__(self, scratch: Scratch, channels: int) -> None:
+        self._sums, self._channels, self._pitch = scratch.floats, channels, (channels + LANES - 1) & -LANES
+        for i in loop(0, self._pitch * LANES, LANES):
+            store(self._sums + i, splat(0.0))
+
+    def add(self, image: Pointer, corners: Taps) -> None:
+        """From an image that has its channels last."""
+        indices, weights = stack(len(corners) * LANES, INT32), stack(len(corners) * LANES, FLOAT)
+        for i, (index, weight) in enumerate(corners):
+            store(indices + i * LANES, index)
+            store(weights + i * LANES, weight)
+        for point in loop(LANES):
+            places = [i * LANES + point for i in range(len(corners))]
+            taps = [(image + indices[i].cast("sext", INT) * self._channels, splat(weights[i])) for i in places]
+            for channel, mask in span(self._channels):
+                sums = self._sums + (point * self._pitch + channel)
+                store(sums, load(sums) + _blend([(load(pixel + channel, mask), weight) for pixel, weight in taps]))
+
+    def store(self, target: Pointer, pitch: Int, points: Int) -> None:
+        for channel in loop(0, self._channels, LANES):
+            square = load_columns(self._sums + channel, self._pitch, LANES, LANES)
+            store_rows(target + channel * pitch, pitch, square, self._channels - channel, points)
+
+
+def _blend(values: Taps) -> Value:
+    """Not even an Inf at the border may show through zero padding."""
+    return dot([select(weight != 0, value, 0) for value, weight in values], [weight for _, weight in values])
+
+
+def sample(p: GridArgs, tensors: Tensors, task: Value, scratch: Scratch, variant: GridVariant) -> None:
+    """The `weights` are the grid."""
+    (first, stop, left, width), points, rank = p.tasks.bounds(task), p.tasks.width, variant.rank
+    for n in loop(first, stop):
+        x, y = Pointer(tensors.x) + n * p.channels * p.plane, Pointer(tensors.y) + n * p.channels * points
+        for point in loop(left, left + width, LANES):
+            count, grid = left + width - point, Pointer(tensors.weights) + (n * points + point) * rank
+            parts = [load(grid + i, first_lanes(count * rank - i)) for i in range(0, rank * LANES, LANES)]
+            axes = zip(deinterleave(parts, rank, rank)[::-1], sizes := p.sizes[-rank:])
+            corners = _corners([_grid_taps(variant, *axis) for axis in axes], sizes)
+            if variant.channels_last:
+                (blends := _Blends(scratch, p.channels)).add(x, corners)
+                blends.store(y + point, points, count)
+                continue
+            for channel in loop(p.channels):
+                values = [(gather(x + channel * p.plane, index), weight) for index, weight in corners]
+                store(y + (channel * points + point), _blend(values), first_lanes(count))
+
+
+def _channels_last(work: Work[Layer], name: str, kernel: Launch, tensors: Tensors) -> Lowering:
+    batch, channels, *sizes = work.input().shape
+    first = transposing(0, work.temporary(), (batch, channels, math.prod(sizes)))
+    last = step(kernel, tensors._replace(x=work.temporary()))
+    return Lowering(name, [*first, last], [TensorSpec(work.input().shape, FLOAT32)])
+
+
+def _scratch_floats(channels: int) -> int:
+    return LANES * (channels + LANES)
+
+
+@lowers(GridSample)
+def grid_sample(work: Work[GridSample]) -> Lowering | Declined:
+    layer, (batch, channels, *sizes), points = work.layer, work.input().shape, math.prod(work.output.shape[2:])
+    if (plane := math.prod(sizes)) >= MAX_AXIS or channels * LANES >= MAX_AXIS:
+        return TOO_LONG
+    turns = bool(channels >= LANES // 2 and 8 * points >= plane)
+    tasks = cut_rows(batch, points, 60 + channels * 2 ** len(sizes) * (3 if turns else LANES))
+    arguments = GridArgs(tasks, channels=channels, plane=plane, sizes=padded(sizes, RANK, 1))
+    variant = GridVariant(len(sizes), layer.mode, layer.padding_mode, layer.align_corners, turns)
+    kernel = launch(sample, variant, arguments, tasks.total, tasks.cycles, _scratch_floats(channels))
+    tensors = Tensors(x=0, y=work.result(), weights=1)
+    return _channels_last(work, "sample", kernel, tensors) if turns else Lowering("sample", [step(kernel, tensors)])
+
+
+class RoiArgs(NamedTuple):
+    channels: int
+    height: int
+    width: int
+    rows: int  # of bins
+    columns: int
+    samples: int  # along a bin's side, or 0 for one to each pixel
+    scale: float
+
+
+class RoiVariant(NamedTuple):
+    aligned: bool
+    index_bytes: int
+
+
+def _roi_taps(at: Value, pixels: int) -> Taps:
+    """As RoiAlign's reference has them."""
+    size = splat(pixels).cast("sitofp", VECTOR)
+    inside, at = select((at >= -1) & (at <= size), 1.0, 0), min_(max_(at, 0), size - 1)
+    below, share = at.cast("fptosi", INDICES), at - builtin("floor", at)
+    return [(min_(below + i, splat(pixels - 1)), weight * inside) for i, weight in enumerate((1 - share, share))]
+
+
+def align(p: RoiArgs, tensors: Tensors, task: Value, scratch: Scratch, variant: RoiVariant) -> None:
+    """A task is a vector of one box's bins. The `weights` are the boxes, and the `epilogue` their images."""
+    bins = p.rows * p.columns
+    box, band = unravel(task, [(bins + LANES - 1) // LANES])
+    image = Pointer(tensors.epilogue[0], INT if variant.index_bytes == 8 else INT32)[box].cast("sext", INT)
+    edges = [splat(Pointer(tensors.weights)[4 * box + i]) * splat(p.scale) - 0.5 * variant.aligned for i in range(4)]
+    places, axes = min_(lanes(band * LANES), splat(bins - 1)), []
+    for i, count, place in (1, p.rows, places // splat(p.columns)), (0, p.columns, places % splat(p.columns)):
+        side = edges[i + 2] - edges[i]
+        pitch = (side if variant.aligned else max_(side, 1)) / splat(count).cast("sitofp", VECTOR)
+        samples = select(p.samples > 0, splat(p.samples).cast("sitofp", VECTOR), max_(builtin("ceil", pitch), 0))
+        axes.append((edges[i] + place.cast("sitofp", VECTOR) * pitch, pitch, samples))
+
+    def sampled(start: Value, pitch: Value, samples: Value, pixels: int) -> Iterator[Taps]:
+        for i in loop(lane(samples).cast("fptosi", INT)):
+            taps = _roi_taps(start + (splat(i).cast("sitofp", VECTOR) + 0.5) * pitch / samples, pixels)
+            with when(lane(across(taps[0][1] + taps[1][1], max_)) > 0):  # a box may reach far beyond the map
+                yield [(index, weight / samples) for index, weight in taps]
+
+    blends, x = _Blends(scratch, p.channels), Pointer(tensors.x) + image * p.channels * p.height * p.width
+    for down in sampled(*axes[0], p.height):
+        for along in sampled(*axes[1], p.width):
+            blends.add(x, _corners([down, along], [p.height, p.width]))
+    blends.store(Pointer(tensors.y) + (box * p.channels * bins + band * LANES), bins, bins - band * LANES)
+
+
+def _check(layer: RoiAlign, x: Array, boxes: Array, images: Array) -> list[Array]:
+    layer.corners(boxes, images, len(x))
+    return []
+
+
+@lowers(RoiAlign, dtypes=None)
+def roi_align(work: Work[RoiAlign]) -> Lowering | Declined:
+    layer, (x, boxes, images) = work.layer, map(work.input, range(3))
+    if layer.mode != "avg" or x.dtype != FLOAT32 or boxes.dtype != FLOAT32 or images.dtype.itemsize < 4:
+        return Declined("its kernel only averages float32")
+    (_, channels, height, width), bins = x.shape, layer.output_height * layer.output_width
+    if max(height * width, bins, channels * LANES) >= MAX_AXIS:
+        return TOO_LONG
+    rows, columns, samples = layer.output_height, layer.output_width, layer.sampling_ratio
+    arguments = RoiArgs(channels, height, width, rows, columns, samples=samples, scale=layer.spatial_scale)
+    variant = RoiVariant(layer.coordinate_transformation_mode == "half_pixel", images.dtype.itemsize)
+    tasks, cycles = boxes.shape[0] * ceil_div(bins, LANES), 8 * channels * (samples or 2) ** 2
+    kernel = launch(align, variant, arguments, tasks, tasks * cycles, _scratch_floats(channels))
+    found = _channels_last(work, "sample", kernel, Tensors(x=0, y=work.result(), weights=1, epilogue=[2]))
+    check = Step(NumpyStep(partial(_check, layer), 3, "its boxes are checked first"), (0, 1, 2))
+    return found._replace(steps=[check, *found.steps])
