@@ -2,8 +2,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 OPENCV4 := .venv/opencv4
+ARM := $(CURDIR)/.venv/arm
+CONDA := micromamba create -q -y --override-channels -c conda-forge
+PIP_INSTALL := pip install -q --root-user-action=ignore
+PYTEST := hypothesis pytest pytest-xdist
+HOST_PYTHON = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_python_version())")
+OLDEST_PYTHON := 3.11
+NEWEST_PYTHON := 3.15
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test test-arm test-oldest test-newest lint benchmark
 
 demo: .venv/demo.done
 	$(BIN)/cvdnn-onnx demo
@@ -16,6 +23,17 @@ test: lint .venv/test.done
 		NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma $(BIN)/pytest -q -n auto tests/kernels; fi
 	NUMBA_CPU_NAME=generic $(BIN)/pytest -q -n auto tests/kernels
 	NUMBA_CPU_NAME=generic TEST_VECTOR_REGISTERS=32 $(BIN)/pytest -q -n auto tests/kernels/test_gemm.py
+
+# On an emulated Neoverse N1. The next three targets need micromamba, and this one x86-64 Linux.
+test-arm: .venv/arm.done
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 scripts/arm_python.sh -m pytest -q -p xdist -n auto --sample 12 tests/kernels
+
+# Every test, on a part of its cases: with the oldest versions that pyproject.toml admits, and on the newest Python.
+test-oldest: .venv/oldest.done
+	.venv/oldest/bin/pytest -q -n auto --sample 10 --ignore tests/test_fuzz.py
+
+test-newest: .venv/newest.done
+	.venv/newest/bin/pytest -q -n auto --sample 10 $(addprefix --ignore tests/test_,expansions.py fuzz.py)
 
 lint: .venv/test.done
 	$(BIN)/ruff check .
@@ -42,4 +60,29 @@ $(BIN)/python:
 .venv/benchmark.done: .venv/test.done
 	$(BIN)/pip install -q torch==2.13.0 matplotlib
 	$(BIN)/pip install -q --no-deps ncnn pnnx MNN
+	touch $@
+
+# The emulated Python has the host's version, so that the host can write its bytecode, which is much quicker.
+.venv/arm.done: pyproject.toml | $(BIN)/python
+	rm -rf $(ARM)
+	$(CONDA) -p $(ARM)/qemu qemu-execve-aarch64
+	$(CONDA) -p $(ARM)/python --platform linux-aarch64 libstdcxx python=$(HOST_PYTHON)
+	$(BIN)/pip install -q --upgrade --target $(ARM)/python/lib/python$(HOST_PYTHON)/site-packages --only-binary=:all: \
+		$(foreach glibc,17 24 26 27 28,--platform manylinux_2_$(glibc)_aarch64) --platform manylinux2014_aarch64 \
+		$$($(BIN)/python scripts/requirements.py) $(PYTEST)
+	$(BIN)/python -m compileall -q -x 'test/|tests/|lib2to3' $(ARM)/python/lib/python$(HOST_PYTHON)
+	touch $@
+
+.venv/oldest.done: pyproject.toml | $(BIN)/python
+	rm -rf .venv/oldest
+	$(CONDA) -p $(CURDIR)/.venv/oldest python=$(OLDEST_PYTHON) pip
+	.venv/oldest/bin/$(PIP_INSTALL) -e . $$($(BIN)/python scripts/requirements.py --oldest) \
+		"opencv-python-headless<5" onnxruntime $(PYTEST)
+	touch $@
+
+# onnxruntime has no wheel for it yet, so the tests that compare with it are skipped.
+.venv/newest.done: pyproject.toml | $(BIN)/python
+	rm -rf .venv/newest
+	$(CONDA) -p $(CURDIR)/.venv/newest python=$(NEWEST_PYTHON) pip
+	.venv/newest/bin/$(PIP_INSTALL) -e ".[headless]" $(PYTEST)
 	touch $@
