@@ -1,13 +1,13 @@
-"""One core's multiply-add peak for each type, at the vector width that Numba compiles for. 8-bit files use int16's."""
+"""One core's multiply-add peak for each type, at the vector width that Numba compiles for."""
 
 import time
 
 import numpy as np
 
-from cvdnn_layers.jit.dots import add_dots
+from cvdnn_layers.jit.dots import add_dots, add_quads
 from cvdnn_layers.jit.ir import INDICES, VECTOR, Pointer, Value, Variable, loop
 from cvdnn_layers.jit.loader import entry_point
-from cvdnn_layers.jit.target import LANES
+from cvdnn_layers.jit.target import LANES, TARGET
 from cvdnn_layers.jit.vectors import load, store
 
 CHAINS, REPEATS = 12, 2_000_000
@@ -21,16 +21,26 @@ def _fma_chains(memory: Pointer, repeats: Value) -> None:
     store(memory, sum(totals))
 
 
-def _dot_chains(memory: Pointer, repeats: Value) -> None:
+def _chains(add, memory: Pointer, repeats: Value) -> None:
     """Each product reads another chain's sum, so that none can leave the loop, and none waits for its own."""
     factor, *totals = (Variable(load(memory + i * LANES).cast("bitcast", INDICES)) for i in range(CHAINS + 1))
     for _repeat in loop(repeats):
         for total, other in zip(totals, totals[1:] + totals[:1]):
-            total.set(add_dots(total, other, factor))
+            total.set(add(total, other, factor))
     store(memory, sum(totals).cast("bitcast", VECTOR))
 
 
+def _dot_chains(memory: Pointer, repeats: Value) -> None:
+    _chains(add_dots, memory, repeats)
+
+
+def _quad_chains(memory: Pointer, repeats: Value) -> None:
+    _chains(add_quads, memory, repeats)
+
+
 TYPES = {"float32": (_fma_chains, 1), "int16": (_dot_chains, 2)}  # with the multiply-adds in a lane
+if TARGET.costs.quads_per_cycle:
+    TYPES["int8"] = _quad_chains, 4
 
 
 def peak_gflops(dtype: str = "float32") -> float:

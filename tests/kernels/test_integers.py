@@ -1,4 +1,4 @@
-"""The micro-kernel on pairs of int16: floats rounded to 16 bits, and bytes."""
+"""The micro-kernel on integers: floats rounded to 16 bits, and bytes in pairs or quads."""
 
 from contextlib import contextmanager
 from unittest import mock
@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 
 import cvdnn_layers.ops  # noqa: F401
 from cvdnn_layers.base import create
-from cvdnn_layers.cpu.gemm import choice, convolution, launch, matmul
-from cvdnn_layers.cpu.gemm.task import Element
+from cvdnn_layers.cpu.gemm import choice, convolution, launch, matmul, quantized
 from cvdnn_layers.ops.quantized import MAX_INTEGER_TAPS, Dequantized
 from geometries import Case, cases
 from models import assert_close, randn
@@ -25,7 +24,7 @@ def forced(pick, box=lambda size: size):
     """Have the planner take 16 bits, and the algorithm that `pick` names, whatever they cost on this CPU."""
 
     def choose(candidates, channels, outputs, sizes, winograd, packable, element):
-        prepacked = packable and element != Element.EXACT
+        prepacked = packable and not element.is_exact
         found = choice.algorithms(candidates, channels, outputs, winograd, packable, prepacked, element)
         return pick(found), tuple(map(box, sizes)), 1e-9
 
@@ -120,6 +119,12 @@ def test_matmul_and_gemm_in_16_bits(a):
         assert_close(y, in_doubles(layer, *inputs), 3e-4)
 
 
+@pytest.fixture(params=quantized._ELEMENTS, ids=lambda element: element.name.lower())
+def each_word(request, monkeypatch):
+    """Pairs, and quads on a CPU that has them."""
+    monkeypatch.setattr(quantized, "_ELEMENTS", [request.param])
+
+
 def random_bytes(dtype, *shape):
     limits = np.iinfo(dtype)
     return np.random.default_rng(shape).integers(limits.min, limits.max, shape, dtype, endpoint=True)
@@ -138,7 +143,7 @@ def check_exact(layer, *inputs):
 
 @settings(max_examples=8)
 @given(cases("Conv").filter(has_few_taps), st.sampled_from(["int8", "uint8"]), st.data())
-def test_every_algorithm_and_box_is_exact_on_bytes(case, dtype, data):
+def test_every_algorithm_and_box_is_exact_on_bytes(each_word, case, dtype, data):
     params = {key: value for key, value in case.layer().params.items() if key != "bias_term"}
     zeros = random_bytes("uint8"), random_bytes(dtype, case.weights[0])
     with drawn(data):
@@ -149,7 +154,7 @@ def test_every_algorithm_and_box_is_exact_on_bytes(case, dtype, data):
 
 @settings(max_examples=8)
 @given(cases("ConvTranspose").filter(has_few_taps), st.data())
-def test_a_deconvolution_is_exact_on_bytes(case, data):
+def test_a_deconvolution_is_exact_on_bytes(each_word, case, data):
     x, weights, one = random_bytes("int8", *case.x), random_bytes("int8", *case.weights), np.array(1, np.float32)
     layer = create("Deconvolution", {key: value for key, value in case.layer().params.items() if key != "bias_term"})
     with drawn(data):
@@ -158,16 +163,25 @@ def test_a_deconvolution_is_exact_on_bytes(case, data):
 
 
 @pytest.mark.parametrize(("channels", "winograd"), [(916, True), (918, False), (3700, False)])
-def test_the_largest_products_neither_saturate_nor_round(channels, winograd):
+def test_the_largest_products_neither_saturate_nor_round(each_word, channels, winograd):
     """With 918 channels, four times the sum no longer fits an int32. With 3700 the sum itself wraps, as ONNX allows."""
     x, weights = np.full((1, channels, 4, 6), 255, np.uint8), np.full((2, channels, 3, 3), -128, np.int8)
     with forced(lambda found: max(found, key=lambda a: a.products)):
         algorithm = check_exact(create("ConvInteger", {}), x, weights, None, np.array(127, np.int8))
-    assert ("F(2x2" in algorithm) == winograd
+    assert ("F(2x2" in algorithm) == (winograd and "pairs" in algorithm)
+
+
+@pytest.mark.parametrize("dtypes", [("uint8", "int8"), ("int8", "uint8")], ids=str)
+@pytest.mark.parametrize("channels", [5, 128, 129, 259])
+def test_zero_points_hold_in_the_padding_and_over_many_channels(each_word, channels, dtypes):
+    x, weights = random_bytes(dtypes[0], 2, channels, 3, 19), random_bytes(dtypes[1], 7, channels, 2, 2)
+    check_exact(create("ConvInteger", {"pad": 1}), x, weights, random_bytes(dtypes[0]), random_bytes(dtypes[1], 7))
+    a, b = random_bytes(dtypes[0], 3, channels), random_bytes(dtypes[1], channels, 21)
+    check_exact(create("MatMulInteger", {}), a, b, random_bytes(dtypes[0]), random_bytes(dtypes[1], 21))
 
 
 @pytest.mark.parametrize(("a", "b"), [((1, 1), (1, 1)), ((2, 13, 101), (101, 35)), ((3, 8, 64), (3, 64, 17))], ids=str)
-def test_matmul_of_bytes(a, b):
+def test_matmul_of_bytes(each_word, a, b):
     x, weights = random_bytes("uint8", *a), random_bytes("int8", *b)
     x_zero, zeros, scales = random_bytes("uint8"), random_bytes("int8", b[-1]), abs(randn(b[-1])) / 99
     check_exact(create("MatMulInteger", {}), x, weights, x_zero, zeros)
@@ -176,7 +190,7 @@ def test_matmul_of_bytes(a, b):
 
 
 @pytest.mark.parametrize("kernel", [1, 3])
-def test_requantisation_rounds_halves_to_even_and_saturates(kernel):
+def test_requantisation_rounds_halves_to_even_and_saturates(each_word, kernel):
     x, weights = random_bytes("uint8", 2, 6, 9, 21), random_bytes("int8", 10, 3, kernel, kernel) // 32
     one, zero, bias = np.array(1, np.float32), np.array(129, np.uint8), np.arange(10, dtype=np.int32)
     scales = np.float32([0.5, 0.25] * 5)

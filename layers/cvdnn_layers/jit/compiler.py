@@ -11,10 +11,19 @@ from llvmlite import binding as llvm
 from numba import config
 from numba.core.codegen import JITCPUCodegen, get_host_cpu_features
 from numba.core.compiler_lock import global_compiler_lock
+from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found, unused-ignore]
+
+
+def _host_features() -> str:
+    """LLVM does not ask an Arm CPU whether it has sdot."""
+    return ",".join(filter(None, [get_host_cpu_features(), "+dotprod" * __cpu_features__.get("ASIMDDP", False)]))
 
 
 class _Codegen(JITCPUCodegen):
     """Numba's settings choose the CPU. Those of its optimiser do not apply, so they cannot reach the cache."""
+
+    def _customize_tm_features(self) -> str:
+        return _host_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 
     def _customize_tm_options(self, options: dict[str, object]) -> None:
         super()._customize_tm_options(options)
@@ -51,7 +60,7 @@ def cpu() -> tuple[str, str, str]:
 def obeys(name: str | None, features: str | None, avx: str | None) -> bool:
     """Whether the CPU is the one that these settings of the environment ask for."""
     if features is None:
-        features = "" if str(name).lower() == "generic" else get_host_cpu_features()
+        features = "" if str(name).lower() == "generic" else _host_features()
     return cpu()[1:] == (name or llvm.get_host_cpu_name(), features) and (config.ENABLE_AVX or avx is not None)
 
 

@@ -1,6 +1,6 @@
-"""Pairs of int16 in a 32-bit lane, and their dot product: two multiply-adds where float32 has one.
+"""Pairs of int16 or quads of bytes in a 32-bit lane, and their dot products: 2 or 4 multiply-adds for float32's one.
 
-Loads, stores and shuffles treat a vector of pairs as floats, and leave its bits alone.
+Loads, stores and shuffles treat a vector of them as floats, and leave its bits alone.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ from cvdnn_layers.jit.ir import INDICES, INT32, VECTOR, Value, emit, intrinsic
 from cvdnn_layers.jit.target import LANES, TARGET
 
 INT16S = ir.VectorType(ir.IntType(16), 2 * LANES)
+FIRST_IS_SIGNED = not TARGET.is_x86  # of two quads. The second always is.
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 _PMADDWD = {4: ("sse2", "sse2.pmadd.wd"), 8: ("avx2", "avx2.pmadd.wd"), 16: ("avx512bw", "avx512.pmaddw.d.512")}
 
@@ -33,3 +34,12 @@ def add_dots(total: Value, a: Value, b: Value) -> Value:
     if TARGET.is_x86 and (LANES == 4 or TARGET.has(feature)):  # with VNNI, LLVM makes one vpdpwssd of the two
         return total + intrinsic(f"llvm.x86.{name}", INDICES, a.raw, b.raw)
     return total + _half(a, 0) * _half(b, 0) + _half(a, 1) * _half(b, 1)  # NEON's smlal
+
+
+def add_quads(total: Value, a: Value, b: Value) -> Value:
+    """The same for four bytes, where the target has `quads_per_cycle`: VNNI's vpdpbusd, or Arm's sdot."""
+    if TARGET.is_x86:
+        name, kind = f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", INDICES
+    else:
+        name, kind = "llvm.aarch64.neon.sdot.v4i32.v16i8", ir.VectorType(ir.IntType(8), 4 * LANES)
+    return intrinsic(name, INDICES, total.raw, a.cast("bitcast", kind).raw, b.cast("bitcast", kind).raw)

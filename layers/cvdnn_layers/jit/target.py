@@ -25,6 +25,7 @@ class Costs(NamedTuple):
 
     fmas_per_cycle: float = 2
     dots_per_cycle: float = 1  # vectors of pairs of int16, multiplied and added: see _dots_per_cycle
+    quads_per_cycle: float = 0  # the same for quads of bytes; 0 without an instruction for them
     rounding: float = 5  # a vector of floats or bytes, to int16
     rescaling: float = 1.5  # a vector of sums in 16 bits, back to floats after each tap
     fma_latency: float = 4
@@ -63,6 +64,8 @@ class Target(NamedTuple):
         lanes = 16 if "+avx512f" in has else 8 if "+avx2" in has else 4
         registers = 16 if triple.startswith("x86") and lanes < 16 else 32
         costs = Costs(dots_per_cycle=_dots_per_cycle(model, has, lanes)) if triple.startswith("x86") else _NEON
+        if costs.dots_per_cycle == 2 or "+dotprod" in has:
+            costs = costs._replace(quads_per_cycle=2)
         return cls(triple, model, features, lanes, registers, costs=costs)
 
     @property

@@ -27,7 +27,7 @@ from cvdnn_layers.jit.target import LANES, TARGET
 from cvdnn_layers.jit.vectors import LINE
 
 MAX_BLOCK = 36  # outputs; a block is a task, and threads need many
-SUFFIXES = {Element.FLOAT32: "", Element.ROUNDED: ", 16 bits", Element.EXACT: ", 8 bits"}  # of a name
+SUFFIXES = dict(zip(Element, ("", ", 16 bits", ", 8 bits in pairs", ", 8 bits in quads")))  # of a name
 
 
 class Packing(Enum):

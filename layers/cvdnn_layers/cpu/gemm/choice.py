@@ -73,7 +73,7 @@ def _best_algorithm(
                 best = other
         return best
 
-    if not packable or element == Element.EXACT:  # bytes are held once
+    if not packable or element.is_exact:  # bytes are held once
         return cheapest(prepacked=False)
     best = cheapest(prepacked=True)
     inputs = channels * math.prod(grid_of(best, sizes)) * math.prod(axis.step for axis in best.axes)
@@ -102,7 +102,9 @@ def algorithms(
         points = h.transform.points * w.transform.points
         if points == 1:
             return d.transform.points == 1
-        if element == Element.EXACT:  # with its fraction bits, the largest sum must still fit an int32
+        if element == Element.QUADS:  # bytes have no room for a transform
+            return False
+        if element == Element.PAIRS:  # with its fraction bits, the largest sum must still fit an int32
             bits, terms = [h.transform.fraction_bits, w.transform.fraction_bits], d.kernel * h.kernel * w.kernel
             if None in bits or 2 * channels * terms << sum(filter(None, bits)) > MAX_INT32_TERMS:
                 return False

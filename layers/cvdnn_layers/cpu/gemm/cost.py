@@ -52,7 +52,7 @@ def _packing_cycles(a: Algorithm) -> float:
     """For each box."""
     if a.packing is not Packing.PER_TASK:
         return 0
-    transposing = ceil_div(a.taps, LANES) * LANES * (COSTS.rounding if a.element else 1.2) + a.taps * 1.5
+    transposing = ceil_div(a.taps, LANES) * LANES * 1.2 + a.taps * 1.5
     storing = COSTS.near_store if a.steps * a.rows * 4 <= 1.75 * L2_BYTES else COSTS.far_store
     return a.weights * storing / 16 + a.channels * a.outputs * transposing / LANES
 

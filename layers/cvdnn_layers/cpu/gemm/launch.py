@@ -14,7 +14,6 @@ from cvdnn_layers.cpu.gemm.axis import POINTWISE
 from cvdnn_layers.cpu.gemm.choice import Candidates, choose, rounded
 from cvdnn_layers.cpu.gemm.cost import grid_of, shared
 from cvdnn_layers.cpu.gemm.microkernel import PANEL, MultiplyVariant, VectorAxis, multiply
-from cvdnn_layers.cpu.gemm.pairing import Bytes
 from cvdnn_layers.cpu.gemm.task import (
     Element,
     GemmArgs,
@@ -53,13 +52,12 @@ class GemmShape(NamedTuple):
     ending: Ending
     strides: Sequence[Sequence[int]]  # of the epilogue's operands
     element: Element = Element.FLOAT32
-    weight_bytes: Bytes | None = None  # if they are bytes, which their strides then count
     in_panels: bool = False  # the input is (panels, channels, PANEL)
 
 
 @lru_cache(1024)
-def _kernels(a: Algorithm, ending: Ending, weight_bytes: Bytes | None) -> GemmKernels:
-    (_, h, w), exact = a.axes, a.element == Element.EXACT
+def _kernels(a: Algorithm, ending: Ending) -> GemmKernels:
+    (_, h, w), exact = a.axes, a.element.is_exact
     bits = [(own.transform.fraction_bits or 0) * exact for own in a.axes]
     stage = staging.StageVariant(h.transform, w.transform, w.step * (w.step <= MAX_SHUFFLED_STEP), exact)
     combine = staging.CombineVariant(
@@ -68,7 +66,7 @@ def _kernels(a: Algorithm, ending: Ending, weight_bytes: Bytes | None) -> GemmKe
     pack = Kernel(0)
     if a.packing is Packing.PER_TASK:
         filters = [tuple(tuple(f * 2**up for f in row) for row in own.factors) for own, up in zip(a.axes, bits)]
-        pack = kernel_for(packing.pack, packing.PackVariant(a.rows, tuple(filters), a.transposed, weight_bytes))
+        pack = kernel_for(packing.pack, packing.PackVariant(a.rows, tuple(filters), a.transposed and not exact, exact))
     long = a.terms > LONG_SUM and not a.element
     return GemmKernels(
         stage=kernel_for(staging.stage, stage),
@@ -120,16 +118,11 @@ def _scratch(a: Algorithm, channels: int, axes: Sequence[GridAxis]) -> tuple[Scr
     return ScratchPlan(channel_pitch, plane_pitch, sums_pitch, sums_at, combined_at, packed_at), end
 
 
-def _staged_rows(p: GemmShape) -> int:
-    return ceil_div(p.channels, 2) if p.weight_bytes else p.channels
-
-
 def _launch(p: GemmShape, threads: int, a: Algorithm, best_box: Sequence[int], pixel_cycles: float) -> Launch:
     grid, blocks = grid_of(a, (p.batch, *p.outs)), ceil_div(p.outputs, a.block)
     box = (1, 1, 1, PANEL) if p.in_panels else shared(grid, best_box, a, p.groups, threads)
     n, d, h, w = axes = _grid_axes(p, a, grid, box)
-    channels = _staged_rows(p)
-    scratch, floats = _scratch(a, 0 if p.in_panels else channels, axes)
+    scratch, floats = _scratch(a, 0 if p.in_panels else p.channels, axes)
     contiguous = n.box == 1 and (d.box == 1 or h.boxes == 1) and (d.box == h.box == 1 or w.boxes == 1)
     plain = (
         a.planes == 1
@@ -138,12 +131,12 @@ def _launch(p: GemmShape, threads: int, a: Algorithm, best_box: Sequence[int], p
     )
     in_place = contiguous and plain and not a.tile.vector_axis and blocks * a.tiles <= IN_PLACE_READS
     is_packed = a.packing is Packing.PREPACKED
-    depth = (a.words if a.rounds else channels) - (a.element == Element.ROUNDED)
+    depth = (a.words if a.rounds else p.channels) - (a.element == Element.ROUNDED)
     arguments = GemmArgs(
-        _kernels(a, p.ending, p.weight_bytes),
+        _kernels(a, p.ending),
         a.tables,
         groups=p.groups,
-        channels=channels,
+        channels=p.channels,
         outputs=p.outputs,
         blocks=blocks,
         depth=depth,
@@ -155,8 +148,6 @@ def _launch(p: GemmShape, threads: int, a: Algorithm, best_box: Sequence[int], p
         x=p.x,
         weights=WeightStrides(n=0, group=a.weights, row=0, column=0) if is_packed else p.weights,
         block_stride=a.steps * a.rows if is_packed else a.block * p.weights.row,
-        weight_bytes=1 if p.weight_bytes else 4,
-        weight_channels=p.channels,
         n=n,
         d=d,
         h=h,
@@ -171,10 +162,7 @@ def _launch(p: GemmShape, threads: int, a: Algorithm, best_box: Sequence[int], p
 @opaque
 def launch_convolution(p: GemmShape, candidates: Candidates, options: PlanOptions) -> tuple[str, Launch, Packed | None]:
     """The algorithm's name, the launch, and how the weights are packed beforehand, if they are."""
-    packable = p.element != Element.EXACT or bool(p.weight_bytes)  # or they come in pairs, as a plain matrix
-    a, box, cycles = choose(
-        candidates, _staged_rows(p), p.outputs, (p.batch, *p.outs), options.winograd, packable, p.element
-    )
+    a, box, cycles = choose(candidates, p.channels, p.outputs, (p.batch, *p.outs), options.winograd, True, p.element)
     packed = packing.prepacked(1, a, p.groups) if a.packing is Packing.PREPACKED else None
     return a.name, _launch(p, options.threads, a, box, cycles), packed
 

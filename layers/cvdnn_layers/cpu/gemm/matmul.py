@@ -6,14 +6,14 @@ import math
 
 from cvdnn_layers.base import Layer, Shape
 from cvdnn_layers.cpu.epilogue import Ending
-from cvdnn_layers.cpu.gemm import packing, pairing
+from cvdnn_layers.cpu.gemm import packing, rounding
 from cvdnn_layers.cpu.gemm.algorithm import SUFFIXES
 from cvdnn_layers.cpu.gemm.choice import WORTH_ROUNDING, may_round
 from cvdnn_layers.cpu.gemm.convolution import cycles_of
 from cvdnn_layers.cpu.gemm.launch import GemmShape, launch_matrices
 from cvdnn_layers.cpu.gemm.microkernel import PANEL
 from cvdnn_layers.cpu.gemm.task import Element, GemmTensors, InputStrides, WeightStrides
-from cvdnn_layers.cpu.launch import step
+from cvdnn_layers.cpu.launch import Tensors, step
 from cvdnn_layers.cpu.registry import Work, lowers
 from cvdnn_layers.cpu.views import merge_axes, padded, strides_of
 from cvdnn_layers.expression import Term
@@ -33,7 +33,7 @@ def matrices(
     element: Element = Element.FLOAT32,
     in_panels: bool = False,
 ) -> Lowering | Declined:
-    """Leading axes become the batch and the groups. In pairs, A is the first temporary, and B of bytes the second."""
+    """Leading axes become the batch and the groups. In words, A is the first temporary, and B of bytes the second."""
     rank = max(len(a), len(b))
     a, b = tuple(padded(a, rank, 1)), tuple(padded(b, rank, 1))
     leading, (rows, depth), columns = list(map(max, a[:-2], b[:-2])), a[-2:], b[-1]
@@ -60,7 +60,7 @@ def matrices(
         element=element,
         in_panels=in_panels,
     )
-    x, weights = work.temporary(1) if element == Element.EXACT else 1, work.temporary() if element else 0
+    x, weights = work.temporary(1) if element.is_exact else 1, work.temporary() if element else 0
     tensors = GemmTensors(x, work.result(), weights, epilogue=work.epilogue.indices)
     return Lowering("gemm" + SUFFIXES[element], [step(launch_matrices(shape, work.options), tensors, image)])
 
@@ -83,7 +83,7 @@ def _or_rounded(work: Work[Layer], plain: Lowering | Declined, a: Shape, is_tran
     columns, allowed = work.output.shape[-1], work.options.rounding and _is_stored(work)
     if isinstance(plain, Declined) or not allowed or not may_round(a[-1]):
         return plain
-    first, rows = pairing.by_rows(pairing.PairTensors(x=0, y=work.temporary()), math.prod(a[:-1]), a[-1])
+    first, rows = rounding.by_rows(Tensors(x=0, y=work.temporary()), math.prod(a[:-1]), a[-1])
     words, image = rows.shape[1], packing.rounded_image(1, a[-1], columns, is_transposed)
     product = matrices(work, (*a[:-1], words), (words, columns), (words, 1), image, Element.ROUNDED)
     assert isinstance(product, Lowering)

@@ -7,12 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import IntEnum
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
-from cvdnn_layers.cpu.gemm.task import Box, Element, GemmArgs, RowGroup, Tap
+from cvdnn_layers.cpu.gemm.task import QUADS_TO_A_PAIR, Box, Element, GemmArgs, RowGroup, Tap
 from cvdnn_layers.cpu.launch import ceil_div
-from cvdnn_layers.jit.dots import add_dots
+from cvdnn_layers.jit.dots import add_dots, add_quads
 from cvdnn_layers.jit.ir import (
     FLOAT,
     VECTOR,
@@ -23,6 +24,7 @@ from cvdnn_layers.jit.ir import (
     dot,
     either,
     loop,
+    max_,
     min_,
     select,
     stack,
@@ -50,7 +52,7 @@ class MicroKernel(NamedTuple):
     def cycles(self, pixels: int) -> float:
         """For one tap of one word, over this many pixels."""
         (whole, rest), costs, total = divmod(pixels, self.pixels), TARGET.costs, 0.0
-        rate = costs.dots_per_cycle if self.element else costs.fmas_per_cycle
+        rate = (costs.fmas_per_cycle, costs.dots_per_cycle, costs.dots_per_cycle, costs.quads_per_cycle)[self.element]
         for count, width in ((whole, self.pixels), (rest > 0, rest)):
             scalars, floats = (width, self.rows) if self.vector_axis else (self.rows, width)
             vectors = ceil_div(floats, LANES)
@@ -86,6 +88,7 @@ class MultiplyVariant(NamedTuple):
 
 
 Sums = Sequence[Sequence[Variable]]
+Adder = Callable[[Value, Value, Value], Value]
 Steps = Iterator[tuple[Pointer, Pointer]]
 Operands = Callable[[Pointer, Pointer], tuple[Iterable[Value], Sequence[Value]]]  # a step's scalars and vectors
 
@@ -150,11 +153,23 @@ def _widths(count: Value, widest: int, narrower: Sequence[int]) -> Iterator[tupl
             yield whole, width
 
 
-def _accumulate(sums: Sums, scalars: Iterable[Value], vectors: Sequence[Value]) -> None:
+def _adders(walk: Walk, tile: MicroKernel) -> list[tuple[Walk, Adder]]:
+    """The parts of a walk, and how each adds a scalar times a vector to a sum."""
+    if tile.element != Element.QUADS:
+        return [(walk, add_dots if tile.element else lambda total, scalar, vector: total + scalar * vector)]
+    (first, stop), quads = walk.words, walk.p.depth - (walk.p.depth + QUADS_TO_A_PAIR) // (QUADS_TO_A_PAIR + 1)
+    add = add_quads if tile.vector_axis else lambda total, weights, image: add_quads(total, image, weights)
+    return [
+        (walk._replace(words=(first, min_(stop, quads))), add),
+        (walk._replace(words=(max_(first, quads), stop)), add_dots),
+    ]
+
+
+def _accumulate(sums: Sums, add: Adder, scalars: Iterable[Value], vectors: Sequence[Value]) -> None:
     for totals, scalar in zip(sums, scalars):
         factor = splat(scalar)
         for total, vector in zip(totals, vectors):
-            total.set(total + factor * vector if total.kind == VECTOR else add_dots(total, factor, vector))
+            total.set(add(total, factor, vector))
 
 
 def _sum_up(
@@ -168,14 +183,15 @@ def _sum_up(
     """A tile of `down` scalars by `across` vectors."""
     element, places = variant.tile.element, [(i, j) for i in range(down) for j in range(across)]
 
-    def summed(taps: Iterable[Value]) -> Sums:
+    def summed(taps: Callable[[], Iterable[Value]]) -> Sums:
         sums = [[Variable(splat(0 if element else 0.0)) for _ in range(across)] for _ in range(down)]
-        for step in _in_runs(walk.steps(taps), sums) if variant.long else walk.steps(taps):
-            _accumulate(sums, *operands(*step))
+        for part, add in _adders(walk, variant.tile):
+            for step in _in_runs(part.steps(taps()), sums) if variant.long else part.steps(taps()):
+                _accumulate(sums, add, *operands(*step))
         return sums
 
     if element != Element.ROUNDED:
-        sums = summed(loop(walk.group.tap_count))
+        sums = summed(lambda: loop(walk.group.tap_count))
         with when(walk.words[0] > 0):
             for i, j in places:
                 sums[i][j].set(sums[i][j] + load(target(i, j)).cast("bitcast", sums[i][j].kind))
@@ -186,7 +202,7 @@ def _sum_up(
         for i, j in places:
             store(target(i, j), splat(0.0))
     for t in loop(walk.group.tap_count):  # each has its own steps, so its sums are scaled, and add up as floats
-        sums = summed([t])
+        sums = summed(partial(list, [t]))
         for later in either(t > 0):
             scalars, vectors = operands(*walk.word(t, walk.p.depth))
             for i, scalar in enumerate(scalars):

@@ -12,12 +12,11 @@ import numpy as np
 from cvdnn_layers.base import FLOAT32, Array, TensorSpec
 from cvdnn_layers.cpu.gemm.algorithm import Algorithm
 from cvdnn_layers.cpu.gemm.microkernel import PANEL
-from cvdnn_layers.cpu.gemm.pairing import Bytes
 from cvdnn_layers.cpu.gemm.rounding import rounded_vectors, words_for
 from cvdnn_layers.cpu.gemm.task import Box, GemmArgs
 from cvdnn_layers.cpu.gemm.winograd import weighted
 from cvdnn_layers.cpu.launch import ceil_div
-from cvdnn_layers.jit.dots import INT16S, paired
+from cvdnn_layers.jit.dots import INT16S
 from cvdnn_layers.jit.ir import VECTOR, Pointer, Value, ints, loop, min_
 from cvdnn_layers.jit.target import LANES
 from cvdnn_layers.jit.vectors import LINE, Mask, first_lanes, interleave, load, prefetch, store
@@ -97,32 +96,27 @@ class PackVariant(NamedTuple):
     rows: int
     filters: tuple[Factors, ...]
     transposed: bool
-    source: Bytes | None  # None for floats
+    exact: bool  # the words are integers
 
 
-def pack(p: GemmArgs, box: Box, address: Value, target: Pointer, variant: PackVariant) -> None:
+def pack(p: GemmArgs, box: Box, weights: Pointer, target: Pointer, variant: PackVariant) -> None:
     """The block is one tile of `rows` outputs. A vector holds one tap of some, and of as many channels as fill it."""
-    (rows, filters, _, source), strides = variant, p.weights
-    kernel, weights = [len(own[0]) for own in filters], source.at(address) if source else Pointer(address)
+    (rows, filters, _, exact), strides = variant, p.weights
+    kernel = [len(own[0]) for own in filters]
     taps, width, abreast = math.prod(kernel), min(rows, LANES), max(LANES // rows, 1)
 
     def kernel_of(output: Value, word: Value, first: int, mask: Mask) -> Value:
         """Some of its taps. Lanes beyond the last channel or output repeat it."""
-        output, channels = min_(output, box.outputs - 1), [2 * word, 2 * word + 1] if source else [word]
-        columns = [weights + min_(channel, p.weight_channels - 1) * strides.column for channel in channels]
-        values = [load(column + output * strides.row + first, mask) for column in columns]
-        if not source:
-            return values[0]
-        zero = source.zero(box.zeros, box.group * p.outputs + box.first_output + output)
-        return paired(values[0] - zero, values[1] - zero)
+        offset = min_(output, box.outputs - 1) * strides.row + min_(word, p.channels - 1) * strides.column
+        return load(weights + offset + first, mask)
 
     for channel in loop(0, p.channels, abreast):
         inside = first_lanes((p.channels - channel) * width) if abreast > 1 else None
         for output in loop(0, rows, width):
             readers = [partial(kernel_of, output + i, channel + j) for j in range(abreast) for i in range(width)]
-            values = [value.cast("bitcast", INT16S if source else VECTOR) for value in _by_tap(readers, taps)]
+            values = [value.cast("bitcast", INT16S if exact else VECTOR) for value in _by_tap(readers, taps)]
             for word in range(abreast):
-                column = weights + (channel + word) * (2 if source else 1) * strides.column
+                column = weights + (channel + word) * strides.column
                 for i in range(0, width, max(LINE // taps, 1) if variant.transposed else 1):
                     for j in range(0, taps, LINE):
                         prefetch(column + ((output + i) * strides.row + _CHANNELS_AHEAD * strides.column + j))

@@ -1,4 +1,4 @@
-"""Products of 8-bit integers. The input is put into pairs once, and the weights anew in each pass."""
+"""Products of 8-bit integers. The weights are held as bytes, and each pass puts both sides into words."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ import numpy as np
 
 from cvdnn_layers.base import FLOAT32, Layer, Shape, TensorSpec
 from cvdnn_layers.cpu.elementwise import chain
-from cvdnn_layers.cpu.gemm.convolution import grid_shape, too_large
+from cvdnn_layers.cpu.gemm.convolution import cycles_of, grid_shape, too_large
 from cvdnn_layers.cpu.gemm.launch import launch_convolution
 from cvdnn_layers.cpu.gemm.matmul import matrices
-from cvdnn_layers.cpu.gemm.pairing import Bytes, PairTensors, by_columns, by_rows
 from cvdnn_layers.cpu.gemm.task import Element, GemmTensors, InputStrides, WeightStrides
+from cvdnn_layers.cpu.gemm.words import Bytes, WordTensors, by_columns, by_rows
 from cvdnn_layers.cpu.launch import step
 from cvdnn_layers.cpu.registry import Work, lowers
 from cvdnn_layers.cpu.views import padded
@@ -22,6 +22,7 @@ from cvdnn_layers.cpu.window import sliding_window
 from cvdnn_layers.expression import Term
 from cvdnn_layers.fused import Epilogue, Headless
 from cvdnn_layers.geometry import UNIT_AXIS, Axis
+from cvdnn_layers.jit.target import TARGET
 from cvdnn_layers.lowering import Declined, Lowering, Step
 from cvdnn_layers.ops.convolution import Convolution
 from cvdnn_layers.ops.quantized import (
@@ -35,6 +36,7 @@ from cvdnn_layers.ops.quantized import (
     Requantizing,
 )
 
+_ELEMENTS = [Element.PAIRS, Element.QUADS] if TARGET.costs.quads_per_cycle else [Element.PAIRS]
 _BY_ROW = Declined("its input has a scale or a zero point for each row")
 
 
@@ -44,11 +46,10 @@ class Factor(NamedTuple):
     data: int
     zeros: int
 
-    def source(self, work: Work[Layer]) -> Bytes:
-        return Bytes.of(work.input(self.data), work.optional(self.zeros))
-
-    def to(self, work: Work[Layer], temporary: int) -> PairTensors:
-        return PairTensors(self.data, work.temporary(temporary), self.zeros if work.optional(self.zeros) else 0)
+    def side(self, work: Work[Layer], temporary: int, element: Element, is_image: bool) -> tuple[WordTensors, Bytes]:
+        zeros = work.optional(self.zeros)
+        source = Bytes(work.input(self.data).dtype, 0 if not zeros else 1 if zeros.size == 1 else 2, element, is_image)
+        return WordTensors(self.data, work.temporary(temporary), self.zeros if zeros else 0), source
 
 
 def _depthwise(work: Work[Layer], axes: Sequence[Axis], *factors: Factor) -> Lowering | Declined:
@@ -83,32 +84,39 @@ def _convolution(work: Work[Layer], layer: Convolution, x: Factor, weights: Fact
         return _depthwise(work, axes, x, weights)
     plain = Work(layer, [image], work.outputs, work.epilogue, work.operands, work.options)
     shape, candidates = grid_shape(plain, padded(axes, 3, UNIT_AXIS))
-    pixels, groups, outputs = shape.x.channel, shape.groups, shape.outputs
-    passes = [by_columns(x.to(work, 0), shape.batch * groups, shape.channels, pixels, x.source(work))]
-    pairs = passes[0][1].shape[1]
-    shape = shape._replace(x=InputStrides(groups * pairs * pixels, pairs * pixels, pixels), element=Element.EXACT)
-    given = weights.to(work, 1)
-    tensors = GemmTensors(work.temporary(), work.result(), given.x, given.zeros, work.epilogue.indices)
-    if layer.transposed or any([axis.kernel > 1 for axis in axes]):
-        shape = shape._replace(weight_bytes=weights.source(work))
-    else:  # in pairs, pointwise weights are a plain matrix, which no task need pack
-        passes.append(by_rows(given, groups * outputs, shape.channels, weights.source(work)))
-        shape = shape._replace(channels=pairs, weights=WeightStrides(n=0, group=outputs * pairs, row=pairs, column=1))
-        tensors = tensors._replace(weights=given.y)
-    name, found, _ = launch_convolution(shape, candidates, work.options)
-    return Lowering(name, [*[own for own, _ in passes], step(found, tensors)], [spec for _, spec in passes])
+    pixels, groups, outputs, channels = shape.x.channel, shape.groups, shape.outputs, shape.channels
+    taps, tensors = math.prod([axis.kernel for axis in axes]), (work.temporary(), work.result(), work.temporary(1))
+
+    def in_words(element: Element) -> Lowering:
+        first, staged = by_columns(*x.side(work, 0, element, True), (shape.batch, groups, channels, pixels))
+        side, words = weights.side(work, 1, element, False), staged.shape[1]
+        if shape.weights.column == 1:
+            second, kernels = by_rows(*side, groups * outputs, channels)
+        else:
+            second, kernels = by_columns(*side, (groups, outputs, channels, taps), shape.weights)
+        own = shape._replace(
+            channels=words,
+            x=InputStrides(n=groups * words * pixels, group=words * pixels, channel=pixels),
+            weights=WeightStrides(n=0, group=outputs * words * taps, row=words * taps, column=taps),
+            element=element,
+        )
+        name, found, _ = launch_convolution(own, candidates, work.options)
+        last = step(found, GemmTensors(*tensors, work.epilogue.indices))
+        return Lowering(name, [first, second, last], [staged, kernels])
+
+    return min(map(in_words, _ELEMENTS), key=cycles_of)  # only pairs bear Winograd
 
 
 def _matmul(work: Work[Layer], left: Factor, right: Factor) -> Lowering | Declined:
-    a, b = work.input(left.data).shape, work.input(right.data).shape
+    a, b, element = work.input(left.data).shape, work.input(right.data).shape, _ELEMENTS[-1]
     if len(a) < 2 or len(b) < 2:
         return Declined("an operand is a vector")
     if (zeros := work.optional(right.zeros)) and math.prod(zeros.shape[:-1]) > 1:
         return Declined("each of its matrices has zero points of its own")
-    first, rows = by_rows(left.to(work, 0), math.prod(a[:-1]), a[-1], left.source(work))
-    second, columns = by_columns(right.to(work, 1), math.prod(b[:-2]), a[-1], b[-1], right.source(work))
-    pairs = rows.shape[1]
-    found = matrices(work, (*a[:-1], pairs), (*b[:-2], pairs, b[-1]), (pairs, 1), element=Element.EXACT)
+    first, rows = by_rows(*left.side(work, 0, element, False), math.prod(a[:-1]), a[-1])
+    second, columns = by_columns(*right.side(work, 1, element, True), (1, math.prod(b[:-2]), a[-1], b[-1]))
+    words = rows.shape[1]
+    found = matrices(work, (*a[:-1], words), (*b[:-2], words, b[-1]), (words, 1), element=element)
     if isinstance(found, Declined):
         return found
     return Lowering(found.algorithm, [first, second, *found.steps], [rows, columns])
@@ -116,7 +124,7 @@ def _matmul(work: Work[Layer], left: Factor, right: Factor) -> Lowering | Declin
 
 def _product(work: Work[Layer], layer: Layer, x: Factor, weights: Factor) -> Lowering | Declined:
     """`layer` is the same product on floats."""
-    if x.source(work).zeros > 1:
+    if (zeros := work.optional(x.zeros)) and zeros.size > 1:
         return _BY_ROW
     return _convolution(work, layer, x, weights) if isinstance(layer, Convolution) else _matmul(work, x, weights)
 

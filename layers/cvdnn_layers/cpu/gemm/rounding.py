@@ -11,15 +11,20 @@ step one too, and so reaches the sums.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from typing import NamedTuple
+
 import numpy as np
 
-from cvdnn_layers.base import Array
+from cvdnn_layers.base import FLOAT32, Array, TensorSpec
 from cvdnn_layers.cpu.gemm.task import Box, GemmArgs
+from cvdnn_layers.cpu.launch import RowTasks, Scratch, Tensors, cut_rows, launch, step
 from cvdnn_layers.jit.dots import paired
 from cvdnn_layers.jit.ir import VECTOR, Int, Pointer, Value, Variable, dot, loop, max_, select, when
 from cvdnn_layers.jit.math import builtin
-from cvdnn_layers.jit.target import LANES
-from cvdnn_layers.jit.vectors import across, load, splat, store
+from cvdnn_layers.jit.target import LANES, TARGET
+from cvdnn_layers.jit.vectors import Mask, across, deinterleave, first_lanes, lane, load, splat, store
+from cvdnn_layers.lowering import Step
 
 MAX_NORM, MAX_PEAK = 46_000, 32_000  # in steps, with room for rounding
 MAX_CHANNELS = 8192  # the error grows with their square root, and here reaches a third of bfloat16's
@@ -76,9 +81,44 @@ def round_staged(p: GemmArgs, box: Box) -> None:
                 magnitude.add(*[load(column + (2 * pair + i) * pitch) for i in (0, 1)])
             with when(whole < p.depth):
                 magnitude.add(load(column + 2 * whole * pitch))
-            inverse = 1.0 / (step := magnitude.step(p.channels))
+            inverse = 1.0 / (found := magnitude.step(p.channels))
             for pair in loop(whole):
                 store(column + pair * pitch, paired(*[load(column + (2 * pair + i) * pitch) * inverse for i in (0, 1)]))
             with when(whole < p.depth):
                 store(column + whole * pitch, paired(load(column + 2 * whole * pitch) * inverse, splat(0.0)))
-            store(column + p.depth * pitch, step)
+            store(column + p.depth * pitch, found)
+
+
+class RoundingArgs(NamedTuple):
+    tasks: RowTasks
+    channels: int
+
+
+def _in_twos(row: Pointer, channels: Int) -> Iterator[tuple[Int, list[Value], Mask]]:
+    """A vector of pairs at a time: where it starts, its even and odd channels, and which of its lanes exist."""
+    whole = channels & -(2 * LANES)
+    for start in loop(0, whole, 2 * LANES):
+        yield start // 2, deinterleave([load(row + (start + i)) for i in (0, LANES)], 2, 2), None
+    with when(whole < channels):
+        parts = [load(row + (whole + i), first_lanes(channels - whole - i)) for i in (0, LANES)]
+        yield whole // 2, deinterleave(parts, 2, 2), first_lanes((channels - whole + 1) // 2)
+
+
+def round_rows(p: RoundingArgs, tensors: Tensors, task: Value, scratch: Scratch, variant: None = None) -> None:
+    words = words_for(p.channels)
+    for row in loop(*p.tasks.bounds(task)[:2]):
+        source, target, magnitude = Pointer(tensors.x) + row * p.channels, Pointer(tensors.y) + row * words, Magnitude()
+        for _, values, _ in _in_twos(source, p.channels):
+            magnitude.add(*values)
+        magnitude.merge_lanes()
+        inverse = 1.0 / (found := magnitude.step(p.channels))
+        for pair, (even, odd), mask in _in_twos(source, p.channels):
+            store(target + pair, paired(even * inverse, odd * inverse), mask)
+        target[words - 1] = lane(found)
+
+
+def by_rows(tensors: Tensors, rows: int, channels: int) -> tuple[Step, TensorSpec]:
+    """A pass of its own, from (rows, channels) to (rows, words)."""
+    tasks = cut_rows(rows, 1, channels / LANES * TARGET.costs.rounding + 50, 1)
+    found = launch(round_rows, None, RoundingArgs(tasks, channels), tasks.total, tasks.cycles)
+    return step(found, tensors), TensorSpec((rows, words_for(channels)), FLOAT32)

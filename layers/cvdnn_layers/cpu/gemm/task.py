@@ -33,16 +33,22 @@ class Element(IntEnum):
 
     FLOAT32 = 0
     ROUNDED = 1  # two channels as int16, and after the last pair a float, their step: see rounding.py
-    EXACT = 2  # two channels of bytes less their zero point, as int16. The sums stay int32.
+    PAIRS = 2  # two channels of bytes less their zero point, as int16
+    QUADS = 3  # four channels of bytes, and after the last quad some pairs, for the zero points: see words.py
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the sums stay int32."""
+        return self >= Element.PAIRS
+
+
+QUADS_TO_A_PAIR = 32  # the sum of 128 bytes fits an int16
 
 
 class GemmTensors(NamedTuple):
-    """Tensors, and the zero points of weights that are bytes."""
-
     x: int
     y: int
     weights: int
-    zeros: int = 0
     epilogue: Rows[int] = ()
 
 
@@ -135,7 +141,7 @@ class GemmArgs(NamedTuple):
     channels: int  # in a group, and so are the outputs and the blocks
     outputs: int
     blocks: int
-    depth: int  # the words that one tap multiplies: channels, or pairs of them
+    depth: int  # the words that one tap multiplies: channels, or pairs or quads of them
     slab: int  # so many of them meet all rows of a block while they are in the cache
     block: int
     run: int  # the room, in words, that one tap of one tile has among the packed weights
@@ -144,8 +150,6 @@ class GemmArgs(NamedTuple):
     x: InputStrides
     weights: WeightStrides
     block_stride: int  # of the weights
-    weight_bytes: int  # of one
-    weight_channels: int  # as they lie in memory, even where `channels` counts pairs
     n: GridAxis
     d: GridAxis
     h: GridAxis
@@ -171,7 +175,6 @@ class Box(NamedTuple):
     staged: Value
     channel_pitch: Value
     sums: Value
-    zeros: Int
 
 
 class Piece(NamedTuple):
@@ -210,7 +213,6 @@ def gemm(p: GemmArgs, tensors: GemmTensors, task: Value, scratch: Scratch, varia
             staged=select(in_place, corner.address, scratch.floats.address),
             channel_pitch=select(in_place, p.x.channel, plan.channel_pitch),
             sums=sums.address,
-            zeros=tensors.zeros,
         )
     )
 
@@ -218,7 +220,7 @@ def gemm(p: GemmArgs, tensors: GemmTensors, task: Value, scratch: Scratch, varia
         call(kernels.stage, p, box, x)
         with when(kernels.round != 0):
             call(kernels.round, p, box)
-    weights = tensors.weights + dot((n.start, group, block), (*p.weights[:2], p.block_stride)) * p.weight_bytes
+    weights = tensors.weights + dot((n.start, group, block), (*p.weights[:2], p.block_stride)) * 4
     with when(kernels.pack != 0):
         call(kernels.pack, p, box, weights, packed)
     call(kernels.multiply, p, box, select(kernels.pack != 0, packed.address, weights))

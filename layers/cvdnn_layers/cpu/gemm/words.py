@@ -1,0 +1,169 @@
+"""Passes that put a tensor of bytes into the micro-kernel's words: pairs of int16, or quads of bytes.
+
+A pair is less its zero point. A quad has no room for that, so after a vector's quads comes one pair for every 128
+channels, which corrects the sum: (x - a).(w - b) = x.w + sum(x) * -b + -a * sum(w - b).
+Take the pixel (7, 9) with the zero point 5, and the weights (3, 4) with 1. Their quads give 57, and their pairs
+(16, -5) and (-1, 5) give -41. That is 16 = (2, 4).(2, 3). Padding is all zeros, and so adds nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+from operator import or_
+from typing import NamedTuple
+
+import numpy as np
+
+from cvdnn_layers.base import FLOAT32, TensorSpec
+from cvdnn_layers.cpu.gemm.task import QUADS_TO_A_PAIR, Element, WeightStrides
+from cvdnn_layers.cpu.launch import RowTasks, Scratch, ceil_div, cut_rows, launch, step
+from cvdnn_layers.jit.dots import FIRST_IS_SIGNED, INT16S, add_quads
+from cvdnn_layers.jit.ir import INDICES, INT32, Int, Pointer, Value, Variable, dot, loop, max_, min_, select, unravel
+from cvdnn_layers.jit.storage import tensor
+from cvdnn_layers.jit.target import LANES, TARGET
+from cvdnn_layers.jit.vectors import (
+    Mask,
+    across,
+    deinterleave,
+    first_lanes,
+    lane,
+    lanes,
+    load,
+    load_splat,
+    span,
+    splat,
+    store,
+)
+from cvdnn_layers.lowering import Step
+
+BLOCK = 4 * QUADS_TO_A_PAIR  # channels
+
+
+class WordTensors(NamedTuple):
+    x: int
+    y: int
+    zeros: int
+
+
+class WordArgs(NamedTuple):
+    tasks: RowTasks
+    channels: int
+    words: int
+    matrices: int = 1  # in a group
+    strides: WeightStrides = WeightStrides(0, 0, 0, 0)  # `row` is from one matrix to the next
+
+
+def _bits(address: Int, offset: Int, mask: Mask) -> Value:
+    return load(tensor(address, "void8") + offset, mask).cast("zext", INDICES)
+
+
+class Bytes(NamedTuple):
+    """A tensor of 8-bit integers, as one side of the GEMM."""
+
+    dtype: np.dtype
+    zeros: int  # its zero points: 0 for none, 1 for one, and 2 for many
+    element: Element
+    is_image: bool
+
+    @property
+    def in_a_word(self) -> int:
+        return 4 if self.element == Element.QUADS else 2
+
+    def words(self, channels: int) -> int:
+        return ceil_div(channels, self.in_a_word) + ceil_div(channels, BLOCK) * (self.element == Element.QUADS)
+
+    def zero(self, address: Int, index: Int) -> Value:
+        pointer = tensor(address, "void8") + (index if self.zeros > 1 else 0)
+        return load_splat(pointer).cast("zext", INDICES) if self.zeros else splat(0)
+
+    def _joined(self, channels: Sequence[Value]) -> Value:
+        """Flipping the top bit turns int8 into uint8 or back, and leaves the distance to the zero point as it is."""
+        shifts = range(0, 32, 32 // len(channels))
+        signed = self.element == Element.QUADS and (FIRST_IS_SIGNED or not self.is_image)
+        flip = sum(0x80 << shift for shift in shifts) * (signed != (self.dtype.kind == "i"))
+        return reduce(or_, [channel << shift for channel, shift in zip(channels, shifts)]) ^ flip
+
+    def word(self, channels: Sequence[Value], count: Value, zero: Value) -> Value:
+        """Of the first `count` channels, in each lane."""
+        word, bits = self._joined(channels), 32 // len(channels)
+        if self.element == Element.PAIRS:
+            word = word.cast("bitcast", INT16S) - self._joined([zero, zero]).cast("bitcast", INT16S)
+        return word.cast("bitcast", INDICES) & select(
+            count < len(channels), (splat(1) << max_(count, 0) * bits) - 1, -1
+        )
+
+    def add(self, total: Value, quads: Value) -> Value:
+        ones = splat(0x01010101)
+        return add_quads(total, quads, ones) if self.is_image else add_quads(total, ones, quads)
+
+    def correction(self, total: Value, count: Value, zero: Value) -> Value:
+        minus = -self.add(splat(0), self._joined([zero] * 4) & 0xFF)
+        low, high = (total, minus) if self.is_image else (minus, total + minus * splat(count))
+        return (low & 0xFFFF) | (high << 16)
+
+
+def along_rows(p: WordArgs, tensors: WordTensors, task: Value, scratch: Scratch, variant: Bytes) -> None:
+    size, has_quads = variant.in_a_word, variant.element == Element.QUADS
+    for row in loop(*p.tasks.bounds(task)[:2]):
+        zero, target = variant.zero(tensors.zeros, row), Pointer(tensors.y, INT32) + row * p.words
+        for block in loop(0, p.channels, BLOCK):
+            total, count = Variable(splat(0)), min_(p.channels - block, BLOCK)
+            for start in loop(block, block + count, size * LANES):
+                first, rest = row * p.channels + start, p.channels - start
+                parts = [_bits(tensors.x, first + i, first_lanes(rest - i)) for i in range(0, size * LANES, LANES)]
+                word = variant.word(deinterleave(parts, size, size), splat(rest) - lanes() * size, zero)
+                store(target + start // size, word, first_lanes((rest + size - 1) // size))
+                total.set(variant.add(total, word) if has_quads else total)
+            if has_quads:
+                correction = variant.correction(across(total, Value.__add__), count, zero)
+                target[(p.channels + 3) // 4 + block // BLOCK] = lane(correction)
+
+
+def along_columns(p: WordArgs, tensors: WordTensors, task: Value, scratch: Scratch, variant: Bytes) -> None:
+    """An image may have a zero point for each column, and weights for each matrix."""
+    (first, stop, left, width), pitch = p.tasks.bounds(task), p.tasks.width
+    size, has_quads = variant.in_a_word, variant.element == Element.QUADS
+
+    def zero(matrix: Value, column: Int, mask: Mask) -> Value:
+        by_column = variant.is_image and variant.zeros > 1
+        return _bits(tensors.zeros, left + column, mask) if by_column else variant.zero(tensors.zeros, matrix)
+
+    for row in loop(first, stop):
+        matrix, block = unravel(row, [(p.channels + BLOCK - 1) // BLOCK])
+        source = dot(unravel(matrix, [p.matrices]), (p.strides.group, p.strides.row)) + left
+        target, count = Pointer(tensors.y, INT32) + (matrix * p.words * pitch + left), p.channels - block * BLOCK
+        totals = target + ((p.channels + 3) // 4 + block) * pitch  # the corrections' row holds the sums so far
+        for start in loop(block * BLOCK, block * BLOCK + min_(count, BLOCK), size):
+            starts = [source + min_(start + i, p.channels - 1) * p.strides.column for i in range(size)]
+            for i, mask in span(width):
+                channels = [_bits(tensors.x, own + i, mask) for own in starts]
+                word = variant.word(channels, splat(p.channels - start), zero(matrix, i, mask))
+                store(target + (start // size * pitch + i), word, mask)
+                if has_quads:
+                    store(totals + i, variant.add(select(start % BLOCK > 0, load(totals + i, mask), 0), word), mask)
+        for i, mask in span(width) if has_quads else ():
+            store(
+                totals + i, variant.correction(load(totals + i, mask), min_(count, BLOCK), zero(matrix, i, mask)), mask
+            )
+
+
+def by_rows(tensors: WordTensors, source: Bytes, rows: int, channels: int) -> tuple[Step, TensorSpec]:
+    """From (rows, channels) to (rows, words)."""
+    tasks, words = cut_rows(rows, 1, channels / LANES * TARGET.costs.rounding + 50, 1), source.words(channels)
+    found = launch(along_rows, source, WordArgs(tasks, channels, words), tasks.total, tasks.cycles)
+    return step(found, tensors), TensorSpec((rows, words), FLOAT32)
+
+
+def by_columns(
+    tensors: WordTensors, source: Bytes, shape: Sequence[int], strides: WeightStrides | None = None
+) -> tuple[Step, TensorSpec]:
+    """From (groups, matrices, channels, columns) to (groups * matrices, words, columns)."""
+    groups, matrices, channels, columns = shape
+    strides = strides or WeightStrides(0, matrices * channels * columns, channels * columns, columns)
+    blocks, words = ceil_div(channels, BLOCK), source.words(channels)
+    tasks = cut_rows(groups * matrices * blocks, columns, words / blocks * TARGET.costs.rounding)
+    found = launch(
+        along_columns, source, WordArgs(tasks, channels, words, matrices, strides), tasks.total, tasks.cycles
+    )
+    return step(found, tensors), TensorSpec((groups * matrices, words, columns), FLOAT32)
