@@ -34,7 +34,7 @@ if __name__ == "__main__":
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     for axis in microkernel.VectorAxis:
-        for tile in microkernel.MICROKERNELS[axis]:
+        for tile in microkernel.microkernels(axis, microkernel.Element.FLOAT32):
             command = ["llvm-mca", f"-mtriple={TRIPLE}", f"-mcpu={CPU}", f"-iterations={ITERATIONS}"]
             report = subprocess.check_output(command, input=(code := inner_loop(tile)), text=True)
             cycles = int(re.findall(r"Total Cycles: +(\d+)", report)[0]) / ITERATIONS

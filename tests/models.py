@@ -1,5 +1,7 @@
 """Building small ONNX models for tests."""
 
+from importlib.util import find_spec
+
 import numpy as np
 import onnx
 import pytest
@@ -33,8 +35,11 @@ def node_model(op, x, *stored, opset=17, **attributes):
     return graph_model([node], {"x": x}, {name: array for name, array in zip(names, stored) if name}, opset=opset)
 
 
+needs_onnxruntime = pytest.mark.skipif(not find_spec("onnxruntime"), reason="it comes late to a new Python")
+
+
 def run_onnxruntime(model, feeds, outputs=None):
-    onnxruntime = pytest.importorskip("onnxruntime")  # it comes late to a new Python
+    onnxruntime = pytest.importorskip("onnxruntime")
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     return onnxruntime.InferenceSession(model.SerializeToString(), options).run(outputs, feeds)

@@ -20,7 +20,7 @@ from cvdnn_layers import cache
 from cvdnn_onnx.cli import demo, main
 from cvdnn_onnx.tools import warming
 from misread import deconvolution
-from models import assert_close, graph_model, node_model, randn
+from models import assert_close, graph_model, needs_onnxruntime, node_model, randn
 
 COMMANDS = ["dump", "check", "compare", "fix", "profile", "run", "warmup", "demo"]
 KERAS = demo.KERAS_CASE
@@ -152,6 +152,7 @@ def test_help_has_an_example_and_version_works(cli):
     assert cli("--version").out == f"cvdnn-onnx {dnn.__version__}\n"
 
 
+@needs_onnxruntime
 def test_the_walk_from_symptom_to_fix(cli):
     assert "onnxruntime refuses" in cli("check", KERAS).out
     before = cli("compare", KERAS, "--against", "onnxruntime", "--json", "--plot", "plot.PNG")

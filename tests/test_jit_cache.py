@@ -160,13 +160,15 @@ def test_releases_that_are_only_bytecode_keep_their_kernels_apart(install):
 
 
 CTRL_C_AT_ANY_MOMENT = """
-import signal, sys, numpy as np, cvdnn_onnx
+import inspect, signal, sys, numpy as np, cvdnn_onnx
 signal.signal(signal.SIGINT, signal.default_int_handler)
 net, x, interrupts = cvdnn_onnx.createLayer("LeakyRelu", {"alpha": 3.0}), -np.ones(64, np.float32), 0
 
 def interrupt_after(calls):
-    def count(*_):
+    def count(frame, *_):
         nonlocal calls
+        if frame.f_code.co_flags & inspect.CO_GENERATOR:  # it may be closing, and Python ignores what is raised then
+            return
         if (calls := calls - 1) == 0:
             signal.raise_signal(signal.SIGINT)
     sys.setprofile(count)

@@ -232,6 +232,7 @@ def test_external_data_needs_a_path(tmp_path, monkeypatch):
 def test_a_files_weights_are_in_memory_once(tmp_path):
     w = randn(512, 512)
     path = write(tmp_path / "model.onnx", node_model("Add", w, w).SerializeToString())
+    load_model(path)  # the first load imports
     tracemalloc.start()
     model = load_model(path)
     array = model.array(model.proto.graph.initializer[0])

@@ -17,7 +17,7 @@ from onnx import helper
 import cvdnn_onnx
 from cvdnn_layers.base import Layer
 from cvdnn_onnx import error, getLimits, readNetFromONNX, setLimits
-from models import assert_close, graph_model, node_model, randn, run_onnxruntime
+from models import assert_close, graph_model, needs_onnxruntime, node_model, randn, run_onnxruntime
 
 
 def any_size(nodes, x, stored):
@@ -108,6 +108,7 @@ def fork_while_another_thread_runs():
 
 
 @pytest.mark.skipif(os.name == "nt", reason="needs fork")
+@needs_onnxruntime
 def test_a_forked_child_uses_its_parents_net():
     finish(script(fork_while_another_thread_runs))
 

@@ -12,7 +12,7 @@ import cvdnn_onnx as dnn
 from cvdnn_onnx.tools import check, compare, fix, fixing, isolating
 from cvdnn_onnx.tools.difference import find_shift, is_rounding, relative_error
 from misread import ask, assert_claim_holds, assert_fix_is_read_right, deconvolution, deconvolutions, examples
-from models import assert_close, graph_model, randn, run_onnxruntime
+from models import assert_close, graph_model, needs_onnxruntime, randn, run_onnxruntime
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*odd pixel")
 ENGINES = {"onnxruntime": "onnxruntime", "openvino": "OpenVINO"}
@@ -93,6 +93,7 @@ def test_check_passes_on_the_warning_about_old_exporters():
     assert any(finding.name == "up" and "odd" in finding.message for finding in check(model).layers)
 
 
+@needs_onnxruntime
 def test_compare_agrees_on_a_plain_model_with_the_given_input():
     model, _ = deconvolution(X, W, strides=[2, 2])
     x = randn(1, 2, 5, 6)
@@ -101,6 +102,7 @@ def test_compare_agrees_on_a_plain_model_with_the_given_input():
     assert_close(report.arrays[1], dnn.readNetFromONNX(model).forward(x))
 
 
+@needs_onnxruntime
 def test_compare_finds_the_short_layer_before_the_one_that_fails():
     model = parse(
         """g (float[1, 2, 4, 4] x) => (float[1, 2, 12, 12] y) {
@@ -117,6 +119,7 @@ def test_compare_finds_the_short_layer_before_the_one_that_fails():
     assert [layer.their_shape for layer in report.layers] == [(1, 2, 4, 4), (1, 2, 11, 11), None]
 
 
+@needs_onnxruntime
 def test_compare_names_the_layer_that_is_refused():
     report = compare(deconvolution(X, W, **KERAS)[0], "onnxruntime")
     assert (report.first.outcome.name, report.first.cause) == ("up", "refusal")
@@ -135,6 +138,7 @@ def amplified(rest="y = Neg (s)"):
     )
 
 
+@needs_onnxruntime
 def test_compare_tells_rounding_that_grows_from_a_layer_that_computes_something_else():
     report = compare(amplified(), "onnxruntime")
     assert (report.first.outcome.name, report.first.origin, report.culprit) == ("sin", "earlier", None)
@@ -146,6 +150,7 @@ def test_compare_tells_rounding_that_grows_from_a_layer_that_computes_something_
     assert (report.culprit.outcome.name, report.culprit.cause, report.culprit.shift) == ("up", "size", (0, 0))
 
 
+@needs_onnxruntime
 def test_a_flipped_step_of_a_quantize_is_not_blamed_on_it():
     model = parse(
         """g (float[256, 512] x) => (float[256, 256] y) {
@@ -159,6 +164,7 @@ def test_a_flipped_step_of_a_quantize_is_not_blamed_on_it():
     assert (report.first.outcome.name, report.first.origin, report.culprit) == ("round", "earlier", None)
 
 
+@needs_onnxruntime
 def test_compare_finds_the_same_in_batches_of_one_layer(monkeypatch):
     model = amplified("n = NonZero (x)  c = Cast <to = 1> (n)  y = Sum (s, s)")
     whole = compare(model, "onnxruntime")
@@ -200,6 +206,7 @@ def test_an_engine_that_does_not_load_is_an_error_and_no_finding(tmp_path, monke
         compare(deconvolution(X, W)[0], "onnxruntime")
 
 
+@needs_onnxruntime
 def test_compare_leaves_out_what_is_random():
     model = parse("g (float[2, 3] x) => (float[2, 3] y) { [neg] a = Neg (x) r = RandomNormalLike (a) y = Add (a, r) }")
     report = compare(model, "onnxruntime")
