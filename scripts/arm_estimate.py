@@ -24,7 +24,7 @@ def inner_loop(tile: microkernel.MicroKernel) -> str:
     variant = microkernel.MultiplyVariant(tile, packed=True, long=False)
     module = llvm.parse_assembly(loader.llvm_ir(microkernel.multiply, variant, "multiply"))
     module.triple, module.data_layout = TRIPLE, str(machine.target_data)
-    passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=2))
+    passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1))
     passes.getModulePassManager().run(module, passes)
     blocks = re.findall(r"(?:^\t\w.*\n)+", machine.emit_assembly(module), re.MULTILINE)
     return max(blocks, key=lambda block: block.count("fmla")).partition("\tb\t")[0]  # less the way out

@@ -185,6 +185,12 @@ def test_resize(mode, shape, scale):
     check_op("Resize", randn(*shape), None, None, sizes, mode=mode)
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "bool"])
+@pytest.mark.parametrize("width", [5, 40])
+def test_nearest_resize_of_bytes(dtype, width):
+    check_op("Resize", (randn(1, 2, 3, 19) * 40).astype(int).astype(dtype), None, None, ints(1, 2, 7, width))
+
+
 @pytest.mark.parametrize("mode", ["constant", "reflect", "edge", "wrap"])
 @settings(max_examples=15)
 @given(shape=shapes, widths=st.lists(st.sampled_from([0, 1, 3, 20]), min_size=6, max_size=6))

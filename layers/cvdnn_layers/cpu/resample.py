@@ -12,7 +12,9 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple
 
-from cvdnn_layers.base import Layer, TensorSpec
+import numpy as np
+
+from cvdnn_layers.base import FLOAT32, Layer, TensorSpec
 from cvdnn_layers.cpu.epilogue import Ending, Finisher, Operand, map_strides
 from cvdnn_layers.cpu.launch import MAX_AXIS, TASK_CYCLES, Scratch, Tensors, ceil_div, launch, step
 from cvdnn_layers.cpu.registry import Work, lowers
@@ -45,6 +47,7 @@ from cvdnn_layers.ops.padding import Pad
 from cvdnn_layers.ops.resize import HALF, Resize, Stretch
 
 MAX_TAPS = 16  # along W, or along D and H together
+_MOVED = tuple(map(np.dtype, ("float32", "uint8", "int8", "uint16", "int16", "bool")))  # a float32 holds each exactly
 MAX_PIECE = 1024  # columns, whose tables then stay in the L1 cache
 
 
@@ -244,8 +247,10 @@ def _stretched(layer: Resize, axis: Stretch) -> tuple[Sampling, Filter]:
     return sampling, Filter(layer.mode, taps, False, layer.cubic_coeff_a, bool(layer.exclude_outside))
 
 
-@lowers(Resize)
+@lowers(Resize, dtypes=_MOVED)
 def resize(work: Work[Resize]) -> Lowering | Declined:
+    if work.layer.mode != "nearest" and work.input().dtype != FLOAT32:
+        return Declined(f"its kernel blends no {work.input().dtype}")
     if work.layer.extrapolates:
         return Declined("its kernel does not extrapolate")
     stretches = work.layer.stretches(work.input(), *work.inputs[1:])

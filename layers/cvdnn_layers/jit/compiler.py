@@ -33,7 +33,7 @@ class _Codegen(JITCPUCodegen):
         module = llvm.parse_assembly(text)
         module.triple, module.data_layout = self._tm.triple, self._data_layout
         module.verify()
-        tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+        tuning = llvm.create_pipeline_tuning_options(speed_level=1)  # more compiles longer, and runs no faster
         tuning.loop_vectorization = tuning.slp_vectorization = False
         passes = llvm.create_pass_builder(self._tm, tuning)
         passes.getModulePassManager().run(module, passes)

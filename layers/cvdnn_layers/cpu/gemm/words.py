@@ -8,7 +8,7 @@ Take the pixel (7, 9) with the zero point 5, and the weights (3, 4) with 1. Thei
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import reduce
 from operator import or_
 from typing import NamedTuple
@@ -31,13 +31,14 @@ from cvdnn_layers.jit.vectors import (
     lanes,
     load,
     load_splat,
-    span,
+    prefetch,
     splat,
     store,
 )
 from cvdnn_layers.lowering import Step
 
 BLOCK = 4 * QUADS_TO_A_PAIR  # channels
+_STRIP = 4 * LANES  # columns
 
 
 class WordTensors(NamedTuple):
@@ -120,32 +121,45 @@ def along_rows(p: WordArgs, tensors: WordTensors, task: Value, scratch: Scratch,
                 target[(p.channels + 3) // 4 + block // BLOCK] = lane(correction)
 
 
+def _strips(width: Value) -> Iterator[list[tuple[Int, Mask]]]:
+    """Offsets and masks of vectors: four at a time, so that a cache line of bytes is seldom fetched twice, then one."""
+    whole = width & -_STRIP
+    for start in loop(0, whole, _STRIP):
+        yield [(start + i, None) for i in range(0, _STRIP, LANES)]
+    for start in loop(whole, width, LANES):
+        yield [(start, first_lanes(width - start))]
+
+
 def along_columns(p: WordArgs, tensors: WordTensors, task: Value, scratch: Scratch, variant: Bytes) -> None:
     """An image may have a zero point for each column, and weights for each matrix."""
     (first, stop, left, width), pitch = p.tasks.bounds(task), p.tasks.width
     size, has_quads = variant.in_a_word, variant.element == Element.QUADS
-
-    def zero(matrix: Value, column: Int, mask: Mask) -> Value:
-        by_column = variant.is_image and variant.zeros > 1
-        return _bits(tensors.zeros, left + column, mask) if by_column else variant.zero(tensors.zeros, matrix)
-
+    by_column = variant.is_image and variant.zeros > 1
     for row in loop(first, stop):
         matrix, block = unravel(row, [(p.channels + BLOCK - 1) // BLOCK])
         source = dot(unravel(matrix, [p.matrices]), (p.strides.group, p.strides.row)) + left
-        target, count = Pointer(tensors.y, INT32) + (matrix * p.words * pitch + left), p.channels - block * BLOCK
-        totals = target + ((p.channels + 3) // 4 + block) * pitch  # the corrections' row holds the sums so far
-        for start in loop(block * BLOCK, block * BLOCK + min_(count, BLOCK), size):
-            starts = [source + min_(start + i, p.channels - 1) * p.strides.column for i in range(size)]
-            for i, mask in span(width):
-                channels = [_bits(tensors.x, own + i, mask) for own in starts]
-                word = variant.word(channels, splat(p.channels - start), zero(matrix, i, mask))
-                store(target + (start // size * pitch + i), word, mask)
-                if has_quads:
-                    store(totals + i, variant.add(select(start % BLOCK > 0, load(totals + i, mask), 0), word), mask)
-        for i, mask in span(width) if has_quads else ():
-            store(
-                totals + i, variant.correction(load(totals + i, mask), min_(count, BLOCK), zero(matrix, i, mask)), mask
-            )
+        target = Pointer(tensors.y, INT32) + (matrix * p.words * pitch + left)
+        count = min_(p.channels - block * BLOCK, BLOCK)
+        for strip in _strips(width):
+            zeros = [
+                _bits(tensors.zeros, left + i, mask) if by_column else variant.zero(tensors.zeros, matrix)
+                for i, mask in strip
+            ]
+            totals = [Variable(splat(0)) for _ in strip]
+            for start in loop(block * BLOCK, block * BLOCK + count, size):
+                starts = [source + min_(start + i, p.channels - 1) * p.strides.column for i in range(size)]
+                for own in starts if len(strip) > 1 else ():
+                    prefetch(tensor(tensors.x, "void8") + (own + strip[0][0] + 2 * _STRIP))
+                for (i, mask), zero, total in zip(strip, zeros, totals):
+                    word = variant.word(
+                        [_bits(tensors.x, own + i, mask) for own in starts], splat(p.channels - start), zero
+                    )
+                    store(target + (start // size * pitch + i), word, mask)
+                    total.set(variant.add(total, word) if has_quads else total)
+            for (i, mask), zero, total in zip(strip, zeros, totals) if has_quads else ():
+                store(
+                    target + (((p.channels + 3) // 4 + block) * pitch + i), variant.correction(total, count, zero), mask
+                )
 
 
 def by_rows(tensors: WordTensors, source: Bytes, rows: int, channels: int) -> tuple[Step, TensorSpec]:
@@ -162,7 +176,12 @@ def by_columns(
     groups, matrices, channels, columns = shape
     strides = strides or WeightStrides(0, matrices * channels * columns, channels * columns, columns)
     blocks, words = ceil_div(channels, BLOCK), source.words(channels)
-    tasks = cut_rows(groups * matrices * blocks, columns, words / blocks * TARGET.costs.rounding)
+    tasks = cut_rows(
+        groups * matrices * blocks,
+        columns,
+        words / blocks * TARGET.costs.rounding * ceil_div(min(columns, _STRIP), LANES),
+        _STRIP,
+    )
     found = launch(
         along_columns, source, WordArgs(tasks, channels, words, matrices, strides), tasks.total, tasks.cycles
     )
