@@ -49,6 +49,18 @@ def test_fused_attention_gives_what_its_parts_give(form, queries, keys, depth):
     assert_close(y, unfused(model, feeds))
 
 
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(("queries", "keys", "depth"), [(9, 1, 2), (49, 49, 32), (150, 211, 5)])
+def test_attention_in_16_bits(form, queries, keys, depth, monkeypatch):
+    monkeypatch.setattr("cvdnn_layers.cpu.attention._is_worth_rounding", lambda *_: True)
+    model, feeds = attention(FORMS[form], queries, keys, depth)
+    graph = optimize(import_graph(load_model(model)), ["y"], True, {})
+    [node] = graph.nodes
+    algorithm, [y] = run_guarded(node.layer, *[(feeds | graph.constants)[name] for name in node.inputs], rounding=True)
+    assert algorithm == "attention, 16 bits"
+    assert_close(y, unfused(model, feeds), 1e-3)
+
+
 def test_the_scores_are_never_held():
     model, feeds = attention(FORMS["scaled before"], 200, 300)
     (net := dnn.readNetFromONNX(model)).forward(feeds)

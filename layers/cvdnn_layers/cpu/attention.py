@@ -3,6 +3,8 @@
 A task is one head and a few tiles of queries, and meets the keys a block at a time. Queries run along the vectors. So
 K and V are read as scalars, from wherever they lie, a head of any size fills the lanes, and the softmax needs no sum
 across them. When a block raises a query's peak from 3 to 5, what it has summed so far is scaled by exp(3 - 5).
+
+In 16 bits, each query and key is first rounded to words, as in gemm/rounding.py. The product with V stays float32.
 """
 
 import math
@@ -11,13 +13,15 @@ from typing import NamedTuple
 
 from cvdnn_layers.attention import Attention
 from cvdnn_layers.base import FLOAT32, Shape, TensorSpec
-from cvdnn_layers.cpu.copy import transposing
+from cvdnn_layers.cpu.copy import Move, copies, transposing
 from cvdnn_layers.cpu.epilogue import Ending, Finisher, Row, unstorable
-from cvdnn_layers.cpu.launch import MAX_AXIS, Scratch, ceil_div, launch, step
+from cvdnn_layers.cpu.gemm import choice, rounding
+from cvdnn_layers.cpu.launch import MAX_AXIS, Scratch, Tensors, ceil_div, launch, step
 from cvdnn_layers.cpu.registry import Work, lowers
-from cvdnn_layers.cpu.views import Dims, View, merge_axes, padded, strides_of
+from cvdnn_layers.cpu.views import RANK, Dims, View, merge_axes, padded, strides_of
 from cvdnn_layers.fused import Epilogue, analyse
-from cvdnn_layers.jit.ir import Int, Pointer, Value, Variable, dot, loop, max_, min_, select, unravel
+from cvdnn_layers.jit.dots import add_dots
+from cvdnn_layers.jit.ir import VECTOR, Int, Pointer, Value, Variable, dot, loop, max_, min_, select, unravel
 from cvdnn_layers.jit.math import flushing_denormals, normal_exp
 from cvdnn_layers.jit.records import Rows
 from cvdnn_layers.jit.target import LANES, TARGET
@@ -81,6 +85,7 @@ class AttentionVariant(NamedTuple):
     vectors: int  # in a tile
     dense: bool  # a query's elements lie side by side
     zeroes_nan: bool
+    rounded: bool  # Q and K are words
     ending: Ending  # of the scores
 
 
@@ -100,21 +105,32 @@ def _state_rows(depth: int, width: int) -> int:
 
 
 def _product(
-    tile: _Tile, scalars: Pointer, rows: Int, row_stride: int, depth: Int, stride: int, source: Pointer
+    tile: _Tile,
+    scalars: Pointer,
+    rows: Int,
+    row_stride: int,
+    depth: Int,
+    stride: int,
+    source: Pointer,
+    rounded: bool = False,
 ) -> Iterator[tuple[Value, int, Value]]:
     """A strided matrix times some of the tile's rows: each result's offset in scratch, its vector and its value."""
     for row in loop(0, rows, ROWS):
-        sums = [[Variable(0.0) for _ in tile.offsets] for _ in range(ROWS)]
+        sums = [[Variable(splat(0 if rounded else 0.0)) for _ in tile.offsets] for _ in range(ROWS)]
         starts = [scalars + min_(row + r, rows - 1) * row_stride for r in range(ROWS)]
-        for i in loop(depth):
+        for i in loop(last := depth - int(rounded)):
             vectors = [load(source + (i * tile.pitch + at)) for at in tile.offsets]
             for totals, start in zip(sums, starts):
                 factor = splat(start[i * stride])
                 for total, vector in zip(totals, vectors):
-                    total.set(total + factor * vector)
+                    total.set(add_dots(total, factor, vector) if rounded else total + factor * vector)
         for r, totals in enumerate(sums):
             for v, total in enumerate(totals):
-                yield (row + r) * tile.pitch + v * LANES, v, total.get()
+                value = total.get()
+                if rounded:
+                    steps = load(source + (last * tile.pitch + v * LANES)), splat(starts[r][last * stride])
+                    value = value.cast("sitofp", VECTOR) * steps[0] * steps[1]
+                yield (row + r) * tile.pitch + v * LANES, v, value
 
 
 def _exponentiate(
@@ -172,7 +188,8 @@ def attend(
     for key in loop(0, p.keys, KEYS):
         count = min_(KEYS, p.keys - key)
         for tile in tiles():
-            for at, _, score in _product(tile, k + key * p.k.column, count, p.k.column, p.depth, p.k.row, tile.q):
+            block = k + key * p.k.column
+            for at, _, score in _product(tile, block, count, p.k.column, p.depth, p.k.row, tile.q, variant.rounded):
                 store(tile.scores + at, score)
             fading = [_exponentiate(p, tile, offset, key, count, rows_of) for offset in tile.offsets]
             for at, vector, part in _product(tile, v + key * p.v.row, p.width, p.v.column, count, p.v.row, tile.scores):
@@ -214,6 +231,26 @@ def _tile_vectors(queries: int) -> int:
     return min(range(1, MAX_VECTORS + 1), key=lambda n: ceil_div(queries, n * LANES) * (n + 0.4))
 
 
+@opaque
+def _is_worth_rounding(queries: int, keys: int, depth: int) -> bool:
+    """With so many scores, the faster products repay the passes that round."""
+    costs = TARGET.costs
+    saved = depth * (1 / costs.fmas_per_cycle - 0.5 / costs.dots_per_cycle) - costs.rescaling
+    spent = (queries + keys) * (2 * depth * costs.rounding + 50 * LANES)
+    return choice.may_round(depth) and queries * keys * saved > 2 * spent
+
+
+def _rounded(work: Work[Attention], operand: int, view: View) -> tuple[list[Step], list[TensorSpec], View]:
+    """The rows of Q, or the columns of K, as words. Each takes two temporaries: a plain copy, and the words."""
+    order = [*range(len(view.shape) - 2), *((-1, -2) if operand else (-2, -1))]
+    view, plain = view.transposed(order), work.temporary(2 * operand)
+    copy = copies(FLOAT32, [Move(operand, view, plain, View.of(view.shape))])
+    assert isinstance(copy, Lowering)
+    last, words = rounding.by_rows(Tensors(plain, plain + 1), math.prod(view.shape[:-1]), view.shape[-1])
+    found = View.of([*view.shape[:-1], words.shape[1]]).transposed(order)
+    return [*copy.steps, last], [TensorSpec(tuple(view.shape), FLOAT32), words], found
+
+
 @lowers(Attention, dtypes=None)
 def attention(work: Work[Attention]) -> Lowering | Declined:
     layer, inputs = work.layer, [work.input(i) for i in range(len(work.inputs))]
@@ -228,16 +265,22 @@ def attention(work: Work[Attention]) -> Lowering | Declined:
         return Declined("it has too few queries to fill a vector, or V broadcasts its scores")
     if max([x.size for x in inputs]) >= MAX_AXIS:
         return Declined("its elements lie too far apart for 32-bit offsets")
+    steps, temporaries = list[Step](), list[TensorSpec]()
+    copyable = work.output.rank <= RANK and max(inputs[0].size, inputs[1].size) * LANES < MAX_AXIS
+    rounded = bool(work.options.rounding and copyable and _is_worth_rounding(queries, keys, views[0].shape[-1]))
+    for i in range(2 * rounded):
+        passes, specs, views[i] = _rounded(work, i, views[i])
+        steps, temporaries = steps + passes, temporaries + specs
     strides = [padded(own.strides, work.output.rank, 0) for own in views]
     if len(stack) + 2 > work.output.rank:
         strides = [[own[0] * stack[1], *own] for own in strides]
-    numbers, steps, turned = list(epilogue.indices), list[Step](), list[TensorSpec]()
+    numbers = list(epilogue.indices)
     for i, (number, shape) in enumerate(epilogue.operands):
         strides.append(list(strides_of(shape)))
         if min(shape[-2:]) > 1:  # a mask or a bias. Along the queries it would take gathers, so it is transposed first
-            numbers[i], strides[-1][-2:] = work.temporary(len(turned)), (1, queries)
+            numbers[i], strides[-1][-2:] = work.temporary(len(temporaries)), (1, queries)
             steps += transposing(number, numbers[i], shape, inputs[number].dtype)
-            turned.append(TensorSpec(shape, inputs[number].dtype))
+            temporaries.append(TensorSpec(shape, inputs[number].dtype))
     sizes, merged = merge_axes(stack, [own[:-2] for own in strides])
     if len(sizes) > 3:
         return Declined("its leading axes broadcast in more than three ways")
@@ -250,8 +293,10 @@ def attention(work: Work[Attention]) -> Lowering | Declined:
     _, middle, inner = padded(sizes, 3, 1)
     arguments = AttentionArgs(middle, inner, queries, depth, keys, width, tiles, q=q, k=k, v=v, y=y, strides=operands)
     ending = Ending.of(work._replace(epilogue=epilogue), operands)
-    variant = AttentionVariant(vectors, q.column == 1, layer.form.zeroes_nan, ending)
+    variant = AttentionVariant(vectors, q.column == 1, layer.form.zeroes_nan, rounded, ending)
     cycles = heads * count * vectors * keys * ((depth + width) / 2 + 16)
     scratch = (KEYS + tiles * _state_rows(depth, width)) * vectors * LANES
     kernel = launch(attend, variant, arguments, heads * ceil_div(count, tiles), cycles, scratch)
-    return Lowering("attention", [*steps, step(kernel, AttentionTensors(0, 1, 2, work.result(), numbers))], turned)
+    factors = (work.temporary(1), work.temporary(3)) if rounded else (0, 1)
+    tensors = AttentionTensors(*factors, v=2, y=work.result(), epilogue=numbers)
+    return Lowering("attention" + ", 16 bits" * rounded, [*steps, step(kernel, tensors)], temporaries)
