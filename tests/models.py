@@ -1,6 +1,9 @@
 """Building small ONNX models for tests."""
 
+from contextlib import suppress
 from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import onnx
@@ -35,6 +38,13 @@ def node_model(op, x, *stored, opset=17, **attributes):
     return graph_model([node], {"x": x}, {name: array for name, array in zip(names, stored) if name}, opset=opset)
 
 
+def _can_link():
+    with TemporaryDirectory() as folder, suppress(OSError):
+        (link := Path(folder, "link")).symlink_to("target")
+        return link.is_symlink()
+
+
+needs_links = pytest.mark.skipif(not _can_link(), reason="Windows keeps symbolic links from most users")
 needs_onnxruntime = pytest.mark.skipif(not find_spec("onnxruntime"), reason="it comes late to a new Python")
 
 

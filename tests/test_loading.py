@@ -15,7 +15,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from cvdnn_onnx import error, readNetFromONNX
 from cvdnn_onnx.importer.loading import Model, load_model
-from models import graph_model, node_model, randn
+from models import graph_model, needs_links, node_model, randn
 
 X, W = randn(2, 3), randn(2, 3, seed=1)
 DATA = node_model("Add", X, W).SerializeToString()
@@ -174,6 +174,7 @@ def test_running_out_of_memory_is_our_error():
 
 
 @pytest.mark.parametrize("shared", [[], ["weights.bin"], ["model.onnx", "weights.bin"]])
+@needs_links
 def test_external_data_in_a_hub_cache(tmp_path, shared):
     blobs, snapshot = tmp_path / "repository/blobs", tmp_path / "repository/snapshots/main"
     snapshot.mkdir(parents=True)
@@ -188,12 +189,14 @@ def test_external_data_in_a_hub_cache(tmp_path, shared):
     assert_adds(snapshot / "model.onnx")
 
 
+@needs_links
 def test_external_data_beside_the_target_of_a_link(tmp_path):
     write(tmp_path / "v2/weights.bin", W.tobytes())
     (tmp_path / "latest.onnx").symlink_to(save_external(tmp_path / "v2"))
     assert_adds(tmp_path / "latest.onnx")
 
 
+@needs_links
 def test_external_data_outside_the_folder_is_refused(tmp_path):
     private = write(tmp_path / "private.bin", W.tobytes())
     (folder := tmp_path / "model").mkdir()

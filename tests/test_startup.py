@@ -13,7 +13,7 @@ from onnx import helper, numpy_helper, parser
 
 import cvdnn_onnx as dnn
 from cvdnn_onnx.importer import load_model
-from models import node_model, randn
+from models import needs_links, node_model, randn
 
 # Numbers in a list field, a Constant, a Cast, and an op that ONNX defines by others.
 MODEL = """<ir_version: 10, opset_import: ["": 18]> g (float[1,1,4,4] x) => (y) <float[1,1,1,1] w = {2}> {
@@ -40,7 +40,8 @@ def warm(tmp_path_factory):
 
 
 def test_a_warm_start_imports_nothing_heavy(warm):
-    heavy = {"onnx", "ml_dtypes", "cv2", "rich", "typer", "numpy.random", "numpy.testing"}
+    heavy = {"onnx", "ml_dtypes", "cv2", "rich", "typer", "numpy.testing"}
+    heavy |= {"numba", "numpy.random"} if sys.platform == "linux" else set()  # elsewhere Numba loads the kernels
     assert not heavy.intersection(run(warm, RUN).split())
 
 
@@ -54,6 +55,7 @@ assert dnn.readNetFromONNX(model).getLayerNames()
     run(warm, RUN + script)
 
 
+@needs_links
 def test_another_release_of_onnx_is_asked_anew(warm, tmp_path):
     (tmp_path / "onnx").symlink_to(Path(onnx.__file__).parent)
     (tmp_path / "onnx-99.0.dist-info").mkdir()

@@ -12,7 +12,7 @@ import cvdnn_onnx as dnn
 from cvdnn_onnx.tools import check, compare, fix, fixing, isolating
 from cvdnn_onnx.tools.difference import find_shift, is_rounding, relative_error
 from misread import ask, assert_claim_holds, assert_fix_is_read_right, deconvolution, deconvolutions, examples
-from models import assert_close, graph_model, needs_onnxruntime, randn, run_onnxruntime
+from models import assert_close, graph_model, needs_links, needs_onnxruntime, randn, run_onnxruntime
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*odd pixel")
 ENGINES = {"onnxruntime": "onnxruntime", "openvino": "OpenVINO"}
@@ -182,7 +182,9 @@ def test_compare_finds_the_same_in_batches_of_one_layer(monkeypatch):
         "import numpy; numpy.ones(1 << 50)",
         "raise ImportError('libonnxruntime.so: failed to map segment from shared object')",
         "raise RuntimeError('Exception during initialization: std::bad_alloc')",
-        "import os; os.kill(os.getpid(), 9)",
+        pytest.param(
+            "import os; os.kill(os.getpid(), 9)", marks=pytest.mark.skipif(os.name == "nt", reason="no SIGKILL")
+        ),
     ],
 )
 def test_an_engine_that_runs_out_of_memory_is_said_to(tmp_path, monkeypatch, engine):
@@ -266,6 +268,7 @@ def test_fix_refuses_3d_for_opencv_4():
         fix(deconvolution(randn(1, 2, 3, 3, 3), randn(2, 2, 2, 2, 2))[0], opencv4=True)
 
 
+@needs_links
 def test_fix_never_overwrites_its_input_and_takes_external_weights_along(tmp_path):
     model, _ = deconvolution(X, W, **KERAS)
     expected, path = dnn.readNetFromONNX(model).forward(X), tmp_path / "model.onnx"
