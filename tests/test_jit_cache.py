@@ -16,7 +16,7 @@ import pytest
 import cvdnn_layers
 import cvdnn_onnx
 from cvdnn_layers.jit import compiler, elf, ir, loader
-from models import node_model, randn
+from models import needs_links, node_model, randn
 
 SCRIPT = """
 import os, sys, numpy as np, cvdnn_onnx
@@ -79,6 +79,7 @@ def test_an_upgrade_of_a_helpers_source_compiles_anew(install, file):
     assert compiled(start(install))
 
 
+@needs_links
 def test_an_upgrade_of_the_compiler_compiles_anew(install):
     shutil.copytree(Path(llvmlite.__file__).parent, install / "llvmlite", copy_function=os.symlink)
     text = (version := install / "llvmlite/_version.py").read_text()

@@ -1,6 +1,7 @@
 """Writing to the terminal: results to stdout, the rest to stderr, and a model's text only ever as text."""
 
 import dataclasses
+import errno
 import json
 import math
 import os
@@ -41,7 +42,9 @@ def _write(stream: TextIO | None, lines: Iterable[Line]) -> None:
     try:
         stream.write("".join(f"{text}\n" for text in texts))
         stream.flush()
-    except BrokenPipeError:  # the reader has seen enough; the exit status still tells the verdict
+    except OSError as fault:  # the reader has seen enough; the exit status still tells the verdict
+        if fault.errno not in (errno.EPIPE, errno.EINVAL):  # the second is Windows's word for it
+            raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
