@@ -22,15 +22,27 @@ HERE = Path(__file__).parent
 ROUNDS, SECONDS_EACH = 4, 0.15
 # Files on which onnxruntime differs from itself, with and without its optimiser.
 ROUNDED = {"kokoro*": 0.45, "*_int8": 0.2, "*_fp16": 0.015, "*_uint8": 0.015}
+IN_16_BITS = 0.25  # only rules out nonsense: the tables give the error
+PEERS = {32: ["opencv", "openvino", "ncnn", "mnn", "torch"], 16: ["openvino", "openvino16", "torch"]}
 
 
 class Result(NamedTuple):
     name: str
     seconds: dict[str, float]  # of the engines that were right
+    errors: dict[str, float]
+
+    @property
+    def ours(self) -> float:
+        return self.seconds.get("ours", self.seconds.get("ours16", math.inf))
 
     @property
     def ratio(self) -> float:
-        return min(t for engine, t in self.seconds.items() if engine != "ours") / self.seconds.get("ours", math.inf)
+        return min(t for engine, t in self.seconds.items() if not engine.startswith("ours")) / self.ours
+
+    def cell(self, engine: str) -> str:
+        if engine not in self.seconds:
+            return "fails"
+        return f"{self.seconds[engine] * 1e3:.3g}" + f" ({self.errors[engine]:.2%})" * engine.endswith("16")
 
 
 def write_layer(folder: Path, name: str, x: list[int], w: list[int], **attributes: Any) -> Path:
@@ -54,16 +66,19 @@ def progress(items: Sequence[Any], label: str) -> Iterable[Any]:
     return track(items, label, console=Console(stderr=True), transient=True, auto_refresh=False)
 
 
-def agrees(model: str, y: np.ndarray | None, truth: np.ndarray, tolerance: float) -> bool:
-    """By the largest difference or, for the files in ROUNDED, by that of the RMS."""
+def error_and_limit(
+    model: str, engine: str, y: np.ndarray | None, truth: np.ndarray, limit: float
+) -> tuple[float, float]:
+    """The largest difference over the largest value or, in 16 bits and for the files in ROUNDED, the same by RMS."""
     if np.shape(y) != truth.shape:
-        return False
+        return math.inf, limit
     y, truth = np.float64(y), np.float64(truth)
     if model.startswith("kokoro"):  # its phases hang on the sign of a zero, so only the loudness of each band counts
         y, truth = (np.abs(np.fft.rfft(x.ravel()[: x.size // 256 * 256].reshape(-1, 256))) for x in (y, truth))
-    if rms := next((rms for pattern, rms in ROUNDED.items() if fnmatch(model, pattern)), 0):
-        return np.linalg.norm(y - truth) <= rms * np.linalg.norm(truth)
-    return np.abs(y - truth).max() <= tolerance * np.abs(truth).max()
+    loose = [rms for pattern, rms in ROUNDED.items() if fnmatch(model, pattern)] + [IN_16_BITS] * engine.endswith("16")
+    if loose:
+        return np.linalg.norm(y - truth) / np.linalg.norm(truth), max(loose)
+    return np.abs(y - truth).max() / (np.abs(truth).max() or 1), limit
 
 
 def measure(paths: Sequence[Path], names: Sequence[str], threads: int, tolerance: float) -> list[Result]:
@@ -71,9 +86,12 @@ def measure(paths: Sequence[Path], names: Sequence[str], threads: int, tolerance
     workers, results = {name: engines.Worker() for name in names}, []
     for path in progress(paths, f"{threads} thread(s)"):
         outputs = {name: worker(engines.load, name, path, threads) for name, worker in workers.items()}
-        right = [name for name, y in outputs.items() if agrees(path.stem, y, outputs["onnxruntime"], tolerance)]
+        found = {
+            name: error_and_limit(path.stem, name, y, outputs["onnxruntime"], tolerance) for name, y in outputs.items()
+        }
+        right = {name: error for name, (error, limit) in found.items() if error <= limit}
         rounds = [[workers[name](engines.median_seconds, SECONDS_EACH) for name in right] for _ in range(ROUNDS)]
-        results.append(Result(path.stem, dict(zip(right, np.min(rounds, 0)))))
+        results.append(Result(path.stem, dict(zip(right, np.min(rounds, 0))), right))
     return results
 
 
@@ -91,10 +109,7 @@ def mean_ratio(results: Sequence[Result]) -> float:
 
 
 def report(title: str, names: Sequence[str], results: Sequence[Result], **columns: Sequence[Any]) -> None:
-    rows = [
-        [r.name, *(r.seconds[name] * 1e3 if name in r.seconds else "fails" for name in names), f"{r.ratio:.2f}x", *more]
-        for r, *more in zip(results, *columns.values())
-    ]
+    rows = [[r.name, *map(r.cell, names), f"{r.ratio:.2f}x", *more] for r, *more in zip(results, *columns.values())]
     table(f"{title}: geometric mean {mean_ratio(results):.2f}x", ["ms", *names, "best peer / ours", *columns], rows)
 
 
@@ -126,7 +141,8 @@ def main() -> None:
     parser.add_argument("--zoo", type=Path, help="another such folder, timed only with the most threads")
     parser.add_argument("--resizable", nargs="*", default=["ppocrv6_det", "piper"], help="models to try at other sizes")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--peers", nargs="*", default=list(engines.ENGINES)[:-1], help="beside onnxruntime")
+    parser.add_argument("--peers", nargs="*", help="beside onnxruntime")
+    parser.add_argument("--bits", type=int, choices=PEERS, default=32, help="16 races our 16-bit target")
     parser.add_argument("--chart", type=Path, default=Path("benchmark.png"))
     args = parser.parse_args()
 
@@ -134,19 +150,21 @@ def main() -> None:
 
     peak, panels = peak_gflops(), dict[str, dict[int, list[Result]]]()
     print(f"FMA peak: {peak:.0f} GFLOP/s a core, with {LANES} lanes")
-    names, specs = [*dict.fromkeys(["onnxruntime", *args.peers, "ours"])], json.loads(args.layers.read_text())
+    peers, ours = PEERS[args.bits] if args.peers is None else args.peers, "ours16" if args.bits == 16 else "ours"
+    names, specs = [*dict.fromkeys(["onnxruntime", *peers, ours])], json.loads(args.layers.read_text())
     with tempfile.TemporaryDirectory() as folder:
         paths = [write_layer(Path(folder), **spec) for spec in specs]
         for threads in args.threads:
             results = panels.setdefault("Deconvolution layers", {})[threads] = measure(paths, names, threads, 1e-4)
             flops = [2 * math.prod(spec["x"]) * math.prod(spec["w"][1:]) for spec in specs]
-            shares = [f"{f / r.seconds['ours'] / (peak * 1e9 * threads):.0%}" for f, r in zip(flops, results)]
+            shares = [f"{f / r.ours / (peak * 1e9 * threads):.0%}" for f, r in zip(flops, results)]
             report(f"Layers, {threads} thread(s)", names, results, **{"of peak": shares})
     if args.models:
         paths, names, most = sorted(args.models.glob("*.onnx")), [n for n in names if n != "torch"], max(args.threads)
         for threads in args.threads:
             results = panels.setdefault("Whole networks", {})[threads] = measure(paths, names, threads, 2e-3)
             report(f"Networks, {threads} thread(s)", names, results)
+    if args.models and args.bits == 32:
         rows = [[path.stem, *footprint.memory(path, most)] for path in progress(paths, "memory")]
         table("Peak memory beyond the imports", ["MiB", "ours", "onnxruntime"], rows)
         for title, header, figures in [
@@ -162,6 +180,8 @@ def main() -> None:
             table(title, ["", *header], [[path.stem, *figures(path)] for path in progress(chosen, title)])
     if args.zoo:
         paths, names = sorted(args.zoo.glob("*.onnx")), [name for name in names if name != "torch"]
+        if args.bits == 16:  # the others are narrow already
+            paths = [path for path in paths if not any(fnmatch(path.stem, pattern) for pattern in ROUNDED)]
         results = measure(paths, names, max(args.threads), 2e-3)
         panels["Other people's exports"] = {max(args.threads): results}
         report(f"The zoo, {max(args.threads)} thread(s)", names, results)

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,14 @@ Feeds = dict[str, np.ndarray]
 Forward = Callable[[Feeds], np.ndarray]
 
 
-def _ours(path: Path, threads: int, example: Feeds) -> Forward:
+def _ours(path: Path, threads: int, example: Feeds, narrow: bool = False) -> Forward:
     import cvdnn_onnx
 
     cvdnn_onnx.setNumThreads(threads)
-    return cvdnn_onnx.readNetFromONNX(path).forward
+    net = cvdnn_onnx.readNetFromONNX(path)
+    if narrow:
+        net.setPreferableTarget(cvdnn_onnx.DNN_TARGET_CPU_16BIT)
+    return net.forward
 
 
 def _opencv(path: Path, threads: int, example: Feeds) -> Forward:
@@ -50,7 +54,7 @@ def _onnxruntime(path: Path, threads: int, example: Feeds) -> Forward:
     return lambda feeds: session.run(None, feeds)[0]
 
 
-def _openvino(path: Path, threads: int, example: Feeds) -> Forward:
+def _openvino(path: Path, threads: int, example: Feeds, narrow: bool = False) -> Forward:
     sys.modules["openvino_telemetry"] = None
     import openvino
 
@@ -58,7 +62,7 @@ def _openvino(path: Path, threads: int, example: Feeds) -> Forward:
     if min(x.ndim for x in example.values()) > 3:  # it is faster with fixed sizes, where a model allows them
         with suppress(RuntimeError):
             model.reshape({name: x.shape for name, x in example.items()})
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+    settings = {"INFERENCE_NUM_THREADS": threads} | ({} if narrow else {"INFERENCE_PRECISION_HINT": "f32"})
     request = openvino.compile_model(model, "CPU", settings).create_infer_request()
     return lambda feeds: request.infer(feeds, share_inputs=True, share_outputs=True)[0]
 
@@ -128,6 +132,8 @@ def _mnn(path: Path, threads: int, example: Feeds) -> Forward:
 
 
 ENGINES = {load.__name__[1:]: load for load in (_opencv, _onnxruntime, _openvino, _ncnn, _mnn, _torch, _ours)}
+# OpenVINO as it comes, which is bfloat16 on a CPU that has it, and our 16-bit target.
+ENGINES |= {f"{name}16": partial(ENGINES[name], narrow=True) for name in ("openvino", "ours")}
 _loaded: dict[str, Any] = {}
 
 

@@ -32,7 +32,7 @@ class ReduceArgs(NamedTuple):
     epsilon: float
 
 
-class Element(NamedTuple):
+class Loaded(NamedTuple):
     """A vector of the input."""
 
     value: Value
@@ -42,15 +42,15 @@ class Element(NamedTuple):
 
 
 class Fold(Protocol):
-    def __call__(self, combine: Combine, identity: float, term: Callable[[Element], Value]) -> Value:
+    def __call__(self, combine: Combine, identity: float, term: Callable[[Loaded], Value]) -> Value:
         """The terms of all elements along the axis, combined."""
 
 
 def _along_row(x: Pointer, start: Value, length: int) -> Fold:
-    def element(i: Int, mask: Mask = None) -> Element:
-        return Element(load(x + (start + i), mask), lanes(i), start + i, mask)
+    def element(i: Int, mask: Mask = None) -> Loaded:
+        return Loaded(load(x + (start + i), mask), lanes(i), start + i, mask)
 
-    def fold(combine: Combine, identity: float, term: Callable[[Element], Value]) -> Value:
+    def fold(combine: Combine, identity: float, term: Callable[[Loaded], Value]) -> Value:
         total, whole = Variable(identity), length & -(_CHAINS * LANES)
         for first in loop(0, whole, _RUN):
             chains = [Variable(identity) for _ in range(_CHAINS)]
@@ -67,13 +67,13 @@ def _along_row(x: Pointer, start: Value, length: int) -> Fold:
 
 
 def _down_columns(x: Pointer, start: Value, length: int, pitch: int, mask: Value) -> Fold:
-    def fold(combine: Combine, identity: float, term: Callable[[Element], Value]) -> Value:
+    def fold(combine: Combine, identity: float, term: Callable[[Loaded], Value]) -> Value:
         total = Variable(identity)
         for first in loop(0, length, _RUN // LANES):
             part = Variable(identity)
             for i in loop(first, min_(first + _RUN // LANES, length)):
                 offset = start + i * pitch
-                part.set(combine(part, term(Element(load(x + offset, mask), splat(i), offset, mask))))
+                part.set(combine(part, term(Loaded(load(x + offset, mask), splat(i), offset, mask))))
             total.set(combine(total, part))
         return total.get()
 
@@ -110,7 +110,7 @@ def _smallest(fold: Fold) -> Value:
 
 
 def _first_at(fold: Fold, extreme: Value) -> Value:
-    def position(x: Element) -> Value:
+    def position(x: Loaded) -> Value:
         return select((x.value == extreme) | (x.value != x.value), x.position.cast("sitofp", VECTOR), math.inf)
 
     return fold(min_, math.inf, position)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from cvdnn_layers.cpu.launch import Scratch, Tensors, launch, step
-from cvdnn_layers.cpu.reduce import Element, Fold, ReduceArgs, folds, largest, over_axes, total
+from cvdnn_layers.cpu.reduce import Fold, Loaded, ReduceArgs, folds, largest, over_axes, total
 from cvdnn_layers.cpu.registry import Work, lowers
 from cvdnn_layers.jit.ir import Pointer, Value, select
 from cvdnn_layers.jit.math import flushing_denormals, log, normal_exp
@@ -22,11 +22,11 @@ class SoftmaxVariant(NamedTuple):
 
 
 def _normalize(fold: Fold, y: Pointer, logarithm: bool) -> None:
-    def written(x: Element, value: Value) -> Value:
+    def written(x: Loaded, value: Value) -> Value:
         store(y + x.offset, value, x.mask)
         return value
 
-    def write(result: Callable[[Element], Value]) -> None:
+    def write(result: Callable[[Loaded], Value]) -> None:
         fold(lambda nothing, _: nothing, 0.0, lambda x: written(x, result(x)))
 
     peak = largest(fold)

@@ -106,7 +106,8 @@ def _scaled(result: Value, power: Value) -> Value:
 
 
 def sigmoid(x: Value) -> Value:
-    return 1.0 / (1.0 + normal_exp(min_(-x, 89.0)))
+    x = min_(x, 80.0)  # it is 1 long before, and the exponential would soon be a slow denormal
+    return 1.0 / (1.0 + exp(-x))
 
 
 def _saturating(above: Sequence[float], below: Sequence[float], limit: float, x: Value) -> Value:
