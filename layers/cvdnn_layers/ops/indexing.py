@@ -118,6 +118,9 @@ class Scattering(Indexed):
             raise error(f"the updates have shape {updates.shape}, but the indices select {selected.shape}")
         return [TensorSpec(x.shape, x.dtype)]
 
+    def is_view(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> bool:
+        return inputs[1].size == inputs[2].size == 0
+
     def reference(self, x: Array, indices: Array, *others: Array) -> Array:
         places, (updates,) = self.places(x.shape, indices), others
         if self.reduction == "mean":
