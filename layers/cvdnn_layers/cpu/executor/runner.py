@@ -14,7 +14,7 @@ import numpy as np
 from cvdnn_layers.base import FAULTS, Array, blame
 from cvdnn_layers.cpu.executor.loop import TableRow, run_table
 from cvdnn_layers.cpu.executor.pool import POOL
-from cvdnn_layers.cpu.executor.workspace import LINE_BYTES, Needs, Workspaces
+from cvdnn_layers.cpu.executor.workspace import LINE_BYTES, Needs, Workspaces, make_room
 from cvdnn_layers.jit.loader import entry_point
 from cvdnn_layers.jit.records import address
 from cvdnn_layers.lowering import FIRST_INPUT, Call, NumpyStep, Schedule
@@ -54,9 +54,11 @@ class CpuRunner:
         self._needs = Needs(
             schedule.arena_bytes, (scratch_bytes // LINE_BYTES + 1) * LINE_BYTES, schedule.slots, threads
         )
+        self._largest_output = max([spec.nbytes for spec in schedule.outputs], default=0)
 
     def __call__(self, inputs: Sequence[Array]) -> tuple[list[Array], Callable[[], Sequence[float]]]:
         schedule = self._schedule
+        make_room(self._largest_output)
         outputs = [np.empty(shape, dtype) for shape, dtype, _ in schedule.outputs]
         tensors = [*inputs, *outputs]
         workspace = self._workspaces.borrow(self._needs)

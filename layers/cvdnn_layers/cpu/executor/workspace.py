@@ -25,7 +25,7 @@ MAX_SMALL_PASSES, MAX_IDLE_SECONDS = 3, 5.0
 
 def make_room(nbytes: int) -> None:
     """glibc maps a large block anew, however much it holds free from smaller ones. Have it give that back first."""
-    if nbytes > LARGE_BYTES and sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+    if nbytes >= LARGE_BYTES and sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 
 

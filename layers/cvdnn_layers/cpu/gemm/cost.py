@@ -113,7 +113,7 @@ def grid_of(algorithm: Algorithm, sizes: Shape) -> list[int]:
     return [sizes[0], *[axis.grid(size) for axis, size in zip(algorithm.axes, sizes[1:])]]
 
 
-@lru_cache(4096)
+@lru_cache(1024)
 def best_box(algorithm: Algorithm, sizes: Shape) -> tuple[float, Shape, float]:
     """For an output of (batch, d, h, w): the cycles, the box, and the cycles for each pixel of the grid."""
     grid = grid_of(algorithm, sizes)
