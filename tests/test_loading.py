@@ -233,9 +233,8 @@ def test_external_data_needs_a_path(tmp_path, monkeypatch):
 
 
 def test_a_files_weights_are_in_memory_once(tmp_path):
-    w = randn(512, 512)
+    w = randn(1024, 1024)  # far above a file's buffer, which is 128 KiB from Python 3.14
     path = write(tmp_path / "model.onnx", node_model("Add", w, w).SerializeToString())
-    load_model(path)  # the first load imports
     tracemalloc.start()
     model = load_model(path)
     array = model.array(model.proto.graph.initializer[0])
