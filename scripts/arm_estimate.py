@@ -15,17 +15,14 @@ target.TARGET = target.Target.of(TRIPLE, CPU, "")
 target.LANES = target.TARGET.lanes
 
 from cvdnn_layers.cpu.gemm import microkernel  # noqa: E402
-from cvdnn_layers.jit import loader  # noqa: E402
+from cvdnn_layers.jit import compiler, loader  # noqa: E402
 
 
 def inner_loop(tile: microkernel.MicroKernel) -> str:
     """The block of the tile's assembly that has the most multiplications."""
     machine = llvm.Target.from_triple(TRIPLE).create_target_machine(CPU, opt=3)
     variant = microkernel.MultiplyVariant(tile, packed=True, long=False)
-    module = llvm.parse_assembly(loader.llvm_ir(microkernel.multiply, variant, "multiply"))
-    module.triple, module.data_layout = TRIPLE, str(machine.target_data)
-    passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1))
-    passes.getModulePassManager().run(module, passes)
+    module = compiler.optimized(loader.llvm_ir(microkernel.multiply, variant, "multiply"), machine)
     blocks = re.findall(r"(?:^\t\w.*\n)+", machine.emit_assembly(module), re.MULTILINE)
     return max(blocks, key=lambda block: block.count("fmla")).partition("\tb\t")[0]  # less the way out
 

@@ -136,7 +136,7 @@ def test_a_dynamically_quantised_layer_scales_in_its_epilogue_at_any_size(group,
     for size in (9, 9), (5, 30), (21, 4), (22, 17):
         x = randn(1, 8, *size)
         assert_close(net.forward(x), run_onnxruntime(model, {"x": x})[0])
-    assert "8 bits" in explain(net).calls[-1].algorithm
+    assert explain(net).calls[-1].algorithm.endswith(("8 bits", "8 bits in pairs", "8 bits in quads"))
 
 
 def test_qdq_weights_are_held_once_as_bytes():

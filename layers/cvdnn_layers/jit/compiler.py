@@ -19,6 +19,17 @@ def _host_features() -> str:
     return ",".join(filter(None, [get_host_cpu_features(), "+dotprod" * __cpu_features__.get("ASIMDDP", False)]))
 
 
+def optimized(text: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
+    module = llvm.parse_assembly(text)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    tuning = llvm.create_pipeline_tuning_options(speed_level=1)  # more compiles longer, and runs no faster
+    tuning.loop_vectorization = tuning.slp_vectorization = False
+    passes = llvm.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(module, passes)
+    return module
+
+
 class _Codegen(JITCPUCodegen):
     """Numba's settings choose the CPU. Those of its optimiser do not apply, so they cannot reach the cache."""
 
@@ -30,14 +41,7 @@ class _Codegen(JITCPUCodegen):
         options["opt"] = 3
 
     def object_code(self, text: str) -> bytes:
-        module = llvm.parse_assembly(text)
-        module.triple, module.data_layout = self._tm.triple, self._data_layout
-        module.verify()
-        tuning = llvm.create_pipeline_tuning_options(speed_level=1)  # more compiles longer, and runs no faster
-        tuning.loop_vectorization = tuning.slp_vectorization = False
-        passes = llvm.create_pass_builder(self._tm, tuning)
-        passes.getModulePassManager().run(module, passes)
-        return self._tm.emit_object(module)
+        return self._tm.emit_object(optimized(text, self._tm))
 
     def load(self, name: str, code: bytes) -> int:
         engine = self._engine._ee

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import IntEnum
-from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -183,15 +182,17 @@ def _sum_up(
     """A tile of `down` scalars by `across` vectors."""
     element, places = variant.tile.element, [(i, j) for i in range(down) for j in range(across)]
 
-    def summed(taps: Callable[[], Iterable[Value]]) -> Sums:
+    def summed(tap: Value | None = None) -> Sums:
+        """Over one of the group's taps, or all."""
         sums = [[Variable(splat(0 if element else 0.0)) for _ in range(across)] for _ in range(down)]
         for part, add in _adders(walk, variant.tile):
-            for step in _in_runs(part.steps(taps()), sums) if variant.long else part.steps(taps()):
+            steps = part.steps(loop(walk.group.tap_count) if tap is None else [tap])
+            for step in _in_runs(steps, sums) if variant.long else steps:
                 _accumulate(sums, add, *operands(*step))
         return sums
 
     if element != Element.ROUNDED:
-        sums = summed(lambda: loop(walk.group.tap_count))
+        sums = summed()
         with when(walk.words[0] > 0):
             for i, j in places:
                 sums[i][j].set(sums[i][j] + load(target(i, j)).cast("bitcast", sums[i][j].kind))
@@ -202,7 +203,7 @@ def _sum_up(
         for i, j in places:
             store(target(i, j), splat(0.0))
     for t in loop(walk.group.tap_count):  # each has its own steps, so its sums are scaled, and add up as floats
-        sums = summed(partial(list, [t]))
+        sums = summed(t)
         for later in either(t > 0):
             scalars, vectors = operands(*walk.word(t, walk.p.depth))
             for i, scalar in enumerate(scalars):

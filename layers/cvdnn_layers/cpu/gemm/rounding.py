@@ -117,8 +117,13 @@ def round_rows(p: RoundingArgs, tensors: Tensors, task: Value, scratch: Scratch,
         target[words - 1] = lane(found)
 
 
+def row_tasks(rows: int, channels: int) -> RowTasks:
+    """For a pass that puts each row into words."""
+    return cut_rows(rows, 1, channels / LANES * TARGET.costs.rounding + 50, 1)
+
+
 def by_rows(tensors: Tensors, rows: int, channels: int) -> tuple[Step, TensorSpec]:
     """A pass of its own, from (rows, channels) to (rows, words)."""
-    tasks = cut_rows(rows, 1, channels / LANES * TARGET.costs.rounding + 50, 1)
+    tasks = row_tasks(rows, channels)
     found = launch(round_rows, None, RoundingArgs(tasks, channels), tasks.total, tasks.cycles)
     return step(found, tensors), TensorSpec((rows, words_for(channels)), FLOAT32)

@@ -220,10 +220,10 @@ def gemm(p: GemmArgs, tensors: GemmTensors, task: Value, scratch: Scratch, varia
         call(kernels.stage, p, box, x)
         with when(kernels.round != 0):
             call(kernels.round, p, box)
-    weights = tensors.weights + dot((n.start, group, block), (*p.weights[:2], p.block_stride)) * 4
+    weights = Pointer(tensors.weights) + dot((n.start, group, block), (*p.weights[:2], p.block_stride))
     with when(kernels.pack != 0):
         call(kernels.pack, p, box, weights, packed)
-    call(kernels.multiply, p, box, select(kernels.pack != 0, packed.address, weights))
+    call(kernels.multiply, p, box, select(kernels.pack != 0, packed.address, weights.address))
 
     together = select(kernels.combine == 0, box.outputs, 1)
     for channel in loop(0, box.outputs, together):

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cvdnn_layers.base import FLOAT32, TensorSpec
+from cvdnn_layers.cpu.gemm.rounding import row_tasks
 from cvdnn_layers.cpu.gemm.task import QUADS_TO_A_PAIR, Element, WeightStrides
 from cvdnn_layers.cpu.launch import RowTasks, Scratch, ceil_div, cut_rows, launch, step
 from cvdnn_layers.jit.dots import FIRST_IS_SIGNED, INT16S, add_quads
@@ -164,7 +165,7 @@ def along_columns(p: WordArgs, tensors: WordTensors, task: Value, scratch: Scrat
 
 def by_rows(tensors: WordTensors, source: Bytes, rows: int, channels: int) -> tuple[Step, TensorSpec]:
     """From (rows, channels) to (rows, words)."""
-    tasks, words = cut_rows(rows, 1, channels / LANES * TARGET.costs.rounding + 50, 1), source.words(channels)
+    tasks, words = row_tasks(rows, channels), source.words(channels)
     found = launch(along_rows, source, WordArgs(tasks, channels, words), tasks.total, tasks.cycles)
     return step(found, tensors), TensorSpec((rows, words), FLOAT32)
 
