@@ -6,6 +6,7 @@ import pytest
 from guarded import run_guarded
 
 import cvdnn_onnx as dnn
+from cvdnn_layers.jit import amx
 from cvdnn_onnx.importer import import_graph, load_model
 from cvdnn_onnx.net.explaining import explain
 from cvdnn_onnx.optimize import optimize
@@ -51,14 +52,16 @@ def test_fused_attention_gives_what_its_parts_give(form, queries, keys, depth):
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize(("queries", "keys", "depth"), [(9, 1, 2), (49, 49, 32), (150, 211, 5)])
-def test_attention_in_16_bits(form, queries, keys, depth, monkeypatch):
+@pytest.mark.parametrize("unit", ["", " on AMX"][: 1 + amx.available()])
+def test_attention_in_16_bits(form, queries, keys, depth, unit, monkeypatch):
     monkeypatch.setattr("cvdnn_layers.cpu.attention._is_worth_rounding", lambda *_: True)
+    monkeypatch.setattr("cvdnn_layers.cpu.attention._is_worth_splitting", lambda *_: bool(unit))
     model, feeds = attention(FORMS[form], queries, keys, depth)
     graph = optimize(import_graph(load_model(model)), ["y"], True, {})
     [node] = graph.nodes
     algorithm, [y] = run_guarded(node.layer, *[(feeds | graph.constants)[name] for name in node.inputs], rounding=True)
-    assert algorithm == "attention, 16 bits"
-    assert_close(y, unfused(model, feeds), 1e-3)
+    assert algorithm == "attention, 16 bits" + unit
+    assert_close(y, unfused(model, feeds), 2e-3 if unit else 1e-3)  # it rounds both products, to 12 bits
 
 
 def test_the_scores_are_never_held():

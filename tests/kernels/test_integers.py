@@ -1,4 +1,4 @@
-"""The micro-kernel on integers: floats rounded to 16 bits, and bytes in pairs or quads."""
+"""The micro-kernel in fewer bits: floats rounded to 16, and bytes in pairs or quads."""
 
 from contextlib import contextmanager
 from unittest import mock
@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 import cvdnn_layers.ops  # noqa: F401
 from cvdnn_layers.base import create
 from cvdnn_layers.cpu.gemm import choice, convolution, launch, matmul, quantized
+from cvdnn_layers.cpu.gemm.task import Element
+from cvdnn_layers.jit import amx
 from cvdnn_layers.ops.quantized import MAX_INTEGER_TAPS, Dequantized
 from geometries import Case, cases
 from models import assert_close, randn
@@ -19,20 +21,29 @@ from models import assert_close, randn
 PADDED = Case("Conv", (1, 33, 19, 21), (14, 33, 3, 3), {"pads": [1] * 4})
 
 
+@pytest.fixture(params=[Element.ROUNDED, *[Element.SPLIT] * amx.available()], ids=lambda element: element.name.lower())
+def each_rounding(request, monkeypatch):
+    """Pairs of int16, and of bfloat16 on a CPU with AMX, whatever they cost. Gives the largest error of a few terms."""
+    for module in convolution, matmul:
+        monkeypatch.setattr(module, "roundings", lambda channels: [request.param] * (channels > 1))
+    monkeypatch.setattr(matmul, "WORTH_ROUNDING", 0)
+    return 2**-10 if request.param == Element.SPLIT else 2e-4
+
+
 @contextmanager
 def forced(pick, box=lambda size: size):
-    """Have the planner take 16 bits, and the algorithm that `pick` names, whatever they cost on this CPU."""
+    """Have the planner take the algorithm that `pick` names, whatever it costs on this CPU."""
 
     def choose(candidates, channels, outputs, sizes, winograd, packable, element):
-        prepacked = packable and not element.is_exact
-        found = choice.algorithms(candidates, channels, outputs, winograd, packable, prepacked, element)
+        kept = [False] if element.is_exact or not packable else [True, False] if element.on_amx else [True]
+        found = [
+            a
+            for own in kept
+            for a in choice.algorithms(candidates, channels, outputs, winograd, packable, own, element)
+        ]
         return pick(found), tuple(map(box, sizes)), 1e-9
 
-    with (
-        mock.patch.object(launch, "choose", choose),
-        mock.patch.object(convolution, "may_round", lambda channels: channels > 1),
-        mock.patch.multiple(matmul, may_round=lambda channels: channels > 1, WORTH_ROUNDING=0),
-    ):
+    with mock.patch.object(launch, "choose", choose):
         yield
 
 
@@ -56,16 +67,16 @@ def in_doubles(layer, *inputs):
 
 @settings(max_examples=12)
 @given(cases("ConvTranspose") | cases("Conv"), st.data())
-def test_every_algorithm_and_box_is_close_in_16_bits(case, data):
+def test_every_algorithm_and_box_is_close_in_16_bits(each_rounding, case, data):
     with drawn(data):
         algorithm, y = rounded(case.layer(), *case.arrays())
     assume("16 bits" in algorithm)
-    assert_close(y, in_doubles(case.layer(), *case.arrays()), 5e-3 if "winograd" in algorithm else 2e-4)
+    assert_close(y, in_doubles(case.layer(), *case.arrays()), 5e-3 if "winograd" in algorithm else each_rounding)
 
 
 @pytest.mark.parametrize("size", [1e-30, 1e-20, 1, 1e20, 1e30])
 @pytest.mark.parametrize("channels", [2, 3, 64, 4097])
-def test_no_sum_overflows_when_input_and_weights_are_parallel(channels, size):
+def test_no_sum_overflows_when_input_and_weights_are_parallel(each_rounding, channels, size):
     """That is the largest sum that vectors of their norms can have."""
     vector = np.sign(randn(channels)) * np.float32(1.5)
     x, weights = np.tile(vector * np.float32(size), (3, 1)), np.tile(vector, (5, 1))
@@ -81,7 +92,7 @@ def test_no_sum_overflows_when_input_and_weights_are_parallel(channels, size):
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf, -np.inf])
-def test_a_nan_reaches_just_the_outputs_that_depend_on_it(poison):
+def test_a_nan_reaches_just_the_outputs_that_depend_on_it(each_rounding, poison):
     a = randn(9, 37)
     x, weights, bias = PADDED.arrays()
     x[0, 32, 7, 20] = x[0, 4, 0, 3] = a[2, 36] = a[7, 0] = poison
@@ -92,16 +103,16 @@ def test_a_nan_reaches_just_the_outputs_that_depend_on_it(poison):
         np.testing.assert_array_equal(np.isfinite(y), np.isfinite(in_doubles(layer, *inputs)))
 
 
-def test_a_loud_pixel_costs_a_quiet_one_nothing():
+def test_a_loud_pixel_costs_a_quiet_one_nothing(each_rounding):
     x, *stored = PADDED.arrays()
     x[..., 10:] *= 1e6
     with named("direct"):
         _, y = rounded(PADDED.layer(), x, *stored)
-    assert_close(y[..., :9], in_doubles(PADDED.layer(), x, *stored)[..., :9], 2e-4)
+    assert_close(y[..., :9], in_doubles(PADDED.layer(), x, *stored)[..., :9], each_rounding)
 
 
 @pytest.mark.parametrize("algorithm", ["direct", "winograd F(2x2"])
-def test_neither_the_box_nor_the_threads_change_a_bit(algorithm):
+def test_neither_the_box_nor_the_threads_change_a_bit(each_rounding, algorithm):
     with named(algorithm):
         _, whole = rounded(PADDED.layer(), *PADDED.arrays(), threads=1)
     with named(algorithm, box=lambda size: min(size, 3)):
@@ -109,20 +120,20 @@ def test_neither_the_box_nor_the_threads_change_a_bit(algorithm):
 
 
 @pytest.mark.parametrize("a", [(1, 2), (13, 101), (2, 7, 64), (2, 3, 1, 47)], ids=str)
-def test_matmul_and_gemm_in_16_bits(a):
+def test_matmul_and_gemm_in_16_bits(each_rounding, a):
     products = [(create("MatMul", {}), randn(*a), randn(a[-1], 35))]
     products += [(create("Gemm", {"transB": 1, "alpha": 0.5}), randn(*a), randn(35, a[-1]), randn(35))] * (len(a) == 2)
     for layer, *inputs in products:
         with named("gemm"):
             algorithm, y = rounded(layer, *inputs)
         assert "16 bits" in algorithm
-        assert_close(y, in_doubles(layer, *inputs), 3e-4)
+        assert_close(y, in_doubles(layer, *inputs), 1.5 * each_rounding)
 
 
-@pytest.fixture(params=quantized._ELEMENTS, ids=lambda element: element.name.lower())
+@pytest.fixture(params=quantized._elements(), ids=lambda element: element.name.lower())
 def each_word(request, monkeypatch):
     """Pairs, and quads on a CPU that has them."""
-    monkeypatch.setattr(quantized, "_ELEMENTS", [request.param])
+    monkeypatch.setattr(quantized, "_elements", lambda: [request.param])
 
 
 def random_bytes(dtype, *shape):

@@ -4,22 +4,28 @@ A task is one head and a few tiles of queries, and meets the keys a block at a t
 K and V are read as scalars, from wherever they lie, a head of any size fills the lanes, and the softmax needs no sum
 across them. When a block raises a query's peak from 3 to 5, what it has summed so far is scaled by exp(3 - 5).
 
-In 16 bits, each query and key is first rounded to words, as in gemm/rounding.py. The product with V stays float32.
+In 16 bits, each query and key is first rounded to words, as in gemm/rounding.py, and the product with V stays float32.
+With AMX, a task splits all that it multiplies, as in gemm/splitting.py.
 """
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from contextlib import nullcontext
+from typing import NamedTuple, TypeVar
 
 from cvdnn_layers.attention import Attention
 from cvdnn_layers.base import FLOAT32, Shape, TensorSpec
 from cvdnn_layers.cpu.copy import Move, copies, transposing
 from cvdnn_layers.cpu.epilogue import Ending, Finisher, Row, unstorable
 from cvdnn_layers.cpu.gemm import choice, rounding
+from cvdnn_layers.cpu.gemm.algorithm import SUFFIXES
+from cvdnn_layers.cpu.gemm.splitting import split_input, split_weight
+from cvdnn_layers.cpu.gemm.task import Element
 from cvdnn_layers.cpu.launch import MAX_AXIS, Scratch, Tensors, ceil_div, launch, step
 from cvdnn_layers.cpu.registry import Work, lowers
 from cvdnn_layers.cpu.views import RANK, Dims, View, merge_axes, padded, strides_of
 from cvdnn_layers.fused import Epilogue, analyse
+from cvdnn_layers.jit import amx
 from cvdnn_layers.jit.dots import add_dots
 from cvdnn_layers.jit.ir import VECTOR, Int, Pointer, Value, Variable, dot, loop, max_, min_, select, unravel
 from cvdnn_layers.jit.math import flushing_denormals, normal_exp
@@ -42,6 +48,7 @@ from cvdnn_layers.symbolic import opaque
 
 ROWS, MAX_VECTORS = (6, 2) if TARGET.registers == 16 else (8, 3)  # of the register tile
 KEYS, MAX_TILES = 12 * ROWS, 4  # in a block, whose K and V the tiles of a task then find in the cache
+Count = TypeVar("Count", int, Value, "Value | int")
 _LOWEST = -3e38  # a peak to start from. -inf would make NaN of a block that is all masked.
 
 
@@ -74,6 +81,7 @@ class AttentionArgs(NamedTuple):
     keys: int
     width: int  # of V
     tiles: int  # in a task
+    packed_at: int  # in scratch, for AMX: a block of K, one of V, and a tile's product with V
     q: Matrices
     k: Matrices
     v: Matrices
@@ -85,7 +93,8 @@ class AttentionVariant(NamedTuple):
     vectors: int  # in a tile
     dense: bool  # a query's elements lie side by side
     zeroes_nan: bool
-    rounded: bool  # Q and K are words
+    element: Element  # if ROUNDED, Q and K arrive as words
+    turned: tuple[bool, bool]  # for AMX, whether K's and V's elements lie side by side across the sum
     ending: Ending  # of the scores
 
 
@@ -97,11 +106,16 @@ class _Tile:
         self.first, self.scores = first + index * self.pitch, scratch.floats
         self.peaks = self.scores + (KEYS + index * _state_rows(p.depth, p.width)) * self.pitch
         self.totals, self.q = self.peaks + self.pitch, self.peaks + 2 * self.pitch
-        self.sums = self.q + p.depth * self.pitch
+        self.sums = self.q + _whole(p.depth) * self.pitch
+
+
+def _whole(count: Count) -> Count:
+    """Up to two of AMX's registers, which is also more than a register tile's rows or a vector."""
+    return (count + 2 * amx.SIDE - 1) & -(2 * amx.SIDE)
 
 
 def _state_rows(depth: int, width: int) -> int:
-    return 2 + depth + width + max(ROWS, LANES)  # the last tile of rows overshoots
+    return 2 + _whole(depth) + _whole(width + ROWS)  # the last tile of rows overshoots
 
 
 def _product(
@@ -133,8 +147,36 @@ def _product(
                 yield (row + r) * tile.pitch + v * LANES, v, value
 
 
+def _pack(source: Pointer, rows: Int, row_stride: int, depth: Int, stride: int, turned: bool, target: Pointer) -> None:
+    """A strided matrix as AMX's left one. What lies beyond it is finite, and will meet zeros."""
+    for row in loop(0, _whole(rows), LANES):
+        top = min_(row, rows - 1)
+        for i in loop(0, depth, LANES):
+            corner = source + (top * row_stride + i * stride)
+            if turned:
+                square = load_columns(corner, stride, depth - i, rows - top)
+            else:
+                square = [
+                    load(corner + min_(r, rows - 1 - top) * row_stride, first_lanes(depth - i)) for r in range(LANES)
+                ]
+            for r, vector in enumerate(square):
+                store(target + (i * _whole(rows) + (row + r) * LANES), split_weight(vector))
+
+
+def _amx_product(tile: _Tile, packed: Pointer, rows: Int, depth: Int, source: Pointer, target: Pointer) -> None:
+    for row in loop(0, rows, 2 * amx.SIDE):
+        steps = ((source + i * tile.pitch, packed + (i * _whole(rows) + row * LANES)) for i in loop(0, depth, amx.SIDE))
+        amx.product(steps, tile.pitch, 2, len(tile.offsets), target + row * tile.pitch, tile.pitch)
+
+
 def _exponentiate(
-    p: AttentionArgs, tile: _Tile, at: int, first_key: Value, count: Value, rows_of: Callable[[Int, Int, Int], Row]
+    p: AttentionArgs,
+    tile: _Tile,
+    at: int,
+    first_key: Value,
+    count: Value,
+    rows_of: Callable[[Int, Int, Int], Row],
+    split: bool,
 ) -> Value:
     """One vector of a block's scores. Gives the factor for what was summed before."""
     before, mask = load(tile.peaks + at), first_lanes(p.queries - tile.first - at)
@@ -144,8 +186,11 @@ def _exponentiate(
         store(scores + key * tile.pitch, score := finish(load(scores + key * tile.pitch), at, mask))
         peak.set(max_(peak, score))
     for key in loop(count):
-        store(scores + key * tile.pitch, share := normal_exp(load(scores + key * tile.pitch) - peak))
+        share = normal_exp(load(scores + key * tile.pitch) - peak)
+        store(scores + key * tile.pitch, split_input(share) if split else share)
         total.set(total + share)
+    for key in loop(count, _whole(count)) if split else ():
+        store(scores + key * tile.pitch, splat(0.0))
     fading = normal_exp(before - peak)
     store(tile.peaks + at, peak)
     store(tile.totals + at, load(tile.totals + at) * fading + total)
@@ -153,7 +198,7 @@ def _exponentiate(
 
 
 def _turn(q: Pointer, p: AttentionArgs, queries: Value, target: Pointer, variant: AttentionVariant) -> None:
-    """A vector of queries into a tile. Rows beyond their depth spill into the sums, which are cleared next."""
+    """A vector of queries into a tile. If they are dense, zeros follow them up to a whole vector."""
     pitch = variant.vectors * LANES
     for i in loop(0, p.depth, LANES if variant.dense else 1):
         if variant.dense:
@@ -161,7 +206,7 @@ def _turn(q: Pointer, p: AttentionArgs, queries: Value, target: Pointer, variant
         else:
             vectors = [gather(q + i * p.q.column, min_(lanes(), splat(queries - 1)) * splat(p.q.row))]
         for j, vector in enumerate(vectors):
-            store(target + (i + j) * pitch, vector)
+            store(target + (i + j) * pitch, split_input(vector) if variant.element.on_amx else vector)
 
 
 @flushing_denormals()
@@ -177,6 +222,27 @@ def attend(
         for index in loop(min_(p.tiles, (p.queries - first + pitch - 1) // pitch)):
             yield _Tile(p, scratch, variant.vectors, first, index)
 
+    def _meet(key: Value, count: Value, keys: Pointer, values: Pointer) -> None:
+        for tile in tiles():
+            rounded = variant.element == Element.ROUNDED
+            for at, _, score in _product(tile, keys, count, p.k.column, p.depth, p.k.row, tile.q, rounded):
+                store(tile.scores + at, score)
+            fading = [_exponentiate(p, tile, at, key, count, rows_of, split=False) for at in tile.offsets]
+            for at, vector, part in _product(tile, values, p.width, p.v.column, count, p.v.row, tile.scores):
+                store(tile.sums + at, load(tile.sums + at) * fading[vector] + part)
+
+    def _meet_on_amx(key: Value, count: Value, keys: Pointer, values: Pointer) -> None:
+        _pack(keys, count, p.k.column, p.depth, p.k.row, variant.turned[0], keys := scratch.floats + p.packed_at)
+        _pack(values, p.width, p.v.column, count, p.v.row, variant.turned[1], values := keys + KEYS * _whole(p.depth))
+        parts = values + KEYS * _whole(p.width)
+        for tile in tiles():
+            _amx_product(tile, keys, count, p.depth, tile.q, tile.scores)
+            fading = [_exponentiate(p, tile, at, key, count, rows_of, split=True) for at in tile.offsets]
+            _amx_product(tile, values, p.width, count, tile.scores, parts)
+            for row in loop(0, p.width * pitch, pitch):
+                for at, factor in zip(tile.offsets, fading):
+                    store(tile.sums + (row + at), load(tile.sums + (row + at)) * factor + load(parts + (row + at)))
+
     for tile in tiles():
         for at in loop(0, pitch, LANES):
             top = min_(tile.first + at, p.queries - 1)
@@ -185,15 +251,11 @@ def attend(
                 store(tile.sums + (i * pitch + at), splat(0.0))
             store(tile.peaks + at, splat(_LOWEST))
             store(tile.totals + at, splat(0.0))
-    for key in loop(0, p.keys, KEYS):
-        count = min_(KEYS, p.keys - key)
-        for tile in tiles():
-            block = k + key * p.k.column
-            for at, _, score in _product(tile, block, count, p.k.column, p.depth, p.k.row, tile.q, variant.rounded):
-                store(tile.scores + at, score)
-            fading = [_exponentiate(p, tile, offset, key, count, rows_of) for offset in tile.offsets]
-            for at, vector, part in _product(tile, v + key * p.v.row, p.width, p.v.column, count, p.v.row, tile.scores):
-                store(tile.sums + at, load(tile.sums + at) * fading[vector] + part)
+    with amx.configured() if variant.element.on_amx else nullcontext():
+        for key in loop(0, p.keys, KEYS):
+            meet = _meet_on_amx if variant.element.on_amx else _meet
+            count = min_(KEYS, p.keys - key)
+            meet(key, count, k + key * p.k.column, v + key * p.v.row)
     for tile in tiles():
         for at in loop(0, min_(pitch, p.queries - tile.first), LANES):
             total = load(tile.totals + at)
@@ -237,7 +299,12 @@ def _is_worth_rounding(queries: int, keys: int, depth: int) -> bool:
     costs = TARGET.costs
     saved = depth * (1 / costs.fmas_per_cycle - 0.5 / costs.dots_per_cycle) - costs.rescaling
     spent = (queries + keys) * (2 * depth * costs.rounding + 50 * LANES)
-    return choice.may_round(depth) and queries * keys * saved > 2 * spent
+    return Element.ROUNDED in choice.roundings(depth) and queries * keys * saved > 2 * spent
+
+
+@opaque
+def _is_worth_splitting(queries: int, keys: int, depth: int) -> bool:
+    return min(queries, keys) >= 2 * amx.SIDE and depth >= amx.SIDE // 2 and amx.available()
 
 
 def _rounded(work: Work[Attention], operand: int, view: View) -> tuple[list[Step], list[TensorSpec], View]:
@@ -267,7 +334,13 @@ def attention(work: Work[Attention]) -> Lowering | Declined:
         return Declined("its elements lie too far apart for 32-bit offsets")
     steps, temporaries = list[Step](), list[TensorSpec]()
     copyable = work.output.rank <= RANK and max(inputs[0].size, inputs[1].size) * LANES < MAX_AXIS
-    rounded = bool(work.options.rounding and copyable and _is_worth_rounding(queries, keys, views[0].shape[-1]))
+    dense = views[0].strides[-1] == 1 and all([1 in own.strides[-2:] for own in views[1:3]])
+    element = Element.FLOAT32
+    if work.options.rounding and dense and _is_worth_splitting(queries, keys, views[0].shape[-1]):
+        element = Element.SPLIT
+    elif work.options.rounding and copyable and _is_worth_rounding(queries, keys, views[0].shape[-1]):
+        element = Element.ROUNDED
+    rounded = element == Element.ROUNDED
     for i in range(2 * rounded):
         passes, specs, views[i] = _rounded(work, i, views[i])
         steps, temporaries = steps + passes, temporaries + specs
@@ -286,17 +359,21 @@ def attention(work: Work[Attention]) -> Lowering | Declined:
         return Declined("its leading axes broadcast in more than three ways")
     q, k, v, y, *others = [Matrices(*padded(own, 3, 0), *whole[-2:]) for own, whole in zip(merged, strides)]
     operands = [[own.outer, own.middle, own.inner, 0, own.column, own.row] for own in others]
-    vectors = _tile_vectors(queries)
+    vectors, most = (2, 2 * MAX_TILES) if element.on_amx else (_tile_vectors(queries), MAX_TILES)
     heads, depth, width = math.prod(sizes), views[0].shape[-1], work.output.shape[-1]
     count = ceil_div(queries, vectors * LANES)
-    tiles = max(min(MAX_TILES, count, heads * count // (4 * work.options.threads)), 1)
+    tiles = max(min(most, count, heads * count // (4 * work.options.threads)), 1)
     _, middle, inner = padded(sizes, 3, 1)
-    arguments = AttentionArgs(middle, inner, queries, depth, keys, width, tiles, q=q, k=k, v=v, y=y, strides=operands)
-    ending = Ending.of(work._replace(epilogue=epilogue), operands)
-    variant = AttentionVariant(vectors, q.column == 1, layer.form.zeroes_nan, rounded, ending)
-    cycles = heads * count * vectors * keys * ((depth + width) / 2 + 16)
     scratch = (KEYS + tiles * _state_rows(depth, width)) * vectors * LANES
+    arguments = AttentionArgs(
+        middle, inner, queries, depth, keys, width, tiles, scratch, q=q, k=k, v=v, y=y, strides=operands
+    )
+    ending = Ending.of(work._replace(epilogue=epilogue), operands)
+    turned = (element.on_amx and k.row != 1, element.on_amx and v.row != 1)
+    variant = AttentionVariant(vectors, q.column == 1, layer.form.zeroes_nan, element, turned, ending)
+    cycles = heads * count * vectors * keys * ((depth + width) / (12 if element.on_amx else 2) + 16)
+    scratch += element.on_amx * (KEYS * _whole(depth) + (KEYS + vectors * LANES) * _whole(width))
     kernel = launch(attend, variant, arguments, heads * ceil_div(count, tiles), cycles, scratch)
     factors = (work.temporary(1), work.temporary(3)) if rounded else (0, 1)
     tensors = AttentionTensors(*factors, v=2, y=work.result(), epilogue=numbers)
-    return Lowering("attention" + ", 16 bits" * rounded, [*steps, step(kernel, tensors)], temporaries)
+    return Lowering("attention" + SUFFIXES[element], [*steps, step(kernel, tensors)], temporaries)

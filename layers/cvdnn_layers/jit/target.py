@@ -26,6 +26,7 @@ class Costs(NamedTuple):
     fmas_per_cycle: float = 2
     dots_per_cycle: float = 1  # vectors of pairs of int16, multiplied and added: see _dots_per_cycle
     quads_per_cycle: float = 0  # the same for quads of bytes; 0 without an instruction for them
+    amx_product: float = 21  # of two registers, with their loads; 16 at best
     rounding: float = 5  # a vector of floats or bytes, to int16
     rescaling: float = 1.5  # a vector of sums in 16 bits, back to floats after each tap
     fma_latency: float = 4

@@ -23,11 +23,14 @@ from cvdnn_layers.cpu.gemm.microkernel import MicroKernel, VectorAxis, microkern
 from cvdnn_layers.cpu.gemm.rounding import words_for
 from cvdnn_layers.cpu.gemm.task import Element, GemmTables, PlaneOffset, RowGroup, Tap
 from cvdnn_layers.cpu.launch import ceil_div, odd_lines
+from cvdnn_layers.jit import amx
 from cvdnn_layers.jit.target import LANES, TARGET
 from cvdnn_layers.jit.vectors import LINE
 
 MAX_BLOCK = 36  # outputs; a block is a task, and threads need many
-SUFFIXES = dict(zip(Element, ("", ", 16 bits", ", 8 bits in pairs", ", 8 bits in quads")))  # of a name
+SUFFIXES = dict(
+    zip(Element, ("", ", 16 bits", ", 16 bits on AMX", ", 8 bits in pairs", ", 8 bits in quads", ", 8 bits on AMX"))
+)
 
 
 class Packing(Enum):
@@ -53,9 +56,10 @@ class Algorithm:
     ) -> None:
         self.axes, self.channels, self.outputs = axes, channels, outputs
         self.element, self.rounds = element, element == Element.ROUNDED and prepacked
-        self.words = words = words_for(channels) if self.rounds else channels  # of one tap
+        words = ceil_div(channels, amx.SIDE) * amx.SIDE if element.on_amx else channels
+        self.words = words = words_for(channels) if self.rounds else words  # of one tap
         self.taps, self.transposed = math.prod(axis.kernel for axis in axes), axes[-1].transposed
-        plain = self.taps == 1 and not self.transposed and vector_axis == VectorAxis.PIXELS
+        plain = self.taps == 1 and not self.transposed and vector_axis == VectorAxis.PIXELS and not element.on_amx
         self.packing = Packing.PREPACKED if prepacked else Packing.AS_STORED if plain else Packing.PER_TASK
         self.planes = math.prod(len(axis.offsets) * axis.transform.points for axis in axes)
         self.products = math.prod(len(axis.products) for axis in axes)
@@ -79,7 +83,7 @@ class Algorithm:
         self.steps = sum(count * taps for (_, taps), count in tiles.items()) * words  # of those tiles together
         self.run = words  # the room, in words, that one tap of one tile has among the packed weights
         if per_task:  # all runs are written at once, so they must fall into different sets of the cache
-            self.run = odd_lines(channels * min(self.rows, LINE)) // min(self.rows, LINE)
+            self.run = odd_lines(words * min(self.rows, LINE)) // min(self.rows, LINE)
         self.weights = self.blocks * self.steps * self.rows  # once packed
         self.key = (
             *[(axis.key, axis.kernel) for axis in axes],

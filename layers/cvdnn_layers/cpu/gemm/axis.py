@@ -106,7 +106,7 @@ def _direct(phases: Sequence[Phase], step: int, lead: int, im2col: bool) -> Axis
     return AxisAlgorithm(Transform(), step, lead, origin, tuple(offsets), products, taps)
 
 
-def _winograd(phases: Sequence[Phase], kernel: int, lead: int, tile: int) -> AxisAlgorithm | None:
+def _winograd(phases: Sequence[Phase], kernel: int, lead: int, tile: int, balanced: bool) -> AxisAlgorithm | None:
     """A long filter is cut into pieces of a tile's length, each of which reads the next tile's transform."""
     offsets = [offset for phase in phases for _, offset in phase]
     origin = min(offsets, default=0)
@@ -116,7 +116,9 @@ def _winograd(phases: Sequence[Phase], kernel: int, lead: int, tile: int) -> Axi
     length = (max(offsets) - origin) // dilation + 1
     if length > MAX_FILTER and tile < MAX_FILTER:
         return None
-    transform = Transform(tile, min(length, MAX_FILTER), dilation)
+    transform = Transform(tile, min(length, MAX_FILTER), dilation, balanced)
+    if balanced and transform.points != 6:
+        return None
     products, filters = [], []
     for phase in phases:
         for point, row in enumerate(matrices(transform)[1]):
@@ -151,7 +153,11 @@ def _algorithms(
         if shifted.halo:
             found.append(_direct(ordered, step, lead, im2col=True))
         if step == 1 and kernel <= 64:
-            found += [_winograd(ordered, kernel, lead, tile) for tile in WINOGRAD_TILES]
+            found += [
+                _winograd(ordered, kernel, lead, tile, balanced)
+                for tile in WINOGRAD_TILES
+                for balanced in (False, True)
+            ]
     return tuple(replace(one, kernel=kernel, transposed=transposed) for one in found if one)
 
 

@@ -12,8 +12,10 @@ from cvdnn_layers.cpu.gemm.axis import AxisAlgorithm
 from cvdnn_layers.cpu.gemm.cost import best_box, grid_of
 from cvdnn_layers.cpu.gemm.microkernel import VectorAxis
 from cvdnn_layers.cpu.gemm.rounding import MAX_CHANNELS, MAX_NOISE
+from cvdnn_layers.cpu.gemm.splitting import MAX_NOISE_GAIN
 from cvdnn_layers.cpu.gemm.task import Element
 from cvdnn_layers.cpu.gemm.winograd import noise_gain
+from cvdnn_layers.jit import amx
 from cvdnn_layers.jit.target import LANES, TARGET
 from cvdnn_layers.ops.quantized import MAX_INT32_TERMS
 
@@ -41,9 +43,10 @@ def choose(
 
     Sizes are rounded up, so that a new one seldom needs a new search. Another algorithm means packing the weights
     again, so they are rounded further for that than for the box. Earlier sizes play no part: the algorithm decides
-    a result's last bits. The left matrix of a MatMul is not `packable`. If the weights are, ROUNDED is only an offer.
+    a result's last bits. The left matrix of a MatMul is not `packable`. If the weights are, 16 bits are only an offer.
     """
-    a = _best_algorithm(candidates, channels, outputs, rounded(sizes, 1), winograd, packable, element)
+    search = _best_offer if packable and element.is_rounded else _best_algorithm
+    a = search(candidates, channels, outputs, rounded(sizes, 1), winograd, packable, element)
     return a, *best_box(a, rounded(sizes, 3))[1:]
 
 
@@ -60,10 +63,10 @@ def _best_algorithm(
 ) -> Algorithm:
     def floor(a: Algorithm) -> float:
         """The least that it can cost, which spares most algorithms the search for a box."""
-        per_vector = a.weights / 2 + a.planes * channels * 3 + a.products * outputs * 2
+        per_vector = a.weights / (16 if element.on_amx else 2) + a.planes * channels * 3 + a.products * outputs * 2
         return per_vector * math.prod(grid_of(a, sizes)) / LANES
 
-    def cheapest(prepacked: bool, element: Element = element) -> Algorithm:
+    def cheapest(prepacked: bool) -> Algorithm:
         small = packable and math.prod(sizes) <= FEW_OUTPUTS
         best, *others = sorted(
             algorithms(candidates, channels, outputs, winograd, small, prepacked, element), key=floor
@@ -76,22 +79,37 @@ def _best_algorithm(
     if not packable or element.is_exact:  # bytes are held once
         return cheapest(prepacked=False)
     best = cheapest(prepacked=True)
-    inputs = channels * math.prod(grid_of(best, sizes)) * math.prod(axis.step for axis in best.axes)
-    light = best.weights <= max(inputs + outputs * math.prod(sizes), FEW_WEIGHTS) or best.taps > MAX_UNPACKED_TAPS
-    worth = 1 if light else WORTH_SEVERAL if best.winograd else WORTH_A_COPY
-    if element == Element.ROUNDED:
-        rival = _best_algorithm(candidates, channels, outputs, sizes, winograd, packable, Element.FLOAT32)
-        worth = max(worth, WORTH_ROUNDING) if rival.packing is not Packing.PREPACKED else WORTH_ROUNDING
-    elif light:
+    if element == Element.ROUNDED or (worth := _worth_keeping(best, sizes)) == 1:
         return best
-    else:
-        rival = cheapest(prepacked=False)
+    rival = cheapest(prepacked=False)
     return rival if best_box(rival, sizes)[0] < worth * best_box(best, sizes)[0] else best
 
 
-def may_round(channels: int) -> bool:
-    """Whether 16 bits are exact enough for a sum over these, and this CPU has anything to gain by them."""
-    return 2 <= channels <= MAX_CHANNELS and 2 * TARGET.costs.dots_per_cycle > TARGET.costs.fmas_per_cycle
+def _worth_keeping(a: Algorithm, sizes: Shape) -> float:
+    """The speed-up that its packed weights must bring."""
+    inputs = a.channels * math.prod(grid_of(a, sizes)) * math.prod(axis.step for axis in a.axes)
+    light = a.weights <= max(inputs + a.outputs * math.prod(sizes), FEW_WEIGHTS) or a.taps > MAX_UNPACKED_TAPS
+    return 1 if light or a.packing is not Packing.PREPACKED else WORTH_SEVERAL if a.winograd else WORTH_A_COPY
+
+
+@lru_cache(4096)
+def _best_offer(
+    candidates: Candidates, channels: int, outputs: int, sizes: Shape, winograd: bool, packable: bool, _: Element
+) -> Algorithm:
+    """Of float32, and all that this CPU has for 16 bits."""
+    plain, *others = [
+        _best_algorithm(candidates, channels, outputs, sizes, winograd, packable, element)
+        for element in (Element.FLOAT32, *roundings(channels))
+    ]
+    kept = plain.packing is Packing.PREPACKED
+    worth = {plain: 1} | {a: max(WORTH_ROUNDING, 1 if kept else _worth_keeping(a, sizes)) for a in others}
+    return min(worth, key=lambda a: worth[a] * best_box(a, sizes)[0])
+
+
+def roundings(channels: int) -> list[Element]:
+    """The 16-bit elements that are exact enough for a sum over these, and by which this CPU has anything to gain."""
+    gains = 2 * TARGET.costs.dots_per_cycle > TARGET.costs.fmas_per_cycle
+    return [Element.ROUNDED] * (gains and 2 <= channels <= MAX_CHANNELS) + [Element.SPLIT] * amx.available()
 
 
 @lru_cache(512)
@@ -102,13 +120,16 @@ def algorithms(
         points = h.transform.points * w.transform.points
         if points == 1:
             return d.transform.points == 1
-        if element == Element.QUADS:  # bytes have no room for a transform
+        if element.in_quads:  # bytes have no room for a transform
+            return False
+        if any(own.transform.points == 6 and own.transform.balanced != element.is_rounded for own in (h, w)):
             return False
         if element == Element.PAIRS:  # with its fraction bits, the largest sum must still fit an int32
             bits, terms = [h.transform.fraction_bits, w.transform.fraction_bits], d.kernel * h.kernel * w.kernel
             if None in bits or 2 * channels * terms << sum(filter(None, bits)) > MAX_INT32_TERMS:
                 return False
-        if element == Element.ROUNDED and channels * noise_gain(h.transform) * noise_gain(w.transform) > MAX_NOISE:
+        gain = noise_gain(h.transform) * noise_gain(w.transform)
+        if element == Element.ROUNDED and channels * gain > MAX_NOISE or element.on_amx and gain > MAX_NOISE_GAIN:
             return False
         # Two axes are transformed at most: with three, the weights outgrow the caches and the rounding error grows.
         # A transform along H alone would need W's stride, so W comes first.
@@ -118,5 +139,5 @@ def algorithms(
         algorithm_for(own, channels, outputs, vector_axis, prepacked, element)
         for own in product(*candidates)
         if allowed(*own)
-        for vector_axis in list(VectorAxis)[: 1 + small]
+        for vector_axis in list(VectorAxis)[: 1 + (small and not element.on_amx)]
     ]

@@ -9,10 +9,10 @@ from cvdnn_layers.base import FLOAT32, TensorSpec
 from cvdnn_layers.cpu.epilogue import Ending, map_strides
 from cvdnn_layers.cpu.gemm import packing
 from cvdnn_layers.cpu.gemm.axis import algorithms_for
-from cvdnn_layers.cpu.gemm.choice import Candidates, may_round
+from cvdnn_layers.cpu.gemm.choice import Candidates, roundings
 from cvdnn_layers.cpu.gemm.launch import GemmShape, launch_convolution, launch_matrices
 from cvdnn_layers.cpu.gemm.overlap_add import add_up
-from cvdnn_layers.cpu.gemm.task import Element, GemmTensors, InputStrides, WeightStrides
+from cvdnn_layers.cpu.gemm.task import GemmTensors, InputStrides, WeightStrides
 from cvdnn_layers.cpu.launch import step
 from cvdnn_layers.cpu.registry import Work, lowers
 from cvdnn_layers.cpu.views import merge_axes, padded, strides_of
@@ -123,8 +123,8 @@ def grid_shape(work: Work[Convolution], axes: Sequence[Axis]) -> tuple[GemmShape
 
 def _on_the_grid(work: Work[Convolution], axes: Sequence[Axis], result: int) -> Lowering:
     shape, candidates = grid_shape(work, axes)
-    if work.options.rounding and work.layer.roundable and may_round(shape.channels):
-        shape = shape._replace(element=Element.ROUNDED)
+    if work.options.rounding and work.layer.roundable and (offers := roundings(shape.channels)):
+        shape = shape._replace(element=offers[0])
     options = work.options._replace(winograd=False) if work.layer.exact else work.options
     name, found, packed = launch_convolution(shape, candidates, options)
     return Lowering(name, [step(found, GemmTensors(x=0, y=result, weights=1, epilogue=work.epilogue.indices), packed)])

@@ -54,6 +54,8 @@ def _packing_cycles(a: Algorithm) -> float:
         return 0
     transposing = ceil_div(a.taps, LANES) * LANES * 1.2 + a.taps * 1.5
     storing = COSTS.near_store if a.steps * a.rows * 4 <= 1.75 * L2_BYTES else COSTS.far_store
+    if a.element.on_amx and a.taps == 1 and not a.transposed:
+        transposing = 0
     return a.weights * storing / 16 + a.channels * a.outputs * transposing / LANES
 
 

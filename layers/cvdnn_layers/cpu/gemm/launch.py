@@ -13,7 +13,7 @@ from cvdnn_layers.cpu.gemm.algorithm import Algorithm, Packing
 from cvdnn_layers.cpu.gemm.axis import POINTWISE
 from cvdnn_layers.cpu.gemm.choice import Candidates, choose, rounded
 from cvdnn_layers.cpu.gemm.cost import grid_of, shared
-from cvdnn_layers.cpu.gemm.microkernel import PANEL, MultiplyVariant, VectorAxis, multiply
+from cvdnn_layers.cpu.gemm.microkernel import PANEL, MultiplyVariant, VectorAxis, multiply, multiply_on_amx
 from cvdnn_layers.cpu.gemm.task import (
     Element,
     GemmArgs,
@@ -25,6 +25,7 @@ from cvdnn_layers.cpu.gemm.task import (
     gemm,
 )
 from cvdnn_layers.cpu.launch import ceil_div, launch, odd_lines
+from cvdnn_layers.jit import amx
 from cvdnn_layers.jit.loader import kernel_for
 from cvdnn_layers.jit.records import Kernel
 from cvdnn_layers.jit.target import LANES, TARGET
@@ -59,20 +60,23 @@ class GemmShape(NamedTuple):
 def _kernels(a: Algorithm, ending: Ending) -> GemmKernels:
     (_, h, w), exact = a.axes, a.element.is_exact
     bits = [(own.transform.fraction_bits or 0) * exact for own in a.axes]
-    stage = staging.StageVariant(h.transform, w.transform, w.step * (w.step <= MAX_SHUFFLED_STEP), exact)
+    stage = staging.StageVariant(
+        h.transform, w.transform, w.step * (w.step <= MAX_SHUFFLED_STEP), exact, a.element == Element.SPLIT
+    )
     combine = staging.CombineVariant(
         h.transform, w.transform, w.phases * (w.phases <= MAX_INTERLEAVED or a.winograd), exact
     )
     pack = Kernel(0)
     if a.packing is Packing.PER_TASK:
         filters = [tuple(tuple(f * 2**up for f in row) for row in own.factors) for own, up in zip(a.axes, bits)]
-        pack = kernel_for(packing.pack, packing.PackVariant(a.rows, tuple(filters), a.transposed and not exact, exact))
-    long = a.terms > LONG_SUM and not a.element
+        variant = packing.PackVariant(a.rows, tuple(filters), a.transposed and not exact, a.element)
+        pack = kernel_for(packing.pack, variant)
+    summing = MultiplyVariant(a.tile, a.packing is not Packing.AS_STORED, long=a.terms > LONG_SUM and not a.element)
     return GemmKernels(
         stage=kernel_for(staging.stage, stage),
         round=kernel_for(rounding.round_staged) if a.rounds else Kernel(0),
         pack=pack,
-        multiply=kernel_for(multiply, MultiplyVariant(a.tile, a.packing is not Packing.AS_STORED, long)),
+        multiply=kernel_for(multiply_on_amx, a.tile) if a.element.on_amx else kernel_for(multiply, summing),
         combine=kernel_for(staging.combine, combine) if a.combined else Kernel(0),
         finish=kernel_for(
             staging.finish, staging.FinishVariant(h.transform.dilation, ending, sum(bits) if exact else None)
@@ -114,7 +118,7 @@ def _scratch(a: Algorithm, channels: int, axes: Sequence[GridAxis]) -> tuple[Scr
     sums_at = a.planes * plane_pitch
     combined_at = sums_at + (a.tiles * a.rows + 1) * sums_pitch
     packed_at = combined_at + (h.tile * w.tile * w.phases + 1) * sums_pitch
-    end = packed_at + (a.steps // a.channels * a.run * a.rows if a.packing is Packing.PER_TASK else 0)
+    end = packed_at + (a.steps // a.words * a.run * a.rows if a.packing is Packing.PER_TASK else 0)
     return ScratchPlan(channel_pitch, plane_pitch, sums_pitch, sums_at, combined_at, packed_at), end
 
 
@@ -122,16 +126,18 @@ def _launch(p: GemmShape, threads: int, a: Algorithm, best_box: Sequence[int], p
     grid, blocks = grid_of(a, (p.batch, *p.outs)), ceil_div(p.outputs, a.block)
     box = (1, 1, 1, PANEL) if p.in_panels else shared(grid, best_box, a, p.groups, threads)
     n, d, h, w = axes = _grid_axes(p, a, grid, box)
-    scratch, floats = _scratch(a, 0 if p.in_panels else p.channels, axes)
+    splits = a.element == Element.SPLIT
+    channels = amx.padded_depth(p.channels) if splits else p.channels
+    scratch, floats = _scratch(a, 0 if p.in_panels else channels, axes)
     contiguous = n.box == 1 and (d.box == 1 or h.boxes == 1) and (d.box == h.box == 1 or w.boxes == 1)
     plain = (
         a.planes == 1
-        and not a.rounds
+        and not (a.rounds or splits)
         and all([own.step == 1 and own.halo == own.origin == 0 and own.grid == own.size for own in axes])
     )
     in_place = contiguous and plain and not a.tile.vector_axis and blocks * a.tiles <= IN_PLACE_READS
     is_packed = a.packing is Packing.PREPACKED
-    depth = (a.words if a.rounds else p.channels) - (a.element == Element.ROUNDED)
+    depth = (a.words if a.rounds else channels) - (a.element == Element.ROUNDED)
     arguments = GemmArgs(
         _kernels(a, p.ending),
         a.tables,

@@ -8,7 +8,7 @@ from cvdnn_layers.base import Layer, Shape
 from cvdnn_layers.cpu.epilogue import Ending
 from cvdnn_layers.cpu.gemm import packing, rounding
 from cvdnn_layers.cpu.gemm.algorithm import SUFFIXES
-from cvdnn_layers.cpu.gemm.choice import WORTH_ROUNDING, may_round
+from cvdnn_layers.cpu.gemm.choice import WORTH_ROUNDING, roundings
 from cvdnn_layers.cpu.gemm.convolution import cycles_of
 from cvdnn_layers.cpu.gemm.launch import GemmShape, launch_matrices
 from cvdnn_layers.cpu.gemm.microkernel import PANEL
@@ -60,7 +60,8 @@ def matrices(
         element=element,
         in_panels=in_panels,
     )
-    x, weights = work.temporary(1) if element.is_exact else 1, work.temporary() if element else 0
+    in_words = element not in (Element.FLOAT32, Element.SPLIT)
+    x, weights = work.temporary(1) if element.is_exact else 1, work.temporary() if in_words else 0
     tensors = GemmTensors(x, work.result(), weights, epilogue=work.epilogue.indices)
     return Lowering("gemm" + SUFFIXES[element], [step(launch_matrices(shape, work.options), tensors, image)])
 
@@ -78,17 +79,24 @@ def _in_float32(work: Work[Layer], a: Shape, a_strides: Shape, is_transposed: bo
     return matrices(work, a, shape, a_strides, packing.transposed(1, b) if is_transposed else None)
 
 
-def _or_rounded(work: Work[Layer], plain: Lowering | Declined, a: Shape, is_transposed: bool) -> Lowering | Declined:
-    """The product in 16 bits, where that is allowed and clearly faster. A's rows are rounded in a pass of their own."""
-    columns, allowed = work.output.shape[-1], work.options.rounding and _is_stored(work)
-    if isinstance(plain, Declined) or not allowed or not may_round(a[-1]):
-        return plain
+def _in_16_bits(work: Work[Layer], a: Shape, is_transposed: bool, element: Element) -> Lowering | Declined:
+    columns = work.output.shape[-1]
+    if element == Element.SPLIT:  # a task splits both sides as it fetches them
+        image = packing.transposed(1, work.input(1)) if is_transposed else None
+        return matrices(work, a, (a[-1], columns), (a[-1], 1), image, element)
     first, rows = rounding.by_rows(Tensors(x=0, y=work.temporary()), math.prod(a[:-1]), a[-1])
     words, image = rows.shape[1], packing.rounded_image(1, a[-1], columns, is_transposed)
-    product = matrices(work, (*a[:-1], words), (words, columns), (words, 1), image, Element.ROUNDED)
-    assert isinstance(product, Lowering)
-    rounded = Lowering(product.algorithm, [first, *product.steps], [rows])
-    return rounded if cycles_of(rounded) * WORTH_ROUNDING < cycles_of(plain) else plain
+    found = matrices(work, (*a[:-1], words), (words, columns), (words, 1), image, element)
+    return found if isinstance(found, Declined) else Lowering(found.algorithm, [first, *found.steps], [rows])
+
+
+def _or_rounded(work: Work[Layer], plain: Lowering | Declined, a: Shape, is_transposed: bool) -> Lowering | Declined:
+    """The product in 16 bits, where that is allowed and clearly faster."""
+    if isinstance(plain, Declined) or not work.options.rounding or not _is_stored(work):
+        return plain
+    offers = [_in_16_bits(work, a, is_transposed, element) for element in roundings(a[-1])]
+    ways = [plain, *[way for way in offers if isinstance(way, Lowering)]]
+    return min(ways, key=lambda way: cycles_of(way) * (1 if way is plain else WORTH_ROUNDING))
 
 
 @lowers(MatMul)

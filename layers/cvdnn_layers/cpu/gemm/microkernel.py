@@ -7,14 +7,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import IntEnum
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 from cvdnn_layers.cpu.gemm.task import QUADS_TO_A_PAIR, Box, Element, GemmArgs, RowGroup, Tap
 from cvdnn_layers.cpu.launch import ceil_div
+from cvdnn_layers.jit import amx
 from cvdnn_layers.jit.dots import add_dots, add_quads
 from cvdnn_layers.jit.ir import (
     FLOAT,
+    INDICES,
     VECTOR,
     Int,
     Pointer,
@@ -51,7 +53,11 @@ class MicroKernel(NamedTuple):
     def cycles(self, pixels: int) -> float:
         """For one tap of one word, over this many pixels."""
         (whole, rest), costs, total = divmod(pixels, self.pixels), TARGET.costs, 0.0
-        rate = (costs.fmas_per_cycle, costs.dots_per_cycle, costs.dots_per_cycle, costs.quads_per_cycle)[self.element]
+        if self.element.on_amx:
+            down, vectors = self.rows // amx.SIDE, ceil_div(pixels, LANES)
+            return max(down * vectors, (vectors + down * (whole + (rest > 0))) * 0.9) * costs.amx_product / amx.SIDE
+        rate = costs.dots_per_cycle if self.element else costs.fmas_per_cycle
+        rate = costs.quads_per_cycle if self.element.in_quads else rate
         for count, width in ((whole, self.pixels), (rest > 0, rest)):
             scalars, floats = (width, self.rows) if self.vector_axis else (self.rows, width)
             vectors = ceil_div(floats, LANES)
@@ -68,6 +74,8 @@ def _widest(scalars: int, limit: int, element: Element) -> int:
 
 
 def microkernels(vector_axis: VectorAxis, element: Element) -> list[MicroKernel]:
+    if element.on_amx:
+        return [MicroKernel(down * amx.SIDE, 4 // down * amx.SIDE, vector_axis, element) for down in (2, 1)]
     if vector_axis == VectorAxis.CHANNELS:
         return [MicroKernel(2 * LANES, TARGET.registers * 3 // 8, vector_axis, element)]
     return [
@@ -152,11 +160,16 @@ def _widths(count: Value, widest: int, narrower: Sequence[int]) -> Iterator[tupl
             yield whole, width
 
 
+def _quads(p: GemmArgs) -> int:
+    """Of a tap's words. The others are pairs."""
+    return p.depth - (p.depth + QUADS_TO_A_PAIR) // (QUADS_TO_A_PAIR + 1)
+
+
 def _adders(walk: Walk, tile: MicroKernel) -> list[tuple[Walk, Adder]]:
     """The parts of a walk, and how each adds a scalar times a vector to a sum."""
     if tile.element != Element.QUADS:
         return [(walk, add_dots if tile.element else lambda total, scalar, vector: total + scalar * vector)]
-    (first, stop), quads = walk.words, walk.p.depth - (walk.p.depth + QUADS_TO_A_PAIR) // (QUADS_TO_A_PAIR + 1)
+    (first, stop), quads = walk.words, _quads(walk.p)
     add = add_quads if tile.vector_axis else lambda total, weights, image: add_quads(total, image, weights)
     return [
         (walk._replace(words=(first, min_(stop, quads))), add),
@@ -215,6 +228,43 @@ def _sum_up(
 def multiply(p: GemmArgs, box: Box, weights: Pointer, variant: MultiplyVariant) -> None:
     for group, first in _row_groups(p, weights):
         (_along_channels if variant.tile.vector_axis else _along_pixels)(p, box, group, first, variant)
+
+
+def multiply_on_amx(p: GemmArgs, box: Box, weights: Pointer, variant: MicroKernel) -> None:
+    """The weights of a tap lie as (16 words, row, word among those)."""
+    rows, vectors, of_bytes = variant.rows, variant.pixels // LANES, variant.element.is_exact
+    depth, pitch = _quads(p) if of_bytes else p.depth, p.scratch.sums_pitch
+
+    with amx.configured(depth):
+        for group, first in _row_groups(p, weights):
+            for start, width in _widths((box.pixels + LANES - 1) // LANES, vectors, range(1, vectors)):
+                for row in loop(0, group.rows, rows):
+                    walk = Walk(
+                        p, box, group, start * LANES, first + row * group.tap_count * p.run, rows, (depth, p.depth)
+                    )
+                    sums = Pointer(box.sums) + ((group.first_row + row) * pitch + start * LANES)
+                    steps = (walk.word(t, index) for t in loop(group.tap_count) for index in loop(0, depth, amx.SIDE))
+                    amx.product(steps, box.channel_pitch, rows // amx.SIDE, width, sums, pitch, of_bytes)
+                    if of_bytes:
+                        _add_pairs(walk, width, sums)
+
+
+def _add_pairs(walk: Walk, width: int, target: Pointer) -> None:
+    """What AMX's quads leave for the zero points."""
+    rows = 8 if width <= 2 else 4
+    for row in loop(0, walk.stride, rows):
+        places = [
+            [target + ((row + r) * walk.p.scratch.sums_pitch + v * LANES) for v in range(width)] for r in range(rows)
+        ]
+        sums = [[Variable(load(place).cast("bitcast", INDICES)) for place in own] for own in places]
+        for t in loop(walk.group.tap_count):
+            for index in loop(*walk.words):
+                source, factors = walk.word(t, index)
+                factors += row * amx.SIDE - index % amx.SIDE * (walk.stride - 1)
+                scalars = scalars_at(factors, range(0, rows * amx.SIDE, amx.SIDE))
+                _accumulate(sums, add_dots, scalars, [load(source + v * LANES) for v in range(width)])
+        for place, total in zip(chain(*places), chain(*sums)):
+            store(place, total.cast("bitcast", VECTOR))
 
 
 def _along_pixels(p: GemmArgs, box: Box, group: RowGroup, first: Pointer, variant: MultiplyVariant) -> None:

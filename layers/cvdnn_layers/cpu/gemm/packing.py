@@ -13,9 +13,11 @@ from cvdnn_layers.base import FLOAT32, Array, TensorSpec
 from cvdnn_layers.cpu.gemm.algorithm import Algorithm
 from cvdnn_layers.cpu.gemm.microkernel import PANEL
 from cvdnn_layers.cpu.gemm.rounding import rounded_vectors, words_for
-from cvdnn_layers.cpu.gemm.task import Box, GemmArgs
+from cvdnn_layers.cpu.gemm.splitting import split_weight, split_weights
+from cvdnn_layers.cpu.gemm.task import Box, Element, GemmArgs
 from cvdnn_layers.cpu.gemm.winograd import weighted
 from cvdnn_layers.cpu.launch import ceil_div
+from cvdnn_layers.jit import amx
 from cvdnn_layers.jit.dots import INT16S
 from cvdnn_layers.jit.ir import VECTOR, Pointer, Value, ints, loop, min_
 from cvdnn_layers.jit.target import LANES
@@ -65,6 +67,7 @@ def _prepack(a: Algorithm, weights: Array) -> Array:
     weights = weights.reshape(-1, *sides, *[axis.kernel for axis in a.axes])
     weights, groups = weights.swapaxes(1, 1 + a.transposed), len(weights)
     packed = np.zeros((groups, a.blocks, a.steps * a.rows), np.float32)
+    abreast = amx.SIDE if a.element.on_amx else 1  # words of one row
     at_once = max(_PACKED_AT_ONCE // (groups * a.steps * a.rows or 1), 1)
     for first in range(0, a.blocks, at_once):
         target, start = packed[:, first : first + at_once], 0
@@ -75,11 +78,12 @@ def _prepack(a: Algorithm, weights: Array) -> Array:
             for index, axis in enumerate(a.axes):
                 part = axis.filtered(part, index)
         part = part.reshape(-1, groups, count, a.block, a.channels)
-        part = rounded_vectors(part) if a.rounds else part
+        if a.element:
+            part = rounded_vectors(part) if a.rounds else _zero_padded(split_weights(part), 4, a.words)
         for reads in a.reads:
             rows = part[reads].transpose(2, 3, 0, 4, 1, 5).reshape(groups, count, len(reads) * a.block, -1)
             tiles = ceil_div(rows.shape[2], a.rows)
-            rows = _zero_padded(rows, 2, tiles * a.rows).reshape(groups, count, tiles, a.rows, -1)
+            rows = _zero_padded(rows, 2, tiles * a.rows).reshape(groups, count, tiles, a.rows, -1, abreast)
             stop = start + rows[0, 0].size
             target[:, :, start:stop] = rows.swapaxes(3, 4).reshape(groups, count, -1)
             start = stop
@@ -96,33 +100,44 @@ class PackVariant(NamedTuple):
     rows: int
     filters: tuple[Factors, ...]
     transposed: bool
-    exact: bool  # the words are integers
+    element: Element
 
 
 def pack(p: GemmArgs, box: Box, weights: Pointer, target: Pointer, variant: PackVariant) -> None:
     """The block is one tile of `rows` outputs. A vector holds one tap of some, and of as many channels as fill it."""
-    (rows, filters, _, exact), strides = variant, p.weights
-    kernel = [len(own[0]) for own in filters]
-    taps, width, abreast = math.prod(kernel), min(rows, LANES), max(LANES // rows, 1)
+    (rows, filters, transposed, element), strides = variant, p.weights
+    kernel, exact = [len(own[0]) for own in filters], element.is_exact
+    taps, width = math.prod(kernel), 1 if element.on_amx else min(rows, LANES)
+    abreast = LANES // width
 
     def kernel_of(output: Value, word: Value, first: int, mask: Mask) -> Value:
         """Some of its taps. Lanes beyond the last channel or output repeat it."""
         offset = min_(output, box.outputs - 1) * strides.row + min_(word, p.channels - 1) * strides.column
         return load(weights + offset + first, mask)
 
+    def vectors(output: Value, channel: Value) -> list[Value]:
+        """One for each tap."""
+        if element.on_amx and taps == 1 and not transposed:
+            return [kernel_of(output, channel, 0, first_lanes(p.channels - channel))]
+        for word in range(abreast):
+            column = weights + (channel + word) * strides.column
+            for i in range(0, width, max(LINE // taps, 1) if transposed else 1):
+                for j in range(0, taps, LINE):
+                    prefetch(
+                        column + ((output + i) * strides.row + max(_CHANNELS_AHEAD, 2 * abreast) * strides.column + j)
+                    )
+        return _by_tap(
+            [partial(kernel_of, output + i, channel + j) for j in range(abreast) for i in range(width)], taps
+        )
+
     for channel in loop(0, p.channels, abreast):
-        inside = first_lanes((p.channels - channel) * width) if abreast > 1 else None
+        inside = first_lanes((p.channels - channel) * width) if 1 < abreast < LANES else None
         for output in loop(0, rows, width):
-            readers = [partial(kernel_of, output + i, channel + j) for j in range(abreast) for i in range(width)]
-            values = [value.cast("bitcast", INT16S if exact else VECTOR) for value in _by_tap(readers, taps)]
-            for word in range(abreast):
-                column = weights + (channel + word) * strides.column
-                for i in range(0, width, max(LINE // taps, 1) if variant.transposed else 1):
-                    for j in range(0, taps, LINE):
-                        prefetch(column + ((output + i) * strides.row + _CHANNELS_AHEAD * strides.column + j))
-            first = target + (channel * rows + output)
+            values = [value.cast("bitcast", INT16S if exact else VECTOR) for value in vectors(output, channel)]
+            first = target + (channel * rows + output * abreast)
             for entry, value in enumerate(_filtered(np.array(values, object).reshape(kernel), filters)):
-                store(first + ints(p.tables.weight_places)[entry], value.cast("bitcast", VECTOR), inside)
+                value = split_weight(value) if element == Element.SPLIT else value.cast("bitcast", VECTOR)
+                store(first + ints(p.tables.weight_places)[entry], value, inside)
 
 
 def _by_tap(kernels: Sequence[Callable[[int, Mask], Value]], taps: int) -> list[Value]:

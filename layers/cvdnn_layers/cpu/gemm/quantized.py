@@ -22,6 +22,7 @@ from cvdnn_layers.cpu.window import sliding_window
 from cvdnn_layers.expression import Term
 from cvdnn_layers.fused import Epilogue, Headless
 from cvdnn_layers.geometry import UNIT_AXIS, Axis
+from cvdnn_layers.jit import amx
 from cvdnn_layers.jit.target import TARGET
 from cvdnn_layers.lowering import Declined, Lowering, Step
 from cvdnn_layers.ops.convolution import Convolution
@@ -36,8 +37,16 @@ from cvdnn_layers.ops.quantized import (
     Requantizing,
 )
 
-_ELEMENTS = [Element.PAIRS, Element.QUADS] if TARGET.costs.quads_per_cycle else [Element.PAIRS]
 _BY_ROW = Declined("its input has a scale or a zero point for each row")
+
+
+def _elements() -> list[Element]:
+    """Those that this CPU has for bytes."""
+    return [
+        Element.PAIRS,
+        *[Element.QUADS] * bool(TARGET.costs.quads_per_cycle),
+        *[Element.AMX_QUADS] * amx.available(),
+    ]
 
 
 class Factor(NamedTuple):
@@ -104,11 +113,11 @@ def _convolution(work: Work[Layer], layer: Convolution, x: Factor, weights: Fact
         last = step(found, GemmTensors(*tensors, work.epilogue.indices))
         return Lowering(name, [first, second, last], [staged, kernels])
 
-    return min(map(in_words, _ELEMENTS), key=cycles_of)  # only pairs bear Winograd
+    return min(map(in_words, _elements()), key=cycles_of)  # only pairs bear Winograd
 
 
 def _matmul(work: Work[Layer], left: Factor, right: Factor) -> Lowering | Declined:
-    a, b, element = work.input(left.data).shape, work.input(right.data).shape, _ELEMENTS[-1]
+    a, b, element = work.input(left.data).shape, work.input(right.data).shape, _elements()[-1]
     if len(a) < 2 or len(b) < 2:
         return Declined("an operand is a vector")
     if (zeros := work.optional(right.zeros)) and math.prod(zeros.shape[:-1]) > 1:

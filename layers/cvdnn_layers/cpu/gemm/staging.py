@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from cvdnn_layers.cpu.epilogue import PLANES_AHEAD, Ending, Finisher
 from cvdnn_layers.cpu.gemm import winograd
+from cvdnn_layers.cpu.gemm.splitting import split_input
 from cvdnn_layers.cpu.gemm.task import Box, GemmArgs, GemmTensors, Piece, PlaneOffset
 from cvdnn_layers.cpu.gemm.winograd import Transform
 from cvdnn_layers.fused import Epilogue
@@ -33,6 +34,7 @@ class StageVariant(NamedTuple):
     columns: Transform
     step: int  # the input's along W, or 0 if it is too long to shuffle
     exact: bool  # it is pairs of int16
+    split: bool  # it becomes pairs of bfloat16, and has zeros for channels up to the depth
 
 
 class CombineVariant(NamedTuple):
@@ -61,8 +63,8 @@ def _spread(index: Value, step: int, dilation: int) -> Value:
 
 def stage(p: GemmArgs, box: Box, x: Pointer, variant: StageVariant) -> None:
     """Stores are whole vectors: what spills over a row's end is overwritten by the next row."""
-    (rows, columns, step, exact), plan = variant, p.scratch
-    for channel in loop(p.channels):
+    (rows, columns, step, exact, split), plan = variant, p.scratch
+    for channel in loop(p.depth if split else p.channels):
         for plane in loop(p.tables.plane_count):
             offset = read(PlaneOffset, p.tables.planes, plane)
             first = Pointer(box.staged) + plane * (rows.points * columns.points) * plan.plane_pitch
@@ -71,16 +73,15 @@ def stage(p: GemmArgs, box: Box, x: Pointer, variant: StageVariant) -> None:
                 for d in loop(box.d.length + p.d.halo):
                     depth = (box.d.start + d) * p.d.step + p.d.origin + offset.d
                     image = x + (n * p.x.n + channel * p.x.channel + depth * p.h.size * p.w.size)
-                    height = select(depth.within(p.d.size), p.h.size, 0)
+                    height = select(depth.within(p.d.size) & (channel < p.channels), p.h.size, 0)
                     for h in loop(box.h.length + p.h.halo):
                         top = _spread(box.h.start + h, p.h.step, rows.dilation) + p.h.origin + offset.h
                         target = first + (channel * plan.channel_pitch + n * p.n.pitch + d * p.d.pitch + h * p.h.pitch)
                         for w in loop(0, box.w.length + p.w.halo, LANES // columns.dilation * columns.dilation):
                             window = _window(p, image, top, height, left + w * (step or p.w.step), variant)
                             for j, column in enumerate(zip(*window)):
-                                for i, value in enumerate(
-                                    winograd.to_points(rows, column, INT16S if exact else VECTOR)
-                                ):
+                                points = winograd.to_points(rows, column, INT16S if exact else VECTOR)
+                                for i, value in enumerate(map(split_input, points) if split else points):
                                     store(target + ((i * columns.points + j) * plan.plane_pitch + w), value)
 
 
@@ -88,7 +89,7 @@ def _window(
     p: GemmArgs, image: Pointer, top: Value, height: Value, left: Value, variant: StageVariant
 ) -> list[Sequence[Value]]:
     """The input rows under a vector of tiles. The same rows of a later channel are prefetched."""
-    rows, columns, step, exact = variant
+    rows, columns, step, exact, _ = variant
     lines = [top + i * rows.dilation for i in range(rows.points)]
     for y in lines:
         for j in range(0, LANES * max(step, 1), LINE):
@@ -100,7 +101,7 @@ def _window_row(
     image: Pointer, y: Value, height: Value, start: Value, width: int, transform: Transform, step: int, exact: bool
 ) -> Sequence[Value]:
     """One input row's part in a vector of tiles, transformed along W."""
-    row, (tile, taps, dilation) = image + y * width, transform
+    row, (tile, taps, dilation, _) = image + y * width, transform
     if transform.points == 1:
         return [row_reader(start, step, select(y.within(height), width, 0))(row)]
     results = [Variable(0.0) for _ in range(transform.points)]

@@ -33,13 +33,27 @@ class Element(IntEnum):
 
     FLOAT32 = 0
     ROUNDED = 1  # two channels as int16, and after the last pair a float, their step: see rounding.py
-    PAIRS = 2  # two channels of bytes less their zero point, as int16
-    QUADS = 3  # four channels of bytes, and after the last quad some pairs, for the zero points: see words.py
+    SPLIT = 2  # one channel as two bfloat16, for AMX: see splitting.py
+    PAIRS = 3  # two channels of bytes less their zero point, as int16
+    QUADS = 4  # four channels of bytes, and after the last quad some pairs, for the zero points: see words.py
+    AMX_QUADS = 5  # the same, with zeros up to a whole number of AMX's steps
 
     @property
     def is_exact(self) -> bool:
         """Whether the sums stay int32."""
         return self >= Element.PAIRS
+
+    @property
+    def is_rounded(self) -> bool:
+        return self in (Element.ROUNDED, Element.SPLIT)
+
+    @property
+    def in_quads(self) -> bool:
+        return self >= Element.QUADS
+
+    @property
+    def on_amx(self) -> bool:
+        return self in (Element.SPLIT, Element.AMX_QUADS)
 
 
 QUADS_TO_A_PAIR = 32  # the sum of 128 bytes fits an int16

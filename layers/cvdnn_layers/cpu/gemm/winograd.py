@@ -14,6 +14,7 @@ import numpy as np
 from cvdnn_layers.jit.ir import VECTOR, Kind, Value
 
 _POINTS = (0.0, 1.0, -1.0, 2.0, -2.0, 0.5)
+_BALANCED_POINTS = (0.0, 0.625, -0.625, 1.5, -1.5)
 Values = TypeVar("Values", Value, np.ndarray)  # an array of them
 
 
@@ -23,6 +24,7 @@ class Transform(NamedTuple):
     tile: int = 1
     taps: int = 1
     dilation: int = 1
+    balanced: bool = False  # six points that take a few more multiplications, and halve the noise of 16 bits
 
     @property
     def points(self) -> int:
@@ -37,7 +39,7 @@ class Transform(NamedTuple):
 @cache
 def matrices(transform: Transform) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """A, G and B."""
-    points = np.array(_POINTS[: transform.points - 1])
+    points = np.array(_BALANCED_POINTS if transform.balanced else _POINTS[: transform.points - 1])
 
     def powers(count: int) -> np.ndarray:
         return np.vstack([np.vander(points, count, increasing=True), np.eye(count)[-1]])
@@ -51,7 +53,10 @@ def matrices(transform: Transform) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 @cache
 def noise_gain(transform: Transform) -> float:
-    """The variance that rounding the points adds to an output, over what rounding the inputs would: 11 for F(4, 3)."""
+    """The variance that rounding the points adds to an output, over what rounding the inputs would.
+
+    It is 11 for F(4, 3), and 5 if that is balanced.
+    """
     a, g, b = matrices(transform)
     return float((a**2 @ ((g**2).sum(1) * (b**2).sum(1))).mean() / transform.taps)
 

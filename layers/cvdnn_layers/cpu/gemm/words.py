@@ -19,6 +19,7 @@ from cvdnn_layers.base import FLOAT32, TensorSpec
 from cvdnn_layers.cpu.gemm.rounding import row_tasks
 from cvdnn_layers.cpu.gemm.task import QUADS_TO_A_PAIR, Element, WeightStrides
 from cvdnn_layers.cpu.launch import RowTasks, Scratch, ceil_div, cut_rows, launch, step
+from cvdnn_layers.jit import amx
 from cvdnn_layers.jit.dots import FIRST_IS_SIGNED, INT16S, add_quads
 from cvdnn_layers.jit.ir import INDICES, INT32, Int, Pointer, Value, Variable, dot, loop, max_, min_, select, unravel
 from cvdnn_layers.jit.storage import tensor
@@ -51,6 +52,7 @@ class WordTensors(NamedTuple):
 class WordArgs(NamedTuple):
     tasks: RowTasks
     channels: int
+    padded: int  # the channels, with the zeros that follow them
     words: int
     matrices: int = 1  # in a group
     strides: WeightStrides = WeightStrides(0, 0, 0, 0)  # `row` is from one matrix to the next
@@ -70,10 +72,15 @@ class Bytes(NamedTuple):
 
     @property
     def in_a_word(self) -> int:
-        return 4 if self.element == Element.QUADS else 2
+        return 4 if self.element.in_quads else 2
+
+    def padded(self, channels: int) -> int:
+        """Up to whole words, or to AMX's whole steps."""
+        words = ceil_div(channels, self.in_a_word)
+        return self.in_a_word * (amx.padded_depth(words) if self.element.on_amx else words)
 
     def words(self, channels: int) -> int:
-        return ceil_div(channels, self.in_a_word) + ceil_div(channels, BLOCK) * (self.element == Element.QUADS)
+        return self.padded(channels) // self.in_a_word + ceil_div(channels, BLOCK) * self.element.in_quads
 
     def zero(self, address: Int, index: Int) -> Value:
         pointer = tensor(address, "void8") + (index if self.zeros > 1 else 0)
@@ -82,7 +89,7 @@ class Bytes(NamedTuple):
     def _joined(self, channels: Sequence[Value]) -> Value:
         """Flipping the top bit turns int8 into uint8 or back, and leaves the distance to the zero point as it is."""
         shifts = range(0, 32, 32 // len(channels))
-        signed = self.element == Element.QUADS and (FIRST_IS_SIGNED or not self.is_image)
+        signed = self.element.in_quads and (FIRST_IS_SIGNED or not self.is_image)
         flip = sum(0x80 << shift for shift in shifts) * (signed != (self.dtype.kind == "i"))
         return reduce(or_, [channel << shift for channel, shift in zip(channels, shifts)]) ^ flip
 
@@ -106,20 +113,20 @@ class Bytes(NamedTuple):
 
 
 def along_rows(p: WordArgs, tensors: WordTensors, task: Value, scratch: Scratch, variant: Bytes) -> None:
-    size, has_quads = variant.in_a_word, variant.element == Element.QUADS
+    size, has_quads = variant.in_a_word, variant.element.in_quads
     for row in loop(*p.tasks.bounds(task)[:2]):
         zero, target = variant.zero(tensors.zeros, row), Pointer(tensors.y, INT32) + row * p.words
         for block in loop(0, p.channels, BLOCK):
             total, count = Variable(splat(0)), min_(p.channels - block, BLOCK)
-            for start in loop(block, block + count, size * LANES):
+            for start in loop(block, min_(block + BLOCK, p.padded), size * LANES):
                 first, rest = row * p.channels + start, p.channels - start
                 parts = [_bits(tensors.x, first + i, first_lanes(rest - i)) for i in range(0, size * LANES, LANES)]
                 word = variant.word(deinterleave(parts, size, size), splat(rest) - lanes() * size, zero)
-                store(target + start // size, word, first_lanes((rest + size - 1) // size))
+                store(target + start // size, word, first_lanes((p.padded - start) // size))
                 total.set(variant.add(total, word) if has_quads else total)
             if has_quads:
                 correction = variant.correction(across(total, Value.__add__), count, zero)
-                target[(p.channels + 3) // 4 + block // BLOCK] = lane(correction)
+                target[p.padded // 4 + block // BLOCK] = lane(correction)
 
 
 def _strips(width: Value) -> Iterator[list[tuple[Int, Mask]]]:
@@ -134,7 +141,7 @@ def _strips(width: Value) -> Iterator[list[tuple[Int, Mask]]]:
 def along_columns(p: WordArgs, tensors: WordTensors, task: Value, scratch: Scratch, variant: Bytes) -> None:
     """An image may have a zero point for each column, and weights for each matrix."""
     (first, stop, left, width), pitch = p.tasks.bounds(task), p.tasks.width
-    size, has_quads = variant.in_a_word, variant.element == Element.QUADS
+    size, has_quads = variant.in_a_word, variant.element.in_quads
     by_column = variant.is_image and variant.zeros > 1
     for row in loop(first, stop):
         matrix, block = unravel(row, [(p.channels + BLOCK - 1) // BLOCK])
@@ -147,7 +154,7 @@ def along_columns(p: WordArgs, tensors: WordTensors, task: Value, scratch: Scrat
                 for i, mask in strip
             ]
             totals = [Variable(splat(0)) for _ in strip]
-            for start in loop(block * BLOCK, block * BLOCK + count, size):
+            for start in loop(block * BLOCK, min_((block + 1) * BLOCK, p.padded), size):
                 starts = [source + min_(start + i, p.channels - 1) * p.strides.column for i in range(size)]
                 for own in starts if len(strip) > 1 else ():
                     prefetch(tensor(tensors.x, "void8") + (own + strip[0][0] + 2 * _STRIP))
@@ -158,15 +165,15 @@ def along_columns(p: WordArgs, tensors: WordTensors, task: Value, scratch: Scrat
                     store(target + (start // size * pitch + i), word, mask)
                     total.set(variant.add(total, word) if has_quads else total)
             for (i, mask), zero, total in zip(strip, zeros, totals) if has_quads else ():
-                store(
-                    target + (((p.channels + 3) // 4 + block) * pitch + i), variant.correction(total, count, zero), mask
-                )
+                store(target + ((p.padded // 4 + block) * pitch + i), variant.correction(total, count, zero), mask)
 
 
 def by_rows(tensors: WordTensors, source: Bytes, rows: int, channels: int) -> tuple[Step, TensorSpec]:
     """From (rows, channels) to (rows, words)."""
     tasks, words = row_tasks(rows, channels), source.words(channels)
-    found = launch(along_rows, source, WordArgs(tasks, channels, words), tasks.total, tasks.cycles)
+    found = launch(
+        along_rows, source, WordArgs(tasks, channels, source.padded(channels), words), tasks.total, tasks.cycles
+    )
     return step(found, tensors), TensorSpec((rows, words), FLOAT32)
 
 
@@ -184,6 +191,10 @@ def by_columns(
         _STRIP,
     )
     found = launch(
-        along_columns, source, WordArgs(tasks, channels, words, matrices, strides), tasks.total, tasks.cycles
+        along_columns,
+        source,
+        WordArgs(tasks, channels, source.padded(channels), words, matrices, strides),
+        tasks.total,
+        tasks.cycles,
     )
     return step(found, tensors), TensorSpec((groups * matrices, words, columns), FLOAT32)
