@@ -21,6 +21,7 @@ from cvdnn_layers.symbolic import Unrecordable, is_symbolic, opaque
 from cvdnn_onnx.graph import Node
 from cvdnn_onnx.planner.arena import piece_offsets, slice_offsets
 from cvdnn_onnx.planner.keys import SMALL, SpecKey, is_listed, key_of, spec_of, value_bytes
+from cvdnn_onnx.planner.packing import PackedWeights
 from cvdnn_onnx.planner.replay import Replayer, fell_back
 
 MAX_DECISION_BYTES, BYTES_FOR_A_DECISION = 2 << 20, 3000  # the second is an estimate, without its values
@@ -67,8 +68,10 @@ class Decision(NamedTuple):
 
 
 class Decider:
-    def __init__(self, backend: Backend) -> None:
-        self.backend = backend
+    """What the segments of one program share, those of its branches too."""
+
+    def __init__(self, backend: Backend, packed: PackedWeights) -> None:
+        self.backend, self.packed = backend, packed
         self.decisions = Recent[Decision](MAX_DECISION_BYTES)  # trimmed between plans
         self._kinds: dict[Hashable, int] = {}
         self.replayers: WeakValueDictionary[Hashable, Replayer] = WeakValueDictionary()

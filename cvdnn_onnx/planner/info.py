@@ -9,16 +9,14 @@ from cvdnn_layers.lowering import STORED, Buffer
 from cvdnn_onnx.graph import Graph, Node
 from cvdnn_onnx.planner.actions import Decider, PlanNode
 from cvdnn_onnx.planner.keys import OMITTED, SpecKey, key_of
-from cvdnn_onnx.planner.packing import PackedWeights
 from cvdnn_onnx.planner.segments import Segment, value_inputs
 
 
 class SegmentInfo:
     """`keys` numbers those of the stored tensors, and `places` gives that number for each name that a node reads."""
 
-    def __init__(self, segment: Segment, graph: Graph, decider: Decider, packed: PackedWeights) -> None:
-        self.segment, self.decider, self.packed = segment, decider, packed
-        self._constants = graph.constants
+    def __init__(self, segment: Segment, graph: Graph, decider: Decider) -> None:
+        self.segment, self.decider, self._constants = segment, decider, graph.constants
         results = graph.constants.keys() & segment.outputs
         names = results.union(*[node.stored(graph) for node in segment.nodes])
         self.stored = {"": Buffer(STORED)} | {name: Buffer(STORED, array=graph.constants[name]) for name in names}

@@ -17,19 +17,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from cvdnn_layers.base import Array, TensorSpec, error
-from cvdnn_layers.lowering import (
-    ARENA,
-    FIRST_INPUT,
-    STORED,
-    Buffer,
-    Call,
-    Launch,
-    Packed,
-    PlanOptions,
-    Runner,
-    Schedule,
-    SizedStep,
-)
+from cvdnn_layers.lowering import ARENA, FIRST_INPUT, STORED, Buffer, Call, PlanOptions, Runner, Schedule, SizedStep
 from cvdnn_layers.symbolic import is_recording
 from cvdnn_onnx.graph import Node
 from cvdnn_onnx.limits import LIMITS, TRY_TILES
@@ -37,6 +25,7 @@ from cvdnn_onnx.planner.actions import Action, PlanNode, Wiring
 from cvdnn_onnx.planner.arena import ArenaOrder, Block, is_movable
 from cvdnn_onnx.planner.info import SegmentInfo
 from cvdnn_onnx.planner.keys import SpecKey, spec_of
+from cvdnn_onnx.planner.packing import Pack, Packing
 from cvdnn_onnx.planner.replay import Replayer
 
 
@@ -69,7 +58,7 @@ class PlanTemplate:
     """Made for one set of inputs, and good for any whose decisions have the same wiring."""
 
     def __init__(self, info: SegmentInfo, inputs: Sequence[SpecKey], options: PlanOptions) -> None:
-        draft, self.options = _Draft(info, inputs, options), options
+        draft, self.options = _Draft(info, inputs, options, info.decider.packed.get), options
         self._keys, self._decider = list(info.keys), info.decider
         self._sites, self._calls = draft.sites, draft.calls
         self._outputs = [draft.places[name] for name in info.segment.outputs]
@@ -81,7 +70,8 @@ class PlanTemplate:
         alike = tuple(self._keys), tuple(decided), tuple(self._folded), tuple(self._outputs), options
         self._replayer = self._decider.replayers.setdefault(alike, Replayer())
         # By their ids, the sizes of the packed weights that it keeps alive.
-        self.packings = {id(own): own.array.nbytes for own in draft.packings if own.array is not None}
+        packings = [own for call in self._calls for own in call.buffers if isinstance(own, Packing)]
+        self.packings = {id(own): own.array.nbytes for own in packings if own.array is not None}
         self._link: Callable[[Schedule, PlanOptions], Runner] | None = None
 
     def _decided(self, rows: Sequence[SpecKey]) -> _Numbers | tuple[()]:
@@ -127,9 +117,9 @@ def _picker(places: Sequence[int]) -> Callable[[Sequence[SpecKey]], tuple[SpecKe
 class _Draft:
     """The walk over a segment's nodes."""
 
-    def __init__(self, info: SegmentInfo, inputs: Sequence[SpecKey], options: PlanOptions) -> None:
-        self.options, self.packings = options, list[Buffer]()
-        self.info, self.keys, self.sizes, self.steps = info, list(info.keys), [0], list[SizedStep]()
+    def __init__(self, info: SegmentInfo, inputs: Sequence[SpecKey], options: PlanOptions, pack: Pack) -> None:
+        self.decider, self.options, self.pack = info.decider, options, pack
+        self.keys, self.sizes, self.steps = list(info.keys), [0], list[SizedStep]()
         self.places, self.buffers = dict(info.places), dict(info.stored)
         self.sites, self.calls, self.slices = list[_Site](), list[Call](), list[Block]()
         self.blocks = [Block(STORED)]  # the first stands for the inputs and all that is stored
@@ -149,7 +139,7 @@ class _Draft:
     def site(self, planned: PlanNode, operands: tuple[int, ...]) -> _Found:
         if (found := self.found.get(key := (planned.kind, operands))) is None:
             pick = _picker(operands)
-            wiring, outputs, sizes, steps = self.info.decider.decide(planned, pick(self.keys), self.options)
+            wiring, outputs, sizes, steps = self.decider.decide(planned, pick(self.keys), self.options)
             pairs = [(at, self._first_places.setdefault(y, at)) for at, y in enumerate(outputs, len(self.keys))]
             self.sites.append(_Site(planned, pick, wiring, tuple([pair for pair in pairs if pair[0] != pair[1]])))
             found = self.found[key] = _Found(wiring, [first for _, first in pairs], len(self.sizes), len(self.steps))
@@ -193,17 +183,13 @@ class _Draft:
 
     def lower(self, node: Node, operands: Sequence[Buffer], wiring: Wiring, first_step: int) -> None:
         for step, (_, own) in enumerate(wiring.steps, first_step):
-            buffers = [self.packed(operands[i.operand], i) if isinstance(i, Packed) else operands[i] for i in own]
+            buffers = [operands[i] if isinstance(i, int) else self.pack(operands[i.operand], i) for i in own]
             for buffer in buffers:
                 self.blocks[buffer.index].last = len(self.calls)
             self.calls.append(Call(node, step, buffers))
 
-    def packed(self, stored: Buffer, packed: Packed) -> Buffer:
-        self.packings.append(packing := self.info.packed.get(stored, packed))
-        return packing
-
     def copy(self, node: Node, name: str, target: Buffer) -> None:
-        planned = PlanNode(Node(node.name, node.type, {}, (), ()), self.info.decider.kind(None))
+        planned = PlanNode(Node(node.name, node.type, {}, (), ()), self.decider.kind(None))
         found = self.site(planned, (self.places.get((name, "spec")) or self.places[name],))
         self.lower(node, [self.buffers[name], target], found.wiring, found.step)
 
@@ -228,12 +214,6 @@ class _Draft:
         return whole
 
 
-class _Survey(_Draft):
-    """The same walk, only to see which kernels it needs."""
-
-    def packed(self, stored: Buffer, packed: Packed) -> Buffer:
-        return stored
-
-
-def launches_for(info: SegmentInfo, inputs: Sequence[SpecKey], options: PlanOptions) -> list[Launch]:
-    return [kernel for _, kernel, _ in _Survey(info, inputs, options).steps if isinstance(kernel, Launch)]
+def steps_for(info: SegmentInfo, inputs: Sequence[SpecKey], options: PlanOptions) -> list[SizedStep]:
+    """Those that a plan would have. It packs no weights, and loads no kernels."""
+    return _Draft(info, inputs, options, pack=lambda stored, _: stored).steps

@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, MutableMapping
+import time
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
+import numpy as np
+
 from cvdnn_layers import threads
-from cvdnn_layers.base import Array
+from cvdnn_layers.base import Array, TensorSpec
 from cvdnn_layers.jit.background import Background
-from cvdnn_layers.lowering import Backend, NumpyStep, PlanOptions
+from cvdnn_layers.lowering import Backend, Call, NumpyStep, PlanOptions, Schedule, SizedStep
 from cvdnn_layers.recent import Recent
 from cvdnn_onnx.graph import Graph, Node
 from cvdnn_onnx.limits import LIMITS
 from cvdnn_onnx.optimize import optimize
 from cvdnn_onnx.planner.actions import Decider
 from cvdnn_onnx.planner.packing import PackedWeights
-from cvdnn_onnx.runtime.plans import PLANNING, Trace
-from cvdnn_onnx.runtime.program import Program
+from cvdnn_onnx.planner.segments import cut
+from cvdnn_onnx.runtime.control import run_control
+from cvdnn_onnx.runtime.plans import PLANNING, Plans, Trace
 
 MAX_FEEDINGS = 4
 MAX_PROGRAM_BYTES, BYTES_FOR_A_NODE = 128 << 20, 4000  # the second is an estimate, with its plans
@@ -62,8 +66,8 @@ class Engine:
         """The program that computes these tensors, inner ones too. It needs the inputs of its own `graph` only."""
         if (program := self._programs.get(outputs)) is None:
             with PLANNING:
-                compiler = _Compiler(self.settings.fusion, Decider(self.backend), self._packed)
-                program = compiler.compile(self.graph, outputs, self._folded)
+                decider = Decider(self.backend, self._packed)
+                program = Program(self.graph, outputs, self.settings.fusion, decider, self._folded)
                 self._programs.put(outputs, program, BYTES_FOR_A_NODE * (len(program.graph.nodes) + 25))
                 self._programs.trim()
         return program
@@ -78,16 +82,61 @@ class Engine:
             self.backend.end_pass()
 
 
-class _Compiler(NamedTuple):
-    """Apart from the engine, so that no program refers back to it and a dropped Net is freed at once."""
+class Program:
+    """Some outputs of a graph: the segments that compute them, each planned per input shape, and the nodes between.
 
-    fusion: bool
-    decider: Decider
-    packed: PackedWeights
+    It is safe from many threads. It does not refer back to its engine, so that a dropped Net is freed at once.
+    """
 
-    def compile(self, graph: Graph, outputs: tuple[str, ...], folded: MutableMapping[str, Array]) -> Program:
-        optimized = optimize(graph, outputs, self.fusion, folded)
-        return Program(optimized, self.decider, self.packed, lambda branch: self.compile(branch, branch.outputs, {}))
+    def __init__(
+        self, graph: Graph, outputs: Sequence[str], fusion: bool, decider: Decider, folded: MutableMapping[str, Array]
+    ) -> None:
+        self.graph = graph = optimize(graph, outputs, fusion, folded)
+        self._fusion, self._decider = fusion, decider
+        self._branches: dict[Graph, Program] = {}
+        self._stages = [
+            (work if isinstance(work, Node) else Plans(work, graph, decider), spent) for work, spent in cut(graph)
+        ]
+        # The usual case, and a tiny layer would feel the bookkeeping between stages.
+        only = self._stages[0][0] if len(self._stages) == 1 else None
+        self._only = only if isinstance(only, Plans) and only.outputs == graph.outputs else None
+
+    def run(self, feeds: Mapping[str, Array], options: PlanOptions, trace: Trace) -> list[Array]:
+        """The graph's outputs, fresh, from C-contiguous feeds of the declared types."""
+        if self._only:
+            return self._only.run([feeds[name] for name in self._only.inputs], options, trace)
+        tensors = dict(feeds)
+        for work, spent in self._stages:
+            if isinstance(work, Node):
+                results = self._run_alone(work, tensors, options, trace)
+            else:
+                results = work.run([tensors[name] for name in work.inputs], options, trace)
+            tensors.update(zip(work.outputs, results))
+            for name in spent:
+                tensors.pop(name, None)
+        return [tensors[name] for name in self.graph.outputs]
+
+    def load_kernels(self, inputs: Mapping[str, TensorSpec], options: PlanOptions) -> bool:
+        """Those that a run would need. False if only a run can tell, since some shape depends on data."""
+        return self._only is not None and self._only.load_kernels([inputs[name] for name in self._only.inputs], options)
+
+    def _run_alone(self, node: Node, tensors: Mapping[str, Array], options: PlanOptions, trace: Trace) -> list[Array]:
+        inputs = [self.graph.constants.get(name, tensors.get(name)) if name else None for name in node.inputs]
+        if node.branches:
+            return run_control(node, inputs, partial(self._run_branch, options, trace), trace)
+        start = time.perf_counter()
+        results = [np.array(y, order="C") for y in node.evaluate(inputs)]
+        seconds = [time.perf_counter() - start]
+        step = SizedStep("numpy", NumpyStep(node.layer.evaluate, len(inputs), "its output's shape depends on data"))
+        trace.append((Schedule([Call(node, 0, ())], [step], (), {}, 0, 0, ()), lambda: seconds))
+        return results
+
+    def _run_branch(self, options: PlanOptions, trace: Trace, branch: Graph, inputs: Sequence[Array]) -> list[Array]:
+        if branch not in self._branches:
+            with PLANNING:
+                if branch not in self._branches:
+                    self._branches[branch] = Program(branch, branch.outputs, self._fusion, self._decider, {})
+        return self._branches[branch].run(dict(zip(branch.inputs, inputs)), options, trace)
 
 
 class Timing(NamedTuple):

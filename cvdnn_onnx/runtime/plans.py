@@ -11,15 +11,14 @@ import numpy as np
 
 import cvdnn_layers.jit.background  # noqa: F401
 from cvdnn_layers.base import Array, Shape, TensorSpec
-from cvdnn_layers.lowering import PlanOptions, Runner, Schedule
+from cvdnn_layers.lowering import Launch, PlanOptions, Runner, Schedule
 from cvdnn_layers.recent import Recent
 from cvdnn_onnx.graph import Graph
 from cvdnn_onnx.planner.actions import Decider
 from cvdnn_onnx.planner.info import SegmentInfo
 from cvdnn_onnx.planner.keys import key_of
-from cvdnn_onnx.planner.packing import PackedWeights
 from cvdnn_onnx.planner.segments import Segment
-from cvdnn_onnx.planner.template import PlanTemplate, launches_for
+from cvdnn_onnx.planner.template import PlanTemplate, steps_for
 
 # For each segment.
 MAX_PLANS, MAX_PLAN_BYTES, BYTES_FOR_A_STEP = 16, 32 << 20, 1500  # the last is an estimate
@@ -45,8 +44,9 @@ class _Plan(NamedTuple):
 class Plans:
     """The most recently used ones. Safe from many threads."""
 
-    def __init__(self, segment: Segment, graph: Graph, decider: Decider, packed: PackedWeights) -> None:
-        self._info = SegmentInfo(segment, graph, decider, packed)
+    def __init__(self, segment: Segment, graph: Graph, decider: Decider) -> None:
+        self.inputs, self.outputs = segment.inputs, segment.outputs
+        self._info, self._decider = SegmentInfo(segment, graph, decider), decider
         self._by_value = [name in segment.by_value for name in segment.inputs]
         self._plans = Recent[_Plan](MAX_PLAN_BYTES, MAX_PLANS)
         self._templates: list[PlanTemplate] = []
@@ -66,8 +66,9 @@ class Plans:
             return False
         keys = [key_of(spec if needed else spec._replace(value=None)) for spec, needed in zip(inputs, self._by_value)]
         with PLANNING:
-            self._info.decider.decisions.trim()
-            self._info.decider.backend.load(launches_for(self._info, keys, options))
+            self._decider.decisions.trim()
+            kernels = [step.kernel for step in steps_for(self._info, keys, options)]
+            self._decider.backend.load([kernel for kernel in kernels if isinstance(kernel, Launch)])
         return True
 
     def _plan(self, key: _Key, options: PlanOptions) -> _Plan:
@@ -76,8 +77,8 @@ class Plans:
             for shape, dtype, data in key
         ]
         with PLANNING:
-            self._info.decider.backend.expect_work(options)
-            self._info.decider.decisions.trim()
+            self._decider.backend.expect_work(options)
+            self._decider.decisions.trim()
             for template in self._templates:
                 if template.options == options and (found := template.plan(inputs)):
                     break
