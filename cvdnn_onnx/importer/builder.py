@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import ChainMap, Counter
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -11,19 +11,20 @@ from typing import NamedTuple, cast
 import numpy as np
 
 import cvdnn_layers.ops  # noqa: F401  (registers the layers)
-from cvdnn_layers.base import FAULTS, FLOAT32, Array, Layer, Params, Shape, TensorSpec, create, error
+from cvdnn_layers.base import FAULTS, FLOAT32, Layer, Params, Shape, TensorSpec, create, error
 from cvdnn_layers.ops.casting import Retyping
-from cvdnn_layers.ops.sequences import Container, ContainerLayer, ValueType
+from cvdnn_layers.ops.sequences import Container, ContainerLayer
 from cvdnn_onnx.graph import Declared, Graph, Node
 from cvdnn_onnx.importer import functions, values, wiring
 from cvdnn_onnx.importer.control import CONTROL, Types
 from cvdnn_onnx.importer.converters import Converter, find
 from cvdnn_onnx.importer.expansions import EXPANSIONS, Writer
-from cvdnn_onnx.importer.inference import Inference, type_proto
+from cvdnn_onnx.importer.functions import LocalFunctions
 from cvdnn_onnx.importer.loading import Model
 from cvdnn_onnx.importer.node import OnnxNode
 from cvdnn_onnx.importer.protos import pb
 from cvdnn_onnx.importer.schema import find_schema
+from cvdnn_onnx.importer.scope import Scope, type_proto
 from cvdnn_onnx.problems import UNSUPPORTED, refuse_problems, stopped
 
 Custom = Mapping[str, Callable[[OnnxNode], Layer]]
@@ -42,7 +43,7 @@ def import_graph(model: Model, lenient: bool = False, custom: Custom | None = No
         if (form := x.type.WhichOneof("value")) not in (None, "tensor_type"):
             raise error(f"the input {x.name!r} is declared as a {form}, but only tensors are supported")
     opsets = ({"": 1} if proto.ir_version < 3 else {}) | functions.versions(proto.opset_import)
-    graph = _Builder(model, custom or {}, functions.LocalFunctions(proto)).build(proto.graph, _Place(opsets))
+    graph = _Builder(model, custom or {}, LocalFunctions(proto)).build(proto.graph, _Place(opsets))
     if not lenient and all(stopped(graph)):
         refuse_problems(graph.nodes)
     typed = [y for y in proto.graph.output if y.type.tensor_type.elem_type in pb.TensorProto.DataType.values()[1:]]
@@ -58,24 +59,13 @@ class _Place(NamedTuple):
     prefix: str = ""
 
 
-class _Builder:
-    """Builds one Graph: the model's, or a subgraph within the `outer` one."""
+class _Builder(Scope):
+    """Builds one Graph."""
 
-    def __init__(
-        self, model: Model, custom: Custom, local: functions.LocalFunctions, outer: _Builder | None = None
-    ) -> None:
+    def __init__(self, model: Model, custom: Custom, local: LocalFunctions, outer: Scope | None = None) -> None:
+        super().__init__(outer)
         self.model, self.custom, self.local = model, custom, local
-        self.nodes: list[Node] = []
-        self.inputs: dict[str, Declared] = {}
-        self.constants: dict[str, Array] = {}
-        self.feedable: dict[str, Declared] = outer.feedable if outer else {}
-        self.derived: dict[str, Declared] = {}  # what follows from constants alone, such as dequantized weights
-        self.dtypes: dict[str, ValueType] = {}
-        self.inference: Inference = Inference(
-            self.constants, self.inputs, self.dtypes, outer.inference if outer else None
-        )
-        self.tensors, self.node_names = wiring.UniqueNames(), wiring.UniqueNames()
-        self.known = self.constants, ChainMap(self.inputs, self.derived), self.dtypes, self.tensors
+        self.nodes, self.node_names = list[Node](), wiring.UniqueNames()
 
     def build(self, graph: pb.GraphProto, place: _Place, passed: Sequence[str] = ()) -> Graph:
         """`passed` names more inputs, for what a subgraph reads from around it."""
@@ -130,7 +120,7 @@ class _Builder:
     def add(self, proto: pb.NodeProto, name: str, place: _Place) -> None:
         domain, inputs, outputs = functions.standard(proto.domain), _trimmed(proto.input), _trimmed(proto.output)
         opset, attributes = place.opsets.get(domain, 0), Params()
-        node = OnnxNode(name, proto.op_type, opset, {}, list(inputs), list(outputs), *self.known, domain, self.feedable)
+        node = OnnxNode(name, proto.op_type, opset, {}, list(inputs), list(outputs), domain, self)
         try:
             for attribute in proto.attribute:
                 attributes[attribute.name] = values.attribute_value(self.model, attribute)
@@ -151,7 +141,7 @@ class _Builder:
             raise error("the model imports no opset of the standard domain, so the op's version is unknown")
         ours, schema = EXPANSIONS.get((node.domain, op)), None if node.domain else find_schema(op, node.opset)
         if ours and (not schema or node.opset < schema.since):  # no schema describes this form
-            return self.expand(Writer(node, self.inference).function(ours), proto, node, place)
+            return self.expand(Writer(node).function(ours), proto, node, place)
         if not schema:
             raise _unsupported(node, f", which is not the standard {op}" if find_schema(op, 1) else "")
         node.opset = max(node.opset, schema.since)
@@ -166,7 +156,7 @@ class _Builder:
             array = self.constants[node.outputs[0]] = values.constant_value(node.attributes)
             self.dtypes[node.outputs[0]] = array.dtype
             return None
-        self.inference.waiting.append((proto, schema.since))
+        self.waiting.append((proto, schema.since))
         if op in CONTROL:
             return self.add_control(proto, node, place)
         if op == "Identity" and isinstance(types[0], Container):
@@ -174,9 +164,8 @@ class _Builder:
             return self.keep(node, create(node.type, {}), types)
         if convert:
             return self.add_layer(node, convert, schema.required, types)
-        if ours:
-            return self.expand(Writer(node, self.inference).function(ours), proto, node, place)
-        return self.expand(functions.definition(node.opset, proto, self.guesses(node)), proto, node, place)
+        function = Writer(node).function(ours) if ours else functions.definition(node.opset, proto, self.guesses(node))
+        return self.expand(function, proto, node, place)
 
     def add_layer(self, node: OnnxNode, convert: Converter, required: Sequence[str], types: Types) -> None:
         for name, value in list(node.attributes.items()):
@@ -264,7 +253,7 @@ class _Builder:
                 shape = (None,) * len(shape)
             types.append(type_proto(self.dtypes.get(name), shape) if name else pb.TypeProto())
         yield types
-        yield [self.inference.type_of(name) if name else pb.TypeProto() for name in node.inputs]
+        yield [self.type_of(name) if name else pb.TypeProto() for name in node.inputs]
 
 
 def _unsupported(node: OnnxNode, detail: str = "") -> error:

@@ -34,7 +34,7 @@ def _results(node: OnnxNode, carried: Sequence[str], made: Types) -> Types:
     """Of a Loop or Scan: the carried values, and then the stacked ones."""
     _check_outputs(node, "body", made, len(carried))
     for name, after in zip(carried, made):
-        _either(name, node.dtypes.get(name), after, ("before the first trip", "after it"))
+        _either(name, node.scope.dtypes.get(name), after, ("before the first trip", "after it"))
     if any(kind is not None and not isinstance(kind, np.dtype) for kind in made[len(carried) :]):
         raise error("its body gives a sequence or optional to be stacked, but only tensors can be")
     return made
@@ -50,7 +50,7 @@ def _if(node: OnnxNode, build: Build) -> tuple[Params, Types]:
 def _loop(node: OnnxNode, build: Build) -> tuple[Params, Types]:
     node.inputs += [""] * (2 - len(node.inputs))
     carried = node.inputs[2:]
-    made = build("body", [INT64, np.dtype(bool), *map(node.dtypes.get, carried)])
+    made = build("body", [INT64, np.dtype(bool), *map(node.scope.dtypes.get, carried)])
     if not made or made[0] is not None and made[0].name != "bool":
         raise error("its body's first output must be the condition, of type bool")
     return {"carried": len(carried)}, _results(node, carried, made[1:])
@@ -64,7 +64,7 @@ def _scan(node: OnnxNode, build: Build) -> tuple[Params, Types]:
         params |= {"batched": True, "scan_input_directions": params.pop("directions", ())}
     if not 1 <= (count := params["num_scan_inputs"]) <= len(node.inputs):
         raise error(f"num_scan_inputs is {count}, but must be from 1 to its {len(node.inputs)} inputs")
-    made, carried = build("body", [*map(node.dtypes.get, node.inputs)]), node.inputs[:-count]
+    made, carried = build("body", [*map(node.scope.dtypes.get, node.inputs)]), node.inputs[:-count]
     types = _results(node, carried, made)
     for name, values in params.items():
         needed = count if "input" in name else len(made) - len(carried)

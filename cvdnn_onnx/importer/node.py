@@ -1,15 +1,13 @@
 """The view of a node that converters and expansions work on."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from cvdnn_layers.base import Array, Params
-from cvdnn_layers.ops.sequences import ValueType
-from cvdnn_onnx.graph import Declared
-from cvdnn_onnx.importer.wiring import UniqueNames
+from cvdnn_onnx.importer.scope import Scope
 
 
 @dataclass
@@ -22,12 +20,12 @@ class OnnxNode:
     attributes: Params
     inputs: list[str]
     outputs: list[str]
-    constants: dict[str, Array]
-    declared: Mapping[str, Declared]
-    dtypes: Mapping[str, ValueType] = field(default_factory=dict)
-    tensors: UniqueNames = field(default_factory=UniqueNames)
-    domain: str = ""
-    feedable: dict[str, Declared] = field(default_factory=dict)
+    domain: str
+    scope: Scope
+
+    @property
+    def constants(self) -> dict[str, Array]:
+        return self.scope.constants
 
     def take(self, attribute: str, default: Any = None) -> Any:
         return self.attributes.pop(attribute, default)
@@ -37,17 +35,17 @@ class OnnxNode:
 
     def constant(self, index: int) -> Array | None:
         """An operand's value, if it is stored. A layer that is built on it cannot be fed another."""
-        self.feedable.pop(self.operand(index), None)
+        self.scope.feedable.pop(self.operand(index), None)
         return self.constants.get(self.operand(index))
 
     def dtype(self, index: int) -> np.dtype | None:
         """An operand's type, if it is known at import."""
-        return kind if isinstance(kind := self.dtypes.get(self.operand(index)), np.dtype) else None
+        return kind if isinstance(kind := self.scope.dtypes.get(self.operand(index)), np.dtype) else None
 
     def add_input(self, index: int, array: Array | Sequence[float]) -> None:
         """Store `array` as this operand: an old opset's attribute that has since become an input."""
         self.inputs += [""] * (index + 1 - len(self.inputs))
-        self.inputs[index] = self.tensors.fresh(f"{self.name}:{index}")
+        self.inputs[index] = self.scope.tensors.fresh(f"{self.name}:{index}")
         self.constants[self.inputs[index]] = np.asarray(array, order="C")
 
     def shape(self, index: int) -> tuple[int | None, ...] | None:
@@ -55,5 +53,6 @@ class OnnxNode:
         name = self.operand(index)
         if name in self.constants:
             return self.constants[name].shape
-        shape = self.declared[name].shape if name in self.declared else None
+        declared = self.scope.inputs.get(name) or self.scope.derived.get(name)
+        shape = declared.shape if declared else None
         return None if shape is None else tuple(size if isinstance(size, int) else None for size in shape)

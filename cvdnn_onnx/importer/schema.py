@@ -109,9 +109,8 @@ def _describe(op: str) -> list[tuple[object, ...]]:
     def types(schema: defs.OpSchema, formal: defs.OpSchema.FormalParameter) -> set[str]:
         # Not `formal.types`, which raises in onnx 1.20.
         allowed = {rule.type_param_str: rule.allowed_type_strs for rule in schema.type_constraints}
-        return {
-            kind if kind in names else kind.split("(")[0] for kind in allowed.get(formal.type_str, [formal.type_str])
-        }
+        kinds = allowed.get(formal.type_str, [formal.type_str])
+        return {kind if kind in names else kind.split("(")[0] for kind in kinds}
 
     def operand(formal: defs.OpSchema.FormalParameter, own: set[str], later: set[str]) -> tuple[object, ...]:
         # Exporters use types before an op's version allows them, and int32 for sizes. The layers take both.

@@ -20,9 +20,8 @@ _TYPES = {field: code for code, field in _FIELDS.items()}
 def declared(value: pb.ValueInfoProto) -> Declared:
     kind = value.type.tensor_type
     shape = tuple(d.dim_value if d.dim_value > 0 else d.dim_param or None for d in kind.shape.dim)
-    return Declared(
-        numpy_type(kind.elem_type) if kind.elem_type else FLOAT32, shape if kind.HasField("shape") else None
-    )
+    dtype = numpy_type(kind.elem_type) if kind.elem_type else FLOAT32
+    return Declared(dtype, shape if kind.HasField("shape") else None)
 
 
 def value_type(kind: pb.TypeProto) -> ValueType:

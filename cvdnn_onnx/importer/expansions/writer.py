@@ -16,7 +16,6 @@ from typing import TypeVar
 import numpy as np
 
 from cvdnn_layers.base import Array, error
-from cvdnn_onnx.importer.inference import Inference
 from cvdnn_onnx.importer.node import OnnxNode
 from cvdnn_onnx.importer.protos import attribute_proto, pb
 
@@ -45,8 +44,8 @@ def expansion(domain: str = "", *ops: str) -> Callable[[Registered], Registered]
 class Writer:
     """`op.Add(a, b)` writes a node and gives its result. `op.node` is the one that is being expanded."""
 
-    def __init__(self, node: OnnxNode, inference: Inference) -> None:
-        self.node, self._inference = node, inference
+    def __init__(self, node: OnnxNode) -> None:
+        self.node = node
         self._formals = [f"input{index}" for index in range(len(node.inputs))]
         self._nodes: list[pb.NodeProto] = []
 
@@ -71,7 +70,7 @@ class Writer:
 
     def rank(self, operand: str) -> int | None:
         """Of one of the expanded node's own operands, if that can be told at import."""
-        kind = self._inference.type_of(self.node.inputs[self._formals.index(operand)]).tensor_type
+        kind = self.node.scope.type_of(self.node.inputs[self._formals.index(operand)]).tensor_type
         return len(kind.shape.dim) if kind.HasField("shape") else None
 
     def function(self, expand: Expand) -> pb.FunctionProto:

@@ -1,9 +1,8 @@
-"""The shapes of inner tensors, by ONNX's own inference. Few expansions need them, so it waits until one asks."""
+"""What is known of a graph's tensors while it is imported."""
 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Mapping
 from contextlib import suppress
 
 from cvdnn_layers.base import FLOAT32, Array
@@ -27,41 +26,44 @@ def type_proto(kind: ValueType, shape: tuple[int | str | None, ...] | None = Non
     return proto
 
 
-class Inference:
-    """Of one graph. It follows the nodes as they are inlined, and ignores the file's value_info, which may be stale."""
+class Scope:
+    """Of one graph: the model's, or a subgraph within the `outer` one."""
 
-    def __init__(
-        self,
-        constants: Mapping[str, Array],
-        inputs: Mapping[str, Declared],
-        dtypes: Mapping[str, ValueType],
-        outer: Inference | None,
-    ) -> None:
-        self._constants, self._inputs, self._dtypes, self._outer = constants, inputs, dtypes, outer
-        self._found: dict[str, pb.TypeProto] = {}
-        self.waiting: deque[tuple[pb.NodeProto, int]] = deque()  # standard nodes, each with its op's version
+    def __init__(self, outer: Scope | None) -> None:
+        self.outer, self.tensors = outer, wiring.UniqueNames()
+        self.inputs: dict[str, Declared] = {}
+        self.constants: dict[str, Array] = {}
+        self.feedable: dict[str, Declared] = outer.feedable if outer else {}
+        self.derived: dict[str, Declared] = {}  # what follows from constants alone, such as dequantized weights
+        self.dtypes: dict[str, ValueType] = {}
+        self.waiting: deque[tuple[pb.NodeProto, int]] = deque()  # for inference: standard nodes, and their versions
+        self._inferred: dict[str, pb.TypeProto] = {}
 
     def type_of(self, name: str) -> pb.TypeProto:
+        """With its shape, by ONNX's own inference. Few expansions need that, so it waits until one asks.
+
+        It follows the nodes as they are inlined, and ignores the file's value_info, which may be stale.
+        """
         while self.waiting:
             self._infer(*self.waiting.popleft())
         return self._known(name)
 
     def _known(self, name: str) -> pb.TypeProto:
-        if name in self._constants:
-            return type_proto(self._constants[name].dtype, self._constants[name].shape)
-        shape = self._inputs[name].shape if name in self._inputs else None
-        if self._outer and name in self._inputs and shape is None:
-            return self._outer.type_of(name)
-        return self._found.get(name) or type_proto(self._dtypes.get(name), shape)
+        if name in self.constants:
+            return type_proto(self.constants[name].dtype, self.constants[name].shape)
+        shape = self.inputs[name].shape if name in self.inputs else None
+        if self.outer and name in self.inputs and shape is None:
+            return self.outer.type_of(name)
+        return self._inferred.get(name) or type_proto(self.dtypes.get(name), shape)
 
     def _infer(self, node: pb.NodeProto, version: int) -> None:
         from onnx import defs, shape_inference
 
         types = {name: self._known(name) for name in wiring.reads(node)}
-        stored = {name: self._constants[name] for name in node.input if name in self._constants}
+        stored = {name: self.constants[name] for name in node.input if name in self.constants}
         with suppress(Exception):  # ONNX has many ways to fail, and each only leaves a shape unknown
             data = {name: tensor_proto(array) for name, array in stored.items() if array.size <= MAX_READ}
             found = shape_inference.infer_node_outputs(defs.get_schema(node.op_type, version), node, types, data)
             for name, kind in found.items():
                 if kind.tensor_type.HasField("shape"):
-                    self._found.setdefault(name, kind)  # an op knows its result better than its expansion does
+                    self._inferred.setdefault(name, kind)  # an op knows its result better than its expansion does
