@@ -47,17 +47,25 @@ class Node:
         own = {name for name in self.inputs if name in graph.constants}
         return own.union(*[part.stored(graph) for part in self.parts])
 
+    def operands(self, specs: Mapping[str, TensorSpec]) -> list[TensorSpec]:
+        """As a layer takes them: an omitted one is None, which only the layer itself looks at."""
+        return cast(list[TensorSpec], [specs[name] if name else None for name in self.inputs])
+
+    def value_inputs(self) -> list[str]:
+        """The operands whose values decide a shape."""
+        return [self.inputs[i] for i in self.layer.value_inputs if i < len(self.inputs) and self.inputs[i]]
+
     def flops(self, specs: Mapping[str, TensorSpec]) -> int:
         inputs = cast(list[TensorSpec], [specs.get(name) for name in self.inputs])  # an omitted one is None
         return int(self.layer.flops(inputs, [specs[name] for name in self.outputs if name])) if self.layer else 0
 
-    def infer(self, inputs: Sequence[TensorSpec | None]) -> Sequence[TensorSpec]:
-        """One spec per output, within the limits."""
+    def infer(self, inputs: Sequence[TensorSpec | None], limited: bool = True) -> Sequence[TensorSpec]:
+        """One spec per output, within the limits unless told otherwise."""
         try:
             outputs = self.layer.infer(*inputs)
             if any(self.outputs[len(outputs) :]):
                 raise error(f"it lists {len(self.outputs)} outputs, but makes {len(outputs)}")
-            for spec in outputs:
+            for spec in outputs if limited else ():
                 check_size(spec)
         except FAULTS as fault:
             raise blame(self.label, fault) from fault

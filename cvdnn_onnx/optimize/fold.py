@@ -73,7 +73,7 @@ def fold_constants(graph: Graph, folded: MutableMapping[str, Array], but: type[L
         else:
             if not unknown.isdisjoint(node.layer.value_inputs):
                 catch_up()
-            outputs = node.infer([specs[name] if name else None for name in node.inputs])
+            outputs = node.infer(node.operands(specs))
             specs.update((name, spec) for name, spec in zip(node.outputs, outputs) if name)
             (waiting.append if unknown or any(spec.nbytes > AT_ONCE for spec in outputs) else run)(node)
         if (total := total + sum(specs[name].nbytes for name in names)) > LIMITS.plan_bytes:

@@ -9,7 +9,7 @@ from cvdnn_layers.lowering import STORED, Buffer
 from cvdnn_onnx.graph import Graph, Node
 from cvdnn_onnx.planner.actions import Decider, PlanNode
 from cvdnn_onnx.planner.keys import OMITTED, SpecKey, key_of
-from cvdnn_onnx.planner.segments import Segment, value_inputs
+from cvdnn_onnx.planner.segments import Segment
 
 
 class SegmentInfo:
@@ -40,7 +40,7 @@ class SegmentInfo:
         if folds:
             foldable.update(node.outputs)
         # Hiding the weights' values lets equal layers with different weights share one decision.
-        shown = node.inputs if folds else [*value_inputs(node), *filter(self._is_an_index, node.inputs)]
+        shown = node.inputs if folds else [*node.value_inputs(), *filter(self._is_an_index, node.inputs)]
         reads = tuple([self._read(name, name in shown) for name in node.inputs])
         stored = tuple([name in self.stored for name in node.inputs])
         kind = self.decider.kind((node.layer.signature, len(node.outputs), must_fold, bool(parts), stored, unread))

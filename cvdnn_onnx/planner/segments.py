@@ -23,10 +23,6 @@ class Stage(NamedTuple):
     spent: Sequence[str]  # tensors that nothing needs afterwards
 
 
-def value_inputs(node: Node) -> list[str]:
-    return [node.inputs[i] for i in node.layer.value_inputs if i < len(node.inputs) and node.inputs[i]]
-
-
 def cut(graph: Graph) -> list[Stage]:
     """Put each node in the earliest segment that can plan it."""
     level: dict[str, int] = defaultdict(int)
@@ -41,7 +37,9 @@ def cut(graph: Graph) -> list[Stage]:
             given.update(node.outputs)
             at += 1
         else:
-            at = max([at, *(level[name] + 1 for name in value_inputs(node) if name not in known and name not in given)])
+            at = max(
+                [at, *(level[name] + 1 for name in node.value_inputs() if name not in known and name not in given)]
+            )
             planned[at].append(node)
             if node.layer.shape_only or (node.layer.deterministic and known.issuperset(node.inputs)):
                 known.update(node.outputs)
@@ -68,7 +66,7 @@ def cut(graph: Graph) -> list[Stage]:
 def _segment(graph: Graph, nodes: Sequence[Node], outputs: Sequence[str]) -> Segment:
     by_value: set[str] = set()
     for node in reversed(nodes):
-        by_value.update(value_inputs(node))
+        by_value.update(node.value_inputs())
         if not node.layer.shape_only and not by_value.isdisjoint(node.outputs):
             by_value.update(filter(None, node.inputs))
     inside = {"", *(name for node in nodes for name in node.outputs)}

@@ -4,13 +4,36 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from cvdnn_layers.base import TensorSpec, error
+from cvdnn_layers.base import FAULTS, TensorSpec, blame, error
 from cvdnn_onnx.graph import Graph, Node
 from cvdnn_onnx.planner.keys import SMALL
-from cvdnn_onnx.planner.segments import value_inputs
+
+Specs = dict[str, TensorSpec]
 
 
-def infer_specs(graph: Graph, inputs: Mapping[str, TensorSpec]) -> tuple[dict[str, TensorSpec], dict[Node, str]]:
+def can_infer(node: Node, specs: Specs) -> bool:
+    """Whether its outputs' shapes follow from what is known."""
+    if not node.layer or node.layer.data_dependent or any(name and name not in specs for name in node.inputs):
+        return False
+    return all(specs[name].value is not None for name in node.value_inputs())
+
+
+def infer(node: Node, specs: Specs, limited: bool = False) -> None:
+    """Add the node's outputs to `specs`, with their values if those are small and follow from sizes alone."""
+    if any(specs[name].value is None for name in node.value_inputs()):
+        raise error(f"{node.label}: its output's shape depends on data")
+    layer, given = node.layer, node.operands(specs)
+    outputs = node.infer(given, limited)
+    known = layer.deterministic and not layer.shape_only and all(x.value is not None for x in given if x)
+    if known and all(y.size <= SMALL for y in outputs):
+        try:
+            outputs = [TensorSpec.of(y) for y in layer.evaluate(*[x.value if x else None for x in given])]
+        except FAULTS as fault:
+            raise blame(node.label, fault) from fault
+    specs.update((name, spec) for name, spec in zip(node.outputs, outputs) if name)
+
+
+def infer_specs(graph: Graph, inputs: Mapping[str, TensorSpec]) -> tuple[Specs, dict[Node, str]]:
     """The specs that follow from these inputs, and the refusals met on the way.
 
     A tensor is left out if its shape depends on data, on a missing input or on a refused node.
@@ -18,18 +41,9 @@ def infer_specs(graph: Graph, inputs: Mapping[str, TensorSpec]) -> tuple[dict[st
     specs = {name: TensorSpec.of(array) for name, array in graph.constants.items()} | dict(inputs)
     refusals = {}
     for node in graph.nodes:
-        if node.layer is None or node.layer.data_dependent or any(name and name not in specs for name in node.inputs):
-            continue
-        if any(specs[name].value is None for name in value_inputs(node)):
-            continue
-        operands = [specs.get(name) for name in node.inputs]
         try:
-            outputs = node.infer(operands)
-            known = node.layer.deterministic and all(spec.value is not None for spec in operands if spec)
-            if known and all(spec.size <= SMALL for spec in outputs):
-                outputs = [TensorSpec.of(y) for y in node.evaluate([spec.value if spec else None for spec in operands])]
+            if can_infer(node, specs):
+                infer(node, specs, limited=True)
         except error as refusal:
             refusals[node] = str(refusal)
-        else:
-            specs.update((name, spec) for name, spec in zip(node.outputs, outputs) if name)
     return specs, refusals

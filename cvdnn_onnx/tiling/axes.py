@@ -10,8 +10,9 @@ from cvdnn_layers.ops.convolution import Windowed
 from cvdnn_onnx.graph import Graph
 from cvdnn_onnx.limits import LIMITS
 from cvdnn_onnx.optimize.fold import prune
+from cvdnn_onnx.planner.shapes import Specs
 from cvdnn_onnx.tiling.fields import Track
-from cvdnn_onnx.tiling.graphs import Specs, resolve
+from cvdnn_onnx.tiling.graphs import resolve
 
 MAX_COLOURS = 4
 

@@ -9,9 +9,10 @@ import numpy as np
 
 from cvdnn_layers.base import TensorSpec, error
 from cvdnn_onnx.graph import Graph
+from cvdnn_onnx.planner.shapes import Specs
 from cvdnn_onnx.tiling.axes import SpatialAxis, likely_scale, share_that_fits
 from cvdnn_onnx.tiling.fields import PROBE, Track, with_companions
-from cvdnn_onnx.tiling.graphs import Runnable, Specs, resolve
+from cvdnn_onnx.tiling.graphs import Runnable, resolve
 from cvdnn_onnx.tiling.grids import Grid
 
 DEFAULT_WINDOW = 1 << 18  # pixels: 512 x 512, or 64 x 64 x 64

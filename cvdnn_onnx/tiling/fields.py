@@ -20,8 +20,8 @@ from cvdnn_layers.ops.movement import Expand, Slice
 from cvdnn_layers.ops.resize import Resize
 from cvdnn_layers.ops.shape import Reshaping
 from cvdnn_onnx.graph import Graph, Node
+from cvdnn_onnx.planner.shapes import Specs, infer
 from cvdnn_onnx.tiling.footprints import POINT, Edge, Footprint, footprint, has_rule
-from cvdnn_onnx.tiling.graphs import Specs, infer, operands
 
 PROBE = 4099  # periods. It is prime, so a size that grows by a multiple of it grows by whole pixels in each period.
 MAX_BLOCK, MAX_MULTIPLE = 16, 256  # the factors tried for a period: of a pixel unshuffle, and of padding to a multiple
@@ -179,7 +179,7 @@ class ReceptiveField:
         for operand, track in [(i, self.tracks[x]) for i, x in data_operands(node) if x in self.tracks]:
             gained = int(extra * track.scale)
             ratio = Fraction(growth, gained * track.rows)
-            edge = Edge(operands(node, self.specs), operand, track.dim, track.rows, y, result, dim, ratio)
+            edge = Edge(node.operands(self.specs), operand, track.dim, track.rows, y, result, dim, ratio)
             found = footprint(node.layer, edge)
             keeps_rows = track.rows > 1 and not isinstance(node.layer, Reshaping)  # a neighbour may be in the next row
             if not found or keeps_rows and (found != POINT or edge.x.shape[track.dim] != y.shape[dim]):
@@ -204,7 +204,7 @@ class ReceptiveField:
         )
         edges = []
         for edge, expected in self.edges.get(node, ()):
-            resized = edge._replace(inputs=operands(node, specs), output=specs[node.outputs[edge.result]])
+            resized = edge._replace(inputs=node.operands(specs), output=specs[node.outputs[edge.result]])
             if found := expected if expected.drifts else footprint(node.layer, resized):
                 edges.append((edge, found))
             same = same and found is not None and found._replace(mirrored=expected.mirrored) == expected

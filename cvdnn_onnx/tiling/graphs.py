@@ -6,14 +6,13 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
-from cvdnn_layers.base import FAULTS, Array, TensorSpec, blame, error
+from cvdnn_layers.base import Array, TensorSpec, error
 from cvdnn_layers.ops.control import Identity, If
 from cvdnn_onnx.graph import Declared, Graph, Node
 from cvdnn_onnx.optimize.fold import prune
 from cvdnn_onnx.planner.keys import SMALL
-from cvdnn_onnx.planner.segments import value_inputs
+from cvdnn_onnx.planner.shapes import Specs, can_infer, infer
 
-Specs = dict[str, TensorSpec]
 Cached = TypeVar("Cached")
 
 
@@ -36,14 +35,9 @@ def remember(cache: dict[Hashable, Cached], key: Hashable, make: Callable[[], Ca
     return cache.setdefault(key, make())
 
 
-def operands(node: Node, specs: Specs) -> list[TensorSpec]:
-    """As `infer` takes them: an omitted one is None, which only the layer itself looks at."""
-    return [specs[name] if name else None for name in node.inputs]  # type: ignore[misc]
-
-
 def value_operands(node: Node) -> list[str]:
     """Those whose values decide a shape or a branch."""
-    return [node.inputs[0]] if isinstance(node.layer, If) else value_inputs(node)
+    return [node.inputs[0]] if isinstance(node.layer, If) else node.value_inputs()
 
 
 def check_inputs(graph: Graph, blobs: Mapping[str, Array]) -> None:
@@ -67,21 +61,6 @@ def key_of(specs: Specs) -> Hashable:
     return tuple((name, x.shape, x.dtype, x.value is None or x.value.tobytes()) for name, x in specs.items())
 
 
-def infer(node: Node, specs: Specs) -> None:
-    """Add the node's outputs to `specs`, with their values if those follow from sizes alone."""
-    layer, given = node.layer, operands(node, specs)
-    try:
-        if any(specs[name].value is None for name in value_operands(node)):
-            raise error("its output's shape depends on data")
-        outputs = layer.infer(*given)
-        known = layer.deterministic and not layer.shape_only and all(x.value is not None for x in given if x)
-        if known and all(y.size <= SMALL for y in outputs):
-            outputs = [TensorSpec.of(y) for y in layer.evaluate(*[x.value if x else None for x in given])]
-    except FAULTS as fault:
-        raise blame(node.label, fault) from fault
-    specs.update((name, spec) for name, spec in zip(node.outputs, outputs) if name)
-
-
 def resolve(graph: Graph, inputs: Specs) -> tuple[Graph, Specs]:
     """Every spec that follows from these inputs, and the graph with each If that they decide replaced by its branch."""
     constants, nodes, waiting = dict(graph.constants), [], list(reversed(graph.nodes))
@@ -96,7 +75,7 @@ def resolve(graph: Graph, inputs: Specs) -> tuple[Graph, Specs]:
             specs |= {name: TensorSpec.of(array) for name, array in stored.items()}
             continue
         nodes.append(node)
-        if ready and not node.layer.data_dependent and all(specs[n].value is not None for n in value_operands(node)):
+        if can_infer(node, specs):
             infer(node, specs)
     return replace(graph, nodes=tuple(nodes), constants=constants), specs
 

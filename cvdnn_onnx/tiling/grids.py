@@ -13,8 +13,8 @@ from cvdnn_layers.ops.operands import along
 from cvdnn_layers.ops.resize import Resize
 from cvdnn_onnx.graph import Declared, Graph, Node
 from cvdnn_onnx.optimize.fold import prune
+from cvdnn_onnx.planner.shapes import Specs
 from cvdnn_onnx.tiling.fields import Obstacle, ReceptiveField, Track
-from cvdnn_onnx.tiling.graphs import Specs, operands
 
 
 class Grid(NamedTuple):
@@ -105,7 +105,7 @@ def with_tap_tables(graph: Graph, specs: Specs, drifting: set[Node]) -> tuple[Gr
             nodes.append(node)
             continue
         x, dtype = node.inputs[0], specs[node.inputs[0]].dtype
-        for dim, axis in reversed(list(enumerate(node.layer.stretches(*operands(node, specs))))):
+        for dim, axis in reversed(list(enumerate(node.layer.stretches(*node.operands(specs))))):
             terms, taps = [], axis and node.layer.taps(axis)
             for indices, weights in zip(taps[0].T, taps[1].T) if taps else ():
                 name, weighted = f"{node.name}/tap {len(tables)}", node.layer.mode != "nearest"

@@ -16,8 +16,9 @@ import numpy as np
 from cvdnn_layers.base import Array, error
 from cvdnn_layers.ops.convolution import Windowed
 from cvdnn_onnx.graph import Declared, Graph, check_size
+from cvdnn_onnx.planner.shapes import Specs
 from cvdnn_onnx.tiling.fields import SIZED, Margins, Obstacle, ReceptiveField, Track, with_companions
-from cvdnn_onnx.tiling.graphs import Spawn, Specs, between, input_specs, key_of, remember, resolve
+from cvdnn_onnx.tiling.graphs import Spawn, between, input_specs, key_of, remember, resolve
 from cvdnn_onnx.tiling.grids import is_long_enough
 
 # A stream's length is unknown, so the graph is analysed at the first of these that it takes.

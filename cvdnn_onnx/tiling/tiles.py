@@ -14,11 +14,12 @@ from cvdnn_layers.base import Array, TensorSpec, error
 from cvdnn_layers.ops.operands import along
 from cvdnn_onnx.graph import Graph
 from cvdnn_onnx.limits import LIMITS
+from cvdnn_onnx.planner.shapes import Specs
 from cvdnn_onnx.tiling.axes import SpatialAxis, share_that_fits, spatial_axes
 from cvdnn_onnx.tiling.blending import Blending
 from cvdnn_onnx.tiling.executors import run_tiles
 from cvdnn_onnx.tiling.fields import Obstacle, ReceptiveField, with_companions
-from cvdnn_onnx.tiling.graphs import Runnable, Spawn, Specs, input_specs, key_of, remember, resolve
+from cvdnn_onnx.tiling.graphs import Runnable, Spawn, input_specs, key_of, remember, resolve
 from cvdnn_onnx.tiling.grids import Grid, TapTable, exact_grid, overlap_of, with_tap_tables
 
 DEFAULT_BYTES = 1 << 30  # for a tile's tensors. The limits are ceilings, and by default beyond many machines.
