@@ -17,9 +17,8 @@ class _Finder:
     def __init__(self, graph: Graph) -> None:
         self.constants, self.order = graph.constants, {node: index for index, node in enumerate(graph.nodes)}
         self.makers = {node.outputs[0]: node for node in graph.nodes if node.outputs and not node.parts}
-        self.readers = Counter(
-            [*graph.outputs, *(x for own in graph.nodes if not own.layer.shape_only for x in own.inputs)]
-        )
+        self.readers = Counter(x for node in graph.nodes if not node.layer.shape_only for x in node.inputs)
+        self.readers.update(graph.outputs)
 
     def maker(self, tensor: str, *types: str, readers: int = 1) -> Node | None:
         """If nothing else reads more than the tensor's shape, which would have it computed all the same."""
@@ -59,14 +58,12 @@ class _Finder:
                 inputs[i], parts = moved.inputs[0], [*parts, moved]
             transposes.append(moved.layer if moved and isinstance(moved.layer, Transpose) else None)
         made = {node.outputs[0] for node in scores}
-        inputs += [node.inputs[1] for node in factors] + [
-            x for node in chain for x in node.inputs if x and x not in made
-        ]
+        inputs += [node.inputs[1] for node in factors]
+        inputs += [x for node in chain for x in node.inputs if x and x not in made]
         members: list[Member] = [(node.layer, (len(inputs) + i, 3 + i)) for i, node in enumerate(factors)]
         for node in chain:
-            wires = [
-                len(inputs) + len(members) if x in made else inputs.index(x, 3) if x else None for x in node.inputs
-            ]
+            latest = len(inputs) + len(members)
+            wires = [latest if x in made else inputs.index(x, 3) if x else None for x in node.inputs]
             members.append((node.layer, tuple(wires)))
         layer = Attention(AttentionForm(tuple(transposes), len(factors), softmax.layer, zeroes_nan), members)
         in_order = sorted({*parts, *factors, *scores, softmax}, key=self.order.__getitem__)

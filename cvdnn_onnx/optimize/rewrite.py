@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import TypeVar
+from typing import cast
 
 import numpy as np
 
@@ -27,7 +27,6 @@ from cvdnn_layers.ops.signal import Atan2
 from cvdnn_onnx.graph import Graph, Node
 
 Offer = tuple[Layer, Sequence[str | Array]] | None  # a layer and its operands: tensors, or new constants
-L = TypeVar("L", bound=Layer)
 _NO_MATCH = ("", "")
 
 
@@ -43,18 +42,13 @@ class _Match:
             return node
         return None
 
-    @staticmethod
-    def layer(node: Node, kind: type[L]) -> L:
-        assert isinstance(node.layer, kind)
-        return node.layer
-
     def operands(self, tensor: str, op: str) -> tuple[str, ...]:
         node = self.maker(tensor, op)
         return node.inputs if node and not node.params else _NO_MATCH
 
     def reduction(self, tensor: str, op: str) -> tuple[str, tuple[int, ...]]:
         """What the op reduces to this tensor, and over which axes, if it keeps them."""
-        if (node := self.maker(tensor, op)) and (layer := self.layer(node, Reduce)).keepdims:
+        if (node := self.maker(tensor, op)) and (layer := cast(Reduce, node.layer)).keepdims:
             axes = self.constants.get(node.inputs[1], np.empty(0)).ravel().tolist() if node.inputs[1:] else layer.axes
             if axes:
                 return node.inputs[0], tuple(axes)
@@ -67,7 +61,7 @@ class _Match:
 
 def _scale(m: _Match) -> Offer:
     stored = [m.constants.get(name, np.empty((0, 0))) for name in m.node.inputs[1:]]
-    layer = m.layer(m.node, BatchNormalization)
+    layer = cast(BatchNormalization, m.node.layer)
     if layer.training_mode or len(m.node.outputs) > 1 or {x.shape for x in stored} != {(stored[0].size,)}:
         return None
     scale, bias, mean, variance = (x.astype(np.float64) for x in stored)
@@ -86,14 +80,14 @@ def _comparison(m: _Match) -> Offer:
     return (SmallComparison({"op": m.node.type}), m.node.inputs) if small and not m.node.params else None
 
 
-def _cast(m: _Match) -> Offer:
+def _cast_like(m: _Match) -> Offer:
     like = m.constants.get(m.node.inputs[1])
     return None if like is None else (create("Cast", {"to": like.dtype.name}), m.node.inputs[:1])
 
 
 def _padded_convolution(m: _Match) -> Offer:
-    pad, layer = m.maker(m.node.inputs[0], "Pad"), m.layer(m.node, Convolution)
-    if not pad or m.layer(pad, Pad).mode != "constant" or any(pad.inputs[3:]) or "pad_mode" in layer.params:
+    pad, layer = m.maker(m.node.inputs[0], "Pad"), cast(Convolution, m.node.layer)
+    if not pad or cast(Pad, pad.layer).mode != "constant" or any(pad.inputs[3:]) or "pad_mode" in layer.params:
         return None
     widths, *fill = (m.constants.get(name) for name in pad.inputs[1:3] if name)
     if widths is None or widths.ndim != 1 or widths.size % 2 or any(value is None or value.any() for value in fill):
@@ -134,13 +128,9 @@ def _atan2(m: _Match) -> Offer:
     left, turned, angle = m.node.inputs
     y, x = m.operands(m.operands(angle, "Atan")[0], "Div")
     above, *arms = m.operands(turned, "Where")
-    steps = [
-        (left, "Less", x, 0),
-        (above, "Greater", y, 0),
-        (arms[0], "Add", angle, np.pi),
-        (arms[-1], "Sub", angle, np.pi),
-    ]
-    for tensor, op, first, second in steps:
+    tests = (left, "Less", x, 0), (above, "Greater", y, 0)
+    turns = (arms[0], "Add", angle, np.pi), (arms[-1], "Sub", angle, np.pi)
+    for tensor, op, first, second in tests + turns:
         operand, constant = m.operands(tensor, op)
         if not x or operand != first or (value := m.scalar(constant)) is None or abs(value - second) > 1e-3 * second:
             return None
@@ -150,30 +140,24 @@ def _atan2(m: _Match) -> Offer:
 
 def _there_and_back(m: _Match) -> Offer:
     """Exporters of channels-last models put a Transpose on both sides of every convolution."""
-    layer: Layer
-    between = m.makers.get(tensor := m.node.inputs[0])
-    if (
-        between
-        and isinstance(between.layer, Elementwise)
-        and all(m.scalar(name) is not None for name in between.inputs[1:])
-    ):
+    tensor, layer, scalars = m.node.inputs[0], create("Identity", {}), list[str]()
+    between = m.makers.get(tensor)
+    if between and isinstance(between.layer, Elementwise) and None not in map(m.scalar, between.inputs[1:]):
         m.passed.add(between)
-        tensor, layer, scalars = between.inputs[0], between.layer, between.inputs[1:]
-    else:
-        layer, scalars = create("Identity", {}), ()
-    first, back = m.maker(tensor, "Transpose"), m.layer(m.node, Transpose).perm or ()
+        layer, (tensor, *scalars) = between.layer, between.inputs
+    first, back = m.maker(tensor, "Transpose"), cast(Transpose, m.node.layer).perm or ()
     source = first and m.makers.get(first.inputs[0])
     if not first or not source or not isinstance(source.layer, Convolution) or source.inputs[1] not in m.constants:
         return None
     rank = m.constants[source.inputs[1]].ndim  # without it, a wrong perm would go unrefused
-    if len(there := m.layer(first, Transpose).perm or ()) != rank or sorted(back) != list(range(rank)):
+    if len(there := cast(Transpose, first.layer).perm or ()) != rank or sorted(back) != list(range(rank)):
         return None
     return (layer, [first.inputs[0], *scalars]) if [there[axis] for axis in back] == sorted(back) else None
 
 
 _RULES: dict[str, Sequence[Callable[[_Match], Offer]]] = {
     "BatchNormalization": [_scale],
-    "CastLike": [_cast],
+    "CastLike": [_cast_like],
     "Convolution": [_padded_convolution],
     "Div": [_standardization, _softmax],
     "Pow": [_power],
@@ -188,10 +172,8 @@ def rewrite(graph: Graph) -> Graph:
     """Only the last node of a match is replaced. The others are left for `prune`, since something may read them."""
     makers = {node.outputs[0]: node for node in graph.nodes if type(node.layer) is LAYERS.get(node.type)}
     order = {node: index for index, node in enumerate(graph.nodes)}
-    constants, taken = (
-        dict(graph.constants),
-        {*graph.constants, *graph.inputs, *(n for node in order for n in node.outputs)},
-    )
+    constants = dict(graph.constants)
+    taken = {*constants, *graph.inputs, *(name for node in graph.nodes for name in node.outputs)}
 
     def named(operand: str | Array) -> str:
         if isinstance(operand, str):

@@ -48,7 +48,7 @@ def widen(graph: Graph, ends: bool = False) -> Graph:
             source = x if x in rounded else twins.get(x, x)
             for made, dtype in {y: types[y], twins.get(y): FLOAT32}.items():
                 if made:
-                    nodes.append(_cast(node.name, source, made, dtype, types.get(source, FLOAT32)))
+                    nodes.append(_cast(node.name, source, made, dtype, same=types.get(source, FLOAT32) == dtype))
             rounded.update(twins.keys() & {y})
         else:
             widened = replace(node, inputs=wide(node.inputs), outputs=wide(node.outputs))
@@ -83,6 +83,5 @@ def _can_widen(node: Node, types: Mapping[str, np.dtype]) -> bool:
     )
 
 
-def _cast(name: str, x: str, y: str, to: np.dtype, source: np.dtype | None = None) -> Node:
-    same = source is not None and source == to
+def _cast(name: str, x: str, y: str, to: np.dtype, same: bool = False) -> Node:
     return Node.of(name, create("Identity", {}) if same else create("Cast", {"to": to.name}), [x], [y])

@@ -101,12 +101,8 @@ class Blending:
         usual = last - (self._axes[-1].dim < self._inputs[self._lead].rank - 1)  # the input's own layout
         firsts = [first for first in (last, last - 1) if first >= 0 and min(y.shape[first:][: len(window)]) > 1]
         scores = y.rank < 3 <= self._inputs[self._lead].rank and y.size < math.prod(window)
-        if (
-            scores
-            or y.dtype.hasobject
-            or not firsts
-            or unlikeness(first := min(firsts, key=unlikeness)) > MAX_UNLIKENESS
-        ):
+        first = min(firsts, key=unlikeness, default=None)
+        if scores or y.dtype.hasobject or first is None or unlikeness(first) > MAX_UNLIKENESS:
             raise _no_picture(name, y, window)
         return [Track(dim, likely_scale(y.shape[dim], size)) for dim, size in enumerate(window, first)]
 

@@ -11,7 +11,7 @@ from concurrent.futures import Executor, Future
 from functools import cached_property, lru_cache, partial
 from typing import TypeVar
 
-from cvdnn_layers.base import Array, error
+from cvdnn_layers.base import Array, blame
 from cvdnn_onnx.tiling.graphs import Runnable
 
 TILES_PER_WORKER = 2  # in flight: one runs while the other travels
@@ -77,4 +77,4 @@ def _blaming(name: str, work: Callable[[], Outcome]) -> Outcome:
     try:
         return work()
     except Exception as fault:
-        raise error(f"{name} failed: {str(fault) or type(fault).__name__}") from fault
+        raise blame(f"{name} failed", fault) from fault
