@@ -52,8 +52,9 @@ class Node:
         return cast(list[TensorSpec], [specs[name] if name else None for name in self.inputs])
 
     def value_inputs(self) -> list[str]:
-        """The operands whose values decide a shape."""
-        return [self.inputs[i] for i in self.layer.value_inputs if i < len(self.inputs) and self.inputs[i]]
+        """The operands whose values decide a shape or a branch."""
+        indices = (0,) if self.type == "If" else self.layer.value_inputs
+        return [self.inputs[i] for i in indices if i < len(self.inputs) and self.inputs[i]]
 
     def flops(self, specs: Mapping[str, TensorSpec]) -> int:
         inputs = cast(list[TensorSpec], [specs.get(name) for name in self.inputs])  # an omitted one is None

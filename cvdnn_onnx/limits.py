@@ -20,6 +20,11 @@ class Limits:
 LIMITS = Limits()
 
 
+def beyond_plan_limit(nbytes: int) -> str:
+    """The end of a refusal."""
+    return f"{nbytes:,} bytes, but the limit is {LIMITS.plan_bytes:,} (see setLimits)"
+
+
 def getLimits() -> dict[str, int]:
     """The current limits, in the form that `setLimits(**limits)` takes."""
     return asdict(LIMITS)

@@ -12,7 +12,7 @@ from cvdnn_layers.base import Array, Layer, TensorSpec, error
 from cvdnn_layers.ops.control import Control
 from cvdnn_layers.ops.sequences import ContainerLayer
 from cvdnn_onnx.graph import Graph, Node
-from cvdnn_onnx.limits import LIMITS
+from cvdnn_onnx.limits import LIMITS, beyond_plan_limit
 
 AT_ONCE = 4096  # bytes: smaller constants may be shapes, which later nodes need in order to be measured
 
@@ -35,11 +35,8 @@ def fold_constants(graph: Graph, folded: MutableMapping[str, Array], but: type[L
     A step on the way is dropped as soon as its last reader has run. Layers of the class `but` stay as they are.
     """
     earlier = dict(folded)
-    left = [
-        node
-        for node in graph.nodes
-        if type(node.layer) is but or any(name and name not in earlier for name in node.outputs)
-    ]
+    made = {"", *earlier}
+    left = [node for node in graph.nodes if type(node.layer) is but or not made.issuperset(node.outputs)]
     graph = prune(replace(graph, nodes=tuple(left), constants=graph.constants | earlier), graph.outputs)
     specs = {name: TensorSpec.of(array) for name, array in graph.constants.items()}
     readers = Counter([*graph.outputs, *(name for node in graph.nodes for name in node.inputs)])
@@ -65,7 +62,6 @@ def fold_constants(graph: Graph, folded: MutableMapping[str, Array], but: type[L
         if stays or not node.layer.deterministic or any(n and n not in specs for n in node.inputs):
             nodes.append(node)
             continue
-        names = [name for name in node.outputs if name]
         unknown = {i for i, name in enumerate(node.inputs) if name and specs[name].value is None}
         if node.layer.data_dependent:
             catch_up()
@@ -76,10 +72,9 @@ def fold_constants(graph: Graph, folded: MutableMapping[str, Array], but: type[L
             outputs = node.infer(node.operands(specs))
             specs.update((name, spec) for name, spec in zip(node.outputs, outputs) if name)
             (waiting.append if unknown or any(spec.nbytes > AT_ONCE for spec in outputs) else run)(node)
-        if (total := total + sum(specs[name].nbytes for name in names)) > LIMITS.plan_bytes:
-            raise error(
-                f"{node.label}: constants reach {total:,} bytes, but the limit is {LIMITS.plan_bytes:,} (see setLimits)"
-            )
+        total += sum(specs[name].nbytes for name in node.outputs if name)
+        if total > LIMITS.plan_bytes:
+            raise error(f"{node.label}: constants reach {beyond_plan_limit(total)}")
     catch_up()
     constants = {name: spec.value for name, spec in specs.items()}
     return prune(replace(graph, nodes=tuple(nodes), constants=constants), graph.outputs)

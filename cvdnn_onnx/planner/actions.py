@@ -16,10 +16,11 @@ import numpy as np
 
 from cvdnn_layers.base import FAULTS, Array, Layer, TensorSpec, blame, error
 from cvdnn_layers.lowering import Backend, Declined, Lowering, NumpyStep, Packed, PlanOptions, SizedStep, Step
+from cvdnn_layers.ops.movement import Concat
 from cvdnn_layers.recent import Recent
 from cvdnn_layers.symbolic import Unrecordable, is_symbolic, opaque
 from cvdnn_onnx.graph import Node
-from cvdnn_onnx.planner.arena import piece_offsets, slice_offsets
+from cvdnn_onnx.planner.arena import end_to_end, piece_offsets
 from cvdnn_onnx.planner.keys import SMALL, SpecKey, is_listed, key_of, spec_of, value_bytes
 from cvdnn_onnx.planner.packing import PackedWeights
 from cvdnn_onnx.planner.replay import Replayer, fell_back
@@ -121,7 +122,7 @@ class Decider:
                 return Decision(Wiring(Action.SKIP), made)
             if is_view:
                 return Decision(Wiring(Action.VIEW), made)
-            if offsets := slice_offsets(layer, inputs, outputs[0]):
+            if isinstance(layer, Concat) and (offsets := end_to_end(outputs[0], layer.axis, inputs)):
                 return Decision(Wiring(Action.JOIN), made, (outputs[0].nbytes, *offsets))
             if offsets := piece_offsets(layer, inputs, outputs):
                 return Decision(Wiring(Action.CUT), made, (inputs[0].nbytes, *offsets))

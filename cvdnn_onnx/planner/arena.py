@@ -10,7 +10,7 @@ from typing import TypeGuard
 
 from cvdnn_layers.base import Layer, TensorSpec
 from cvdnn_layers.lowering import ARENA, Buffer
-from cvdnn_layers.ops.movement import Concat, Slice, Split
+from cvdnn_layers.ops.movement import Slice, Split
 from cvdnn_layers.ops.operands import values
 
 ALIGNMENT = 64
@@ -27,24 +27,20 @@ class Block(Buffer):
     start: int = 0  # within that
 
 
-def slice_offsets(layer: Layer, inputs: Sequence[TensorSpec], output: TensorSpec) -> list[int] | None:
-    """Where each input starts, if the output is no more than the inputs' bytes end to end."""
-    return _end_to_end(output, layer.axis, inputs) if isinstance(layer, Concat) else None
-
-
 def piece_offsets(layer: Layer, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> list[int] | None:
     """Where each output starts, if it is a run of the input's bytes, and enough of them to keep the rest alive for."""
     if not isinstance(layer, Split | Slice) or 4 * sum([y.size for y in outputs]) < (x := inputs[0]).size or not x.size:
         return None
     if isinstance(layer, Split):
-        return _end_to_end(x, layer.axis, outputs)
+        return end_to_end(x, layer.axis, outputs)
     kept, axis = layer.ranges(x.shape, *values(inputs[1:])), next((i for i, n in enumerate(x.shape) if n > 1), 0)
     if any([step != 1 for *_, step in kept]) or outputs[0].shape[axis + 1 :] != x.shape[axis + 1 :]:
         return None
     return [kept[axis][0] * math.prod(x.shape[axis + 1 :]) * x.dtype.itemsize]
 
 
-def _end_to_end(whole: TensorSpec, axis: int, parts: Sequence[TensorSpec]) -> list[int] | None:
+def end_to_end(whole: TensorSpec, axis: int, parts: Sequence[TensorSpec]) -> list[int] | None:
+    """Where each part starts, if the whole is no more than the parts' bytes end to end."""
     return [0, *accumulate(spec.nbytes for spec in parts[:-1])] if math.prod(whole.shape[:axis]) == 1 else None
 
 

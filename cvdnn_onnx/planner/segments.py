@@ -18,13 +18,11 @@ class Segment(NamedTuple):
     by_value: frozenset[str]  # every tensor whose value the planner needs
 
 
-class Stage(NamedTuple):
-    work: Segment | Node  # a node stands alone if only running it tells its shapes
-    spent: Sequence[str]  # tensors that nothing needs afterwards
+def cut(graph: Graph) -> list[tuple[Segment | Node, list[str]]]:
+    """Put each node in the earliest segment that can plan it. A node stands alone if only running it tells its shapes.
 
-
-def cut(graph: Graph) -> list[Stage]:
-    """Put each node in the earliest segment that can plan it."""
+    Each stage comes with the tensors that nothing needs afterwards.
+    """
     level: dict[str, int] = defaultdict(int)
     known = {"", *graph.constants}  # values that follow from shapes and constants alone
     given = set(graph.inputs)  # values that exist before their level starts
@@ -50,7 +48,7 @@ def cut(graph: Graph) -> list[Stage]:
     stages, needed = [], set(graph.outputs)
 
     def add(work: Segment | Node) -> None:
-        stages.append(Stage(work, [name for name in dict.fromkeys(work.inputs) if name and name not in needed]))
+        stages.append((work, [name for name in dict.fromkeys(work.inputs) if name and name not in needed]))
         needed.update(work.inputs)
 
     if unmade:
@@ -63,13 +61,17 @@ def cut(graph: Graph) -> list[Stage]:
     return stages[::-1]
 
 
-def _segment(graph: Graph, nodes: Sequence[Node], outputs: Sequence[str]) -> Segment:
-    by_value: set[str] = set()
+def values_needed(nodes: Sequence[Node]) -> frozenset[str]:
+    """The tensors whose values decide a shape or a branch, and all that those are computed from."""
+    needed: set[str] = set()
     for node in reversed(nodes):
-        by_value.update(node.value_inputs())
-        if not node.layer.shape_only and not by_value.isdisjoint(node.outputs):
-            by_value.update(filter(None, node.inputs))
+        feeds_a_shape = not node.layer.shape_only and not needed.isdisjoint(node.outputs)
+        needed.update(filter(None, node.inputs) if feeds_a_shape else node.value_inputs())
+    return frozenset(needed)
+
+
+def _segment(graph: Graph, nodes: Sequence[Node], outputs: Sequence[str]) -> Segment:
     inside = {"", *(name for node in nodes for name in node.outputs)}
     read = dict.fromkeys([*(name for node in nodes for name in node.inputs), *outputs])
     inputs = [name for name in read if name not in inside and name not in graph.constants]
-    return Segment(nodes, inputs, tuple(dict.fromkeys(outputs)), frozenset(by_value))
+    return Segment(nodes, inputs, tuple(dict.fromkeys(outputs)), values_needed(nodes))

@@ -20,7 +20,7 @@ from cvdnn_layers.base import Array, TensorSpec, error
 from cvdnn_layers.lowering import ARENA, FIRST_INPUT, STORED, Buffer, Call, PlanOptions, Runner, Schedule, SizedStep
 from cvdnn_layers.symbolic import is_recording
 from cvdnn_onnx.graph import Node
-from cvdnn_onnx.limits import LIMITS, TRY_TILES
+from cvdnn_onnx.limits import LIMITS, TRY_TILES, beyond_plan_limit
 from cvdnn_onnx.planner.actions import Action, PlanNode, Wiring
 from cvdnn_onnx.planner.arena import ArenaOrder, Block, is_movable
 from cvdnn_onnx.planner.info import SegmentInfo
@@ -36,13 +36,7 @@ class _Site(NamedTuple):
     operands: Callable[[Sequence[SpecKey]], tuple[SpecKey, ...]]
     wiring: Wiring
     repeats: Sequence[tuple[int, int]]  # its outputs that equal earlier keys, which later sites read instead
-
-
-class _Found(NamedTuple):
-    """Where a site's results lie in those lists."""
-
-    wiring: Wiring
-    outputs: Sequence[int]
+    outputs: Sequence[int]  # where its results lie in those lists, as do `size` and `step`
     size: int
     step: int
 
@@ -60,13 +54,13 @@ class PlanTemplate:
     def __init__(self, info: SegmentInfo, inputs: Sequence[SpecKey], options: PlanOptions) -> None:
         draft, self.options = _Draft(info, inputs, options, info.decider.packed.get), options
         self._keys, self._decider = list(info.keys), info.decider
-        self._sites, self._calls = draft.sites, draft.calls
+        self._sites, self._calls = list(draft.sites.values()), draft.calls
         self._outputs = [draft.places[name] for name in info.segment.outputs]
         self._blocks, self._slices = draft.blocks, draft.slices
         self._folded = [(block.index, place) for place, block in draft.folded.items() if block.last >= 0]
         self._order, self._ordered_for = ArenaOrder(self._blocks, self._slices, draft.sizes), sum(draft.sizes)
         # Segments that repeat a block share their recordings.
-        decided = [(key, site.wiring, site.repeats) for key, site in zip(draft.found, self._sites)]
+        decided = [(key, site.wiring, site.repeats) for key, site in draft.sites.items()]
         alike = tuple(self._keys), tuple(decided), tuple(self._folded), tuple(self._outputs), options
         self._replayer = self._decider.replayers.setdefault(alike, Replayer())
         # By their ids, the sizes of the packed weights that it keeps alive.
@@ -78,10 +72,10 @@ class PlanTemplate:
         """Nothing if these inputs need another template."""
         keys, sizes, steps = [*self._keys, *rows], [0], list[SizedStep]()
         decide = self._decider.record if is_recording() else self._decider.decide
-        for planned, operands, wiring, repeats in self._sites:
-            decision = decide(planned, operands(keys), self.options)
+        for site in self._sites:
+            decision = decide(site.planned, site.operands(keys), self.options)
             keys += decision.outputs
-            if decision.wiring != wiring or any([keys[place] != keys[earlier] for place, earlier in repeats]):
+            if decision.wiring != site.wiring or any([keys[place] != keys[earlier] for place, earlier in site.repeats]):
                 return ()
             sizes += decision.sizes
             steps += decision.steps
@@ -99,13 +93,10 @@ class PlanTemplate:
             offsets = self._order.offsets(sizes)
         if (total := offsets[-1] + results) > LIMITS.plan_bytes:
             largest = max(self._calls, key=lambda call: max(sizes[self._blocks[b.index].size] for b in call.buffers))
-            raise error(
-                f"{largest.node.label}: the tensors of this forward pass need {total:,} bytes, "
-                f"but the limit is {LIMITS.plan_bytes:,} (see setLimits){TRY_TILES}"
-            )
-        schedule = Schedule(
-            self._calls, steps, offsets, dict(folded), offsets[-1], FIRST_INPUT + len(inputs) + len(outputs), outputs
-        )
+            need = beyond_plan_limit(total)
+            raise error(f"{largest.node.label}: the tensors of this forward pass need {need}{TRY_TILES}")
+        slots = FIRST_INPUT + len(inputs) + len(outputs)
+        schedule = Schedule(self._calls, steps, offsets, dict(folded), offsets[-1], slots, outputs)
         self._link = self._link or self._decider.backend.linker(schedule)
         return schedule, self._link(schedule, self.options)
 
@@ -121,11 +112,11 @@ class _Draft:
         self.decider, self.options, self.pack = info.decider, options, pack
         self.keys, self.sizes, self.steps = list(info.keys), [0], list[SizedStep]()
         self.places, self.buffers = dict(info.places), dict(info.stored)
-        self.sites, self.calls, self.slices = list[_Site](), list[Call](), list[Block]()
+        self.calls, self.slices = list[Call](), list[Block]()
         self.blocks = [Block(STORED)]  # the first stands for the inputs and all that is stored
         self.folded: dict[int, Block] = {}
         self._first_places: dict[SpecKey, int] = {}
-        self.found: dict[Hashable, _Found] = {}
+        self.sites: dict[Hashable, _Site] = {}
         for slot, (name, key) in enumerate(zip(info.segment.inputs, inputs), FIRST_INPUT):
             self.places[name], self.buffers[name] = len(self.keys), Buffer(slot)
             self.keys.append(key)
@@ -136,23 +127,23 @@ class _Draft:
             else:
                 self.copy(Node(name, "Output", {}, (), ()), name, Buffer(slot))
 
-    def site(self, planned: PlanNode, operands: tuple[int, ...]) -> _Found:
-        if (found := self.found.get(key := (planned.kind, operands))) is None:
+    def site(self, planned: PlanNode, operands: tuple[int, ...]) -> _Site:
+        if (site := self.sites.get(key := (planned.kind, operands))) is None:
             pick = _picker(operands)
             wiring, outputs, sizes, steps = self.decider.decide(planned, pick(self.keys), self.options)
             pairs = [(at, self._first_places.setdefault(y, at)) for at, y in enumerate(outputs, len(self.keys))]
-            self.sites.append(_Site(planned, pick, wiring, tuple([pair for pair in pairs if pair[0] != pair[1]])))
-            found = self.found[key] = _Found(wiring, [first for _, first in pairs], len(self.sizes), len(self.steps))
+            repeats, places = tuple([(at, first) for at, first in pairs if at != first]), [first for _, first in pairs]
+            site = self.sites[key] = _Site(planned, pick, wiring, repeats, places, len(self.sizes), len(self.steps))
             self.keys += outputs
             self.sizes += sizes
             self.steps += steps
-        return found
+        return site
 
     def add(self, nodes: Sequence[PlanNode]) -> None:
         places, buffers = self.places, self.buffers
         for planned in nodes:
-            node = planned.node
-            wiring, outputs, size, step = self.site(planned, tuple([places[name] for name in planned.reads]))
+            node, site = planned.node, self.site(planned, tuple([places[name] for name in planned.reads]))
+            wiring, outputs, size = site.wiring, site.outputs, site.size
             if wiring.action is Action.PARTS:
                 self.add(planned.parts)
                 continue
@@ -168,7 +159,7 @@ class _Draft:
                 results = self.cut(node, size, len(outputs))
             else:
                 results = [self.new(size + i) for i in range(len(outputs) + wiring.temporaries)]
-                self.lower(node, [*[buffers[name] for name in node.inputs], *results], wiring, step)
+                self.lower(node, [*[buffers[name] for name in node.inputs], *results], site)
             for name, place, buffer in zip(node.outputs, outputs, results):
                 if name:
                     places[name], buffers[name] = place, buffer
@@ -181,8 +172,8 @@ class _Draft:
     def value(self, place: int) -> Block:
         return self.folded.get(place) or self.folded.setdefault(place, self.new(0, STORED))
 
-    def lower(self, node: Node, operands: Sequence[Buffer], wiring: Wiring, first_step: int) -> None:
-        for step, (_, own) in enumerate(wiring.steps, first_step):
+    def lower(self, node: Node, operands: Sequence[Buffer], site: _Site) -> None:
+        for step, (_, own) in enumerate(site.wiring.steps, site.step):
             buffers = [operands[i] if isinstance(i, int) else self.pack(operands[i.operand], i) for i in own]
             for buffer in buffers:
                 self.blocks[buffer.index].last = len(self.calls)
@@ -190,8 +181,8 @@ class _Draft:
 
     def copy(self, node: Node, name: str, target: Buffer) -> None:
         planned = PlanNode(Node(node.name, node.type, {}, (), ()), self.decider.kind(None))
-        found = self.site(planned, (self.places.get((name, "spec")) or self.places[name],))
-        self.lower(node, [self.buffers[name], target], found.wiring, found.step)
+        site = self.site(planned, (self.places.get((name, "spec")) or self.places[name],))
+        self.lower(node, [self.buffers[name], target], site)
 
     def cut(self, node: Node, size: int, count: int) -> list[Buffer]:
         if (whole := self.buffers[node.inputs[0]]).slot == STORED:

@@ -10,7 +10,7 @@ from cvdnn_layers.lowering import Schedule
 from cvdnn_layers.ops.control import Loop, Scan
 from cvdnn_layers.ops.operands import axis_index, scalar
 from cvdnn_onnx.graph import Graph, Node, check_size
-from cvdnn_onnx.limits import LIMITS
+from cvdnn_onnx.limits import LIMITS, beyond_plan_limit
 from cvdnn_onnx.planner.shapes import infer_specs
 from cvdnn_onnx.runtime.plans import Trace
 
@@ -28,10 +28,8 @@ def run_control(node: Node, inputs: Sequence[Array | None], run: Run, trace: Tra
         if isinstance(layer, Scan):
             return (_scan_batch if layer.batched else _scan)(layer, _Body(node.branches[0], run, trace), given)
         branch = node.branches[0 if scalar("the condition", given[0]) else 1]
-        results = run(branch, given[1:])
-        return [
-            y.copy() if name in branch.outputs[:i] else y for i, (name, y) in enumerate(zip(branch.outputs, results))
-        ]
+        names, results = branch.outputs, run(branch, given[1:])
+        return [y.copy() if names[i] in names[:i] else y for i, y in enumerate(results)]
     except FAULTS as fault:
         raise blame(node.label, fault) from fault
 
@@ -58,9 +56,7 @@ class _Body:
         if not self._trips % TIDY_EVERY:
             self._trace[self._start :] = _summed(self._trace[self._start :])
             if (held := sum(map(_held_bytes, results[:carried]))) > LIMITS.plan_bytes:
-                raise error(
-                    f"its sequences reach {held:,} bytes, but the limit is {LIMITS.plan_bytes:,} (see setLimits)"
-                )
+                raise error(f"its sequences reach {beyond_plan_limit(held)}")
         return results[:carried]
 
     def stacked(self, inputs: Iterable[TensorSpec], carried: int) -> list[Array]:
@@ -113,9 +109,8 @@ def _scan(layer: Scan, body: _Body, inputs: Sequence[Array]) -> list[Array]:
     if len(lengths := {len(x) for x in scanned}) > 1:
         raise error(f"the inputs that it scans have the lengths {sorted(lengths)}, but must share one")
     for trip in range(*lengths):
-        carried = body.trip(
-            [*carried, *[np.asarray(x[trip, ...], order="C") for x in scanned], *captured], layer.carried
-        )
+        rows = [np.asarray(x[trip, ...], order="C") for x in scanned]
+        carried = body.trip([*carried, *rows, *captured], layer.carried)
     slices = [TensorSpec(x.shape[1:], x.dtype) for x in scanned]
     stacked = body.stacked([*map(TensorSpec.of, carried), *slices, *map(TensorSpec.of, captured)], layer.carried)
     ways = zip(stacked, _or_zeros(layer.scan_output_axes), _or_zeros(layer.scan_output_directions))

@@ -11,6 +11,7 @@ from cvdnn_layers.ops.control import Identity, If
 from cvdnn_onnx.graph import Declared, Graph, Node
 from cvdnn_onnx.optimize.fold import prune
 from cvdnn_onnx.planner.keys import SMALL
+from cvdnn_onnx.planner.segments import values_needed
 from cvdnn_onnx.planner.shapes import Specs, can_infer, infer
 
 Cached = TypeVar("Cached")
@@ -35,11 +36,6 @@ def remember(cache: dict[Hashable, Cached], key: Hashable, make: Callable[[], Ca
     return cache.setdefault(key, make())
 
 
-def value_operands(node: Node) -> list[str]:
-    """Those whose values decide a shape or a branch."""
-    return [node.inputs[0]] if isinstance(node.layer, If) else node.value_inputs()
-
-
 def check_inputs(graph: Graph, blobs: Mapping[str, Array]) -> None:
     if unset := [name for name in graph.inputs if name not in blobs]:
         raise error(f"input {unset[0]!r} is not set: give a dict with a blob for each of {list(graph.inputs)}")
@@ -48,10 +44,7 @@ def check_inputs(graph: Graph, blobs: Mapping[str, Array]) -> None:
 def input_specs(graph: Graph, blobs: Mapping[str, Array]) -> Specs:
     """With the values of those that decide a shape, such as a Resize's scales."""
     check_inputs(graph, blobs)
-    needed: set[str] = set()
-    for node in reversed(graph.nodes):
-        feeds_a_shape = not node.layer.shape_only and not needed.isdisjoint(node.outputs)
-        needed.update(filter(None, node.inputs) if feeds_a_shape else value_operands(node))
+    needed = values_needed(graph.nodes)
     dtypes = {name: declared.dtype for name, declared in graph.inputs.items()}
     values = {name: blobs[name].astype(dtypes[name]) for name in needed & dtypes.keys() if blobs[name].size <= SMALL}
     return {name: TensorSpec(blobs[name].shape, dtype, values.get(name)) for name, dtype in dtypes.items()}

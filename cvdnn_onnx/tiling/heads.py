@@ -13,10 +13,10 @@ import numpy as np
 from cvdnn_layers.base import FLOAT32, Array, error
 from cvdnn_layers.ops.control import If
 from cvdnn_layers.ops.convolution import Windowed
-from cvdnn_onnx.graph import Graph, Node
+from cvdnn_onnx.graph import Graph
 from cvdnn_onnx.tiling.fields import GLOBAL, RANDOM, Obstacle
 from cvdnn_onnx.tiling.footprints import has_rule
-from cvdnn_onnx.tiling.graphs import Runnable, Spawn, between, check_inputs, input_specs, remember, value_operands
+from cvdnn_onnx.tiling.graphs import Runnable, Spawn, between, check_inputs, input_specs, remember
 from cvdnn_onnx.tiling.streams import Blobs, Pipeline, Pipelines, StageContext, refusing
 
 FIRST_PIECE = 4096  # output samples, a fifth of a second of speech
@@ -37,7 +37,7 @@ class HeadAndTail:
             elif layer.shape_only or self._from_shapes.issuperset(node.inputs):
                 self._from_shapes.update(node.outputs)
             else:
-                steered = not {*value_operands(node)} - graph.inputs.keys() <= self._from_shapes
+                steered = not {*node.value_inputs()} - graph.inputs.keys() <= self._from_shapes
                 if steered or not has_rule(layer) and not isinstance(layer, If):
                     self._obstacles.append(Obstacle(graph, node, GLOBAL))
         self._tail: Pipelines | None = None
@@ -52,7 +52,7 @@ class HeadAndTail:
                 if not pipelines:
                     tail = between(self._graph, _dtypes(blobs), self._graph.outputs)
                     pipelines = self._tail = Pipelines(tail, self._spawn)
-                windows = [node.inputs[0] for node in pipelines.graph.nodes if _is_window(node)]
+                windows = [node.inputs[0] for node in pipelines.graph.nodes if isinstance(node.layer, Windowed)]
                 ranked = [(x.ndim > 1, name in windows, x.shape[-1], name) for name, x in blobs.items() if x.ndim]
                 if not ranked or not blobs[lead := max(ranked)[-1]].size:
                     raise error(f"there is nothing to stream: the shapes are {[x.shape for x in blobs.values()]}")
@@ -72,7 +72,7 @@ class HeadAndTail:
                 head.update(filter(None, node.outputs), {*node.inputs} - self._from_shapes)
         for node in graph.nodes if self._obstacles else ():
             if head.isdisjoint(node.outputs) and not self._from_shapes.issuperset(node.outputs):
-                side = local if _is_window(node) or not local.isdisjoint(node.inputs) else head
+                side = local if isinstance(node.layer, Windowed) or not local.isdisjoint(node.inputs) else head
                 side.update(filter(None, node.outputs))
         if self._obstacles and graph.outputs[0] not in local:
             order = {node.name: i for i, node in enumerate(graph.nodes)}
@@ -94,10 +94,6 @@ class HeadAndTail:
 
 def _dtypes(blobs: Blobs) -> dict[str, np.dtype]:
     return {name: x.dtype for name, x in blobs.items()}
-
-
-def _is_window(node: Node) -> bool:
-    return isinstance(node.layer, Windowed)
 
 
 def _pieces(pipeline: Pipeline, blobs: Blobs) -> Iterator[Array]:
