@@ -31,13 +31,13 @@ def unregisterLayer(type: str) -> None:
     del _CLASSES.get(type, [])[-1:]
 
 
-def registered(layer_type: str) -> UserClass | None:
-    return stack[-1] if (stack := _CLASSES.get(layer_type)) else None
+def registered() -> dict[str, UserClass]:
+    return {name: stack[-1] for name, stack in _CLASSES.items() if stack}
 
 
 def builders() -> dict[str, Callable[[OnnxNode], Layer]]:
     """By op: "Foo" in any domain, "my.Foo" in one, and ".Foo" in the standard one."""
-    named = {name: partial(_build, name, stack[-1]) for name, stack in _CLASSES.items() if stack}
+    named = {name: partial(_build, name, cls) for name, cls in registered().items()}
     # One of OpenCV's types, such as Pooling, stands for several ops. An op's own name, such as Softmax, does not.
     by_type = {op: kind for op, kind in OPENCV_TYPES.items() if kind in named and kind not in LAYERS}
     standard = {f".{op}": named[kind] for op, kind in by_type.items() if op not in named}

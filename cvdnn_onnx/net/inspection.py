@@ -6,7 +6,9 @@ import copy
 import os
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import count
 from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,9 +18,8 @@ import numpy as np
 from cvdnn_layers.base import Array, Params, Shape, TensorSpec, error
 from cvdnn_onnx.graph import Graph, Node
 from cvdnn_onnx.net.blobs import Input, convert
-from cvdnn_onnx.net.editing import with_blobs
+from cvdnn_onnx.net.custom import CustomLayer
 from cvdnn_onnx.net.exhaustion import guarded_methods
-from cvdnn_onnx.net.graphviz import to_dot
 from cvdnn_onnx.net.names import LayerNames, leader, listing, opencv_type, walk
 from cvdnn_onnx.planner.shapes import infer_specs
 from cvdnn_onnx.problems import refuse_problems
@@ -27,6 +28,8 @@ from cvdnn_onnx.runtime.plans import Trace
 
 SHAPE_KEYWORDS = "netInputShape", "netInputShapes"
 PerLayer = tuple[tuple[Array, ...], ...]
+# Graphviz also reads HTML entities in a plain label.
+_DOT_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
 
 
 class TensorInfo(NamedTuple):
@@ -75,7 +78,7 @@ class NetLayer:
     def blobs(self, blobs: Sequence[object]) -> None:
         net = self._net
         with net._editing:
-            net._engine = Engine(with_blobs(net._graph, net._node(self._id), blobs), net._engine.settings)
+            net._engine = Engine(_with_blobs(net._graph, net._node(self._id), blobs), net._engine.settings)
 
 
 class Inspection:
@@ -225,7 +228,7 @@ class Inspection:
 
     def dump(self) -> str:
         """The layers as imported, in Graphviz's language."""
-        return to_dot(self._graph)
+        return _to_dot(self._graph)
 
     def dumpToFile(self, path: str | os.PathLike[str]) -> None:
         try:
@@ -239,3 +242,58 @@ def as_shape(shape: object) -> Shape:
     if sizes.ndim != 1 or (sizes < 0).any():
         raise error(f"the shape is {shape!r}, but must be a list of sizes")
     return tuple(sizes.tolist())
+
+
+def _with_blobs(graph: Graph, node: Node, blobs: Sequence[object]) -> Graph:
+    """A graph in which this node, and no other, has copies of these blobs."""
+    stored = [i for i, name in enumerate(node.inputs) if name in graph.constants]
+    if not isinstance(blobs, list | tuple) or len(blobs) != len(stored):
+        found = f"{len(blobs)} blobs" if isinstance(blobs, list | tuple) else f"a {type(blobs).__name__}"
+        raise error(f"{node.label}: it was given {found}, but needs a list of {len(stored)}")
+    constants, inputs = dict(graph.constants), list(node.inputs)
+    others = {*graph.outputs, *(name for other in graph.nodes if other is not node for name in other.inputs)}
+    taken = {*graph.inputs, *(name for other in graph.nodes for name in other.outputs)}
+    for number, (i, blob) in enumerate(zip(stored, blobs)):
+        name, old = inputs[i], graph.constants[inputs[i]]
+        if blob is old:
+            continue
+        new = convert(f"{node.label}: blob {number}", blob, old.dtype)
+        if new.squeeze().shape != old.squeeze().shape:  # OpenCV 4 keeps a bias as (C, 1)
+            raise error(f"{node.label}: blob {number} is given the shape {new.shape}, but must keep {old.shape}")
+        if name in others or inputs.count(name) > 1:
+            inputs[i] = next(own for n in count(1) if (own := f"{name}#{n}") not in constants and own not in taken)
+        constants[inputs[i]] = new.reshape(old.shape).copy()
+    layer = node.layer
+    if isinstance(layer, CustomLayer):
+        layer = CustomLayer(layer.user_class, layer.type, layer.params, inputs, len(node.outputs), constants)
+    edited = replace(node, inputs=tuple(inputs), layer=layer)
+    return replace(graph, nodes=tuple(edited if n is node else n for n in graph.nodes), constants=constants)
+
+
+def _to_dot(graph: Graph) -> str:
+    """Vertices are numbered, so text from the model appears only inside labels."""
+    lines = ["digraph G {", "\tnode [shape=box]"]
+    makers = {name: f"input{i}" for i, name in enumerate(graph.inputs)}
+    for name, declared in graph.inputs.items():
+        shape = " x ".join(str(size or "?") for size in declared.shape or ())
+        lines.append(f"\t{makers[name]} [shape=ellipse, label={_label([name, f'{declared.dtype} {shape}'])}]")
+    for i, node in enumerate(graph.nodes, 1):
+        params = [f"{key} : {_brief(value)}" for key, value in sorted(node.params.items())]
+        blobs = [f"blob : {_brief(blob)}" for blob in graph.blobs(node)]
+        lines.append(f"\tlayer{i} [label={_label([node.name, opencv_type(node), *params, *blobs])}]")
+        lines += [f"\t{makers[name]} -> layer{i} [label={_label([name])}]" for name in node.inputs if name in makers]
+        makers.update((name, f"layer{i}") for name in node.outputs if name)
+    for i, name in enumerate(graph.outputs):
+        lines.append(f"\toutput{i} [shape=ellipse, label={_label([name])}]")
+        if name in makers:
+            lines.append(f"\t{makers[name]} -> output{i}")
+    return "\n".join([*lines, "}", ""])
+
+
+def _brief(value: object) -> str:
+    return f"{value.dtype} {value.shape}" if isinstance(value, np.ndarray) else str(value)
+
+
+def _label(lines: Iterable[str]) -> str:
+    visible = ("".join(c if c.isprintable() else repr(c)[1:-1] for c in line) for line in lines)
+    return '"' + "\\n".join(line.translate(_DOT_ESCAPES) for line in visible) + '"'

@@ -54,7 +54,7 @@ def createLayer(type: str, params: Params | None = None, blobs: Sequence[object]
     """A Net of one float32 layer, from a parameter dict as `dump` prints it and the layer's stored operands."""
     if not isinstance(type, str) or not isinstance(params, Mapping | None) or not isinstance(blobs, list | tuple):
         raise error("createLayer takes a layer type's name, a dict of parameters and a list of blobs")
-    user_class = custom.registered(type)
+    user_class = custom.registered().get(type)
     spellings = {name.lower(): name for name in LAYERS} | {op.lower(): ours for ours, op in ONNX_OPS.items()}
     type = CUSTOM + type if user_class else spellings.get(type.lower(), type)
     constants = {}
