@@ -17,8 +17,7 @@ from cvdnn_onnx.tools.describing import LayerRecord, describe_layer
 from cvdnn_onnx.tools.dialects import spell_shift
 from cvdnn_onnx.tools.difference import find_shift, is_rounding, relative_error
 from cvdnn_onnx.tools.inspected import InspectedModel, Shapes, spell
-from cvdnn_onnx.tools.isolating import Pieces
-from cvdnn_onnx.tools.probing import OURS, Probe
+from cvdnn_onnx.tools.isolating import OURS, Pieces, Probe
 
 Tensors = dict[str, Array]
 Makers = dict[str, Node]  # by tensor
@@ -127,24 +126,17 @@ class _Search:
         self.culprit: Difference | None = None
 
     def run(self) -> None:
-        refused = False
+        refused = ""  # the tensor that the engine would not show. It may still run the model, so the outputs count.
         for names, needed in self.pieces.batches():
+            ours, theirs = Tensors(), Tensors()  # this frees the batch before
             if not refused:
-                refused = self.batch(names, needed)
-            else:  # the engine may refuse to show a tensor, and still run the model
-                for name in names:
-                    self.visit(name, {}, {})
-
-    def batch(self, names: list[str], needed: list[str]) -> bool:
-        """Whether the engine refused one of these."""
-        ours = self.pieces.run(needed)
-        theirs, refused = self.probe.as_far_as_possible(needed)
-        for index, name in enumerate(names):
-            inner = name in theirs and name not in self.outputs
-            if inner and not self.first and self.differs(name, ours[name], theirs):
-                self.ask_again(name, [] if refused else names[:index], ours, theirs)
-            self.visit(name, ours, theirs, refused=name == refused and bool(self.whole.refusal))
-        return bool(refused)
+                ours = self.pieces.run(needed)
+                theirs, refused = self.probe.as_far_as_possible(needed)
+            for index, name in enumerate(names):
+                inner = name in theirs and name not in self.outputs
+                if inner and not self.first and self.differs(name, ours[name], theirs):
+                    self.ask_again(name, [] if refused else names[:index], ours, theirs)
+                self.visit(name, ours, theirs, refused=name == refused and bool(self.whole.refusal))
 
     def ask_again(self, name: str, earlier: list[str], ours: Tensors, theirs: Tensors) -> None:
         """An engine may fuse a tensor away even when asked for it, but not a model's only output.

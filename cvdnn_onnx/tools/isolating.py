@@ -1,18 +1,28 @@
-"""Running a model in pieces: batches of tensors that fit in memory, and one layer on another engine's inputs."""
+"""Running a model in pieces, here and in another engine, to get at its inner tensors."""
 
+import tempfile
+from bisect import bisect_left
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
-from cvdnn_layers.base import Array, TensorSpec, create
+import onnx
+
+from cvdnn_layers.base import Array, TensorSpec, create, error
 from cvdnn_onnx.graph import Node
+from cvdnn_onnx.importer.wiring import drop_unread, remove_inputs
+from cvdnn_onnx.net import Net
 from cvdnn_onnx.tiling.graphs import between
+from cvdnn_onnx.tools import peers
+from cvdnn_onnx.tools.editing import declaration, redeclare, serialized
 from cvdnn_onnx.tools.inspected import InspectedModel
 
 MAX_BATCH_BYTES = 96 << 20  # of one engine's tensors
+OURS = "float32"  # this package, on its default target
 
 
 class Pieces:
-    """`names` are the tensors to compare, in running order."""
+    """Our side, in batches that fit in memory. `names` are the tensors to compare, in running order."""
 
     def __init__(self, inspected: InspectedModel, feeds: Mapping[str, Array], names: Sequence[str]) -> None:
         self.inspected, self.graph, self.feeds, self.names = inspected, inspected.graph, feeds, names
@@ -68,3 +78,49 @@ class Pieces:
                 given[other] = x.reshape(specs[other].shape if x.size == specs[other].size else -1)
         given |= self.feeds
         return self.inspected.net(graph).forward({other: given[other] for other in graph.inputs})
+
+
+class Probe:
+    """The other engine, which may refuse some tensors and fuse others away. Each needs a spec in `inspected`."""
+
+    def __init__(self, inspected: InspectedModel, engine: str, feeds: Mapping[str, Array]) -> None:
+        self.inspected, self.engine, self.feeds, self.proto = inspected, engine, feeds, inspected.model.inlined()
+        if redeclare(self.proto.graph.input, inspected.inputs, sized=True):
+            redeclare([*self.proto.graph.output, *self.proto.graph.value_info], inspected.specs)
+
+    def run(self, names: Sequence[str] | None = None) -> peers.Answer:
+        """The part of the model that computes these tensors, or else the model as it is."""
+        if self.engine == OURS:
+            names = list(self.inspected.graph.outputs if names is None else names)
+            return peers.Answer(dict(zip(names, Net(self.inspected.graph).forward(self.feeds, names))), engine=OURS)
+        model = self.proto if names is None else self._exposing(names)
+        feeds = {value.name: self.feeds[value.name] for value in model.graph.input if value.name in self.feeds}
+        with tempfile.TemporaryDirectory() as folder:
+            (path := Path(folder, "model.onnx")).write_bytes(serialized(model))
+            try:
+                return peers.run_apart(self.engine, path, feeds, [value.name for value in model.graph.output])
+            except ImportError as fault:
+                remedy = f"pip install {peers.PACKAGES[self.engine]}"
+                raise error(f"{self.engine} cannot be loaded ({fault}): {remedy}") from None
+            except MemoryError as fault:
+                raise error(f"{self.engine} ran out of memory ({fault}): try a smaller input") from None
+
+    def as_far_as_possible(self, names: Sequence[str]) -> tuple[dict[str, Array], str]:
+        """The tensors before the first one that the engine refuses, and that one's name."""
+        tensors: dict[str, Array] = {}  # of the latest run that was not refused, which is the longest
+
+        def refuses(count: int) -> bool:
+            answer = self.run(names[:count])
+            tensors.update(answer.tensors)
+            return bool(answer.refusal)
+
+        return tensors, names[bisect_left(range(1, len(names)), True, key=refuses)] if refuses(len(names)) else ""
+
+    def _exposing(self, names: Sequence[str]) -> onnx.ModelProto:
+        """The part of the model that computes these tensors, with them as its outputs."""
+        part = onnx.ModelProto()
+        part.CopyFrom(self.proto)
+        del part.graph.output[:], part.graph.value_info[:]
+        part.graph.output.extend(declaration(name, self.inspected.specs[name]) for name in names)
+        remove_inputs(part.graph, {value.name for value in self.proto.graph.input} - drop_unread(part.graph))
+        return part
