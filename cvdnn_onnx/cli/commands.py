@@ -13,17 +13,17 @@ import cvdnn_onnx
 from cvdnn_layers.base import Array, error
 from cvdnn_onnx import tools
 from cvdnn_onnx.cli import demo as showcase
-from cvdnn_onnx.cli import drawing, images, options, reports, running, warming
+from cvdnn_onnx.cli import drawing, images, options, reports, running
 from cvdnn_onnx.cli.files import InputFile, read_feeds
 from cvdnn_onnx.cli.images import Preprocessing, write_image
 from cvdnn_onnx.cli.options import InputFiles, Json, Mean, Model, Scale, ShapeTexts, Size, SwapRB, Target, Threads
 from cvdnn_onnx.cli.terminal import Line, observing, progress, say, say_json, tell
 from cvdnn_onnx.net.names import ONNX_OPS
 from cvdnn_onnx.opencv import import_cv2
-from cvdnn_onnx.tools import profiling
+from cvdnn_onnx.tools import profiling, warming
 from cvdnn_onnx.tools.describing import describe, halos
 from cvdnn_onnx.tools.editing import refuse_overwrite
-from cvdnn_onnx.tools.inspected import InspectedModel
+from cvdnn_onnx.tools.inspected import InspectedModel, count
 
 app = typer.Typer(
     add_completion=False,
@@ -44,10 +44,6 @@ def _version(asked: bool) -> None:
 Version = Annotated[bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")]
 
 
-def _example(arguments: str) -> str:
-    return f"Example: cvdnn-onnx {arguments}"
-
-
 def _report(as_json: bool, report: object, lines: Iterable[Line], notes: Sequence[str] = (), ok: bool = True) -> None:
     tell("note", *notes)
     if as_json:
@@ -62,12 +58,12 @@ def _given(inspected: InspectedModel, texts: Sequence[str] | None, preprocessing
     return read_feeds([InputFile.parse(text, inspected) for text in texts or ()], inspected, preprocessing)
 
 
-@app.callback(epilog=_example("compare model.onnx --against opencv"))
+@app.callback(epilog="Example: cvdnn-onnx compare model.onnx --against opencv")
 def root(version: Version = False) -> None:
     """Inspect, run, compare and mend ONNX models. The exit status is 1 for a finding and 2 for an error."""
 
 
-@app.command(epilog=_example("dump model.onnx --type Deconvolution --shape 1,3,224,224"))
+@app.command(epilog="Example: cvdnn-onnx dump model.onnx --type Deconvolution --shape 1,3,224,224")
 def dump(
     model: Model,
     shape: ShapeTexts = None,
@@ -99,14 +95,14 @@ def dump(
     _report(as_json, {"layers": shown, "axes": axes}, reports.dump(str(model), inspected, layers, shown, axes), notes)
 
 
-@app.command(epilog=_example("check model.onnx"))
+@app.command(epilog="Example: cvdnn-onnx check model.onnx")
 def check(model: Model, shape: ShapeTexts = None, as_json: Json = False) -> None:
     """List the nodes that cannot run, and those that engines read differently."""
     report = tools.check(model, options.shapes(shape))
     _report(as_json, report, reports.check(shlex.quote(str(model)), report), report.notes, report.ok)
 
 
-@app.command(epilog=_example("compare model.onnx --against opencv --plot difference.png"))
+@app.command(epilog="Example: cvdnn-onnx compare model.onnx --against opencv --plot difference.png")
 def compare(
     model: Model,
     against: Annotated[
@@ -146,7 +142,7 @@ def compare(
     raise typer.Exit(0 if report.ok else 1)
 
 
-@app.command(epilog=_example("fix model.onnx -o fixed.onnx --for opencv4"))
+@app.command(epilog="Example: cvdnn-onnx fix model.onnx -o fixed.onnx --for opencv4")
 def fix(
     model: Model,
     output: Annotated[Path, _output(help="The model to write.")],
@@ -162,7 +158,7 @@ def fix(
     _report(as_json, report, reports.fix(str(output), report), report.notes)
 
 
-@app.command(epilog=_example("profile model.onnx --shape 1,3,640,640 --threads 2"))
+@app.command(epilog="Example: cvdnn-onnx profile model.onnx --shape 1,3,640,640 --threads 2")
 def profile(
     model: Model,
     shape: ShapeTexts = None,
@@ -182,7 +178,7 @@ def profile(
     _report(as_json, report, reports.profile(report, everything), inspected.notes)
 
 
-@app.command(epilog=_example("run model.onnx photo.jpg -o result.png --scale 1/255 --swap-rb"))
+@app.command(epilog="Example: cvdnn-onnx run model.onnx photo.jpg -o result.png --scale 1/255 --swap-rb")
 def run(
     model: Model,
     inputs: Annotated[
@@ -217,7 +213,7 @@ def run(
         raise error("\n".join(failures + tally))
 
 
-@app.command(epilog=_example("warmup model.onnx --shape 1,3,160..640,160..640"))
+@app.command(epilog="Example: cvdnn-onnx warmup model.onnx --shape 1,3,160..640,160..640")
 def warmup(
     model: Annotated[Path | None, typer.Argument(metavar="[MODEL]", help="Without one, some typical layers.")] = None,
     shape: ShapeTexts = None,
@@ -232,16 +228,19 @@ def warmup(
             inspected = InspectedModel(model, {key: [axis[-1] for axis in axes] for key, axes in spans.items()}, target)
             given = _given(inspected, inputs, Preprocessing())
             ranges = {inspected.input_name(key, spans): axes for key, axes in spans.items()}
-            notes = warming.warm_model(inspected, ranges, given)
+            ranged = any(len(axis) > 1 for axes in spans.values() for axis in axes)
+            with progress("warming up", warming.SAMPLES if ranged else None) as advance:
+                notes = warming.warm(inspected, ranges, given, advance)
         elif shape or inputs:
             raise error("--shape and --input need a MODEL")
         else:
-            warming.warm_typical(target)
-    done = f"compiled {reports.count(len(compiled), 'kernel')}" if compiled else "every kernel was already compiled"
+            with progress("warming up", len(warming.TYPICAL)) as advance:
+                warming.warm_typical(target, advance)
+    done = f"compiled {count(len(compiled), 'kernel')}" if compiled else "every kernel was already compiled"
     _report(as_json, {"compiled": compiled}, [(f"The cache is warm: {done}", "good")], notes)
 
 
-@app.command(epilog=_example("demo"))
+@app.command(epilog="Example: cvdnn-onnx demo")
 def demo(
     output: Annotated[Path, _output(help="The picture to write.")] = Path("cvdnn-demo.png"), target: Target = "cpu"
 ) -> None:

@@ -61,14 +61,12 @@ def plot(comparison: Comparison) -> Array:
     lacking = "; magenta: missing" * (a.shape != b.shape)
     first = comparison.first
     title = f"{first.outcome.name}: {first.explanation}" if first else "the last layer that both engines ran"
-    return side_by_side(
-        title,
-        [
-            (f"ours, {shapes[0]}", panel(a, low, high, cv2.COLORMAP_VIRIDIS)),
-            (f"{comparison.engine}, {shapes[1]}", panel(b, low, high, cv2.COLORMAP_VIRIDIS)),
-            (f"difference, up to {worst:.2g}{lacking}", panel(apart, 0, top, cv2.COLORMAP_INFERNO)),
-        ],
-    )
+    panels = [
+        (f"ours, {shapes[0]}", panel(a, low, high, cv2.COLORMAP_VIRIDIS)),
+        (f"{comparison.engine}, {shapes[1]}", panel(b, low, high, cv2.COLORMAP_VIRIDIS)),
+        (f"difference, up to {worst:.2g}{lacking}", panel(apart, 0, top, cv2.COLORMAP_INFERNO)),
+    ]
+    return side_by_side(title, panels)
 
 
 def _planes(y: Array) -> Array:

@@ -1,8 +1,8 @@
 """The arguments that commands share, and the numbers in them as people type them."""
 
-import math
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from enum import StrEnum
 from fractions import Fraction
 from functools import partial
@@ -16,19 +16,8 @@ from cvdnn_onnx.net.devices import TARGET_NAMES
 
 _SIZE = "0*[1-9][0-9]{0,11}"
 
-
-class Peer(StrEnum):
-    opencv = "opencv"
-    onnxruntime = "onnxruntime"
-    openvino = "openvino"
-    float32 = "float32"
-
-
-class Reader(StrEnum):
-    opencv4 = "opencv4"
-    opencv5 = "opencv5"
-
-
+Peer = StrEnum("Peer", ["opencv", "onnxruntime", "openvino", "float32"])
+Reader = StrEnum("Reader", ["opencv4", "opencv5"])
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.", show_default=False)]
 _SHAPE = "An input's shape: 1,3,6,5 or 1x3x6x5 or x=1,3,6,5. Repeat it for more inputs."
 ShapeTexts = Annotated[list[str] | None, typer.Option("--shape", metavar="SHAPE", help=_SHAPE)]
@@ -59,13 +48,11 @@ def sizes(option: str, text: str, example: str) -> Shape:
 
 
 def numbers(option: str, text: str, example: str, counts: Sequence[int] = (1,)) -> tuple[float, ...]:
-    try:
+    with suppress(ValueError, ArithmeticError):  # a Fraction refuses NaN, and its float refuses to overflow
         parts = [item.partition("/") for item in _items(text)]
         values = tuple(float(Fraction(top) / Fraction(bottom if slash else 1)) for top, slash, bottom in parts)
-        if len(values) in counts and all(map(math.isfinite, values)):
+        if len(values) in counts:
             return values
-    except (ValueError, ArithmeticError):
-        pass
     raise error(f"{option} is {text!r}, but must be written as in {option} {example}, with a point for decimals")
 
 

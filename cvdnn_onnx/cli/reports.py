@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from cvdnn_onnx.cli.terminal import Line, table
+from cvdnn_onnx.cli.terminal import Line, escaped
 from cvdnn_onnx.tools.checking import Check
 from cvdnn_onnx.tools.comparing import Comparison
 from cvdnn_onnx.tools.describing import HaloRecord, LayerRecord
 from cvdnn_onnx.tools.dialects import BEYOND_OPENCV4
 from cvdnn_onnx.tools.fixing import Fix
-from cvdnn_onnx.tools.inspected import InspectedModel, spell
+from cvdnn_onnx.tools.inspected import InspectedModel, count, spell
 from cvdnn_onnx.tools.profiling import Profile
 
 Layers = Sequence[LayerRecord]
@@ -25,20 +25,15 @@ ORIGINS = {
 }
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
 def dump(name: str, inspected: InspectedModel, layers: Layers, shown: Layers, axes: list[HaloRecord]) -> Iterator[Line]:
     graph, types = inspected.graph, Counter(layer["type"] for layer in layers)
     weights = sum(array.size for array in graph.constants.values())
     yield f"{name}: {count(len(layers), 'layer')}, {count(weights, 'stored value')}", "bold"
     yield "  types   " + ", ".join(f"{number} {kind}" for kind, number in types.most_common())
     for tensor, declared in graph.inputs.items():
-        shape = inspected.inputs[tensor].shape if tensor in inspected.inputs else None
-        yield f"  input   {_tensor(tensor, shape)} {declared.dtype}"
+        yield f"  input   {_tensor(tensor, inspected.shape(tensor))} {declared.dtype}"
     for tensor in graph.outputs:
-        yield f"  output  {_tensor(tensor, inspected.specs[tensor].shape if tensor in inspected.specs else None)}"
+        yield f"  output  {_tensor(tensor, inspected.shape(tensor))}"
     for axis in axes:
         if "halo" in axis:
             halo = "halo {} before and {} after".format(*axis["halo"])
@@ -162,9 +157,7 @@ def _outcomes(report: Comparison, everything: bool) -> Iterator[Line]:
         for layer in layers[start : None if everything else start + MAX_ROWS]
     ]
     if rows:
-        yield ""
-        yield from table(("layer", "type", "ours", "theirs", "error", ""), rows)
-        yield from _rest(len(layers) - len(rows))
+        yield from _table(("layer", "type", "ours", "theirs", "error", ""), rows, len(layers))
 
 
 def fix(output: str, report: Fix) -> Iterator[Line]:
@@ -202,14 +195,19 @@ def profile(report: Profile, everything: bool) -> Iterator[Line]:
         )
         for layer in slowest
     ]
-    yield ""
-    yield from table(("layer", "type", "ms", "share", "GFLOP/s", "algorithm", "fused"), rows, right=(2, 3, 4))
-    yield from _rest(len(report.layers) - len(rows))
+    header = "layer", "type", "ms", "share", "GFLOP/s", "algorithm", "fused"
+    yield from _table(header, rows, len(report.layers), right=(2, 3, 4))
 
 
 def _some(names: Sequence[str]) -> str:
     return ", ".join(names[:MAX_ROWS]) + f" and {len(names) - MAX_ROWS:,} more (see --json)" * (len(names) > MAX_ROWS)
 
 
-def _rest(hidden: int) -> list[Line]:
-    return [(f"and {hidden:,} more: --all shows them", "dim")] if hidden else []
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]], total: int, right: Sequence[int] = ()) -> list[Line]:
+    """Plain aligned columns, never cut short: a name must survive a copy, and a row a grep. `total` rows exist."""
+    cells = [[escaped(cell) for cell in row] for row in (header, *rows)]
+    widths = [min(max(map(len, column)), 48) for column in zip(*cells)]
+    aligned = [[(c.rjust if i in right else c.ljust)(widths[i]) for i, c in enumerate(row)] for row in cells]
+    first, *rest = ["  ".join(row).rstrip() for row in aligned]
+    more = [(f"and {total - len(rows):,} more: --all shows them", "dim")] if total > len(rows) else []
+    return ["", (first, "bold"), *rest, *more]

@@ -6,7 +6,7 @@ import json
 import math
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TextIO
 
@@ -67,15 +67,6 @@ def _plain(value: object) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         return json.dumps(value)
     return value if isinstance(value, str | int | float | None) else str(value)
-
-
-def table(header: Sequence[str], rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> list[Line]:
-    """Plain aligned columns, never cut short: a name must survive a copy, and a row a grep."""
-    cells = [[escaped(cell) for cell in row] for row in (header, *rows)]
-    widths = [min(max(map(len, column)), 48) for column in zip(*cells)]
-    aligned = [[(c.rjust if i in right else c.ljust)(widths[i]) for i, c in enumerate(row)] for row in cells]
-    first, *rest = ["  ".join(row).rstrip() for row in aligned]
-    return [(first, "bold"), *rest]
 
 
 @contextmanager

@@ -49,17 +49,14 @@ def describe(inspected: InspectedModel) -> list[LayerRecord]:
 
 
 def describe_layer(inspected: InspectedModel, node: Node) -> LayerRecord:
-    def shapes(names: tuple[str, ...]) -> list[Shape | None]:
-        return [inspected.specs[name].shape if name in inspected.specs else None for name in names]
-
     layer: LayerRecord = {
         "name": node.name,
         "type": node.type,
         "params": dict(sorted(node.params.items())),
         "inputs": node.inputs,
         "outputs": node.outputs,
-        "input_shapes": shapes(node.inputs),
-        "output_shapes": shapes(node.outputs),
+        "input_shapes": [inspected.shape(name) for name in node.inputs],
+        "output_shapes": [inspected.shape(name) for name in node.outputs],
         "blobs": {name: inspected.specs[name].shape for name in node.inputs if name in inspected.graph.constants},
     }
     if problem := node.problem or inspected.refusals.get(node, "").removeprefix(f"{node.label}: "):

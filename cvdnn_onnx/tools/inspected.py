@@ -70,6 +70,9 @@ class InspectedModel:
             raise error(f"the model has no input {which}: its inputs are {', '.join(map(repr, names)) or 'none'}")
         return str(key)
 
+    def shape(self, tensor: str) -> Shape | None:
+        return self.specs[tensor].shape if tensor in self.specs else None
+
     def open_axes(self, name: str) -> list[int] | None:
         """The axes of an input that the file leaves dynamic; None if it leaves even the rank open."""
         shape = self.graph.inputs[name].shape
@@ -157,3 +160,7 @@ def spell(shape: Sequence[int | str | None] | None) -> str:
     if shape is None:
         return "of unknown shape"
     return "x".join("?" if size is None or isinstance(size, str) else str(size) for size in shape) or "scalar"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

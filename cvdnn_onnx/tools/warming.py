@@ -1,33 +1,59 @@
-"""Compiling a Net's kernels for ranges of input sizes."""
+"""Compiling a Net's kernels for ranges of input sizes, or some typical layers' when the model is not known yet."""
 
 import math
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import product
-from typing import NamedTuple
 
-from cvdnn_layers.base import Array, Shape, TensorSpec, error
+import numpy as np
+
+from cvdnn_layers.base import FLOAT32, Array, Shape, TensorSpec, create, error
+from cvdnn_onnx.graph import Declared, Graph, Node
 from cvdnn_onnx.net import Net
-from cvdnn_onnx.tools.inspected import InspectedModel, noise
+from cvdnn_onnx.net.devices import target_id
+from cvdnn_onnx.tools.inspected import InspectedModel, count, noise
 
 Ranges = Mapping[str, Sequence[range]]  # by input, the sizes of each axis
 SweptAxis = tuple[object, range]  # a label, and the sizes. Equal ones move together.
 SAMPLES = 2048
 MAX_RUNS = 128  # of a model whose shapes depend on data, so that planning alone cannot tell its kernels
 ALIGNMENTS = [2**bits for bits in range(9)]  # a model that halves its input five times may take multiples of 32 only
+# The type, the parameters, and the shapes of the input and the weights.
+TYPICAL = [
+    ("Convolution", {"stride": 2, "pad": 1}, (1, 3, 128, 128), (32, 3, 3, 3)),
+    ("Convolution", {"pad": 1}, (1, 64, 56, 56), (64, 64, 3, 3)),
+    ("Convolution", {}, (1, 64, 56, 56), (64, 64, 1, 1)),
+    ("Convolution", {"pad": 1, "group": 64}, (1, 64, 56, 56), (64, 1, 3, 3)),
+    ("Deconvolution", {"stride": 2}, (1, 64, 32, 32), (64, 32, 2, 2)),
+    ("Deconvolution", {"stride": 2, "pad": 1}, (1, 64, 32, 32), (64, 32, 4, 4)),
+    ("Deconvolution", {"stride": 2, "pad": 1, "adj": 1}, (1, 64, 32, 32), (64, 32, 3, 3)),
+    ("Deconvolution", {"stride": 2, "pad": 1}, (1, 32, 64, 64), (32, 3, 4, 4)),
+]
 
 
-class Sweep(NamedTuple):
-    sizes: int  # how many the model takes
-    refused: int
-    refusal: str  # the first
+def warm_typical(target: str, advance: Callable[[], None]) -> None:
+    """Each layer with a bias, alone and before a Relu."""
+    for kind, params, x, weights in TYPICAL:
+        layer, channels = create(kind, params), weights[kind == "Deconvolution"]
+        constants = {"w": np.ones(weights, FLOAT32), "b": np.ones(channels, FLOAT32)}
+        nodes = Node.of(kind, layer, ["x", "w", "b"], ["y"]), Node.of("Relu", create("Relu", {}), ["y"], ["z"])
+        net = Net(Graph(nodes, {"x": Declared(FLOAT32, x)}, ("y", "z"), constants))
+        net.setPreferableTarget(target_id(target))
+        for output in "yz":
+            net.forward(np.ones(x, FLOAT32), output)
+        advance()
 
 
-def warm(inspected: InspectedModel, ranges: Ranges, fixed: dict[str, Array], advance: Callable[[], None]) -> Sweep:
+def warm(inspected: InspectedModel, ranges: Ranges, fixed: dict[str, Array], advance: Callable[[], None]) -> list[str]:
     """Plan sizes from all over the ranges, for the inputs that are not `fixed`. `advance` is called SAMPLES times.
 
-    A size that the model refuses is moved to a multiple of 2, then of 4, and so on.
+    A size that the model refuses is moved to a multiple of 2, then of 4, and so on. Gives notes.
     """
+    ranged = [name for name, spans in ranges.items() if any(len(span) > 1 for span in spans)]
+    if both := [name for name in ranged if name in fixed]:
+        raise error(f"the input {both[0]!r} has both a range of sizes and a file, which has one size")
+    fixed = fixed if ranged else inspected.feeds(fixed)
+    inspected.require_runnable(at_these_shapes=False)
     free = {name: spec for name, spec in inspected.inputs.items() if name not in fixed}
     places = _shared_axes(inspected, free, ranges)
     axes = list(dict.fromkeys(axis for own in places.values() for axis in own))
@@ -58,7 +84,9 @@ def warm(inspected: InspectedModel, ranges: Ranges, fixed: dict[str, Array], adv
     messages = list(filter(None, refusals.values()))
     if len(messages) == len(refusals):
         raise error(messages[0] if len(messages) == 1 else f"no size in the ranges runs; for the first, {messages[0]}")
-    return Sweep(len(refusals) - len(messages), len(messages), "".join(messages[:1]))
+    notes = [f"planned {count(len(refusals) - len(messages), 'size')} within the ranges"] if ranged else []
+    notes += [f"the model refuses {len(messages)} others, as in: {messages[0]}"] if messages else []
+    return inspected.notes + notes
 
 
 def load_kernels(net: Net, outputs: tuple[str, ...], inputs: Mapping[str, TensorSpec]) -> bool:
