@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from functools import cache, cached_property
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from inspect import get_annotations
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar, get_args, get_origin
 
 import numpy as np
 
@@ -44,6 +45,14 @@ def blame(label: str, fault: BaseException) -> error:
     return error(f"{label}: {str(fault) or type(fault).__name__}")
 
 
+def check_choice(name: str, value: object, options: Collection[object]) -> None:
+    if isinstance(options, range):
+        if not isinstance(value, int | np.integer) or int(value) not in options:
+            raise error(f"{name} is {value!r}, but must be a whole number from {options[0]} to {options[-1]}")
+    elif value not in options:
+        raise error(f"{name} is {value!r}, but must be one of {', '.join(map(str, options))}")
+
+
 class TensorSpec(NamedTuple):
     """A tensor as the planner sees it. It has a `value` if that is known before the run."""
 
@@ -71,8 +80,9 @@ class TensorSpec(NamedTuple):
 class Layer:
     """An immutable operation, built from its parameter dict alone.
 
-    A subclass declares its parameters as annotated class attributes, with their defaults. Its
-    operands, blobs among them, arrive in ONNX's order, and an omitted one is None.
+    A subclass declares its parameters as annotated class attributes, with their defaults. One that is a `Literal[...]`,
+    or `Annotated[type, options]`, is checked when the layer is built. The operands, blobs among them, arrive in ONNX's
+    order, and an omitted one is None.
     """
 
     type: ClassVar[str]
@@ -97,6 +107,9 @@ class Layer:
                 raise error(f"{self.type} has no parameter {key!r}")
         if missing := sorted(key for key in declared if not hasattr(self, key)):
             raise error(f"{self.type} needs the parameter {missing[0]!r}")
+        for key, value in params.items():
+            if options := declared.get(key):
+                check_choice(key, value, options)
 
     def reads(self, key: str) -> bool:
         """Whether the layer takes `key` straight from `params`, without declaring it."""
@@ -140,12 +153,15 @@ def _frozen(value: object) -> Hashable:
 
 
 @cache
-def _declared(lineage: tuple[type, ...]) -> frozenset[str]:
-    own = [base for base in lineage if base is not Layer]
-    annotations = {key: hint for base in own for key, hint in getattr(base, "__annotations__", {}).items()}
-    return frozenset(
-        k for k, hint in annotations.items() if k not in Layer.__annotations__ and "ClassVar" not in str(hint)
-    )
+def _declared(lineage: tuple[type, ...]) -> dict[str, Collection[object]]:
+    """Each parameter, with the values that it may take. With none, it may take any."""
+    own = [base for base in reversed(lineage) if base is not Layer]
+    hints = {key: hint for base in own for key, hint in get_annotations(base, eval_str=True).items()}
+    return {
+        key: get_args(hint) if kind is Literal else get_args(hint)[1] if kind is Annotated else ()
+        for key, hint in hints.items()
+        if (kind := get_origin(hint)) is not ClassVar and key not in Layer.__annotations__
+    }
 
 
 LAYERS: dict[str, type[Layer]] = {}

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import Literal
 
 from cvdnn_layers.base import Shape, error, register
 from cvdnn_layers.expression import Primitives, Values
 from cvdnn_layers.ops.elementwise import Elementwise, TakesAxis, broadcast, define
-from cvdnn_layers.ops.operands import Checked
 
 
 def _unit_clamp(m: Primitives, x: Values) -> Values:
@@ -54,9 +54,8 @@ class Celu(Elementwise):
 
 
 @register("Gelu")
-class Gelu(Checked, Elementwise):
-    approximate: str = "none"
-    allowed = {"approximate": ("none", "tanh")}
+class Gelu(Elementwise):
+    approximate: Literal["none", "tanh"] = "none"
 
     def formula(self, m: Primitives, x: Values) -> Values:
         if self.approximate == "tanh":

@@ -1,19 +1,19 @@
 """Layers that work on an element's bits."""
 
+from typing import Literal
+
 import numpy as np
 
 from cvdnn_layers.base import Array, TensorSpec, error, register
 from cvdnn_layers.ops.casting import Retyping, check_castable
 from cvdnn_layers.ops.elementwise import Broadcasting
-from cvdnn_layers.ops.operands import Checked
 
 
 @register("BitShift")
-class BitShift(Checked, Broadcasting):
+class BitShift(Broadcasting):
     """A count that is negative, or the type's width or more, shifts every bit out."""
 
-    direction: str
-    allowed = {"direction": ("LEFT", "RIGHT")}
+    direction: Literal["LEFT", "RIGHT"]
 
     def reference(self, x: Array, counts: Array) -> Array:
         return x << counts if self.direction == "LEFT" else x >> counts

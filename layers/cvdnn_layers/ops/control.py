@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from cvdnn_layers.base import Array, Layer, TensorSpec, error, register
-from cvdnn_layers.ops.operands import Checked
 
 
 @register("Identity")
@@ -20,7 +19,7 @@ class Identity(Layer):
         return True
 
 
-class Control(Checked):
+class Control(Layer):
     """The runtime runs the node's branches in its place.
 
     What they read from around them comes last, among the node's operands and among each branch's inputs.

@@ -5,7 +5,7 @@ from typing import ClassVar
 import numpy as np
 
 from cvdnn_layers.base import Array, Layer, TensorSpec, register
-from cvdnn_layers.ops.operands import FLAG, Checked, axis_index, check_floating, scalar
+from cvdnn_layers.ops.operands import Flag, axis_index, check_floating, scalar
 from cvdnn_layers.ops.summation import accumulator, blocks
 
 
@@ -21,10 +21,9 @@ def _accumulate(ufunc: np.ufunc, terms: Array, results: Array) -> None:
 
 
 @register("CumSum")
-class CumSum(Checked):
-    exclusive: int = 0
-    reverse: int = 0
-    allowed = {"exclusive": FLAG, "reverse": FLAG}
+class CumSum(Layer):
+    exclusive: Flag = 0
+    reverse: Flag = 0
     value_inputs = (1,)
     ufunc: ClassVar[np.ufunc] = np.add
 

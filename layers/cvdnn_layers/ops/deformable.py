@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from cvdnn_layers.base import Array, Layer, TensorSpec, error, register
+from cvdnn_layers.base import Array, Layer, TensorSpec, check_choice, error, register
 from cvdnn_layers.ops.convolution import Convolution
-from cvdnn_layers.ops.operands import POSITIVE, OptionalSpec, along, check_choice, check_same_type, widened
+from cvdnn_layers.ops.operands import POSITIVE, OptionalSpec, along, check_same_type, widened
 from cvdnn_layers.ops.sampling import GridSample
 from cvdnn_layers.ops.summation import accumulator
 

@@ -5,19 +5,18 @@ from itertools import islice
 
 import numpy as np
 
-from cvdnn_layers.base import Array, Params, TensorSpec, error, register
-from cvdnn_layers.ops.operands import FLAG, INT64, Checked, scalar
+from cvdnn_layers.base import Array, Layer, Params, TensorSpec, error, register
+from cvdnn_layers.ops.operands import INT64, Flag, scalar
 
 _SETTINGS: Params = {"max_output_boxes_per_class": 0, "iou_threshold": 0, "score_threshold": None}  # and defaults
 _BLOCK = 128  # boxes
 
 
 @register("NonMaxSuppression")
-class NonMaxSuppression(Checked):
+class NonMaxSuppression(Layer):
     """From boxes (N, boxes, 4) and scores (N, classes, boxes) to rows of batch, class and box, the best first."""
 
-    center_point_box: int = 0
-    allowed = {"center_point_box": FLAG}
+    center_point_box: Flag = 0
     data_dependent = True
 
     def foresee(self, boxes: Array, scores: Array, *settings: Array | None) -> list[TensorSpec]:

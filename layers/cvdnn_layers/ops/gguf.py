@@ -5,13 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
 
 from cvdnn_layers.base import FLOAT32, Array, Shape, TensorSpec, error, register
 from cvdnn_layers.ops.casting import Retyping
-from cvdnn_layers.ops.operands import Checked
 from cvdnn_layers.ops.summation import blocks
 
 _NONLINEAR = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], FLOAT32)
@@ -53,11 +52,10 @@ _FORMATS = {
 
 
 @register("DequantizePacked")
-class DequantizePacked(Checked, Retyping):
-    format: str
+class DequantizePacked(Retyping):
+    format: Annotated[str, _FORMATS]
     shape: Sequence[int]
-    output_dtype: str = "float32"
-    allowed = {"format": _FORMATS, "output_dtype": ("float16", "bfloat16", "float32", "float64")}
+    output_dtype: Literal["float16", "bfloat16", "float32", "float64"] = "float32"
 
     def result_type(self, *dtypes: np.dtype | None) -> np.dtype:
         return np.dtype(self.output_dtype)

@@ -1,19 +1,19 @@
 """Layers that read or write at indices given as data. An index may count from the end; one out of range is refused."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 
 from cvdnn_layers.base import Array, Layer, Shape, TensorSpec, error, register
-from cvdnn_layers.ops.operands import INT64, Checked, along, axis_index, check_rank, check_same_type, scalar
+from cvdnn_layers.ops.operands import INT64, along, axis_index, check_rank, check_same_type, scalar
 from cvdnn_layers.ops.summation import accumulator
 
 Places = tuple[Any, ...]  # a NumPy index
 _REDUCTIONS = {"none": None, "add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum, "mean": np.add}
 
 
-class Indexed(Checked):
+class Indexed(Layer):
     """Operands: the data and the indices. As it stands it gathers; `Scattering` writes to the same places."""
 
     def selected(self, x: Shape, indices: Shape) -> Shape:
@@ -84,8 +84,7 @@ class GatherElements(Indexed):
 
 @register("GatherND")
 class GatherND(Indexed):
-    batch_dims: int = 0
-    allowed = {"batch_dims": range(64)}
+    batch_dims: Annotated[int, range(64)] = 0
     fewest_coordinates: ClassVar[int] = 1
 
     def selected(self, x: Shape, indices: Shape) -> Shape:
@@ -108,8 +107,7 @@ class GatherND(Indexed):
 class Scattering(Indexed):
     """Operands: the data, the indices and the updates."""
 
-    reduction: str = "none"
-    allowed = {"reduction": _REDUCTIONS}
+    reduction: Annotated[str, _REDUCTIONS] = "none"
 
     def infer(self, x: TensorSpec, indices: TensorSpec, *others: TensorSpec) -> list[TensorSpec]:
         (selected,), (updates,) = super().infer(x, indices), others
@@ -151,7 +149,6 @@ class ScatterElements(Scattering, GatherElements):
 
 @register("ScatterND")
 class ScatterND(Scattering, GatherND):
-    allowed: ClassVar[Any] = Scattering.allowed
     fewest_coordinates = 0
 
     def reference(self, x: Array, indices: Array, *others: Array) -> Array:

@@ -1,16 +1,24 @@
 """Layers that reorder, repeat, cut or join elements, in a pattern that does not depend on the data."""
 
-# ruff: noqa: I001
 import math
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Literal
 
 import numpy as np
 
 from cvdnn_layers.base import Array, Layer, Shape, TensorSpec, error, register
 from cvdnn_layers.ops.elementwise import broadcast
-from cvdnn_layers.ops.operands import INT64, POSITIVE, Checked
-from cvdnn_layers.ops.operands import axis_index, axis_indices, check_same_type, integers, scalar, values
+from cvdnn_layers.ops.operands import (
+    INT64,
+    Positive,
+    axis_index,
+    axis_indices,
+    check_same_type,
+    integers,
+    scalar,
+    values,
+)
 from cvdnn_layers.ops.shape import Arranging
 
 
@@ -123,9 +131,8 @@ class Tile(Repeating):
 class Blocks(Arranging):
     """Trades channels for blocks of pixels. In DCR mode a channel's index starts with the place in the block."""
 
-    blocksize: int
-    mode: str = "DCR"
-    allowed = {"blocksize": POSITIVE, "mode": ("DCR", "CRD")}
+    blocksize: Positive
+    mode: Literal["DCR", "CRD"] = "DCR"
 
     def unfolding(self, rank: int) -> list[int]:
         """The transposition from (N, the channel's parts..., sizes...) to (N, C, size, block, size, block...)."""
@@ -169,12 +176,11 @@ class SpaceToDepth(Blocks):
 
 
 @register("Split")
-class Split(Checked):
+class Split(Layer):
     """Operands: the input, and optionally the parts' sizes. Without them, only the last part may be smaller."""
 
-    num_outputs: int
+    num_outputs: Positive
     axis: int = 0
-    allowed = {"num_outputs": POSITIVE}
     flops_per_element = 0
     value_inputs = (1,)
 

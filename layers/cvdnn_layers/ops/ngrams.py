@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Annotated, Literal
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from cvdnn_layers.base import FLOAT32, Array, TensorSpec, error, register
-from cvdnn_layers.ops.operands import INT64, POSITIVE, Checked
+from cvdnn_layers.base import FLOAT32, Array, Layer, TensorSpec, error, register
+from cvdnn_layers.ops.operands import INT64, Positive
 
 
 def _keys(grams: Array) -> Array:
@@ -17,18 +18,17 @@ def _keys(grams: Array) -> Array:
 
 
 @register("TfIdfVectorizer")
-class TfIdfVectorizer(Checked):
+class TfIdfVectorizer(Layer):
     """Counts the pool's n-grams in each row. The pool lists its 1-grams from ngram_counts[0] on, then its 2-grams..."""
 
-    mode: str
-    min_gram_length: int
+    mode: Literal["TF", "IDF", "TFIDF"]
+    min_gram_length: Positive
     max_gram_length: int
-    max_skip_count: int
+    max_skip_count: Annotated[int, range(2**31)]
     ngram_counts: Sequence[int]
     ngram_indexes: Sequence[int]
     pool_int64s: Sequence[int]
     weights: Sequence[float] = ()
-    allowed = {"mode": ("TF", "IDF", "TFIDF"), "min_gram_length": POSITIVE, "max_skip_count": range(2**31)}
 
     def __init__(self, params: Mapping[str, object]) -> None:
         super().__init__(params)

@@ -6,13 +6,13 @@ from typing import ClassVar
 
 import numpy as np
 
-from cvdnn_layers.base import FLOAT32, Array, Shape, TensorSpec, error, register
+from cvdnn_layers.base import FLOAT32, Array, Layer, Shape, TensorSpec, error, register
 from cvdnn_layers.ops.elementwise import broadcast
-from cvdnn_layers.ops.operands import FLAG, POSITIVE, Checked, axis_index, check_floating, check_rank, widened
+from cvdnn_layers.ops.operands import Flag, Positive, axis_index, check_floating, check_rank, widened
 from cvdnn_layers.ops.summation import accumulator, mean, total
 
 
-class Normalizing(Checked):
+class Normalizing(Layer):
     flops_per_element = 5
 
 
@@ -39,8 +39,7 @@ class BatchNormalization(Normalizing):
 
     epsilon: float = 1e-5
     momentum: float = 0.9
-    training_mode: int = 0
-    allowed = {"training_mode": FLAG}
+    training_mode: Flag = 0
     flops_per_element = 2
 
     def infer(
@@ -93,8 +92,7 @@ class InstanceNormalization(Normalizing):
 class GroupNormalization(InstanceNormalization):
     """The scale and the bias hold one value per channel or, as in opset 18, one per group."""
 
-    num_groups: int
-    allowed = {"num_groups": POSITIVE}
+    num_groups: Positive
 
     def groups(self, channels: int) -> int:
         if channels % self.num_groups:
@@ -136,11 +134,10 @@ class LayerNormalization(Normalizing):
 
 @register("LRN")
 class LRN(Normalizing):
-    size: int
+    size: Positive
     alpha: float = 1e-4
     beta: float = 0.75
     bias: float = 1.0
-    allowed = {"size": POSITIVE}
 
     def infer(self, x: TensorSpec) -> list[TensorSpec]:
         check_rank("the input", x, 2)

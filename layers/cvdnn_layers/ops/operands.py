@@ -1,35 +1,18 @@
 """Checks that many layers make of their parameters and operands."""
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import Annotated, Any
 
 import numpy as np
 
-from cvdnn_layers.base import Array, Layer, TensorSpec, error
+from cvdnn_layers.base import Array, TensorSpec, error
+from cvdnn_layers.base import check_choice as check_choice
 
 OptionalSpec = TensorSpec | None  # an operand that may be omitted
 INT64 = np.dtype(np.int64)
-FLAG, POSITIVE = (0, 1), range(1, 2**31)
-
-
-class Checked(Layer):
-    """A layer that refuses a bad parameter when it is built, and not on its first run."""
-
-    allowed: ClassVar[Mapping[str, Collection[object]]] = {}
-
-    def __init__(self, params: Mapping[str, object]) -> None:
-        super().__init__(params)
-        for name, options in self.allowed.items():
-            if name in params:
-                check_choice(name, params[name], options)
-
-
-def check_choice(name: str, value: object, options: Collection[object]) -> None:
-    if isinstance(options, range):
-        if not isinstance(value, int | np.integer) or int(value) not in options:
-            raise error(f"{name} is {value!r}, but must be a whole number from {options[0]} to {options[-1]}")
-    elif value not in options:
-        raise error(f"{name} is {value!r}, but must be one of {', '.join(map(str, options))}")
+POSITIVE = range(1, 2**31)
+Positive = Annotated[int, POSITIVE]
+Flag = Annotated[int, (0, 1)]
 
 
 def axis_index(axis: int, rank: int) -> int:

@@ -1,21 +1,21 @@
 """Pad."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 
-from cvdnn_layers.base import Array, TensorSpec, error, register
-from cvdnn_layers.ops.operands import Checked, OptionalSpec, axis_indices, integers, scalar, specs_of
+from cvdnn_layers.base import Array, Layer, TensorSpec, error, register
+from cvdnn_layers.ops.operands import OptionalSpec, axis_indices, integers, scalar, specs_of
 
 Widths = list[tuple[int, int]]
 
 
 @register("Pad")
-class Pad(Checked):
+class Pad(Layer):
     """Operands: the input, pads, and optionally the fill value and axes. Negative pads crop, before any padding."""
 
-    mode: str = "constant"
-    allowed = {"mode": ("constant", "reflect", "edge", "wrap")}
+    mode: Literal["constant", "reflect", "edge", "wrap"] = "constant"
     value_inputs = (1, 2, 3)
     flops_per_element = 0
 

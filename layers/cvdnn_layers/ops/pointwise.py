@@ -9,7 +9,7 @@ import numpy as np
 from cvdnn_layers.base import FLOAT32, Array, TensorSpec, error, register
 from cvdnn_layers.expression import Primitives, Values
 from cvdnn_layers.ops.elementwise import Broadcasting, Elementwise, TakesAxis, check_divisor, define
-from cvdnn_layers.ops.operands import FLAG, Checked
+from cvdnn_layers.ops.operands import Flag
 
 BOOL = np.dtype(bool)
 Formula = Callable[..., Values]
@@ -151,11 +151,10 @@ class Pow(TakesAxis, Elementwise):
 
 
 @register("Mod")
-class Mod(Checked, Broadcasting):
+class Mod(Broadcasting):
     """The result has the divisor's sign or, with `fmod`, the dividend's."""
 
-    fmod: int = 0
-    allowed = {"fmod": FLAG}
+    fmod: Flag = 0
 
     def reference(self, a: Array, b: Array) -> Array:
         check_divisor(b)

@@ -1,6 +1,5 @@
 """Pooling, and its inverse. A window is a product of ranges, so the references pool one axis at a time."""
 
-# ruff: noqa: I001
 import math
 from collections.abc import Iterator, Sequence
 
@@ -9,8 +8,7 @@ import numpy as np
 from cvdnn_layers.base import Array, Layer, Shape, TensorSpec, error, register
 from cvdnn_layers.geometry import Axis
 from cvdnn_layers.ops.convolution import Windowed
-from cvdnn_layers.ops.operands import FLAG, INT64, Checked
-from cvdnn_layers.ops.operands import along, check_floating, check_rank, integers, specs_of, widened
+from cvdnn_layers.ops.operands import INT64, Flag, along, check_floating, check_rank, integers, specs_of, widened
 from cvdnn_layers.ops.summation import accumulator, mean, total
 
 
@@ -34,8 +32,8 @@ def _shrinking_first(axes: Sequence[Axis]) -> list[int]:
     return sorted(range(len(axes)), key=lambda i: axes[i].out / axes[i].size)
 
 
-class Pooling(Windowed, Checked):
-    ceil_mode: int = 0
+class Pooling(Windowed):
+    ceil_mode: Flag = 0
     takes_epilogue = True
 
     def axes(self, x: Shape) -> tuple[Axis, ...]:
@@ -70,8 +68,7 @@ class MaxPool(Pooling):
     """With `indices`, a second output tells where in the flattened input each window's first maximum lies."""
 
     indices: bool = False
-    storage_order: int = 0
-    allowed = {"ceil_mode": FLAG, "storage_order": FLAG}
+    storage_order: Flag = 0
 
     def infer(self, x: TensorSpec) -> list[TensorSpec]:
         shape = self.pooled(x.shape)
@@ -99,8 +96,7 @@ class MaxPool(Pooling):
 
 @register("AveragePool")
 class AveragePool(Pooling):
-    count_include_pad: int = 0
-    allowed = {"ceil_mode": FLAG, "count_include_pad": FLAG}
+    count_include_pad: Flag = 0
 
     def divisors(self, axes: Sequence[Axis]) -> list[Array]:
         """Per axis, how many taps count for each output. What ceil_mode adds beyond the pads never does."""
@@ -152,7 +148,6 @@ class LpPool(Pooling):
     """Its powers are float64, as GlobalLpPool's are, since they overflow long before the norm does."""
 
     p: float = 2
-    allowed = {"ceil_mode": FLAG}
     takes_epilogue = False
 
     def infer(self, x: TensorSpec) -> list[TensorSpec]:

@@ -7,14 +7,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
 from cvdnn_layers.base import FLOAT32, Array, Layer, Shape, TensorSpec, error, register
 from cvdnn_layers.ops.casting import Retyping
 from cvdnn_layers.ops.elementwise import define
-from cvdnn_layers.ops.operands import POSITIVE, Checked, scalar, specs_of, widened
+from cvdnn_layers.ops.operands import Positive, scalar, specs_of, widened
 
 _seed: int | None = None
 _shared: np.random.Generator | None = None  # made on first use, since importing numpy.random slows every start
@@ -76,13 +76,12 @@ for _suffix in "", "Like":
 
 
 @register("Multinomial")
-class Multinomial(Checked, Retyping):
+class Multinomial(Retyping):
     """Draws classes for each row of unnormalized log-probabilities."""
 
-    sample_size: int = 1
+    sample_size: Positive = 1
     seed: float | None = None
-    dtype: str = "int32"
-    allowed = {"sample_size": POSITIVE, "dtype": ("int32", "int64")}
+    dtype: Literal["int32", "int64"] = "int32"
     deterministic = False
 
     def result_type(self, *dtypes: np.dtype | None) -> np.dtype:

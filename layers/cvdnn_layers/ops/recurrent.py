@@ -1,13 +1,13 @@
 """RNN, GRU and LSTM."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
-from cvdnn_layers.base import Array, Shape, TensorSpec, error, register
+from cvdnn_layers.base import Array, Layer, Shape, TensorSpec, check_choice, error, register
 from cvdnn_layers.expression import sigmoid
-from cvdnn_layers.ops.operands import FLAG, POSITIVE, Checked, check_choice, check_floating, specs_of, widened
+from cvdnn_layers.ops.operands import POSITIVE, Flag, check_floating, specs_of, widened
 
 Activation = Callable[[Array], Array]
 
@@ -38,17 +38,16 @@ class Cell(NamedTuple):
 
 
 @register("RNN")
-class RNN(Checked):
+class RNN(Layer):
     """Operands: X, W, R, and optionally B, sequence_lens, initial_h and, for an LSTM, initial_c and P."""
 
-    hidden_size: int | None = None
-    direction: str = "forward"
-    layout: int = 0
+    hidden_size: Annotated[int | None, POSITIVE] = None
+    direction: Literal["forward", "reverse", "bidirectional"] = "forward"
+    layout: Flag = 0
     clip: float | None = None
     activations: Sequence[str] = ()
     activation_alpha: Sequence[float] = ()
     activation_beta: Sequence[float] = ()
-    allowed = {"hidden_size": POSITIVE, "direction": ("forward", "reverse", "bidirectional"), "layout": FLAG}
     gates: ClassVar[int] = 1
     states: ClassVar[int] = 1
     usual_activations: ClassVar[Sequence[str]] = ("Tanh",)

@@ -5,9 +5,9 @@ from typing import ClassVar
 
 import numpy as np
 
-from cvdnn_layers.base import Array, Shape, TensorSpec, error, register
+from cvdnn_layers.base import Array, Layer, Shape, TensorSpec, error, register
 from cvdnn_layers.ops.elementwise import define
-from cvdnn_layers.ops.operands import FLAG, INT64, Checked, axis_index, integers, scalar, specs_of, widened
+from cvdnn_layers.ops.operands import INT64, Flag, axis_index, integers, scalar, specs_of, widened
 from cvdnn_layers.ops.summation import mean, total
 
 
@@ -15,13 +15,12 @@ def _reduced(shape: Shape, axes: Sequence[int], keepdims: int) -> Shape:
     return tuple([1 if i in axes else size for i, size in enumerate(shape) if keepdims or i not in axes])
 
 
-class Reduce(Checked):
+class Reduce(Layer):
     """The axes are an optional operand or, in older opsets, a parameter."""
 
     axes: Sequence[int] = ()
-    keepdims: int = 1
-    noop_with_empty_axes: int = 0
-    allowed = {"keepdims": FLAG, "noop_with_empty_axes": FLAG}
+    keepdims: Flag = 1
+    noop_with_empty_axes: Flag = 0
     value_inputs = (1,)
     function: ClassVar[Callable[..., Array]]  # (x, axes), keeping the axes
 
@@ -72,11 +71,10 @@ for _name, _function in _REDUCTIONS.items():
     define(_name, (Reduce,), {}, function=_function)
 
 
-class ArgExtreme(Checked):
+class ArgExtreme(Layer):
     axis: int = 0
-    keepdims: int = 1
-    select_last_index: int = 0
-    allowed = {"keepdims": FLAG, "select_last_index": FLAG}
+    keepdims: Flag = 1
+    select_last_index: Flag = 0
     function: ClassVar[Callable[..., Array]]
 
     def infer(self, x: TensorSpec) -> list[TensorSpec]:
@@ -95,13 +93,12 @@ define("ArgMin", (ArgExtreme,), {}, function=np.argmin)
 
 
 @register("TopK")
-class TopK(Checked):
+class TopK(Layer):
     """The results are always sorted, and of equal values the earlier one comes first."""
 
     axis: int = -1
-    largest: int = 1
-    sorted: int = 1
-    allowed = {"largest": FLAG, "sorted": FLAG}
+    largest: Flag = 1
+    sorted: Flag = 1
     value_inputs = (1,)
 
     def infer(self, x: TensorSpec, k: TensorSpec) -> list[TensorSpec]:

@@ -1,11 +1,12 @@
 """Pooling regions of interest to a fixed size."""
 
 from collections.abc import Sequence
+from typing import Annotated, Literal
 
 import numpy as np
 
 from cvdnn_layers.base import Array, Layer, TensorSpec, error, register
-from cvdnn_layers.ops.operands import POSITIVE, Checked, check_floating, widened
+from cvdnn_layers.ops.operands import Positive, check_floating, widened
 from cvdnn_layers.ops.summation import blocks, matmul
 
 MAX_SIDE = 1 << 20  # of a box, in pixels of the feature map
@@ -41,22 +42,15 @@ def _taps(starts: Array, bin_sizes: Array, bins: int, samples: int, size: int) -
 
 
 @register("RoiAlign")
-class RoiAlign(Checked):
+class RoiAlign(Layer):
     """Operands: the feature maps, boxes as rows of x1, y1, x2, y2, and each box's index in the batch."""
 
-    output_height: int = 1
-    output_width: int = 1
-    mode: str = "avg"
-    sampling_ratio: int = 0  # samples along a bin's side; with 0, one for each pixel that it spans
+    output_height: Positive = 1
+    output_width: Positive = 1
+    mode: Literal["avg", "max"] = "avg"
+    sampling_ratio: Annotated[int, range(257)] = 0  # samples along a bin's side; with 0, one for each pixel it spans
     spatial_scale: float = 1.0
-    coordinate_transformation_mode: str = "half_pixel"
-    allowed = {
-        "output_height": POSITIVE,
-        "output_width": POSITIVE,
-        "mode": ("avg", "max"),
-        "sampling_ratio": range(257),
-        "coordinate_transformation_mode": ("half_pixel", "output_half_pixel"),
-    }
+    coordinate_transformation_mode: Literal["half_pixel", "output_half_pixel"] = "half_pixel"
 
     def infer(self, x: TensorSpec, boxes: TensorSpec, images: TensorSpec) -> list[TensorSpec]:
         _check_boxes(x, boxes, 4)

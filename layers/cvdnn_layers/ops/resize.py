@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
-from cvdnn_layers.base import Array, TensorSpec, error, register
-from cvdnn_layers.ops.operands import FLAG, Checked, OptionalSpec, along, axis_indices, integers, specs_of
+from cvdnn_layers.base import Array, Layer, TensorSpec, error, register
+from cvdnn_layers.ops.operands import Flag, OptionalSpec, along, axis_indices, integers, specs_of
 from cvdnn_layers.ops.summation import accumulator
 from cvdnn_layers.symbolic import opaque
 
@@ -83,26 +83,18 @@ def saturated(y: Array, dtype: np.dtype) -> Array:
 
 
 @register("Resize")
-class Resize(Checked):
+class Resize(Layer):
     """Operands: the input, the region of interest, and either scales or sizes. An empty one counts as omitted."""
 
-    mode: str = "nearest"
-    coordinate_transformation_mode: str = "half_pixel"
-    nearest_mode: str = "round_prefer_floor"
-    keep_aspect_ratio_policy: str = "stretch"
+    mode: Annotated[str, ("nearest", *FILTERS)] = "nearest"
+    coordinate_transformation_mode: Annotated[str, _COORDINATES] = "half_pixel"
+    nearest_mode: Annotated[str, (*_ROUNDINGS, "opset_10")] = "round_prefer_floor"
+    keep_aspect_ratio_policy: Annotated[str, _POLICIES] = "stretch"
     axes: Sequence[int] | None = None
-    antialias: int = 0
+    antialias: Flag = 0
     cubic_coeff_a: float = -0.75
-    exclude_outside: int = 0
+    exclude_outside: Flag = 0
     extrapolation_value: float = 0.0
-    allowed = {
-        "mode": ("nearest", *FILTERS),
-        "coordinate_transformation_mode": _COORDINATES,
-        "nearest_mode": (*_ROUNDINGS, "opset_10"),
-        "keep_aspect_ratio_policy": _POLICIES,
-        "antialias": FLAG,
-        "exclude_outside": FLAG,
-    }
     value_inputs = (1, 2, 3)
     takes_epilogue = True
 

@@ -3,22 +3,22 @@
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Annotated, Literal
 
 import numpy as np
 
-from cvdnn_layers.base import Array, TensorSpec, error, register
-from cvdnn_layers.ops.operands import FLAG, Checked, check_floating, integers, widened
+from cvdnn_layers.base import Array, Layer, TensorSpec, error, register
+from cvdnn_layers.ops.operands import Flag, check_floating, integers, widened
 from cvdnn_layers.ops.resize import FILTERS, saturated
 
 
 @register("GridSample")
-class GridSample(Checked):
+class GridSample(Layer):
     """Operands: the input (N, C, ...) and the grid (N, ..., coordinates), which lists x first, from -1 to 1."""
 
-    mode: str = "linear"
-    padding_mode: str = "zeros"
-    align_corners: int = 0
-    allowed = {"mode": ("nearest", *FILTERS), "padding_mode": ("zeros", "border", "reflection"), "align_corners": FLAG}
+    mode: Annotated[str, ("nearest", *FILTERS)] = "linear"
+    padding_mode: Literal["zeros", "border", "reflection"] = "zeros"
+    align_corners: Flag = 0
 
     def infer(self, x: TensorSpec, grid: TensorSpec) -> list[TensorSpec]:
         check_floating(grid)
@@ -72,11 +72,10 @@ class GridSample(Checked):
 
 
 @register("AffineGrid")
-class AffineGrid(Checked):
+class AffineGrid(Layer):
     """Operands: one affine matrix per sample, and an image's shape. ONNX's own definition fails on a batch of 1."""
 
-    align_corners: int = 0
-    allowed = {"align_corners": FLAG}
+    align_corners: Flag = 0
     value_inputs = (1,)
 
     def infer(self, theta: TensorSpec, size: TensorSpec) -> list[TensorSpec]:

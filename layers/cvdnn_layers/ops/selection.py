@@ -1,14 +1,13 @@
 """Layers that mark or select elements."""
 
-# ruff: noqa: I001
 import math
+from typing import Literal
 
 import numpy as np
 
 from cvdnn_layers.base import Array, Layer, TensorSpec, error, register
 from cvdnn_layers.ops.casting import Retyping, check_castable
-from cvdnn_layers.ops.operands import FLAG, INT64, Checked
-from cvdnn_layers.ops.operands import along, axis_index, check_rank, check_same_type, scalar, widened
+from cvdnn_layers.ops.operands import INT64, Flag, along, axis_index, check_rank, check_same_type, scalar, widened
 
 
 @register("OneHot")
@@ -69,12 +68,11 @@ class Compress(Layer):
 
 
 @register("Unique")
-class Unique(Checked):
+class Unique(Layer):
     """Results: the distinct elements or slices, where each first occurs, which each input is, and their counts."""
 
     axis: int | None = None
-    sorted: int = 1
-    allowed = {"sorted": FLAG}
+    sorted: Flag = 1
     data_dependent = True
 
     def foresee(self, x: Array) -> list[TensorSpec]:
@@ -95,12 +93,11 @@ def _check_per_sample(name: str, spec: TensorSpec, batch: int) -> None:
 
 
 @register("ReverseSequence")
-class ReverseSequence(Checked):
+class ReverseSequence(Layer):
     """Reverses each sample's first steps. The second operand says how many."""
 
-    batch_axis: int = 1
-    time_axis: int = 0
-    allowed = {"batch_axis": FLAG, "time_axis": FLAG}
+    batch_axis: Flag = 1
+    time_axis: Flag = 0
 
     def infer(self, x: TensorSpec, lengths: TensorSpec) -> list[TensorSpec]:
         check_rank("the input", x, 2)
@@ -119,12 +116,11 @@ class ReverseSequence(Checked):
 
 
 @register("TensorScatter")
-class TensorScatter(Checked):
+class TensorScatter(Layer):
     """Operands: a cache, the steps to write into it along `axis`, and optionally where each sample's go."""
 
     axis: int = -2
-    mode: str = "linear"
-    allowed = {"mode": ("linear", "circular")}
+    mode: Literal["linear", "circular"] = "linear"
 
     def infer(self, cache: TensorSpec, update: TensorSpec, starts: TensorSpec | None = None) -> list[TensorSpec]:
         check_same_type(cache, update)

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cvdnn_layers.base import Array, error, register
+from cvdnn_layers.base import Array, Layer, error, register
 from cvdnn_layers.ops.casting import named_type
-from cvdnn_layers.ops.operands import FLAG, INT64, Checked, axis_index, integers, scalar
+from cvdnn_layers.ops.operands import INT64, Flag, axis_index, integers, scalar
 
 EMPTY = np.array(None)
 
@@ -45,7 +45,7 @@ def _is_empty(optional: Array) -> bool:
     return optional.dtype.hasobject and not optional.ndim and optional.item() is None
 
 
-class ContainerLayer(Checked):
+class ContainerLayer(Layer):
     data_dependent = True
 
     def result_type(self, *types: ValueType) -> ValueType:
@@ -75,8 +75,7 @@ class SequenceConstruct(ContainerLayer):
 @register("SplitToSequence")
 class SplitToSequence(ContainerLayer):
     axis: int = 0
-    keepdims: int = 1
-    allowed = {"keepdims": FLAG}
+    keepdims: Flag = 1
 
     def result_type(self, *types: ValueType) -> ValueType:
         return Container("sequence", types[0])
@@ -131,8 +130,7 @@ class SequenceAt(Unwrapping):
 @register("ConcatFromSequence")
 class ConcatFromSequence(Unwrapping):
     axis: int
-    new_axis: int = 0
-    allowed = {"new_axis": FLAG}
+    new_axis: Flag = 0
 
     def reference(self, sequence: Array) -> Array:
         if not len(sequence):

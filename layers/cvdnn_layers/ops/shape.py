@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from cvdnn_layers.base import Array, Layer, Shape, TensorSpec, error, register
-from cvdnn_layers.ops.operands import FLAG, INT64, Checked, axis_index, axis_indices, integers, values
+from cvdnn_layers.ops.operands import INT64, Flag, axis_index, axis_indices, integers, values
 from cvdnn_layers.symbolic import array_of
 
 
-class Arranging(Checked):
+class Arranging(Layer):
     """The output holds elements of the first operand. The values of the others say which, and in what shape."""
 
     symbolic = True  # no subclass looks at an element
@@ -37,8 +37,7 @@ class Reshaping(Arranging):
 
 @register("Reshape")
 class Reshape(Reshaping):
-    allowzero: int = 0
-    allowed = {"allowzero": FLAG}
+    allowzero: Flag = 0
     value_inputs = (1,)
 
     def output_shape(self, x: Shape, shape: Array) -> Shape:

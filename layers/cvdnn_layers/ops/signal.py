@@ -3,18 +3,25 @@
 The transforms compute in float64. In float32 a faint bin can cancel to exactly 0 + 0j, whose phase is then 0 / 0.
 """
 
-# ruff: noqa: I001
 import math
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from cvdnn_layers.base import Array, TensorSpec, error, register
+from cvdnn_layers.base import Array, Layer, TensorSpec, check_choice, error, register
 from cvdnn_layers.ops.casting import Retyping, check_castable
 from cvdnn_layers.ops.elementwise import Broadcasting
-from cvdnn_layers.ops.operands import FLAG, POSITIVE, Checked, OptionalSpec
-from cvdnn_layers.ops.operands import axis_index, check_choice, check_floating, scalar, specs_of, widened
+from cvdnn_layers.ops.operands import (
+    POSITIVE,
+    Flag,
+    OptionalSpec,
+    axis_index,
+    check_floating,
+    scalar,
+    specs_of,
+    widened,
+)
 from cvdnn_layers.ops.summation import blocks
 
 
@@ -28,14 +35,13 @@ def _parts(numbers: Array) -> Array:
 
 
 @register("STFT")
-class STFT(Checked):
+class STFT(Layer):
     """Operands: the signal, frame_step, and optionally a window and frame_length.
 
     The signal is (N, samples, 1) if real and (N, samples, 2) if complex. PyTorch writes a real one as (N, samples).
     """
 
-    onesided: int = 1
-    allowed = {"onesided": FLAG}
+    onesided: Flag = 1
     value_inputs = (1, 3)
 
     def framing(self, signal: TensorSpec, step: TensorSpec, *optional: OptionalSpec) -> tuple[int, int]:
@@ -74,16 +80,15 @@ class STFT(Checked):
 
 
 @register("DFT")
-class DFT(Checked):
+class DFT(Layer):
     """Operands: the signal, whose last axis holds 1 real or 2 complex parts, and optionally dft_length and the axis.
 
     With `onesided`, the forward transform takes a real signal and the inverse one gives it.
     """
 
     axis: int = -2
-    inverse: int = 0
-    onesided: int = 0
-    allowed = {"inverse": FLAG, "onesided": FLAG}
+    inverse: Flag = 0
+    onesided: Flag = 0
     value_inputs = (1, 2)
 
     def extent(self, x: TensorSpec, length: OptionalSpec = None, axis: OptionalSpec = None) -> tuple[int, int]:
