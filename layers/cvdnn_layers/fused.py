@@ -14,6 +14,7 @@ from cvdnn_layers.expression import Expression, Primitives, Term, Values
 from cvdnn_layers.lowering import Declined
 from cvdnn_layers.ops.activations import PRelu
 from cvdnn_layers.ops.elementwise import Elementwise, is_fusable
+from cvdnn_layers.ops.pointwise import Predicate
 
 Member = tuple[Layer, tuple[int | None, ...]]
 Specs = Sequence[TensorSpec | None]
@@ -50,16 +51,11 @@ class Headless(Layer):
     type = "Elementwise"
 
 
-class SmallComparison(Elementwise):
+class SmallComparison(Predicate):
     """Of whole numbers of any size with one below 2**24. Rounding to float32 moves none of them onto it, or past it."""
 
     type = "SmallComparison"
     op: str
-    rounds = False
-
-    def output_type(self, inputs: Sequence[TensorSpec]) -> np.dtype:
-        super().output_type(inputs)
-        return np.dtype(bool)
 
     def untraceable(self, dtypes: Sequence[np.dtype], result: np.dtype) -> None:
         return None

@@ -98,11 +98,9 @@ class Quantising(Retyping, Elementwise):
         self.has_formula = not self.block_size
 
     def aligned(self, shapes: Sequence[Shape]) -> Sequence[Shape]:
-        x, scale, *_ = shapes
-        return [
-            x,
-            *[() if math.prod(scale) == 1 else scale + (1,) * (len(x) - 1 - self.axis % len(x))] * len(shapes[1:]),
-        ]
+        x, scale, *zero = shapes
+        spread = () if math.prod(scale) == 1 else scale + (1,) * (len(x) - 1 - self.axis % len(x))
+        return [x, spread, spread] if zero else [x, spread]
 
     def untraceable(self, dtypes: Sequence[np.dtype], result: np.dtype) -> np.dtype | None:
         floats = [own for own in (*dtypes, result) if own.kind not in "iu" and own != FLOAT32]

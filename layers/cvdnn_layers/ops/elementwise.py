@@ -173,6 +173,7 @@ _UNARY: dict[str, Callable[..., Values]] = {
     "Floor": lambda p, m, x: m.floor(x),
     "Neg": lambda p, m, x: -x,
     "Reciprocal": lambda p, m, x: 1 / x,
+    "Round": lambda p, m, x: m.rint(x),  # halves go to the even integer
     "Sqrt": lambda p, m, x: m.sqrt(x),
 }
 _VARIADIC: dict[str, Callable[..., Values]] = {
@@ -183,20 +184,3 @@ _VARIADIC: dict[str, Callable[..., Values]] = {
 }
 for _name, _formula in (_UNARY | _VARIADIC).items():
     define(_name, (Elementwise,), {}, formula=_formula)
-
-
-@register("Sign")
-class Sign(Elementwise):
-    def formula(self, m: Primitives, x: Values) -> Values:
-        return m.where(x > 0, 1, m.where(x < 0, -1, x))
-
-    def reference(self, x: Array) -> Array:
-        return np.sign(x)
-
-
-@register("Round")
-class Round(Elementwise):
-    """To the nearest integer, and halves to the even one."""
-
-    def formula(self, m: Primitives, x: Values) -> Values:
-        return m.rint(x)

@@ -16,6 +16,8 @@ _REDUCTIONS = {"none": None, "add": np.add, "mul": np.multiply, "max": np.maximu
 class Indexed(Layer):
     """Operands: the data and the indices. As it stands it gathers; `Scattering` writes to the same places."""
 
+    flops_per_element = 0
+
     def selected(self, x: Shape, indices: Shape) -> Shape:
         """The shape of what the indices select."""
         raise NotImplementedError
@@ -48,9 +50,6 @@ class Indexed(Layer):
                     rule = f"it must be from {-size} to {size - 1}" if size else "that axis is empty"
                     raise error(f"index {outside[0]} is out of range for axis {axis} of {x.shape}: {rule}") from None
             raise
-
-    def flops(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
-        return 0
 
 
 @register("Gather")

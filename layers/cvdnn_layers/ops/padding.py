@@ -39,14 +39,8 @@ class Pad(Layer):
             return np.zeros((), x.dtype)
         return np.array(scalar("constant_value", value.value)).astype(x.dtype)
 
-    def sources(self, *specs: TensorSpec) -> list[Array | None]:
-        """Per axis, the input index of each output index; None if the axis is untouched. Not for mode constant."""
-        return [
-            self._source(size, begin, end) if begin or end else None
-            for size, (begin, end) in zip(specs[0].shape, self.widths(*specs))
-        ]
-
     def _source(self, size: int, begin: int, end: int) -> Array:
+        """Along one axis, the input index of each output index. Not for mode constant."""
         first, kept = max(-begin, 0), size + min(begin, 0) + min(end, 0)
         index = np.arange(size + begin + end) - max(begin, 0)
         if self.mode == "edge" or kept <= 1:
@@ -69,10 +63,9 @@ class Pad(Layer):
             kept = x[tuple(slice(max(-b, 0), max(size + min(e, 0), 0)) for size, (b, e) in zip(x.shape, widths))]
             y[tuple(slice(max(b, 0), max(b, 0) + size) for size, (b, _) in zip(kept.shape, widths))] = kept
             return y
-        sources = self.sources(*specs)
         for axis in sorted(range(x.ndim), key=lambda axis: sum(widths[axis])):  # crops first, to stay small
-            if (source := sources[axis]) is not None:
-                x = x.take(source, axis)
+            if any(widths[axis]):
+                x = x.take(self._source(x.shape[axis], *widths[axis]), axis)
         return x
 
     def is_view(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> bool:

@@ -75,6 +75,7 @@ _FORMULAS: dict[str, Formula] = {
     "Expm1": lambda p, m, x: _expm1(m, x),
     "Log": lambda p, m, x: m.log(x),
     "Log1p": lambda p, m, x: _log1p(m, x),
+    "Sign": lambda p, m, x: m.where(x > 0, 1, m.where(x < 0, -1, x)),
     "Sin": lambda p, m, x: m.sin(x),
     "Sinh": lambda p, m, x: m.tanh(x) * _cosh(m, x),
     "Tan": lambda p, m, x: m.sin(x) / m.cos(x),

@@ -138,21 +138,20 @@ class GlobalAveragePool(GlobalMaxPool):
         return mean(x, range(2, x.ndim)).astype(x.dtype, copy=False)
 
 
-def _check_order(p: float) -> None:
-    if not 0 < p < np.inf:
-        raise error(f"p is {p}, but must be positive and finite")
+class LpNorm(Layer):
+    """Its powers are float64, since they overflow long before the norm does."""
+
+    p: float = 2
+
+    def infer(self, x: TensorSpec) -> list[TensorSpec]:
+        if not 0 < self.p < np.inf:
+            raise error(f"p is {self.p}, but must be positive and finite")
+        return list(super().infer(x))
 
 
 @register("LpPool")
-class LpPool(Pooling):
-    """Its powers are float64, as GlobalLpPool's are, since they overflow long before the norm does."""
-
-    p: float = 2
+class LpPool(LpNorm, Pooling):
     takes_epilogue = False
-
-    def infer(self, x: TensorSpec) -> list[TensorSpec]:
-        _check_order(self.p)
-        return super().infer(x)
 
     def reference(self, x: Array) -> Array:
         average = AveragePool({key: value for key, value in self.params.items() if key != "p"})
@@ -163,13 +162,7 @@ class LpPool(Pooling):
 
 
 @register("GlobalLpPool")
-class GlobalLpPool(GlobalMaxPool):
-    p: float = 2
-
-    def infer(self, x: TensorSpec) -> list[TensorSpec]:
-        _check_order(self.p)
-        return super().infer(x)
-
+class GlobalLpPool(LpNorm, GlobalMaxPool):
     def reference(self, x: Array) -> Array:
         return (total(np.abs(x, dtype=np.float64) ** self.p, range(2, x.ndim)) ** (1 / self.p)).astype(x.dtype)
 

@@ -1,6 +1,7 @@
 """RNN, GRU and LSTM."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -65,7 +66,8 @@ class RNN(Layer):
         for name in names:
             check_choice("an activation", name := spellings.get(name.lower(), name), _ACTIVATIONS)
             function, defaults = _ACTIVATIONS[name]
-            functions.append(_bound(function, [*map(next, unused, defaults)]))
+            settings = dict(zip(("alpha", "beta"), map(next, unused, defaults)))
+            functions.append(partial(function, **settings) if settings else function)
         self._functions = functions[:count], functions[count:]
 
     def step(self, cell: Cell, driven: Array, *states: Array) -> list[Array]:
@@ -124,10 +126,6 @@ class RNN(Layer):
 
     def flops(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
         return 2 * inputs[0].shape[0] * inputs[0].shape[1] * (inputs[1].size + inputs[2].size)
-
-
-def _bound(function: Callable[..., Array], settings: Sequence[float]) -> Activation:
-    return (lambda x: function(x, *settings)) if settings else function
 
 
 @register("GRU")

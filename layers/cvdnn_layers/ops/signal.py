@@ -11,7 +11,6 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from cvdnn_layers.base import Array, Layer, TensorSpec, check_choice, error, register
 from cvdnn_layers.ops.casting import Retyping, check_castable
-from cvdnn_layers.ops.elementwise import Broadcasting
 from cvdnn_layers.ops.operands import (
     POSITIVE,
     Flag,
@@ -22,6 +21,7 @@ from cvdnn_layers.ops.operands import (
     specs_of,
     widened,
 )
+from cvdnn_layers.ops.pointwise import Function
 from cvdnn_layers.ops.summation import blocks
 
 
@@ -127,13 +127,11 @@ class DFT(Layer):
         return 5 * outputs[0].size // 2 * self.extent(*inputs)[1].bit_length()
 
 
-class Atan2(Broadcasting):
+class Atan2(Function):
     """The phase of x + iy, from y and x. ONNX has no such op: this stands for the form that PyTorch spells out."""
 
     type = "Atan2"
-
-    def reference(self, y: Array, x: Array) -> Array:
-        return np.asarray(np.arctan2(*self.operands((y, x))), y.dtype)
+    function = np.arctan2
 
 
 @register("MelWeightMatrix")
