@@ -157,11 +157,14 @@ def _declared(lineage: tuple[type, ...]) -> dict[str, Collection[object]]:
     """Each parameter, with the values that it may take. With none, it may take any."""
     own = [base for base in reversed(lineage) if base is not Layer]
     hints = {key: hint for base in own for key, hint in get_annotations(base, eval_str=True).items()}
-    return {
-        key: get_args(hint) if kind is Literal else get_args(hint)[1] if kind is Annotated else ()
-        for key, hint in hints.items()
-        if (kind := get_origin(hint)) is not ClassVar and key not in Layer.__annotations__
-    }
+    keys = [key for key in hints if key not in Layer.__annotations__ and get_origin(hints[key]) is not ClassVar]
+    return {key: _options(hints[key]) for key in keys}
+
+
+def _options(hint: object) -> Collection[object]:
+    if get_origin(hint) is Annotated:
+        return get_args(hint)[1]
+    return get_args(hint) if get_origin(hint) is Literal else ()
 
 
 LAYERS: dict[str, type[Layer]] = {}

@@ -1,31 +1,19 @@
-"""The CPU's side of the lowering contract."""
+"""The CPU's side of the lowering contract. Importing it registers every lowering."""
 
+# ruff: noqa: F401, I001
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
 from cvdnn_layers.base import Layer, TensorSpec
-from cvdnn_layers.cpu import (  # noqa: F401
-    attention,
-    copy,
-    einsum,
-    elementwise,
-    gather,
-    normalization,
-    pooling,
-    quantize,
-    recurrent,
-    reduce,
-    resample,
-    sampling,
-    softmax,
-)
+from cvdnn_layers.cpu import attention, copy, einsum, elementwise, gather, normalization, quantize, recurrent, reduce
+from cvdnn_layers.cpu import resample, sampling, window
 from cvdnn_layers.cpu.epilogue import unstorable
 from cvdnn_layers.cpu.executor.loop import MAX_OPERANDS
 from cvdnn_layers.cpu.executor.pool import POOL
 from cvdnn_layers.cpu.executor.table import Linker
 from cvdnn_layers.cpu.executor.workspace import Workspaces
-from cvdnn_layers.cpu.gemm import convolution, matmul, quantized  # noqa: F401
+from cvdnn_layers.cpu.gemm import convolution, matmul, quantized
 from cvdnn_layers.cpu.registry import LOWERINGS, Work
 from cvdnn_layers.fused import split
 from cvdnn_layers.jit import loader

@@ -17,11 +17,8 @@ def einsum(work: Work[Einsum]) -> Lowering | Declined:
     """In "bqc,bchw->bqhw", b is the batch, q the rows, c the depth and hw the columns, and nothing need be copied."""
     ranks = [work.input(i).rank for i in range(len(work.inputs))]
     *terms, result = work.layer.labels(ranks, work.output.rank)
-    if (
-        len(terms) != 2
-        or any([len(set(own)) < len(own) for own in terms])
-        or (set(terms[0]) ^ set(terms[1])) - set(result)
-    ):
+    takes_diagonal = any([len(set(own)) < len(own) for own in terms])
+    if len(terms) != 2 or takes_diagonal or (set(terms[0]) ^ set(terms[1])) - set(result):
         return Declined("it is not a product of two operands")
     sizes = dict(zip(terms[0], work.input(0).shape))
     if any([sizes.setdefault(label, size) != size for label, size in zip(terms[1], work.input(1).shape)]):
@@ -41,21 +38,16 @@ def einsum(work: Work[Einsum]) -> Lowering | Declined:
         own, other = View.of([sizes[label] for label in labels]), work.temporary(len(temporaries))
         source, target = own.transposed([labels.index(label) for label in order]), View.of([sizes[x] for x in order])
         temporaries.append(spec)
-        moves.append(
-            Move(other, target, number, source) if number == work.result() else Move(number, source, other, target)
-        )
+        is_result = number == work.result()
+        moves.append(Move(other, target, number, source) if is_result else Move(number, source, other, target))
         return other, spec
 
-    layouts = (
-        (left, a, batch, rows, depth),
-        (right, b, batch, depth, columns),
-        (work.result(), result, batch, rows, columns),
-    )
-    found = [as_matrices(*own) for own in layouts]
-    numbers, (*matrices, product) = [number for number, _ in found], [spec for _, spec in found]
+    first, a_spec = as_matrices(left, a, batch, rows, depth)
+    second, b_spec = as_matrices(right, b, batch, depth, columns)
+    product, y_spec = as_matrices(work.result(), result, batch, rows, columns)
     if isinstance(copying := copies(FLOAT32, moves), Declined):
         return copying
     steps: list[Step] = list(copying.steps)
-    before = len(steps) - (numbers[-1] != work.result())
-    steps[before:before] = work.nested(matmul, MatMul({}), matrices, product, numbers)
+    before = len(steps) - (product != work.result())
+    steps[before:before] = work.nested(matmul, MatMul({}), [a_spec, b_spec], y_spec, [first, second, product])
     return Lowering("gemm", steps, temporaries)

@@ -21,8 +21,8 @@ _SMALL = Declined("it is small, or of a rare type")
 
 
 class GatherArgs(NamedTuple):
-    tasks: RowTasks  # over (outer * indices, inner)
-    size: int
+    tasks: RowTasks
+    size: int  # of the indexed axis
     indices: int
 
 
@@ -38,6 +38,7 @@ def _index(tensors: Tensors, index_bytes: int, at: Value, size: int) -> Value:
 
 
 def take(p: GatherArgs, tensors: Tensors, task: Value, _: Scratch, variant: GatherVariant) -> None:
+    """Its tasks are over (outer * indices, inner)."""
     x, y, inner = variant.element.at(tensors.x), variant.element.at(tensors.y), p.tasks.width
     first, stop, left, width = p.tasks.bounds(task)
     for row in loop(first, stop):
@@ -65,12 +66,8 @@ def gathering(work: Work[Gather]) -> Lowering | Declined:
     if indices.size == 1 and indices.value is not None and -size <= (index := indices.value.item()) < size:
         source = View.of(x.shape).sliced(axis, index % size, 1)
         return copies(x.dtype, [Move(0, source, work.result(), View.of(source.shape))])
-    if (
-        work.output.size < MIN_GATHERED
-        or x.dtype.hasobject
-        or x.dtype.itemsize not in BYTES
-        or indices.dtype.itemsize < 4
-    ):
+    is_rare = x.dtype.hasobject or x.dtype.itemsize not in BYTES or indices.dtype.itemsize < 4
+    if work.output.size < MIN_GATHERED or is_rare:
         return _SMALL
     tasks = cut_rows(work.output.size // inner, inner, 2)
     variant = GatherVariant(Operand(BYTES[x.dtype.itemsize]), indices.dtype.itemsize)
@@ -78,19 +75,13 @@ def gathering(work: Work[Gather]) -> Lowering | Declined:
     return Lowering("gather", [_checking(work), step(kernel, Tensors(x=0, y=work.result(), weights=1))])
 
 
-class ElementsArgs(NamedTuple):
-    tasks: RowTasks  # over (outer, inner), which the data and the indices share
-    size: int
-    indices: int
-
-
 class ElementsVariant(NamedTuple):
     index_bytes: int
     scatters: bool
 
 
-def elements(p: ElementsArgs, tensors: Tensors, task: Value, _: Scratch, variant: ElementsVariant) -> None:
-    """One task has all that can meet in one place, and takes it in order."""
+def elements(p: GatherArgs, tensors: Tensors, task: Value, _: Scratch, variant: ElementsVariant) -> None:
+    """Its tasks are over (outer, inner), so one has all that can meet in one place, and takes it in order."""
     (first, stop, left, width), inner, x, y = p.tasks.bounds(task), p.tasks.width, *map(Pointer, tensors[:2])
     for outer in loop(first, stop):
         for row in loop(outer * p.indices, (outer + 1) * p.indices):
@@ -114,7 +105,7 @@ def by_elements(work: Work[GatherElements]) -> Lowering | Declined:
     if isinstance(layer, ScatterElements) and layer.reduction != "none":
         return Declined("its kernel has no reduction")
     tasks = cut_rows(math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :]), 3 * LANES * indices.shape[axis])
-    arguments = ElementsArgs(tasks, size=x.shape[axis], indices=indices.shape[axis])
+    arguments = GatherArgs(tasks, size=x.shape[axis], indices=indices.shape[axis])
     kernel = launch(elements, ElementsVariant(indices.dtype.itemsize, scatters), arguments, tasks.total, tasks.cycles)
     copy = copies(x.dtype, [Move(0, View.of([x.size]), work.result(), View.of([x.size]))] if scatters else [])
     assert isinstance(copy, Lowering)

@@ -79,39 +79,31 @@ def recur(
     for unit in loop(0, p.hidden, LANES):
         for item, h, c in zip(items, states, cells):
             for name, state in ("initial_h", h), ("initial_c", c):
-                store(
-                    state + unit,
-                    optional(name, (side * p.batch + item) * p.hidden + unit, first_lanes(p.hidden - unit)),
-                )
+                target, offset = state + unit, (side * p.batch + item) * p.hidden + unit
+                store(target, optional(name, offset, first_lanes(p.hidden - unit)))
     for count in loop(p.steps):
         t = select(side + p.reverse > 0, p.steps - 1 - count, count)
         old, new = ([own + (count + i) % 2 * p.pitch for own in states] for i in (0, 1))
         for resetting in [True, False][not variant.reset_first :]:
             for turn in loop(0, p.hidden, LANES):
                 unit = select(count % 2 == 0, turn, p.pitch - LANES - turn)  # to and fro, to meet what is still cached
-                mask, weights = (
-                    first_lanes(p.hidden - unit),
-                    Pointer(tensors.weights) + (side * p.pitch + unit) * p.hidden * gates,
-                )
+                mask = first_lanes(p.hidden - unit)
+                weights = Pointer(tensors.weights) + (side * p.pitch + unit) * p.hidden * gates
                 sources: list[Sequence[Pointer | None]] = [[h] * gates for h in old]
                 if variant.reset_first:
                     sources = [(None, h, None) if resetting else (h, None, reset) for h, reset in zip(old, resets)]
                 biases = [optional("bias", (2 * side * gates + i) * p.hidden + unit, mask) for i in range(2 * gates)]
                 for r, sums in enumerate(_gates(p, weights, gates, sources)):
-                    driven = Pointer(tensors.driven) + (
-                        ((t * p.batch + items[r]) * p.directions + side) * gates * p.hidden + unit
-                    )
+                    row = (t * p.batch + items[r]) * p.directions + side
+                    driven = Pointer(tensors.driven) + (row * gates * p.hidden + unit)
                     fed = [load(driven + i * p.hidden, mask) + biases[i] for i in range(gates)]
                     recalled = [total + bias for total, bias in zip(sums, biases[gates:])]
                     if resetting:
                         store(resets[r] + unit, sigmoid(fed[1] + recalled[1]) * load(old[r] + unit))
                         continue
                     store(new[r] + unit, value := _cell(variant, fed, recalled, load(old[r] + unit), cells[r] + unit))
-                    store(
-                        Pointer(tensors.y) + (((t * p.directions + side) * p.batch + items[r]) * p.hidden + unit),
-                        value,
-                        mask,
-                    )
+                    row = (t * p.directions + side) * p.batch + items[r]
+                    store(Pointer(tensors.y) + (row * p.hidden + unit), value, mask)
     for unit in loop(0, p.hidden, LANES):
         for item, h, c in zip(items, states, cells):
             for name, state in ("final_h", h + p.steps % 2 * p.pitch), ("final_c", c):
@@ -128,10 +120,8 @@ def _cell(variant: RecurrentVariant, fed: Sequence[Value], recalled: Sequence[Va
         store(c, cell := forget * load(c) + admit * tanh(gates[3]))
         return output * tanh(cell)
     if variant.gates == GRU.gates:
-        update, candidate = (
-            sigmoid(gates[0]),
-            gates[2] if variant.reset_first else fed[2] + sigmoid(gates[1]) * recalled[2],
-        )
+        update = sigmoid(gates[0])
+        candidate = gates[2] if variant.reset_first else fed[2] + sigmoid(gates[1]) * recalled[2]
         return (1 - update) * tanh(candidate) + update * h
     return tanh(gates[0])
 
@@ -147,11 +137,8 @@ def _pack(gates: int, weights: Array) -> Array:
 def recurrent(work: Work[RNN]) -> Lowering | Declined:
     layer, (steps, batch, inputs), (directions, rows, hidden) = work.layer, work.input().shape, work.input(2).shape
     usual = [name.lower() for name in layer.usual_activations] * 2
-    if (
-        any([spec and spec.dtype != FLOAT32 for spec in work.inputs])
-        or work.optional(7)
-        or layer.params.get("input_forget")
-    ):
+    has_other_types = any([spec and spec.dtype != FLOAT32 for spec in work.inputs])
+    if has_other_types or work.optional(7) or layer.params.get("input_forget"):
         return Declined("its kernel takes only float32, and no sequence_lens, peepholes or input_forget")
     if layer.layout or layer.clip or any([a.lower() != b for a, b in zip(layer.activations, usual)]):
         return Declined("its kernel has only the usual activations and layout, and no clip")
@@ -169,8 +156,7 @@ def recurrent(work: Work[RNN]) -> Lowering | Declined:
     pitch, tasks = ceil_div(hidden, LANES) * LANES, directions * ceil_div(batch, variant.rows)
     arguments = RecurrentArgs(steps, batch, directions, hidden, pitch, reverse=layer.direction == "reverse")
     kernel = launch(recur, variant, arguments, tasks, tasks * steps * rows * pitch / LANES, 4 * variant.rows * pitch)
-    packed = Packed(
-        2, ("recurrent", layer.gates), partial(_pack, layer.gates), TensorSpec((directions, pitch, rows), FLOAT32)
-    )
+    weights = TensorSpec((directions, pitch, rows), FLOAT32)
+    packed = Packed(2, ("recurrent", layer.gates), partial(_pack, layer.gates), weights)
     tensors = RecurrentTensors(driven=work.temporary(), weights=2, y=work.result(), **optional)
     return Lowering("gemm, then recurrence", [*first, step(kernel, tensors, packed)], [driven])

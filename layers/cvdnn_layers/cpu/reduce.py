@@ -16,7 +16,7 @@ from cvdnn_layers.jit.math import builtin, exp, log, maximum, minimum
 from cvdnn_layers.jit.storage import tensor
 from cvdnn_layers.jit.target import LANES
 from cvdnn_layers.jit.vectors import Mask, across, first_lanes, lanes, load, splat, store
-from cvdnn_layers.lowering import Declined, Launch, Lowering
+from cvdnn_layers.lowering import Declined, Lowering
 from cvdnn_layers.ops.reduction import ArgExtreme, Reduce
 
 _RUN = 4096  # elements that are summed apart, which keeps the rounding error of a long sum small
@@ -151,12 +151,6 @@ def reduction(p: ReduceArgs, tensors: Tensors, task: Value, _: Scratch, variant:
         store(tensor(tensors.y, variant.output) + offset, _REDUCTIONS[variant.reduction](fold, p), mask)
 
 
-def _launch(work: Work[Layer], axes: Sequence[int]) -> Launch:
-    p, name = over_axes(work.input().shape, axes[0], axes[-1] + 1, 2), work.layer.type
-    variant = ReduceVariant(_GLOBAL_POOLS.get(name, name), p.tasks.width == 1, work.output.dtype.name)
-    return launch(reduction, variant, p, p.tasks.total, p.tasks.cycles)
-
-
 @lowers(*[LAYERS[name] for name in (*_REDUCTIONS, *_GLOBAL_POOLS)])
 def reducing(work: Work[Layer]) -> Lowering | Declined:
     layer, x = work.layer, work.input()
@@ -169,4 +163,7 @@ def reducing(work: Work[Layer]) -> Lowering | Declined:
             return Declined("its kernel finds the first of equals, and counts in float32")
     if not axes or axes[-1] - axes[0] >= len(axes):
         return Declined("its axes are not one run of neighbours")
-    return Lowering("reduction", [step(_launch(work, axes), Tensors(x=0, y=work.result()))])
+    p = over_axes(x.shape, axes[0], axes[-1] + 1, 2)
+    variant = ReduceVariant(_GLOBAL_POOLS.get(layer.type, layer.type), p.tasks.width == 1, work.output.dtype.name)
+    kernel = launch(reduction, variant, p, p.tasks.total, p.tasks.cycles)
+    return Lowering("reduction", [step(kernel, Tensors(x=0, y=work.result()))])

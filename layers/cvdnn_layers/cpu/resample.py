@@ -21,30 +21,15 @@ from cvdnn_layers.cpu.registry import Work, lowers
 from cvdnn_layers.cpu.views import Dims, padded
 from cvdnn_layers.cpu.window import TOO_LONG, sliding_window
 from cvdnn_layers.geometry import Axis
-from cvdnn_layers.jit.ir import (
-    DOUBLES,
-    INDICES,
-    INT,
-    INT32,
-    VECTOR,
-    Pointer,
-    Value,
-    Variable,
-    dot,
-    either,
-    loop,
-    max_,
-    min_,
-    select,
-    unravel,
-)
+from cvdnn_layers.jit import ir
+from cvdnn_layers.jit.ir import Pointer, Value, Variable, dot, either, loop, max_, min_, select, unravel
 from cvdnn_layers.jit.math import builtin
 from cvdnn_layers.jit.records import Rows
 from cvdnn_layers.jit.target import LANES
 from cvdnn_layers.jit.vectors import across, broadcast, first_lanes, gather, lane, lanes, load, permute, splat, store
 from cvdnn_layers.lowering import Declined, Lowering
 from cvdnn_layers.ops.padding import Pad
-from cvdnn_layers.ops.resize import HALF, Resize, Stretch
+from cvdnn_layers.ops.resize import HALF, Line, Resize, Stretch
 
 MAX_TAPS = 16  # along W, or along D and H together
 _MOVED = tuple(map(np.dtype, ("float32", "uint8", "int8", "uint16", "int16", "bool")))  # a float32 holds each exactly
@@ -52,17 +37,13 @@ MAX_PIECE = 1024  # columns, whose tables then stay in the L1 cache
 
 
 class Sampling(NamedTuple):
-    """One axis. Output i lies at `(i + shift) * times / over + start - back`, and reads from `first` up to `stop`."""
+    """One axis. Its outputs lie on the `line`, and read from `first` up to `stop`."""
 
     size: int
     out: int
     first: int
     stop: int
-    shift: float = 0.0
-    times: float = 1.0
-    over: float = 1.0
-    start: float = 0.0
-    back: float = 0.0
+    line: Line = Line()
     squeeze: float = 1.0  # of the filter, against aliasing
 
 
@@ -108,7 +89,7 @@ def tap_weight(filter: Filter, distance: Value) -> Value:
 
 def _picked(axis: Sampling, mode: str, at: Value) -> Value:
     if mode in ("wrap", "reflect"):
-        kept = broadcast(_value(axis.stop - axis.first).cast("sitofp", DOUBLES.element))
+        kept = broadcast(_value(axis.stop - axis.first).cast("sitofp", ir.DOUBLES.element))
         period = kept if mode == "wrap" else max_(2 * kept - 2, 1)
         at = at - builtin("floor", at / period) * period
         return at if mode == "wrap" else min_(at, period - at)
@@ -125,25 +106,22 @@ def _taps(axis: Sampling, filter: Filter, outputs: Value) -> list[tuple[Value, V
     """For each tap of these outputs, its input and its weight."""
     if filter.mode == "same":
         return [(outputs, splat(1.0))]
-    kind = VECTOR if filter.coarse else DOUBLES
-    shift, times, over, start, back = (
-        splat(x) if filter.coarse else broadcast(_value(x))
-        for x in (axis.shift, axis.times, axis.over, axis.start, axis.back)
-    )
-    at = ((outputs.cast("sitofp", kind) + shift) * times / over + start - back).cast("fpext", DOUBLES)
+    kind = ir.VECTOR if filter.coarse else ir.DOUBLES
+    shift, times, over, start, back = (splat(x) if filter.coarse else broadcast(_value(x)) for x in axis.line)
+    at = ((outputs.cast("sitofp", kind) + shift) * times / over + start - back).cast("fpext", ir.DOUBLES)
     if filter.taps == 1:
         sources, weights = [_picked(axis, filter.mode, at)], [splat(1.0)]
     else:
         sources = [builtin("floor", at) + (i + 1 - filter.taps // 2) for i in range(filter.taps)]
         weights = [tap_weight(filter, builtin("fabs", i - at) * broadcast(_value(axis.squeeze))) for i in sources]
         if filter.exclude_outside:
-            weights = [
-                select(i.cast("fptosi", INDICES).within(splat(axis.size)), w, 0) for i, w in zip(sources, weights)
-            ]
+            inside = (i.cast("fptosi", ir.INDICES).within(splat(axis.size)) for i in sources)
+            weights = [select(is_inside, w, 0) for is_inside, w in zip(inside, weights)]
         total = reduce(operator.add, weights)
         weights = [w / select(total != 0, total, 1) for w in weights]
     last = splat(axis.stop - 1)
-    return [(min_(max_(i.cast("fptosi", INDICES), 0) + splat(axis.first), last), w) for i, w in zip(sources, weights)]
+    inputs = [min_(max_(i.cast("fptosi", ir.INDICES), 0) + splat(axis.first), last) for i in sources]
+    return list(zip(inputs, weights))
 
 
 def _line_taps(p: ResampleArgs, variant: ResampleVariant, lines: Value) -> list[tuple[Value, Value]]:
@@ -161,14 +139,14 @@ class _TapTable:
     """In scratch: for each tap, the inputs of so many outputs, and then their weights."""
 
     def __init__(self, start: Pointer, taps: int, length: int) -> None:
-        self.sources = [Pointer((start + 2 * i * length).address, INT32) for i in range(taps)]
+        self.sources = [Pointer((start + 2 * i * length).address, ir.INT32) for i in range(taps)]
         self.weights = [start + (2 * i + 1) * length for i in range(taps)]
         self.end = start + 2 * taps * length
 
     def write(self, at: Value, taps: Sequence[tuple[Value, Value]]) -> None:
         for sources, weights, (source, weight) in zip(self.sources, self.weights, taps):
             store(sources + at, source)
-            store(weights + at, weight.cast("fptrunc", VECTOR))
+            store(weights + at, weight.cast("fptrunc", ir.VECTOR))
 
 
 def resample(p: ResampleArgs, tensors: Tensors, task: Value, scratch: Scratch, variant: ResampleVariant) -> None:
@@ -179,7 +157,7 @@ def resample(p: ResampleArgs, tensors: Tensors, task: Value, scratch: Scratch, v
     width, height = min_(p.piece, p.w.out - left), min_(p.band, lines - top)
     columns = _TapTable(scratch.floats, variant.w.taps, p.piece)
     rows = _TapTable(columns.end, variant.d.taps * variant.h.taps, p.band)
-    windows = Pointer(rows.end.address, INT32)  # where a vector's inputs start, or -1 if one vector cannot hold them
+    windows = Pointer(rows.end.address, ir.INT32)  # where a vector's inputs start, or -1 if one vector cannot hold them
     with scratch.unless_it_holds(place):
         for i in loop(0, height, LANES):
             rows.write(i, _line_taps(p, variant, min_(lanes(top + i), splat(lines - 1))))
@@ -191,14 +169,15 @@ def resample(p: ResampleArgs, tensors: Tensors, task: Value, scratch: Scratch, v
     for plane in loop(group * p.planes_each, min_((group + 1) * p.planes_each, p.planes)):
         rows_of = finisher.plane(plane // p.channels, 0, plane % p.channels)
         for i in loop(height):
-            starts = [x + (plane * p.d.size * p.h.size + own[i].cast("sext", INT)) * p.w.size for own in rows.sources]
+            first_row = plane * p.d.size * p.h.size
+            starts = [x + (first_row + own[i].cast("sext", ir.INT)) * p.w.size for own in rows.sources]
             factors = [splat(own[i] if len(starts) > 1 else 1.0) for own in rows.weights]
             depth, line = unravel(top + i, [p.h.out])
             finish, target = rows_of(depth, line, left), y + ((plane * lines + top + i) * p.w.out + left)
             for j in loop(0, width, LANES):
                 sources, value = [load(own + j) for own in columns.sources], Variable(0.0)
                 weights = [load(own + j) if len(sources) > 1 else 1.0 for own in columns.weights]
-                window = windows[j // LANES].cast("sext", INT)
+                window = windows[j // LANES].cast("sext", ir.INT)
                 for near in either(window >= 0):
                     if near:
                         blend = dot([load(row + window, first_lanes(p.w.size - window)) for row in starts], factors)
@@ -229,9 +208,7 @@ def _resampled(work: Work[Layer], axes: Sequence[tuple[Sampling, Filter] | None]
     band = min(max(TASK_CYCLES // (line_cycles * LANES), 4), ceil_div(lines, LANES)) * LANES
     planes_each, bands = ceil_div(TASK_CYCLES, line_cycles * min(band, lines)), ceil_div(lines, band)
     strides = map_strides(work.epilogue.viewed(lambda own: tuple(padded(own, 5, 1))))
-    arguments = ResampleArgs(
-        d, h, w, channels, planes=planes, planes_each=planes_each, band=band, bands=bands, piece=piece, strides=strides
-    )
+    arguments = ResampleArgs(d, h, w, channels, planes, planes_each, band, bands, piece, strides)
     variant = ResampleVariant(Operand(work.input().dtype), along_d, along_h, along_w, Ending.of(work, strides))
     pieces, scratch = ceil_div(w.out, piece), 2 * (along_w.taps * piece + down * band) + piece
     tasks, cycles = pieces * bands * ceil_div(planes, planes_each), pieces * planes * lines * line_cycles
@@ -240,7 +217,7 @@ def _resampled(work: Work[Layer], axes: Sequence[tuple[Sampling, Filter] | None]
 
 
 def _stretched(layer: Resize, axis: Stretch) -> tuple[Sampling, Filter]:
-    sampling = Sampling(axis.size, axis.out, 0, axis.size, *layer.line(axis), squeeze=layer.squeeze(axis))
+    sampling = Sampling(axis.size, axis.out, 0, axis.size, layer.line(axis), layer.squeeze(axis))
     if layer.mode == "nearest":
         return sampling, Filter(layer.rounding(axis), coarse=layer.is_coarse(axis))
     taps = next((taps for taps in range(2, MAX_TAPS + 1, 2) if taps >= 2 * layer.reach(axis)), MAX_TAPS + 2)
@@ -275,4 +252,4 @@ def pad(work: Work[Pad]) -> Lowering | Declined:
 def _repeated(layer: Pad, axis: Axis) -> tuple[Sampling, Filter]:
     """Negative pads crop, before any padding."""
     first, stop = max(-axis.begin, 0), axis.size + min(axis.end, 0)
-    return Sampling(axis.size, axis.out, first, stop, shift=-max(axis.begin, 0)), Filter(layer.mode)
+    return Sampling(axis.size, axis.out, first, stop, Line(shift=-max(axis.begin, 0))), Filter(layer.mode)

@@ -17,40 +17,11 @@ from cvdnn_layers.cpu.registry import Work, lowers
 from cvdnn_layers.cpu.resample import Filter, tap_weight
 from cvdnn_layers.cpu.views import RANK, Dims, padded
 from cvdnn_layers.cpu.window import TOO_LONG
-from cvdnn_layers.jit.ir import (
-    FLOAT,
-    INDICES,
-    INT,
-    INT32,
-    VECTOR,
-    Int,
-    Pointer,
-    Value,
-    dot,
-    loop,
-    max_,
-    min_,
-    select,
-    stack,
-    unravel,
-    when,
-)
+from cvdnn_layers.jit import ir, vectors
+from cvdnn_layers.jit.ir import Int, Pointer, Value, dot, loop, max_, min_, select, stack, unravel, when
 from cvdnn_layers.jit.math import builtin
 from cvdnn_layers.jit.target import LANES
-from cvdnn_layers.jit.vectors import (
-    across,
-    deinterleave,
-    first_lanes,
-    gather,
-    lane,
-    lanes,
-    load,
-    load_columns,
-    span,
-    splat,
-    store,
-    store_rows,
-)
+from cvdnn_layers.jit.vectors import across, first_lanes, gather, lane, lanes, load, span, splat, store
 from cvdnn_layers.lowering import Declined, Launch, Lowering, NumpyStep, Step
 from cvdnn_layers.ops.regions import RoiAlign
 from cvdnn_layers.ops.resize import FILTERS
@@ -86,7 +57,7 @@ def _inside(variant: GridVariant, at: Value, size: Value) -> Value:
 
 def _grid_taps(variant: GridVariant, coordinates: Value, pixels: int) -> Taps:
     """As GridSample's reference has them."""
-    size = splat(pixels).cast("sitofp", VECTOR)
+    size = splat(pixels).cast("sitofp", ir.VECTOR)
     centres = (coordinates + 1) / 2 * (size - 1) if variant.align_corners else (coordinates + 1) * size * 0.5 - 0.5
     centres = min_(select(centres > -(2**30), centres, -(2**30)), 2**30)
     taps = [(builtin("rint", _inside(variant, centres, size)), splat(1.0))]
@@ -94,7 +65,7 @@ def _grid_taps(variant: GridVariant, coordinates: Value, pixels: int) -> Taps:
         floor, reach, filter = builtin("floor", centres), FILTERS[variant.mode][0], Filter(variant.mode, cubic_a=-0.75)
         distances = {i: builtin("fabs", centres - floor - i) for i in range(1 - reach, reach + 1)}
         taps = [(_inside(variant, floor + i, size), tap_weight(filter, far)) for i, far in distances.items()]
-    places = [(at.cast("fptosi", INDICES), weight) for at, weight in taps]
+    places = [(at.cast("fptosi", ir.INDICES), weight) for at, weight in taps]
     return [(min_(max_(at, 0), splat(pixels - 1)), select(at.within(splat(pixels)), w, 0)) for at, w in places]
 
 
@@ -118,21 +89,21 @@ class _Blends:
 
     def add(self, image: Pointer, corners: Taps) -> None:
         """From an image that has its channels last."""
-        indices, weights = stack(len(corners) * LANES, INT32), stack(len(corners) * LANES, FLOAT)
+        indices, weights = stack(len(corners) * LANES, ir.INT32), stack(len(corners) * LANES, ir.FLOAT)
         for i, (index, weight) in enumerate(corners):
             store(indices + i * LANES, index)
             store(weights + i * LANES, weight)
         for point in loop(LANES):
             places = [i * LANES + point for i in range(len(corners))]
-            taps = [(image + indices[i].cast("sext", INT) * self._channels, splat(weights[i])) for i in places]
+            taps = [(image + indices[i].cast("sext", ir.INT) * self._channels, splat(weights[i])) for i in places]
             for channel, mask in span(self._channels):
                 sums = self._sums + (point * self._pitch + channel)
                 store(sums, load(sums) + _blend([(load(pixel + channel, mask), weight) for pixel, weight in taps]))
 
     def store(self, target: Pointer, pitch: Int, points: Int) -> None:
         for channel in loop(0, self._channels, LANES):
-            square = load_columns(self._sums + channel, self._pitch, LANES, LANES)
-            store_rows(target + channel * pitch, pitch, square, self._channels - channel, points)
+            square = vectors.load_columns(self._sums + channel, self._pitch, LANES, LANES)
+            vectors.store_rows(target + channel * pitch, pitch, square, self._channels - channel, points)
 
 
 def _blend(values: Taps) -> Value:
@@ -148,7 +119,7 @@ def sample(p: GridArgs, tensors: Tensors, task: Value, scratch: Scratch, variant
         for point in loop(left, left + width, LANES):
             count, grid = left + width - point, Pointer(tensors.weights) + (n * points + point) * rank
             parts = [load(grid + i, first_lanes(count * rank - i)) for i in range(0, rank * LANES, LANES)]
-            axes = zip(deinterleave(parts, rank, rank)[::-1], sizes := p.sizes[-rank:])
+            axes = zip(vectors.deinterleave(parts, rank, rank)[::-1], sizes := p.sizes[-rank:])
             corners = _corners([_grid_taps(variant, *axis) for axis in axes], sizes)
             if variant.channels_last:
                 (blends := _Blends(scratch, p.channels)).add(x, corners)
@@ -201,9 +172,9 @@ class RoiVariant(NamedTuple):
 
 def _roi_taps(at: Value, pixels: int) -> Taps:
     """As RoiAlign's reference has them."""
-    size = splat(pixels).cast("sitofp", VECTOR)
+    size = splat(pixels).cast("sitofp", ir.VECTOR)
     inside, at = select((at >= -1) & (at <= size), 1.0, 0), min_(max_(at, 0), size - 1)
-    below, share = at.cast("fptosi", INDICES), at - builtin("floor", at)
+    below, share = at.cast("fptosi", ir.INDICES), at - builtin("floor", at)
     return [(min_(below + i, splat(pixels - 1)), weight * inside) for i, weight in enumerate((1 - share, share))]
 
 
@@ -211,18 +182,18 @@ def align(p: RoiArgs, tensors: Tensors, task: Value, scratch: Scratch, variant: 
     """A task is a vector of one box's bins. The `weights` are the boxes, and the `epilogue` their images."""
     bins = p.rows * p.columns
     box, band = unravel(task, [(bins + LANES - 1) // LANES])
-    image = Pointer(tensors.epilogue[0], INT if variant.index_bytes == 8 else INT32)[box].cast("sext", INT)
+    image = Pointer(tensors.epilogue[0], ir.INT if variant.index_bytes == 8 else ir.INT32)[box].cast("sext", ir.INT)
     edges = [splat(Pointer(tensors.weights)[4 * box + i]) * splat(p.scale) - 0.5 * variant.aligned for i in range(4)]
     places, axes = min_(lanes(band * LANES), splat(bins - 1)), []
     for i, count, place in (1, p.rows, places // splat(p.columns)), (0, p.columns, places % splat(p.columns)):
         side = edges[i + 2] - edges[i]
-        pitch = (side if variant.aligned else max_(side, 1)) / splat(count).cast("sitofp", VECTOR)
-        samples = select(p.samples > 0, splat(p.samples).cast("sitofp", VECTOR), max_(builtin("ceil", pitch), 0))
-        axes.append((edges[i] + place.cast("sitofp", VECTOR) * pitch, pitch, samples))
+        pitch = (side if variant.aligned else max_(side, 1)) / splat(count).cast("sitofp", ir.VECTOR)
+        samples = select(p.samples > 0, splat(p.samples).cast("sitofp", ir.VECTOR), max_(builtin("ceil", pitch), 0))
+        axes.append((edges[i] + place.cast("sitofp", ir.VECTOR) * pitch, pitch, samples))
 
     def sampled(start: Value, pitch: Value, samples: Value, pixels: int) -> Iterator[Taps]:
-        for i in loop(lane(samples).cast("fptosi", INT)):
-            taps = _roi_taps(start + (splat(i).cast("sitofp", VECTOR) + 0.5) * pitch / samples, pixels)
+        for i in loop(lane(samples).cast("fptosi", ir.INT)):
+            taps = _roi_taps(start + (splat(i).cast("sitofp", ir.VECTOR) + 0.5) * pitch / samples, pixels)
             with when(lane(across(taps[0][1] + taps[1][1], max_)) > 0):  # a box may reach far beyond the map
                 yield [(index, weight / samples) for index, weight in taps]
 

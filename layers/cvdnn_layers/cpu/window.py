@@ -10,25 +10,17 @@ from typing import Literal, NamedTuple
 from cvdnn_layers.base import Layer
 from cvdnn_layers.cpu.epilogue import Ending, Finisher, Operand, map_strides
 from cvdnn_layers.cpu.launch import MAX_AXIS, RowTasks, Scratch, Tensors, ceil_div, cut_rows, launch, step
-from cvdnn_layers.cpu.registry import Work
+from cvdnn_layers.cpu.registry import Work, lowers
 from cvdnn_layers.cpu.views import Dims, padded
 from cvdnn_layers.geometry import UNIT_AXIS, Axis
+from cvdnn_layers.jit import vectors
 from cvdnn_layers.jit.ir import FLOAT, VECTOR, Pointer, Value, Variable, loop, min_, select, stack, unravel, when
 from cvdnn_layers.jit.math import flushing_denormals, maximum
 from cvdnn_layers.jit.records import Rows
 from cvdnn_layers.jit.target import LANES, TARGET
-from cvdnn_layers.jit.vectors import (
-    LINE,
-    MAX_SHUFFLED_STEP,
-    first_lanes,
-    lanes,
-    load,
-    prefetch,
-    row_reader,
-    splat,
-    store,
-)
+from cvdnn_layers.jit.vectors import first_lanes, lanes, load, prefetch, row_reader, splat, store
 from cvdnn_layers.lowering import Declined, Lowering
+from cvdnn_layers.ops.pooling import AveragePool, MaxPool, Pooling
 
 MAX_HEIGHT = 32  # of a window: its rows are unrolled
 TOO_LONG = Declined("an axis is too long for 32-bit positions")
@@ -111,12 +103,11 @@ def _band(
         corner, taps = x + (z * h.size + top) * w.size, weights + tap_d * kernel_h * w.kernel
         with when(z.within(d.size)):
             for line in sorted({line + rows * stride_h for line in uses} - uses.keys()):  # the next band's
-                for i in range(0, LANES * stride_w, LINE):
+                for i in range(0, LANES * stride_w, vectors.LINE):
                     prefetch(corner + (line * w.size + column * stride_w + i))
             for tap_w in loop(w.kernel):
-                reader = row_reader(
-                    column * w.stride + tap_w * w.dilation - w.begin, stride_w or w.stride, w.size, fill
-                )
+                start = column * w.stride + tap_w * w.dilation - w.begin
+                reader = row_reader(start, stride_w or w.stride, w.size, fill)
                 factors = [splat(taps[i * w.kernel + tap_w] if operation == "weigh" else 1.0) for i in range(kernel_h)]
                 for line, users in sorted(uses.items()):
                     with when((top + line).within(h.size)):
@@ -156,29 +147,22 @@ def sliding_window(
     rows = next((rows for rows in (1, 2, 4) if rows >= h.out), TARGET.registers // 4)
     bands, strides = ceil_div(h.out, rows), map_strides(work.epilogue)
     tasks = cut_rows(batch * channels * d.out * bands, w.out, rows * (d.kernel * h.kernel * w.kernel / 2 + 6))
-    arguments = WindowArgs(
-        tasks,
-        d=d,
-        h=h,
-        w=w,
-        channels=channels,
-        multiplier=channels // x.shape[1],
-        bands=bands,
-        fill=fill,
-        pads_count=pads_count,
-        strides=strides,
-    )
-    variant = WindowVariant(
-        operation,
-        x=Operand(x.dtype),
-        rows=rows,
-        kernel_h=h.kernel,
-        stride_h=h.stride,
-        dilation_h=h.dilation,
-        stride_w=w.stride * (w.stride <= MAX_SHUFFLED_STEP),
-        ending=Ending.of(work, strides),
-    )
+    multiplier, stride_w = channels // x.shape[1], w.stride * (w.stride <= vectors.MAX_SHUFFLED_STEP)
+    arguments = WindowArgs(tasks, d, h, w, channels, multiplier, bands, fill, pads_count, strides)
+    ending = Ending.of(work, strides)
+    variant = WindowVariant(operation, Operand(x.dtype), rows, h.kernel, h.stride, h.dilation, stride_w, ending)
     weighs = operation == "weigh"
     tensors = Tensors(x=numbers[0], y=work.result(), weights=numbers[weighs], epilogue=work.epilogue.indices)
     found = launch(slide, variant, arguments, tasks.total, tasks.cycles)
     return Lowering("depthwise" if weighs else "sliding window", [step(found, tensors)])
+
+
+@lowers(MaxPool, AveragePool)
+def pooling(work: Work[Pooling]) -> Lowering | Declined:
+    layer = work.layer
+    axes = layer.axes(work.input().shape)
+    if max([axis.kernel for axis in axes]) > 4 * max([axis.size for axis in axes]):
+        return Declined("its window is mostly padding")
+    if isinstance(layer, AveragePool):
+        return sliding_window(work, "average", axes, pads_count=layer.count_include_pad)
+    return Declined("its kernel gives no indices") if len(work.outputs) > 1 else sliding_window(work, "max", axes)

@@ -11,24 +11,8 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from cvdnn_layers.cpu.launch import Scratch
-from cvdnn_layers.jit.ir import (
-    INT,
-    INT32,
-    VOID,
-    Int,
-    Pointer,
-    Value,
-    Variable,
-    emit,
-    intrinsic,
-    ints,
-    loop,
-    raw,
-    repeat,
-    select,
-    stack,
-    when,
-)
+from cvdnn_layers.jit import ir
+from cvdnn_layers.jit.ir import Int, Pointer, Value, Variable, emit, ints, loop, raw, repeat, select, stack, when
 from cvdnn_layers.jit.records import Kernel, Rows, Table, address_of, call, read, size_of, stored
 from cvdnn_layers.jit.target import TARGET
 
@@ -90,9 +74,9 @@ def _update(operation: str, word: Pointer, value: Int) -> Value:
 def _relax(mailbox: Pointer, spins: Variable) -> None:
     spins.set(spins + 1)
     if TARGET.is_x86:
-        intrinsic("llvm.x86.sse2.pause", VOID)
+        ir.intrinsic("llvm.x86.sse2.pause", ir.VOID)
     elif TARGET.is_arm:  # its own `yield` takes no time on most cores
-        intrinsic("llvm.aarch64.isb", VOID, INT32(15))
+        ir.intrinsic("llvm.aarch64.isb", ir.VOID, ir.INT32(15))
     with when(spins % 256 == 0):  # the thread that we wait for may need our core
         call((mailbox + Mailbox.YIELD).address)
 
@@ -143,7 +127,7 @@ def _run_step(row: TableRow, step: Value, threads: Int, space: WorkspaceArgs, ma
 
 
 def _ticks() -> Value:
-    return intrinsic("llvm.readcyclecounter", INT)
+    return ir.intrinsic("llvm.readcyclecounter", ir.INT)
 
 
 def _run_steps(dispatch: _Dispatch, mailbox: Pointer, me: Int) -> None:
@@ -162,7 +146,7 @@ def run_table(space: WorkspaceArgs, table: Value, steps: Value, mailbox_address:
         for thread in loop(space.threads + 1):
             for step in loop(steps):
                 ints(space.counters)[thread * MAX_STEPS + step] = 0
-        outcome = emit().cmpxchg((mailbox + Mailbox.POSTED).raw, INT(0), address_of(posted).raw, "seq_cst")
+        outcome = emit().cmpxchg((mailbox + Mailbox.POSTED).raw, ir.INT(0), address_of(posted).raw, "seq_cst")
         with when(Value(emit().extract_value(outcome, 1))):
             _update("add", mailbox + Mailbox.GENERATION, 1)
             threads.set(space.threads)

@@ -1,24 +1,40 @@
-"""Linking: a schedule's native calls become the tables that loop.py reads."""
+"""Linking and running a schedule. Consecutive native calls become one table for loop.py, entered without the GIL."""
 
 from __future__ import annotations
 
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from ctypes import addressof, c_char
+from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
+from time import perf_counter
+from typing import NamedTuple
 
 import numpy as np
 
-from cvdnn_layers.base import Array
-from cvdnn_layers.cpu.executor.loop import MAX_STEPS, Place, TableRow
-from cvdnn_layers.cpu.executor.runner import CpuRunner, StepTable
-from cvdnn_layers.cpu.executor.workspace import Workspaces, make_room
+from cvdnn_layers.base import FAULTS, Array, blame
+from cvdnn_layers.cpu.executor.loop import MAX_STEPS, Place, TableRow, run_table
+from cvdnn_layers.cpu.executor.pool import POOL
+from cvdnn_layers.cpu.executor.workspace import LINE_BYTES, Needs, Workspaces, make_room
 from cvdnn_layers.jit import loader
 from cvdnn_layers.jit.records import Kernel, address, flatten
-from cvdnn_layers.lowering import Launch, PlanOptions, Schedule
+from cvdnn_layers.lowering import FIRST_INPUT, Call, Launch, NumpyStep, PlanOptions, Schedule
 
 SHARED_CYCLES = 6_000  # a smaller step costs more to share than to do
 WAKING_CYCLES = 30_000  # a smaller schedule is over before a helper is up
 UNINTERRUPTED_CYCLES = 5e8  # Python hears Ctrl-C only between tables
 _SIZED = "kernel", "arguments", "stop", "shared"  # the fields of a row that its launch decides
 _BLANK = TableRow(Kernel(0), 0, 0, 0, 0, 0, ())
+_FIRST, _STOP = TableRow._fields.index("first"), TableRow._fields.index("stop")
+_run_table = loader.entry_point(run_table)
+
+
+class StepTable(NamedTuple):
+    rows: Array  # see loop.py
+    address: int
+    calls: Sequence[int]  # for each row, the index of its call
+    pieces: range | None = None  # of a single row that is too long to run in one go: where each starts
 
 
 class Linker:
@@ -63,11 +79,90 @@ class Linker:
             else:
                 for i in run:
                     work.append(_in_pieces(rows[self._starts[i] : self._starts[i + 1]], launches[self._uses[i]], i))
-        make_room(sum([spec.nbytes for spec in schedule.outputs]))
+        make_room(sum(output_bytes := [spec.nbytes for spec in schedule.outputs]))
         scratch = max([launch.scratch_bytes for launch in launches], default=0)
-        return CpuRunner(schedule, work, scratch, options.threads, total > WAKING_CYCLES, self._workspaces)
+        needs = Needs(schedule.arena_bytes, (scratch // LINE_BYTES + 1) * LINE_BYTES, schedule.slots, options.threads)
+        helpers = options.threads - 1 if total > WAKING_CYCLES else 0
+        return CpuRunner(schedule, work, needs, helpers, max(output_bytes, default=0), self._workspaces)
 
 
 def _in_pieces(row: Array, launch: Launch, call: int) -> StepTable:
     each = max(int(launch.tasks * UNINTERRUPTED_CYCLES / launch.cycles), 1)
     return StepTable(row, address(row), [call], range(0, launch.tasks, each) if each < launch.tasks else None)
+
+
+@dataclass(eq=False, slots=True)
+class CpuRunner:
+    schedule: Schedule
+    work: Sequence[StepTable | int]  # tables, and between them the indices of the calls that run in NumPy
+    needs: Needs
+    helpers: int
+    largest_output: int  # bytes
+    workspaces: Workspaces
+
+    def __call__(self, inputs: Sequence[Array]) -> tuple[list[Array], Callable[[], Sequence[float]]]:
+        schedule = self.schedule
+        make_room(self.largest_output)
+        outputs = [np.empty(shape, dtype) for shape, dtype, _ in schedule.outputs]
+        tensors = [*inputs, *outputs]
+        workspace = self.workspaces.borrow(self.needs)
+        slots, clock, ticks = workspace.slots, [perf_counter()], []
+        for slot, tensor in enumerate(tensors, FIRST_INPUT):
+            slots[slot] = _address(tensor)
+        try:
+            for work in self.work:
+                if isinstance(work, int):
+                    _run_in_numpy(schedule, schedule.calls[work], [None, workspace.arena, *tensors])
+                else:
+                    for rows in _pieces(work.rows.copy(), work.pieces) if work.pieces else (work.address,):
+                        _run_table(workspace.address, rows, len(work.calls), self.helpers and POOL.wake(self.helpers))
+                    ticks.append(workspace.ticks[: len(work.calls) + 1])
+                clock.append(perf_counter())
+        finally:
+            self.workspaces.idle.append(workspace)
+        return outputs, partial(_seconds, len(schedule.calls), self.work, clock, ticks)
+
+
+def _address(tensor: Array) -> int:
+    """Thrice as fast as `address`, which a tiny layer feels."""
+    try:
+        return addressof(c_char.from_buffer(tensor))  # type: ignore[arg-type]
+    except (TypeError, ValueError):  # read-only, empty, or of a type that has no buffer format
+        return address(tensor)
+
+
+def _pieces(row: Array, starts: range) -> Iterator[int]:
+    for first in starts:
+        row[_FIRST], row[_STOP] = first, min(first + starts.step, starts.stop)
+        yield address(row)
+
+
+def _run_in_numpy(schedule: Schedule, call: Call, slots: Sequence[Array | None]) -> None:
+    _, kernel, specs = schedule.steps[call.step]
+    assert isinstance(kernel, NumpyStep)
+    views = list[Array | None]()
+    for buffer, spec in zip(call.buffers, specs):
+        memory = slots[buffer.slot] if buffer.slot else schedule.folded.get(buffer.index, buffer.array)
+        views.append(spec and np.ndarray(spec.shape, spec.dtype, memory, schedule.offsets[buffer.index]))
+    try:
+        for view, result in zip(views[kernel.inputs :], kernel.function(*views[: kernel.inputs])):
+            assert view is not None
+            if result.shape != view.shape:
+                raise ValueError(f"it gave the shape {result.shape}, but had announced {view.shape}")
+            view[...] = result
+    except FAULTS as fault:
+        raise blame(call.node.label, fault) from fault
+
+
+def _seconds(
+    calls: int, work: Sequence[StepTable | int], clock: Sequence[float], ticks: Sequence[array[int]]
+) -> Sequence[float]:
+    """A table's time is divided among its steps by the cycle counter."""
+    seconds, counters = np.zeros(calls), iter(ticks)
+    for item, elapsed in zip(work, np.diff(clock)):
+        if isinstance(item, int):
+            seconds[item] = elapsed
+        else:
+            cycles = np.maximum(np.diff(next(counters)), 1)
+            np.add.at(seconds, item.calls, elapsed * cycles / cycles.sum())
+    return seconds.tolist()
