@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from cvdnn_layers.base import error
-from cvdnn_layers.ops.operands import POSITIVE, check_choice
+from cvdnn_layers.base import check_choice, error
+from cvdnn_layers.ops.operands import POSITIVE
 from cvdnn_onnx.importer.expansions.fused import biased
 from cvdnn_onnx.importer.expansions.transformers import Attention, EmbedLayerNormalization
 from cvdnn_onnx.importer.expansions.writer import END, MICROSOFT, Value, Writer, expansion

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cvdnn_layers.base import error
-from cvdnn_layers.ops.operands import check_choice
+from cvdnn_layers.base import check_choice, error
 from cvdnn_onnx.importer.expansions.writer import END, Writer, expansion
 from cvdnn_onnx.importer.protos import numpy_type, pb
 

@@ -10,15 +10,19 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
 
+import numpy as np
+
+from cvdnn_layers.base import Array
 from cvdnn_layers.jit.ir import Int, Pointer, Value, ints, min_, unravel, when
 from cvdnn_layers.jit.loader import kernel_for
-from cvdnn_layers.jit.records import Rows, flatten
+from cvdnn_layers.jit.records import Rows, address, flatten
 from cvdnn_layers.jit.target import LANES
 from cvdnn_layers.jit.vectors import LINE
 from cvdnn_layers.lowering import Launch, Packed, Step
 from cvdnn_layers.symbolic import opaque
 
 TASK_CYCLES = 8_000  # enough to hide the cost of claiming a task, and little enough to balance
+LINE_BYTES = 4 * LINE
 MAX_AXIS = 2**30  # lanes hold positions as 32-bit integers
 
 Args = TypeVar("Args", bound=tuple[object, ...])
@@ -107,6 +111,13 @@ def step(kernel: Launch, tensors: tuple[object, ...], packed: Packed | None = No
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def aligned(nbytes: int) -> Array:
+    """Memory that starts on a cache line. NumPy's need not, and then each vector is two loads."""
+    memory = np.empty(nbytes + LINE_BYTES, np.uint8)
+    start = -address(memory) % LINE_BYTES
+    return memory[start : start + nbytes]
 
 
 def odd_lines(floats: int) -> int:

@@ -66,11 +66,13 @@ def product(
     target: Pointer,
     target_pitch: Int,
     of_bytes: bool = False,
+    once: bool = False,
 ) -> None:
     """Up to four registers of sums, `down` by `across`, stored as a matrix at `target`.
 
     Each step is SIDE words of a right matrix, whose rows lie `pitch` apart, and of a left one, whose rows of SIDE words
-    lie end to end. Of bytes, the left ones are signed and the right ones are not.
+    lie end to end. Of bytes, the left ones are signed and the right ones are not. A right matrix that is read only
+    `once` does not push the left one out of the L1 cache.
     """
     for register in _SUMS[: down * across]:
         _instruction("tilezero", register)
@@ -79,7 +81,9 @@ def product(
             _instruction("tileloadd64", _LEFT[i], *_rows(left + i * SIDE * SIDE, SIDE))
             for j in range(across):
                 if i == 0:
-                    _instruction("tileloadd64", _RIGHT[j % 2], *_rows(right + j * SIDE, pitch))
+                    _instruction(
+                        "tileloaddt164" if once else "tileloadd64", _RIGHT[j % 2], *_rows(right + j * SIDE, pitch)
+                    )
                 _instruction("tdpbsud" if of_bytes else "tdpbf16ps", i * across + j, _LEFT[i], _RIGHT[j % 2])
     for register in _SUMS[: down * across]:
         corner = target + (register // across * target_pitch + register % across) * SIDE

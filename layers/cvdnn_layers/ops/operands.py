@@ -6,7 +6,6 @@ from typing import Annotated, Any
 import numpy as np
 
 from cvdnn_layers.base import Array, TensorSpec, error
-from cvdnn_layers.base import check_choice as check_choice
 
 OptionalSpec = TensorSpec | None  # an operand that may be omitted
 INT64 = np.dtype(np.int64)

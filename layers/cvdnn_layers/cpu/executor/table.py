@@ -16,7 +16,8 @@ import numpy as np
 from cvdnn_layers.base import FAULTS, Array, blame
 from cvdnn_layers.cpu.executor.loop import MAX_STEPS, Place, TableRow, run_table
 from cvdnn_layers.cpu.executor.pool import POOL
-from cvdnn_layers.cpu.executor.workspace import LINE_BYTES, Needs, Workspaces, make_room
+from cvdnn_layers.cpu.executor.workspace import Needs, Workspaces, make_room
+from cvdnn_layers.cpu.launch import LINE_BYTES
 from cvdnn_layers.jit import loader
 from cvdnn_layers.jit.records import Kernel, address, flatten
 from cvdnn_layers.lowering import FIRST_INPUT, Call, Launch, NumpyStep, PlanOptions, Schedule

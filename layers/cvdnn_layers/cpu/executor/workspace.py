@@ -12,12 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cvdnn_layers.base import Array
 from cvdnn_layers.cpu.executor.loop import MAX_STEPS, WorkspaceArgs
+from cvdnn_layers.cpu.launch import aligned
 from cvdnn_layers.jit.records import address, flatten
 from cvdnn_layers.lowering import ARENA
 
-LINE_BYTES = 64
 LARGE_BYTES = 32 << 20  # a smaller workspace is kept as long as its Net
 # A large one goes after so many passes that needed under a quarter of it, or after so long without a pass.
 MAX_SMALL_PASSES, MAX_IDLE_SECONDS = 3, 5.0
@@ -27,12 +26,6 @@ def make_room(nbytes: int) -> None:
     """glibc maps a large block anew, however much it holds free from smaller ones. Have it give that back first."""
     if nbytes >= LARGE_BYTES and sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
-
-
-def _aligned(nbytes: int) -> Array:
-    memory = np.empty(nbytes + LINE_BYTES, np.uint8)
-    start = -address(memory) % LINE_BYTES
-    return memory[start : start + nbytes]
 
 
 class Needs(NamedTuple):
@@ -51,12 +44,12 @@ class Workspace:
 
     def __init__(self, needs: Needs) -> None:
         self.needed_in = 0  # the latest pass that used a good part of it
-        self.holds, self.arena = needs, _aligned(needs.arena_bytes)
+        self.holds, self.arena = needs, aligned(needs.arena_bytes)
         self.ticks, self.slots = array("q", [0] * (MAX_STEPS + 1)), array("q", [0] * needs.slots)
         self.slots[ARENA] = address(self.arena)
         arguments = WorkspaceArgs(
             threads=needs.threads,
-            scratch=_aligned(needs.scratch_bytes * needs.threads),
+            scratch=aligned(needs.scratch_bytes * needs.threads),
             scratch_bytes=needs.scratch_bytes,
             counters=np.empty((needs.threads + 1) * MAX_STEPS, np.int64),
             ticks=self.ticks.buffer_info()[0],

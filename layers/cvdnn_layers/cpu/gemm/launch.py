@@ -71,12 +71,13 @@ def _kernels(a: Algorithm, ending: Ending) -> GemmKernels:
         filters = [tuple(tuple(f * 2**up for f in row) for row in own.factors) for own, up in zip(a.axes, bits)]
         variant = packing.PackVariant(a.rows, tuple(filters), a.transposed and not exact, a.element)
         pack = kernel_for(packing.pack, variant)
-    summing = MultiplyVariant(a.tile, a.packing is not Packing.AS_STORED, long=a.terms > LONG_SUM and not a.element)
+    long, one_tap = a.terms > LONG_SUM and not a.element, a.terms == a.channels and a.element.on_amx
+    summing = MultiplyVariant(a.tile, a.packing is not Packing.AS_STORED, long, one_tap)
     return GemmKernels(
         stage=kernel_for(staging.stage, stage),
         round=kernel_for(rounding.round_staged) if a.rounds else Kernel(0),
         pack=pack,
-        multiply=kernel_for(multiply_on_amx, a.tile) if a.element.on_amx else kernel_for(multiply, summing),
+        multiply=kernel_for(multiply_on_amx if a.element.on_amx else multiply, summing),
         combine=kernel_for(staging.combine, combine) if a.combined else Kernel(0),
         finish=kernel_for(
             staging.finish, staging.FinishVariant(h.transform.dilation, ending, sum(bits) if exact else None)

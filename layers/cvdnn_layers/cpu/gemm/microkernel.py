@@ -92,6 +92,7 @@ class MultiplyVariant(NamedTuple):
     tile: MicroKernel
     packed: bool  # the weights come in the order in which they are used. Others are a strided matrix, with one tap.
     long: bool  # the sums are put aside now and then
+    one_tap: bool = False  # on AMX: no sum has more
 
 
 Sums = Sequence[Sequence[Variable]]
@@ -127,13 +128,13 @@ class Walk(NamedTuple):
         source = Pointer(self.box.staged) + (offset + index * self.box.channel_pitch)
         return source, self.weights + (t * p.run + index) * self.stride
 
-    def steps(self, taps: Iterable[Value]) -> Steps:
+    def steps(self, taps: Iterable[Value], words: int = 1) -> Steps:
         for t in taps:
             source, first = self.word(t, self.words[0])
             weights = Variable(first.address)
-            for index in loop(self.words[1] - self.words[0]):
+            for index in loop(0, self.words[1] - self.words[0], words):
                 yield source + index * self.box.channel_pitch, Pointer(weights)
-                weights.set(weights + 4 * self.stride)
+                weights.set(weights + 4 * words * self.stride)
 
 
 def _in_runs(steps: Steps, sums: Sums) -> Steps:
@@ -230,23 +231,23 @@ def multiply(p: GemmArgs, box: Box, weights: Pointer, variant: MultiplyVariant) 
         (_along_channels if variant.tile.vector_axis else _along_pixels)(p, box, group, first, variant)
 
 
-def multiply_on_amx(p: GemmArgs, box: Box, weights: Pointer, variant: MicroKernel) -> None:
+def multiply_on_amx(p: GemmArgs, box: Box, weights: Pointer, variant: MultiplyVariant) -> None:
     """The weights of a tap lie as (16 words, row, word among those)."""
-    rows, vectors, of_bytes = variant.rows, variant.pixels // LANES, variant.element.is_exact
+    rows, vectors, of_bytes = variant.tile.rows, variant.tile.pixels // LANES, variant.tile.element.is_exact
     depth, pitch = _quads(p) if of_bytes else p.depth, p.scratch.sums_pitch
 
     with amx.configured(depth):
         for group, first in _row_groups(p, weights):
             for start, width in _widths((box.pixels + LANES - 1) // LANES, vectors, range(1, vectors)):
                 for row in loop(0, group.rows, rows):
-                    walk = Walk(
-                        p, box, group, start * LANES, first + row * group.tap_count * p.run, rows, (depth, p.depth)
-                    )
+                    walk = Walk(p, box, group, start * LANES, first + row * group.tap_count * p.run, rows, (0, depth))
                     sums = Pointer(box.sums) + ((group.first_row + row) * pitch + start * LANES)
-                    steps = (walk.word(t, index) for t in loop(group.tap_count) for index in loop(0, depth, amx.SIDE))
-                    amx.product(steps, box.channel_pitch, rows // amx.SIDE, width, sums, pitch, of_bytes)
+                    steps = walk.steps(loop(group.tap_count), amx.SIDE)
+                    amx.product(
+                        steps, box.channel_pitch, rows // amx.SIDE, width, sums, pitch, of_bytes, variant.one_tap
+                    )
                     if of_bytes:
-                        _add_pairs(walk, width, sums)
+                        _add_pairs(walk._replace(words=(depth, p.depth)), width, sums)
 
 
 def _add_pairs(walk: Walk, width: int, target: Pointer) -> None:

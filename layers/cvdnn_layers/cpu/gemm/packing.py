@@ -16,7 +16,7 @@ from cvdnn_layers.cpu.gemm.rounding import rounded_vectors, words_for
 from cvdnn_layers.cpu.gemm.splitting import split_weight, split_weights
 from cvdnn_layers.cpu.gemm.task import Box, Element, GemmArgs
 from cvdnn_layers.cpu.gemm.winograd import weighted
-from cvdnn_layers.cpu.launch import ceil_div
+from cvdnn_layers.cpu.launch import aligned, ceil_div
 from cvdnn_layers.jit import amx
 from cvdnn_layers.jit.dots import INT16S
 from cvdnn_layers.jit.ir import VECTOR, Pointer, Value, ints, loop, min_
@@ -27,6 +27,10 @@ from cvdnn_layers.lowering import Packed
 Factors = Sequence[Sequence[float]]  # for each of an axis's packed weights, a factor for every tap
 _PACKED_AT_ONCE = 1 << 18  # weights
 _CHANNELS_AHEAD = 8
+
+
+def _floats(shape: Sequence[int]) -> Array:
+    return aligned(4 * math.prod(shape)).view(np.float32).reshape(shape)
 
 
 def prepacked(operand: int, a: Algorithm, groups: int) -> Packed:
@@ -47,7 +51,8 @@ def panels(operand: int, channels: int, columns: int, is_transposed: bool) -> Pa
 
     def pack(b: Array) -> Array:
         b = _zero_padded(b.T if is_transposed else b, 1, count * PANEL)
-        return np.ascontiguousarray(b.reshape(channels, count, PANEL).swapaxes(0, 1))
+        np.copyto(packed := _floats((count, channels, PANEL)), b.reshape(channels, count, PANEL).swapaxes(0, 1))
+        return packed
 
     return Packed(operand, ("panels", is_transposed), pack, TensorSpec((count, channels, PANEL), FLOAT32))
 
@@ -66,7 +71,7 @@ def _prepack(a: Algorithm, weights: Array) -> Array:
     sides = (a.channels, a.outputs) if a.transposed else (a.outputs, a.channels)
     weights = weights.reshape(-1, *sides, *[axis.kernel for axis in a.axes])
     weights, groups = weights.swapaxes(1, 1 + a.transposed), len(weights)
-    packed = np.zeros((groups, a.blocks, a.steps * a.rows), np.float32)
+    packed = _floats((groups, a.blocks, a.steps * a.rows))
     abreast = amx.SIDE if a.element.on_amx else 1  # words of one row
     at_once = max(_PACKED_AT_ONCE // (groups * a.steps * a.rows or 1), 1)
     for first in range(0, a.blocks, at_once):
