@@ -59,13 +59,23 @@ def _packing_cycles(a: Algorithm) -> float:
     return a.weights * storing / 16 + a.channels * a.outputs * transposing / LANES
 
 
+def _waiting_cycles(a: Algorithm, weights: int, staged: int, sums: int, boxes: int) -> float:
+    """AMX hides no fetch behind its arithmetic. From a box's bytes, as fitted on a Sapphire Rapids."""
+
+    def missed(held: float) -> float:
+        return min(max(held / (2.5 * L2_BYTES) - 1, 0), 1)
+
+    lines = 4 * staged + 5 * weights * (boxes > 1) * missed(weights + staged + sums)
+    return (lines + 7 * staged * a.blocks * missed(a.steps * a.rows * 4 + staged + sums)) / 64
+
+
 def cycles(algorithm: Algorithm, grid: Sequence[int], box: Sequence[int]) -> float:
     """For one group."""
     a, (along_d, along_h, along_w) = algorithm, algorithm.axes
     n, d, h, w = box
     depth, height, width = d + along_d.halo, h + along_h.halo, w + along_w.halo
     pixels = (((n - 1) * depth + d - 1) * height + h - 1) * width + w
-    vectors, step = ceil_div(pixels, LANES), a.tile.cycles(pixels)
+    boxes, vectors, step = math.prod(map(ceil_div, grid, box)), ceil_div(pixels, LANES), a.tile.cycles(pixels)
     stores = a.rows * (pixels if a.tile.vector_axis else vectors) + 20 * ceil_div(pixels, a.tile.pixels)
     weights = (a.weights if a.packing is Packing.PREPACKED else a.channels * a.outputs * a.taps) * 4
     staged = a.planes * a.channels * n * depth * height * width * 4
@@ -74,6 +84,10 @@ def cycles(algorithm: Algorithm, grid: Sequence[int], box: Sequence[int]) -> flo
     if staged > L2_BYTES * 1.5:
         streamed += staged * a.blocks * a.words // a.channels
     multiply = a.blocks * (a.steps * step + a.tiles * stores + 300) + streamed / 100 + _packing_cycles(a)
+    if a.element.on_amx:
+        shifts = along_w.halo or along_h.halo and width % LANES or along_d.halo and height * width % LANES
+        multiply += a.blocks * a.steps * step * 0.5 * bool(shifts)  # each row of a register is then two cache lines
+        multiply += _waiting_cycles(a, weights, staged, sums, boxes) + _packing_cycles(a) * 0.7
     if a.element == Element.ROUNDED:
         multiply += a.weights // a.words * vectors * COSTS.rescaling + a.rounds * staged / 4 / LANES * COSTS.rounding
     row_cycles = ceil_div(width, LANES) * 5 if a.winograd else ceil_div(width, LANES) * 3 + 8
@@ -84,7 +98,6 @@ def cycles(algorithm: Algorithm, grid: Sequence[int], box: Sequence[int]) -> flo
     interleaved = along_w.phases * along_w.transform.tile
     shuffles = along_d.phases * along_h.phases * along_h.transform.tile * interleaved * math.log2(interleaved) / 2
     combine = a.combined * ((a.products * 2 + shuffles) * vectors + 60 * along_d.phases * along_h.phases)
-    boxes = math.prod(map(ceil_div, grid, box))
     share = (1 + math.prod(grid) / (boxes * n * d * h * w)) / 2  # the last boxes are smaller
     return boxes * share * (multiply + stage + a.outputs * (finish + combine)) + weights / COSTS.far_bytes_per_cycle
 
