@@ -17,12 +17,13 @@ from cvdnn_layers.cpu.registry import Work, lowers
 from cvdnn_layers.cpu.views import RANK, Dims, View, merge_axes, padded, strides_of
 from cvdnn_layers.jit.ir import Pointer, Value, dot, loop, min_, unravel
 from cvdnn_layers.jit.target import LANES
-from cvdnn_layers.jit.vectors import first_lanes, interleave, load, load_columns, store, store_rows
+from cvdnn_layers.jit.vectors import LINE, first_lanes, interleave, load, load_columns, prefetch, store, store_rows
 from cvdnn_layers.lowering import Declined, Launch, Lowering, Step
 from cvdnn_layers.ops.movement import Concat, DepthToSpace, Expand, Slice, SpaceToDepth, Split, Tile, Transpose
 from cvdnn_layers.ops.operands import values
 
 MAX_INTERLEAVED = 4  # rows that are interleaved whole, as in a pixel shuffle or an RGB image
+BAND = 64  # rows of the source. Each row of the target then gets some cache lines at a time.
 BYTES = {size: FLOAT32 if size == 4 else np.dtype(f"V{size}") for size in (1, 2, 4, 8)}
 _COPY = (("input", 1),)
 
@@ -49,12 +50,15 @@ def transpose(p: TransposeArgs, tensors: Tensors, task: Value, _: Scratch, varia
     x, y = element.at(tensors.x) + p.x_offset, element.at(tensors.y) + p.y_offset
     first, stop, left, width = p.tasks.bounds(task)
     for index in loop(first, stop):
-        *outer, band = unravel(index, [*p.sizes[1:-2], (p.sizes[-2] + LANES - 1) // LANES])
-        height = min_(p.sizes[-2] - band * LANES, LANES)
-        for column in loop(left, left + width, LANES):
-            corner, count = (*outer, band * LANES, column), min_(left + width - column, LANES)
+        *outer, band = unravel(index, [*p.sizes[1:-2], (p.sizes[-2] + BAND - 1) // BAND])
+        bottom = min_(p.sizes[-2], (band + 1) * BAND)
+        for column, top in ((x, y) for x in loop(left, left + width, LANES) for y in loop(band * BAND, bottom, LANES)):
+            corner, height, count = (*outer, top, column), min_(bottom - top, LANES), min_(left + width - column, LANES)
             source, target = x + dot(corner, p.x_strides), y + dot(corner, p.y_strides)
             if not interleaved:
+                for i in range(LANES):
+                    prefetch(target + (i * p.y_strides[-1] + LINE), write=True)
+                    prefetch(source + (i * p.x_strides[-2] + 2 * LINE))
                 square = load_columns(source, p.x_strides[-2], height, count)
                 store_rows(target, p.y_strides[-1], square, count, height)
                 continue
@@ -79,7 +83,7 @@ def _transposition(dtype: np.dtype, source: View, target: View) -> Launch | None
     order = [*range(dense), *range(dense + 1, len(sizes) - 1), len(sizes) - 1, dense]
     sizes, x, y = ([own[i] for i in order] for own in (sizes, x, y))
     *outer, across, along = sizes
-    tasks = cut_rows(math.prod(outer) * ceil_div(across, LANES), along, 6 * min(across, LANES))
+    tasks = cut_rows(math.prod(outer) * ceil_div(across, BAND), along, 6 * min(across, BAND))
     arguments = TransposeArgs(
         tasks,
         sizes=padded(sizes, RANK, 1),

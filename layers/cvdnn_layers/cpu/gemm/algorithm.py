@@ -94,6 +94,13 @@ class Algorithm:
             element,
         )
 
+    def row_pitch(self, width: int) -> int:
+        """Of a box, with its halo. AMX takes twice as long to load a row that lies in two cache lines."""
+        width += self.axes[-1].halo
+        if self.element.on_amx and self.planes > 1 and not self.axes[-1].halo and 3 * (-width % LINE) <= width:
+            return width + -width % LINE
+        return width
+
     @cached_property
     def name(self) -> str:
         transforms = [axis.transform for axis in self.axes if axis.transform.points > 1]

@@ -73,7 +73,7 @@ def cycles(algorithm: Algorithm, grid: Sequence[int], box: Sequence[int]) -> flo
     """For one group."""
     a, (along_d, along_h, along_w) = algorithm, algorithm.axes
     n, d, h, w = box
-    depth, height, width = d + along_d.halo, h + along_h.halo, w + along_w.halo
+    depth, height, width = d + along_d.halo, h + along_h.halo, a.row_pitch(w)
     pixels = (((n - 1) * depth + d - 1) * height + h - 1) * width + w
     boxes, vectors, step = math.prod(map(ceil_div, grid, box)), ceil_div(pixels, LANES), a.tile.cycles(pixels)
     stores = a.rows * (pixels if a.tile.vector_axis else vectors) + 20 * ceil_div(pixels, a.tile.pixels)
@@ -86,7 +86,9 @@ def cycles(algorithm: Algorithm, grid: Sequence[int], box: Sequence[int]) -> flo
     multiply = a.blocks * (a.steps * step + a.tiles * stores + 300) + streamed / 100 + _packing_cycles(a)
     if a.element.on_amx:
         shifts = along_w.halo or along_h.halo and width % LANES or along_d.halo and height * width % LANES
-        multiply += a.blocks * a.steps * step * 0.5 * bool(shifts)  # each row of a register is then two cache lines
+        multiply += (
+            a.blocks * a.steps * step * bool(shifts) * min(a.channels, LANES) / (2 * LANES)
+        )  # each row of a register is then two cache lines
         multiply += _waiting_cycles(a, weights, staged, sums, boxes) + _packing_cycles(a) * 0.7
     if a.element == Element.ROUNDED:
         multiply += a.weights // a.words * vectors * COSTS.rescaling + a.rounds * staged / 4 / LANES * COSTS.rounding
@@ -109,7 +111,11 @@ def _boxes(a: Algorithm, grid: Sequence[int]) -> Iterator[list[int]]:
     room = min(max(fitting, tile), MAX_PIXELS)
     halo_d, halo_h, halo_w = halos = [axis.halo for axis in a.axes]
     pointwise = a.planes == 1 and not any(halos)
-    for pixels in {room} if pointwise else {min(max(fitting, LANES), room), room, room * 2}:
+    for pixels in (
+        {room, room << (a.element.on_amx and a.packing is Packing.PER_TASK)}
+        if pointwise
+        else {min(max(fitting, LANES), room), room, room * 2}
+    ):
         widths = {
             min(grid[3], max(limit // unit, 1) * unit)
             for limit in (pixels + unit // 2, pixels // (1 + 2 * halo_h + 2 * halo_d))

@@ -105,7 +105,7 @@ def _grid_axes(p: GemmShape, a: Algorithm, grid: Sequence[int], box: Sequence[in
                 lead=own.lead,
             )
         )
-        pitch *= part + own.halo
+        pitch *= part + own.halo if len(axes) > 1 else a.row_pitch(part)
     return axes[::-1]
 
 
