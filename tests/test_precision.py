@@ -105,6 +105,10 @@ def qdq(op, x, weights, axis, scales, bias=None, **attributes):
         (*qdq("Conv", (1, 4, 5, 6, 7), (5, 4, 3, 3, 3), 0, (), 5), True),
         (*qdq("ConvTranspose", (1, 9, 3, 4, 5), (9, 6, 2, 2, 2), 1, (6,), 6, strides=[2] * 3), True),
         (*qdq("MatMul", (2, 5, 33), (33, 12), -1, (12,)), True),
+        (*qdq("Gemm", (5, 133), (133, 12), 1, (12,), 12), True),
+        (*qdq("Gemm", (1, 133), (20, 133), 0, (20,), 20, transB=1), True),
+        (*qdq("Gemm", (5, 33), (12, 33), 0, (), 1, transB=1), True),
+        (*qdq("Gemm", (5, 33), (12, 33), 0, (12,), 12, transB=1, alpha=2.0), False),
         (*qdq("MatMul", (5, 12), (12, 12), 0, (12,)), False),  # its scales run along the sum
         (*qdq("ConvTranspose", (1, 6, 5), (6, 3, 2), 1, (3,), group=2), False),
         (*qdq("Conv", (1, 2, 300), (4, 2, 65), 0, (4,)), False),
@@ -136,7 +140,25 @@ def test_a_dynamically_quantised_layer_scales_in_its_epilogue_at_any_size(group,
     for size in (9, 9), (5, 30), (21, 4), (22, 17):
         x = randn(1, 8, *size)
         assert_close(net.forward(x), run_onnxruntime(model, {"x": x})[0])
-    assert explain(net).calls[-1].algorithm.endswith(("8 bits", "8 bits in pairs", "8 bits in quads"))
+    assert explain(net).calls[-1].algorithm.endswith(("8 bits", "8 bits in pairs", "8 bits in quads", "8 bits on AMX"))
+
+
+@pytest.mark.parametrize("group", [1, 8])
+@pytest.mark.parametrize("shape", [(8, 1, 1), (), (2, 1, 8, 1, 1)], ids=["by channel", "one", "larger than the sums"])
+def test_a_bias_of_int32_is_added_exactly_in_the_epilogue(group, shape):
+    """A float holds neither the sums nor the bias."""
+    stored = {"w": np.full((8, 1 if group > 1 else 400, 1, 1), 255, np.uint8)}
+    stored |= {"bias": np.full(shape, 3 - 399 * 255 * 255, np.int32)}
+    x = np.full((1, 8 if group > 1 else 400, 3, 19), 255, np.uint8)
+    x[:, 0] = np.arange(19)
+    nodes = [
+        helper.make_node("ConvInteger", ["x", "w"], ["sums"], group=group),
+        helper.make_node("Add", ["sums", "bias"], ["t"]),
+        helper.make_node("Cast", ["t"], ["y"], to=1),
+    ]
+    net = dnn.readNetFromONNX(model := graph_model(nodes, {"x": x}, stored))
+    np.testing.assert_array_equal(net.forward(x), run_onnxruntime(model, {"x": x})[0])
+    assert ("numpy" in algorithms(net)) == (len(shape) > 4)
 
 
 def test_qdq_weights_are_held_once_as_bytes():

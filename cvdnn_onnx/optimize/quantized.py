@@ -14,7 +14,7 @@ import numpy as np
 from cvdnn_layers.base import FLOAT32, Array
 from cvdnn_layers.ops.casting import DequantizeLinear
 from cvdnn_layers.ops.convolution import Convolution, Deconvolution
-from cvdnn_layers.ops.matrix import MatMul
+from cvdnn_layers.ops.matrix import Gemm, MatMul
 from cvdnn_layers.ops.quantized import MAX_INT32_TERMS, MAX_INTEGER_TAPS, Dequantized
 from cvdnn_onnx.graph import Graph, Node
 from cvdnn_onnx.optimize.fold import fold_constants, prune
@@ -29,7 +29,7 @@ def keep_integers(graph: Graph, folded: MutableMapping[str, Array]) -> Graph:
     makers = {node.outputs[0]: node for node in graph.nodes if type(node.layer) is DequantizeLinear}
 
     def rewritten(node: Node) -> Node:
-        if type(node.layer) not in (Convolution, Deconvolution, MatMul) or len(node.inputs) < 2:
+        if type(node.layer) not in (Convolution, Deconvolution, MatMul, Gemm) or len(node.inputs) < 2:
             return node
         x, weights = (makers.get(name) for name in node.inputs[:2])
         if not x or not weights or not _suits(node, x, weights, graph.constants):
@@ -63,6 +63,10 @@ def _suits(node: Node, x: Node, weights: Node, constants: Mapping[str, Array]) -
         # A depthwise layer has no channels to pair. A grouped deconvolution's groups share their scales.
         if taps > MAX_INTEGER_TAPS or groups != 1 and (channels < 2 or layer.transposed and scales.size > 1):
             return False
+    elif isinstance(layer, Gemm):
+        if layer.transA or layer.alpha != 1 or layer.beta != 1 or stored.ndim != 2:
+            return False
+        axis, terms = int(not layer.transB), stored.shape[bool(layer.transB)]
     else:
         axis, terms = stored.ndim - 1, stored.shape[-2]
     per_output = weights.params.get("axis", 1) in (axis, axis - stored.ndim) and scales.size == stored.shape[axis]

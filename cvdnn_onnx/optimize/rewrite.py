@@ -22,6 +22,7 @@ from cvdnn_layers.ops.elementwise import Elementwise
 from cvdnn_layers.ops.movement import Transpose
 from cvdnn_layers.ops.normalization import BatchNormalization
 from cvdnn_layers.ops.padding import Pad
+from cvdnn_layers.ops.quantized import BiasedProduct, IntegerProduct
 from cvdnn_layers.ops.reduction import Reduce
 from cvdnn_layers.ops.signal import Atan2
 from cvdnn_onnx.graph import Graph, Node
@@ -83,6 +84,15 @@ def _comparison(m: _Match) -> Offer:
 def _cast_like(m: _Match) -> Offer:
     like = m.constants.get(m.node.inputs[1])
     return None if like is None else (create("Cast", {"to": like.dtype.name}), m.node.inputs[:1])
+
+
+def _biased_product(m: _Match) -> Offer:
+    """Dynamic quantisation adds the bias in int32, which no formula can."""
+    sums, bias = m.operands(m.node.inputs[0], "Add")
+    product = m.maker(sums, "ConvInteger") or m.maker(sums, "MatMulInteger")
+    if not product or m.node.params["to"] != "float32":
+        return None
+    return BiasedProduct(cast(IntegerProduct, product.layer)), [bias, *product.inputs]
 
 
 def _padded_convolution(m: _Match) -> Offer:
@@ -157,6 +167,7 @@ def _there_and_back(m: _Match) -> Offer:
 
 _RULES: dict[str, Sequence[Callable[[_Match], Offer]]] = {
     "BatchNormalization": [_scale],
+    "Cast": [_biased_product],
     "CastLike": [_cast_like],
     "Convolution": [_padded_convolution],
     "Div": [_standardization, _softmax],

@@ -177,6 +177,12 @@ def test_pooling(op, kernel, stride, pad, sizes, ceil_mode):
     check_op(op, randn(1, 2, *sizes) - 5, ceil_mode=ceil_mode, **attributes)
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+def test_max_pooling_of_bytes(dtype):
+    x = (randn(1, 2, 9, 37) * 99).astype(int).astype(dtype)
+    check_op("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+
+
 @pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
 @settings(max_examples=15)
 @given(shape=shapes, scale=st.sampled_from([2, 3, 1.5, 0.4]))

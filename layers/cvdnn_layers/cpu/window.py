@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Literal, NamedTuple
 
-from cvdnn_layers.base import Layer
+import numpy as np
+
+from cvdnn_layers.base import FLOAT32, Layer
 from cvdnn_layers.cpu.epilogue import Ending, Finisher, Operand, map_strides
 from cvdnn_layers.cpu.launch import MAX_AXIS, RowTasks, Scratch, Tensors, ceil_div, cut_rows, launch, step
 from cvdnn_layers.cpu.registry import Work, lowers
@@ -157,7 +159,7 @@ def sliding_window(
     return Lowering("depthwise" if weighs else "sliding window", [step(found, tensors)])
 
 
-@lowers(MaxPool, AveragePool)
+@lowers(MaxPool, AveragePool, dtypes=(FLOAT32, np.dtype(np.uint8), np.dtype(np.int8)))
 def pooling(work: Work[Pooling]) -> Lowering | Declined:
     layer = work.layer
     axes = layer.axes(work.input().shape)

@@ -195,6 +195,11 @@ _PRIMITIVES: dict[str, Callable[..., Value]] = {
     "tanh": tanh,
     "erf": partial(_saturating, *_ERF, 4.0),
     "where": select,
+    # An exact sum travels as the bits of an int32.
+    "to_bits": lambda x: x.cast("fptosi", INDICES).cast("bitcast", VECTOR),
+    "from_bits": lambda *terms: reduce(operator.add, [x.cast("bitcast", INDICES) for x in terms]).cast(
+        "sitofp", VECTOR
+    ),
 }
 
 

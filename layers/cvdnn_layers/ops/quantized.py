@@ -10,6 +10,7 @@ import numpy as np
 
 from cvdnn_layers.base import FLOAT32, Array, Layer, Shape, TensorSpec, error, register
 from cvdnn_layers.ops.convolution import Convolution
+from cvdnn_layers.ops.elementwise import broadcast
 from cvdnn_layers.ops.matrix import MatMul
 from cvdnn_layers.ops.operands import OptionalSpec, along, check_floating, check_same_type
 
@@ -161,6 +162,28 @@ class QLinearConv(Requantizing):
 
     def rescale(self, a: Array, a_scale: Array, b: Array, b_scale: Array) -> Array:
         return a_scale.reshape(()) * along(b_scale.ravel(), 1, a.ndim)
+
+
+class BiasedProduct(Layer):
+    """An int32 bias plus an integer `product`, cast to float32. Operands: the bias, and then the product's.
+
+    Only the optimizer makes one. Its parts are its reference.
+    """
+
+    type = "BiasedProduct"
+    takes_epilogue = True
+
+    def __init__(self, integer: IntegerProduct) -> None:
+        self.params, self.integer, self.signature = integer.params, integer, (BiasedProduct, integer.signature)
+
+    def infer(self, bias: TensorSpec, *factors: TensorSpec) -> list[TensorSpec]:
+        [y] = self.integer.infer(*factors)
+        if bias.dtype != INT32 or broadcast([y.shape, bias.shape]) != y.shape:
+            raise error(f"the bias is {bias.dtype} {bias.shape}, but must be int32 and broadcast to {y.shape}")
+        return [TensorSpec(y.shape, FLOAT32)]
+
+    def flops(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
+        return self.integer.flops(inputs[1:], outputs)
 
 
 class Dequantized(Layer):

@@ -79,9 +79,7 @@ def _kernels(a: Algorithm, ending: Ending) -> GemmKernels:
         pack=pack,
         multiply=kernel_for(multiply_on_amx if a.element.on_amx else multiply, summing),
         combine=kernel_for(staging.combine, combine) if a.combined else Kernel(0),
-        finish=kernel_for(
-            staging.finish, staging.FinishVariant(h.transform.dilation, ending, sum(bits) if exact else None)
-        ),
+        finish=kernel_for(staging.finish, staging.FinishVariant(h.transform.dilation, ending, sum(bits))),
     )
 
 

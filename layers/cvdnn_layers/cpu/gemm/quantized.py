@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from cvdnn_layers.base import FLOAT32, Layer, Shape, TensorSpec
+from cvdnn_layers.cpu.copy import transposing
 from cvdnn_layers.cpu.elementwise import chain
 from cvdnn_layers.cpu.gemm.convolution import cycles_of, grid_shape, too_large
 from cvdnn_layers.cpu.gemm.launch import launch_convolution
@@ -28,6 +30,7 @@ from cvdnn_layers.lowering import Declined, Lowering, Step
 from cvdnn_layers.ops.convolution import Convolution
 from cvdnn_layers.ops.quantized import (
     MAX_INTEGER_TAPS,
+    BiasedProduct,
     ConvInteger,
     Dequantized,
     IntegerProduct,
@@ -61,6 +64,9 @@ class Factor(NamedTuple):
         return WordTensors(self.data, work.temporary(temporary), self.zeros if zeros else 0), source
 
 
+_to_bits, _from_bits = partial(Term, "to_bits"), partial(Term, "from_bits")
+
+
 def _depthwise(work: Work[Layer], axes: Sequence[Axis], *factors: Factor) -> Lowering | Declined:
     """It has no channels to pair, and so few terms that floats sum them exactly."""
     floats, steps = [TensorSpec(work.input(own.data).shape, FLOAT32) for own in factors], list[Step]()
@@ -78,7 +84,8 @@ def _depthwise(work: Work[Layer], axes: Sequence[Axis], *factors: Factor) -> Low
         if isinstance(widening, Declined):
             return widening
         steps += widening.steps
-    window = sliding_window(work._replace(inputs=floats), "weigh", axes, numbers=(work.temporary(0), work.temporary(1)))
+    work = work._replace(inputs=floats, epilogue=work.epilogue.after(_to_bits))
+    window = sliding_window(work, "weigh", axes, numbers=(work.temporary(0), work.temporary(1)))
     return window if isinstance(window, Declined) else Lowering("depthwise, 8 bits", [*steps, *window.steps], floats)
 
 
@@ -116,31 +123,53 @@ def _convolution(work: Work[Layer], layer: Convolution, x: Factor, weights: Fact
     return min(map(in_words, _elements()), key=cycles_of)  # only pairs bear Winograd
 
 
-def _matmul(work: Work[Layer], left: Factor, right: Factor) -> Lowering | Declined:
+def _matmul(work: Work[Layer], left: Factor, right: Factor, is_transposed: bool) -> Lowering | Declined:
     a, b, element = work.input(left.data).shape, work.input(right.data).shape, _elements()[-1]
     if len(a) < 2 or len(b) < 2:
         return Declined("an operand is a vector")
     if (zeros := work.optional(right.zeros)) and math.prod(zeros.shape[:-1]) > 1:
         return Declined("each of its matrices has zero points of its own")
     first, rows = by_rows(*left.side(work, 0, element, False), math.prod(a[:-1]), a[-1])
-    second, columns = by_columns(*right.side(work, 1, element, True), (1, math.prod(b[:-2]), a[-1], b[-1]))
-    words = rows.shape[1]
-    found = matrices(work, (*a[:-1], words), (*b[:-2], words, b[-1]), (words, 1), element=element)
-    if isinstance(found, Declined):
-        return found
-    return Lowering(found.algorithm, [first, second, *found.steps], [rows, columns])
+    words, count = rows.shape[1], work.output.shape[-1]
+    if is_transposed:
+        second, turned = by_rows(*right.side(work, 2, element, True), *b)
+        steps = [first, second, *transposing(work.temporary(2), work.temporary(1), turned.shape)]
+        temporaries = [rows, TensorSpec((words, count), FLOAT32), turned]
+    else:
+        second, columns = by_columns(*right.side(work, 1, element, True), (1, math.prod(b[:-2]), a[-1], count))
+        steps, temporaries = [first, second], [rows, columns]
+    found = matrices(work, (*a[:-1], words), (*b[:-2], words, count), (words, 1), element=element)
+    return found if isinstance(found, Declined) else Lowering(found.algorithm, [*steps, *found.steps], temporaries)
 
 
-def _product(work: Work[Layer], layer: Layer, x: Factor, weights: Factor) -> Lowering | Declined:
-    """`layer` is the same product on floats."""
+def _product(
+    work: Work[Layer], layer: Layer, x: Factor, weights: Factor, *bias: tuple[int, Shape]
+) -> Lowering | Declined:
+    """`layer` is the same product on floats. The epilogue is given its sums as floats, after any bias of int32."""
     if (zeros := work.optional(x.zeros)) and zeros.size > 1:
         return _BY_ROW
-    return _convolution(work, layer, x, weights) if isinstance(layer, Convolution) else _matmul(work, x, weights)
+    if work.epilogue == Epilogue() and work.output.dtype == np.int32:  # the bits are the output
+        work = work._replace(outputs=[TensorSpec(work.output.shape, FLOAT32)])
+    else:
+        as_bits = {number: TensorSpec(shape, FLOAT32) for number, shape in bias}
+        if as_bits.keys() & set(work.epilogue.indices):
+            return Declined("its bias is an operand of its epilogue too")
+        operands = [as_bits.get(number, spec) for number, spec in enumerate(work.operands)]
+        work = work._replace(operands=operands, epilogue=work.epilogue.after(_from_bits, *bias))
+    if isinstance(layer, Convolution):
+        return _convolution(work, layer, x, weights)
+    return _matmul(work, x, weights, bool(layer.params.get("transB")))
 
 
 @lowers(ConvInteger, MatMulInteger, dtypes=None)
 def integer_product(work: Work[IntegerProduct]) -> Lowering | Declined:
     return _product(work, work.layer.product, Factor(0, zeros=2), Factor(1, zeros=3))
+
+
+@lowers(BiasedProduct, dtypes=None)
+def biased_product(work: Work[BiasedProduct]) -> Lowering | Declined:
+    bias = 0, tuple(padded(work.input().shape, work.output.rank, 1))
+    return _product(work, work.layer.integer.product, Factor(1, zeros=3), Factor(2, zeros=4), bias)
 
 
 def _by_output(work: Work[Layer], layer: Layer, *numbers: int) -> list[tuple[int, Shape]]:
@@ -165,9 +194,9 @@ def dequantized(work: Work[Dequantized]) -> Lowering | Declined:
 
 
 def _requantized(
-    sums: Term, low: float, high: float, x_scale: Term, weight_scale: Term, scale: Term, zero: Term, *bias: Term
+    sums: Term, low: float, high: float, x_scale: Term, weight_scale: Term, scale: Term, zero: Term
 ) -> Term:
-    steps = sum(bias, sums) * (x_scale * weight_scale / scale)
+    steps = sums * (x_scale * weight_scale / scale)
     return Term("minimum", Term("maximum", zero + Term("rint", steps), low), high)
 
 
@@ -178,6 +207,6 @@ def requantized(work: Work[Requantizing]) -> Lowering | Declined:
         return _BY_ROW
     if other := [work.input(i).dtype for i in (1, 4, 6) if work.input(i).dtype != np.float32]:
         return Declined(f"its kernel takes no {other[0]}")
-    operands = _by_output(work, layer, 1, 4, 6, 7, 8)
+    operands = _by_output(work, layer, 1, 4, 6, 7)
     work = work._replace(epilogue=work.epilogue.after(_requantized, *operands, constants=(limits.min, limits.max)))
-    return _product(work, layer, Factor(0, zeros=2), Factor(3, zeros=5))
+    return _product(work, layer, Factor(0, zeros=2), Factor(3, zeros=5), *_by_output(work, layer, 8))

@@ -10,7 +10,6 @@ from cvdnn_layers.cpu.gemm import winograd
 from cvdnn_layers.cpu.gemm.splitting import split_input
 from cvdnn_layers.cpu.gemm.task import Box, GemmArgs, GemmTensors, Piece, PlaneOffset
 from cvdnn_layers.cpu.gemm.winograd import Transform
-from cvdnn_layers.fused import Epilogue
 from cvdnn_layers.jit.dots import INT16S
 from cvdnn_layers.jit.ir import INDICES, VECTOR, Pointer, Value, Variable, ints, loop, max_, min_, select, when
 from cvdnn_layers.jit.records import read
@@ -47,13 +46,7 @@ class CombineVariant(NamedTuple):
 class FinishVariant(NamedTuple):
     dilation: int  # of the Winograd tiles along H
     ending: Ending
-    fraction_bits: int | None  # of sums that are int32
-
-    @property
-    def as_int32(self) -> bool:
-        """Whether the sums are the output, and so must not pass through a float."""
-        plain = self.ending.expression == Epilogue().expression and self.ending.output.dtype == "int32"
-        return plain and self.fraction_bits is not None
+    fraction_bits: int  # of sums that are int32
 
 
 def _spread(index: Value, step: int, dilation: int) -> Value:
@@ -147,16 +140,8 @@ def combine(p: GemmArgs, box: Box, piece: Piece, variant: CombineVariant) -> Non
                 store(target + (i * _combined_pitch(p) + pixel * len(in_order) + v * LANES), value)
 
 
-def _head(sums: Value, variant: FinishVariant) -> Value:
-    """As the epilogue takes them."""
-    if variant.fraction_bits is None:
-        return sums
-    whole = sums.cast("bitcast", INDICES) >> variant.fraction_bits
-    return whole.cast("bitcast" if variant.as_int32 else "sitofp", VECTOR)
-
-
 def finish(p: GemmArgs, box: Box, piece: Piece, tensors: GemmTensors, variant: FinishVariant) -> None:
-    y = Pointer(tensors.y) if variant.as_int32 else variant.ending.output.at(tensors.y)
+    y = variant.ending.output.at(tensors.y)
     finisher = Finisher(variant.ending, tensors.epilogue, p.strides)
     widening = p.w.tile * p.w.phases
     left = box.w.start * widening - p.w.lead
@@ -181,4 +166,5 @@ def finish(p: GemmArgs, box: Box, piece: Piece, tensors: GemmTensors, variant: F
                             finished = rows(depth, row, start)
                             for w, mask in span(width):
                                 prefetch(target + (w + PLANES_AHEAD * p.d.out * p.h.out * p.w.out), write=True)
-                                store(target + w, finished(_head(load(source + w), variant), w, mask), mask)
+                                sums = load(source + w).cast("bitcast", INDICES) >> variant.fraction_bits
+                                store(target + w, finished(sums.cast("bitcast", VECTOR), w, mask), mask)
