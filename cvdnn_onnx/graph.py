@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import cast
 
@@ -12,6 +13,21 @@ from cvdnn_layers.base import FAULTS, Array, Layer, Params, TensorSpec, blame, e
 from cvdnn_onnx.limits import LIMITS, TRY_TILES
 
 NO_LAYER = cast(Layer, None)
+
+
+class UniqueNames:
+    """Hands out names that nothing else has."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self.taken, self._clashes = {"", *taken}, Counter[str]()
+
+    def fresh(self, wish: str) -> str:
+        name = wish
+        while name in self.taken:
+            self._clashes[wish] += 1
+            name = f"{wish}_{self._clashes[wish]}"
+        self.taken.add(name)
+        return name
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,6 +136,10 @@ class Graph:
     metadata: dict[str, str] = field(default_factory=dict)
     feedable: dict[str, Declared] = field(default_factory=dict)  # constants that a call may give other values
     dtypes: dict[str, np.dtype] = field(default_factory=dict)  # the tensors' types, as far as the import could tell
+
+    def names(self) -> UniqueNames:
+        """For new tensors."""
+        return UniqueNames([*self.inputs, *self.constants, *(name for node in self.nodes for name in node.outputs)])
 
     def blobs(self, node: Node) -> list[Array]:
         """A node's stored operands, in order."""

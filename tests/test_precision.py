@@ -5,7 +5,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from onnx import helper
+from onnx import helper, numpy_helper
 
 import cvdnn_onnx as dnn
 from cvdnn_layers.jit.target import TARGET
@@ -159,6 +159,36 @@ def test_a_bias_of_int32_is_added_exactly_in_the_epilogue(group, shape):
     net = dnn.readNetFromONNX(model := graph_model(nodes, {"x": x}, stored))
     np.testing.assert_array_equal(net.forward(x), run_onnxruntime(model, {"x": x})[0])
     assert ("numpy" in algorithms(net)) == (len(shape) > 4)
+
+
+@pytest.mark.parametrize(("zero", "weights_zero"), [(np.uint8(0), np.int8(0)), (np.int8(-128), np.uint8(128))], ids=str)
+@pytest.mark.parametrize(
+    ("op", "x", "weights"), [("Conv", (1, 133, 9, 20), (40, 133, 3, 3)), ("MatMul", (70, 133), (133, 40))]
+)
+def test_zero_points_that_need_no_correction(op, x, weights, zero, weights_zero):
+    model, x = qdq(op, x, weights, 0, (), **{"pads": [1] * 4} if op == "Conv" else {})
+    stored = {tensor.name: tensor for tensor in model.graph.initializer}
+    bytes_ = numpy_helper.to_array(stored["w"]).view(weights_zero.dtype)
+    for name, value in {"xz": zero, "wz": weights_zero, "w": bytes_}.items():
+        stored[name].CopyFrom(numpy_helper.from_array(np.asarray(value), name))
+    net, plain = dnn.readNetFromONNX(model), dnn.readNetFromONNX(model)
+    plain.enableFusion(False)
+    assert_close(net.forward(x), plain.forward(x))
+    assert explain(net).calls[-1].node.layer.head.rectified == (op == "Conv")  # a MatMul's image is its weights
+
+
+@pytest.mark.parametrize("outputs", [["y"], ["y", "both"]], ids=["alone", "with the floats"])
+def test_the_pieces_of_a_concat_are_quantised_by_their_makers(outputs):
+    nodes = [
+        helper.make_node("Relu", ["x"], ["a"]),
+        helper.make_node("Neg", ["x"], ["b"]),
+        helper.make_node("Concat", ["a", "b", "a", "stored"], ["both"], axis=1),
+        helper.make_node("QuantizeLinear", ["both", "scale", "zero"], ["y"]),
+    ]
+    feeds, stored = {"x": randn(1, 3, 40)}, {"scale": np.float32(0.03), "zero": np.uint8(99), "stored": randn(1, 2, 40)}
+    net = dnn.readNetFromONNX(model := graph_model(nodes, feeds, stored, outputs))
+    np.testing.assert_array_equal(net.forward(feeds, outputs)[0], run_onnxruntime(model, feeds)[0])
+    assert ("Fused" in [call.node.type for call in explain(net).calls]) == (outputs == ["y"])
 
 
 def test_qdq_weights_are_held_once_as_bytes():

@@ -14,7 +14,7 @@ import cvdnn_layers.ops  # noqa: F401  (registers the layers)
 from cvdnn_layers.base import FAULTS, FLOAT32, Layer, Params, Shape, TensorSpec, create, error
 from cvdnn_layers.ops.casting import Retyping
 from cvdnn_layers.ops.sequences import Container, ContainerLayer
-from cvdnn_onnx.graph import Declared, Graph, Node
+from cvdnn_onnx.graph import Declared, Graph, Node, UniqueNames
 from cvdnn_onnx.importer import functions, values, wiring
 from cvdnn_onnx.importer.control import CONTROL, Types
 from cvdnn_onnx.importer.converters import Converter, find
@@ -65,7 +65,7 @@ class _Builder(Scope):
     def __init__(self, model: Model, custom: Custom, local: LocalFunctions, outer: Scope | None = None) -> None:
         super().__init__(outer)
         self.model, self.custom, self.local = model, custom, local
-        self.nodes, self.node_names = list[Node](), wiring.UniqueNames()
+        self.nodes, self.node_names = list[Node](), UniqueNames()
 
     def build(self, graph: pb.GraphProto, place: _Place, passed: Sequence[str] = ()) -> Graph:
         """`passed` names more inputs, for what a subgraph reads from around it."""

@@ -6,8 +6,9 @@ from functools import cache
 from typing import Any
 
 from cvdnn_layers.base import error
+from cvdnn_onnx.graph import UniqueNames
 from cvdnn_onnx.importer.protos import pb, remembered, tensor_proto
-from cvdnn_onnx.importer.wiring import UniqueNames, subgraphs
+from cvdnn_onnx.importer.wiring import subgraphs
 from cvdnn_onnx.limits import LIMITS
 
 MAX_INLINED_NODES = 1_000_000

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from cvdnn_layers.base import FLOAT32, Array
 from cvdnn_layers.ops.sequences import Container, ValueType
-from cvdnn_onnx.graph import Declared
+from cvdnn_onnx.graph import Declared, UniqueNames
 from cvdnn_onnx.importer import wiring
 from cvdnn_onnx.importer.protos import pb, tensor_proto, type_code
 
@@ -30,7 +30,7 @@ class Scope:
     """Of one graph: the model's, or a subgraph within the `outer` one."""
 
     def __init__(self, outer: Scope | None) -> None:
-        self.outer, self.tensors = outer, wiring.UniqueNames()
+        self.outer, self.tensors = outer, UniqueNames()
         self.inputs: dict[str, Declared] = {}
         self.constants: dict[str, Array] = {}
         self.feedable: dict[str, Declared] = outer.feedable if outer else {}

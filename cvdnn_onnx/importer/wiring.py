@@ -1,25 +1,9 @@
-"""How a graph's nodes hang together: what each reads, the order they can run in, and names for what has none."""
+"""How a graph's nodes hang together: what each reads, and the order they can run in."""
 
-from collections import Counter
 from collections.abc import Container, Iterable, Sequence
 
 from cvdnn_layers.base import error
 from cvdnn_onnx.importer.protos import pb
-
-
-class UniqueNames:
-    """Hands out names that nothing else has."""
-
-    def __init__(self, taken: Iterable[str] = ()) -> None:
-        self.taken, self._clashes = {"", *taken}, Counter[str]()
-
-    def fresh(self, wish: str) -> str:
-        name = wish
-        while name in self.taken:
-            self._clashes[wish] += 1
-            name = f"{wish}_{self._clashes[wish]}"
-        self.taken.add(name)
-        return name
 
 
 def subgraphs(node: pb.NodeProto) -> list[pb.GraphProto]:

@@ -8,7 +8,6 @@ import sys
 import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import count
 from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -252,7 +251,7 @@ def _with_blobs(graph: Graph, node: Node, blobs: Sequence[object]) -> Graph:
         raise error(f"{node.label}: it was given {found}, but needs a list of {len(stored)}")
     constants, inputs = dict(graph.constants), list(node.inputs)
     others = {*graph.outputs, *(name for other in graph.nodes if other is not node for name in other.inputs)}
-    taken = {*graph.inputs, *(name for other in graph.nodes for name in other.outputs)}
+    names = graph.names()
     for number, (i, blob) in enumerate(zip(stored, blobs)):
         name, old = inputs[i], graph.constants[inputs[i]]
         if blob is old:
@@ -261,7 +260,7 @@ def _with_blobs(graph: Graph, node: Node, blobs: Sequence[object]) -> Graph:
         if new.squeeze().shape != old.squeeze().shape:  # OpenCV 4 keeps a bias as (C, 1)
             raise error(f"{node.label}: blob {number} is given the shape {new.shape}, but must keep {old.shape}")
         if name in others or inputs.count(name) > 1:
-            inputs[i] = next(own for n in count(1) if (own := f"{name}#{n}") not in constants and own not in taken)
+            inputs[i] = names.fresh(name)
         constants[inputs[i]] = new.reshape(old.shape).copy()
     layer = node.layer
     if isinstance(layer, CustomLayer):

@@ -5,17 +5,20 @@ This comes before the weights are folded, which would leave a copy of them as fl
 
 from __future__ import annotations
 
+import copy
 import math
+from collections import Counter
 from collections.abc import Mapping, MutableMapping
 from dataclasses import replace
 
 import numpy as np
 
 from cvdnn_layers.base import FLOAT32, Array
-from cvdnn_layers.ops.casting import DequantizeLinear
+from cvdnn_layers.ops.casting import DequantizeLinear, Quantising, QuantizeLinear
 from cvdnn_layers.ops.convolution import Convolution, Deconvolution
 from cvdnn_layers.ops.matrix import Gemm, MatMul
-from cvdnn_layers.ops.quantized import MAX_INT32_TERMS, MAX_INTEGER_TAPS, Dequantized
+from cvdnn_layers.ops.movement import Concat
+from cvdnn_layers.ops.quantized import MAX_INT32_TERMS, MAX_INTEGER_TAPS, Dequantized, QLinearConv
 from cvdnn_onnx.graph import Graph, Node
 from cvdnn_onnx.optimize.fold import fold_constants, prune
 
@@ -23,9 +26,9 @@ BYTES = np.dtype(np.int8), np.dtype(np.uint8)
 
 
 def keep_integers(graph: Graph, folded: MutableMapping[str, Array]) -> Graph:
-    if not any(type(node.layer) is DequantizeLinear for node in graph.nodes):
+    if not any(isinstance(node.layer, Quantising | QLinearConv) for node in graph.nodes):
         return graph
-    graph = fold_constants(graph, folded, but=DequantizeLinear)
+    graph = _quantize_before_concat(fold_constants(graph, folded, but=DequantizeLinear))
     makers = {node.outputs[0]: node for node in graph.nodes if type(node.layer) is DequantizeLinear}
 
     def rewritten(node: Node) -> Node:
@@ -37,7 +40,42 @@ def keep_integers(graph: Graph, folded: MutableMapping[str, Array]) -> Graph:
         inputs = *x.inputs, *(*weights.inputs, "")[:3], *node.inputs[2:]
         return Node.of(node.name, Dequantized(node.layer), inputs, node.outputs, parts=(x, weights, node))
 
-    return prune(replace(graph, nodes=tuple(map(rewritten, graph.nodes))), graph.outputs)
+    nodes = tuple(_marked(rewritten(node), graph.constants) for node in graph.nodes)
+    return prune(replace(graph, nodes=nodes), graph.outputs)
+
+
+def _marked(node: Node, constants: Mapping[str, Array]) -> Node:
+    """A convolution of bytes, as `rectified` if its zero points say so."""
+    product = node.layer.product if isinstance(node.layer, Dequantized) else node.layer
+    if not isinstance(product, Convolution | QLinearConv) or len(node.inputs) < 6:
+        return node
+    for name, above_lowest in (node.inputs[2], 0), (node.inputs[5], 128):
+        zeros = constants.get(name)
+        if zeros is None or zeros.dtype not in BYTES or (zeros != np.iinfo(zeros.dtype).min + above_lowest).any():
+            return node
+    layer = copy.copy(node.layer)
+    layer.rectified, layer.signature = True, (layer.signature, "rectified")
+    return replace(node, layer=layer)
+
+
+def _quantize_before_concat(graph: Graph) -> Graph:
+    """Each piece is then quantised by the layer that makes it, and is written once, as bytes."""
+    concats = {node.outputs[0]: node for node in graph.nodes if type(node.layer) is Concat}
+    readers = Counter([*graph.outputs, *(name for node in graph.nodes for name in node.inputs)])
+    names = graph.names()
+
+    def rewritten(node: Node) -> list[Node]:
+        if type(node.layer) is not QuantizeLinear or not (concat := concats.get(node.inputs[0])):
+            return [node]
+        if readers[node.inputs[0]] > 1 or (scales := _scales(node, graph.constants)) is None or scales.size > 1:
+            return [node]
+        pieces = [
+            replace(node, inputs=(name, *node.inputs[1:]), outputs=(names.fresh(node.outputs[0]),))
+            for name in concat.inputs
+        ]
+        return [*pieces, replace(concat, inputs=tuple(piece.outputs[0] for piece in pieces), outputs=node.outputs)]
+
+    return replace(graph, nodes=tuple(own for node in graph.nodes for own in rewritten(node)))
 
 
 def _scales(node: Node, constants: Mapping[str, Array]) -> Array | None:

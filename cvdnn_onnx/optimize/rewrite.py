@@ -184,14 +184,12 @@ def rewrite(graph: Graph) -> Graph:
     makers = {node.outputs[0]: node for node in graph.nodes if type(node.layer) is LAYERS.get(node.type)}
     order = {node: index for index, node in enumerate(graph.nodes)}
     constants = dict(graph.constants)
-    taken = {*constants, *graph.inputs, *(name for node in graph.nodes for name in node.outputs)}
+    names = graph.names()
 
     def named(operand: str | Array) -> str:
         if isinstance(operand, str):
             return operand
-        name = f"constant {len(constants)}"
-        while name in taken:
-            name += "'"
+        name = names.fresh("constant")
         constants[name] = operand
         return name
 

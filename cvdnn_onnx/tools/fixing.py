@@ -12,9 +12,9 @@ import onnx
 import onnx.inliner
 
 from cvdnn_layers.base import Array, TensorSpec, blame, error
-from cvdnn_onnx.graph import Graph, Node
+from cvdnn_onnx.graph import Graph, Node, UniqueNames
 from cvdnn_onnx.importer import Source, import_graph, load_model
-from cvdnn_onnx.importer.wiring import UniqueNames, remove_inputs
+from cvdnn_onnx.importer.wiring import remove_inputs
 from cvdnn_onnx.net import Net
 from cvdnn_onnx.net.exhaustion import guarded
 from cvdnn_onnx.optimize import optimize

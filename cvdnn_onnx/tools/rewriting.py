@@ -9,8 +9,7 @@ from onnx import helper, numpy_helper
 
 from cvdnn_layers.base import Array, TensorSpec
 from cvdnn_layers.geometry import Axis
-from cvdnn_onnx.graph import check_size
-from cvdnn_onnx.importer.wiring import UniqueNames
+from cvdnn_onnx.graph import UniqueNames, check_size
 from cvdnn_onnx.tools.dialects import is_pointwise
 
 FLAT = Axis(size=1, out=1, kernel=1, stride=1, dilation=1, begin=0, end=0)

@@ -94,6 +94,7 @@ class Layer:
     symbolic = False  # `reference` is right for object arrays of whole numbers, so shape arithmetic can be recorded
     exact = False  # its weights are designed, as a mask's are, so it must sum them plainly: see optimize/filters.py
     roundable = False  # its weights are stored and trained, so 16 bits will do if the user asks for them
+    rectified = False  # its input's zero point is the lowest byte, as after a Relu, and its weights' the middle one
     takes_epilogue = False  # elementwise layers that follow it may be fused into it
     flops_per_element = 1  # of its outputs
 

@@ -53,6 +53,7 @@ class GemmShape(NamedTuple):
     ending: Ending
     strides: Sequence[Sequence[int]]  # of the epilogue's operands
     element: Element = Element.FLOAT32
+    pairs: int = 0  # of the channels, if those are quads
     in_panels: bool = False  # the input is (panels, channels, PANEL)
 
 
@@ -145,6 +146,7 @@ def _launch(p: GemmShape, threads: int, a: Algorithm, best_box: Sequence[int], p
         outputs=p.outputs,
         blocks=blocks,
         depth=depth,
+        pairs=p.pairs,
         slab=SLAB if depth * a.tile.pixels * 4 > TARGET.l2_bytes and a.element != Element.ROUNDED else depth,
         block=a.block,
         run=a.run,

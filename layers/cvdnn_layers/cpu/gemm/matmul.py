@@ -31,6 +31,7 @@ def matrices(
     a_strides: Shape,
     image: Packed | None = None,
     element: Element = Element.FLOAT32,
+    pairs: int = 0,
     in_panels: bool = False,
 ) -> Lowering | Declined:
     """Leading axes become the batch and the groups. In words, A is the first temporary, and B of bytes the second."""
@@ -58,6 +59,7 @@ def matrices(
         ending=Ending.of(work, strides),
         strides=strides,
         element=element,
+        pairs=pairs,
         in_panels=in_panels,
     )
     in_words = element not in (Element.FLOAT32, Element.SPLIT)

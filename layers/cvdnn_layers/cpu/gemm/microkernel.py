@@ -10,7 +10,7 @@ from enum import IntEnum
 from itertools import chain, pairwise
 from typing import NamedTuple
 
-from cvdnn_layers.cpu.gemm.task import QUADS_TO_A_PAIR, Box, Element, GemmArgs, RowGroup, Tap
+from cvdnn_layers.cpu.gemm.task import Box, Element, GemmArgs, RowGroup, Tap
 from cvdnn_layers.cpu.launch import ceil_div
 from cvdnn_layers.jit import amx
 from cvdnn_layers.jit.dots import add_dots, add_quads
@@ -161,16 +161,11 @@ def _widths(count: Value, widest: int, narrower: Sequence[int]) -> Iterator[tupl
             yield whole, width
 
 
-def _quads(p: GemmArgs) -> int:
-    """Of a tap's words. The others are pairs."""
-    return p.depth - (p.depth + QUADS_TO_A_PAIR) // (QUADS_TO_A_PAIR + 1)
-
-
 def _adders(walk: Walk, tile: MicroKernel) -> list[tuple[Walk, Adder]]:
     """The parts of a walk, and how each adds a scalar times a vector to a sum."""
     if tile.element != Element.QUADS:
         return [(walk, add_dots if tile.element else lambda total, scalar, vector: total + scalar * vector)]
-    (first, stop), quads = walk.words, _quads(walk.p)
+    (first, stop), quads = walk.words, walk.p.depth - walk.p.pairs
     add = add_quads if tile.vector_axis else lambda total, weights, image: add_quads(total, image, weights)
     return [
         (walk._replace(words=(first, min_(stop, quads))), add),
@@ -234,7 +229,7 @@ def multiply(p: GemmArgs, box: Box, weights: Pointer, variant: MultiplyVariant) 
 def multiply_on_amx(p: GemmArgs, box: Box, weights: Pointer, variant: MultiplyVariant) -> None:
     """The weights of a tap lie as (16 words, row, word among those)."""
     rows, vectors, of_bytes = variant.tile.rows, variant.tile.pixels // LANES, variant.tile.element.is_exact
-    depth, pitch = _quads(p) if of_bytes else p.depth, p.scratch.sums_pitch
+    depth, pitch = p.depth - p.pairs, p.scratch.sums_pitch
 
     with amx.configured(depth):
         for group, first in _row_groups(p, weights):
@@ -247,7 +242,8 @@ def multiply_on_amx(p: GemmArgs, box: Box, weights: Pointer, variant: MultiplyVa
                         steps, box.channel_pitch, rows // amx.SIDE, width, sums, pitch, of_bytes, variant.one_tap
                     )
                     if of_bytes:
-                        _add_pairs(walk._replace(words=(depth, p.depth)), width, sums)
+                        with when(p.pairs > 0):
+                            _add_pairs(walk._replace(words=(depth, p.depth)), width, sums)
 
 
 def _add_pairs(walk: Walk, width: int, target: Pointer) -> None:

@@ -25,6 +25,7 @@ from cvdnn_layers.expression import Term
 from cvdnn_layers.fused import Epilogue, Headless
 from cvdnn_layers.geometry import UNIT_AXIS, Axis
 from cvdnn_layers.jit import amx
+from cvdnn_layers.jit.dots import FIRST_IS_SIGNED
 from cvdnn_layers.jit.target import TARGET
 from cvdnn_layers.lowering import Declined, Lowering, Step
 from cvdnn_layers.ops.convolution import Convolution
@@ -60,7 +61,8 @@ class Factor(NamedTuple):
 
     def side(self, work: Work[Layer], temporary: int, element: Element, is_image: bool) -> tuple[WordTensors, Bytes]:
         zeros = work.optional(self.zeros)
-        source = Bytes(work.input(self.data).dtype, 0 if not zeros else 1 if zeros.size == 1 else 2, element, is_image)
+        has_pairs = element.in_quads and (FIRST_IS_SIGNED or not work.layer.rectified)
+        source = Bytes(work.input(self.data).dtype, min(zeros.size, 2) if zeros else 0, element, is_image, has_pairs)
         return WordTensors(self.data, work.temporary(temporary), self.zeros if zeros else 0), source
 
 
@@ -115,6 +117,7 @@ def _convolution(work: Work[Layer], layer: Convolution, x: Factor, weights: Fact
             x=InputStrides(n=groups * words * pixels, group=words * pixels, channel=pixels),
             weights=WeightStrides(n=0, group=outputs * words * taps, row=words * taps, column=taps),
             element=element,
+            pairs=side[1].pairs(channels),
         )
         name, found, _ = launch_convolution(own, candidates, work.options)
         last = step(found, GemmTensors(*tensors, work.epilogue.indices))
@@ -129,7 +132,8 @@ def _matmul(work: Work[Layer], left: Factor, right: Factor, is_transposed: bool)
         return Declined("an operand is a vector")
     if (zeros := work.optional(right.zeros)) and math.prod(zeros.shape[:-1]) > 1:
         return Declined("each of its matrices has zero points of its own")
-    first, rows = by_rows(*left.side(work, 0, element, False), math.prod(a[:-1]), a[-1])
+    tensors, source = left.side(work, 0, element, False)
+    first, rows = by_rows(tensors, source, math.prod(a[:-1]), a[-1])
     words, count = rows.shape[1], work.output.shape[-1]
     if is_transposed:
         second, turned = by_rows(*right.side(work, 2, element, True), *b)
@@ -138,7 +142,7 @@ def _matmul(work: Work[Layer], left: Factor, right: Factor, is_transposed: bool)
     else:
         second, columns = by_columns(*right.side(work, 1, element, True), (1, math.prod(b[:-2]), a[-1], count))
         steps, temporaries = [first, second], [rows, columns]
-    found = matrices(work, (*a[:-1], words), (*b[:-2], words, count), (words, 1), element=element)
+    found = matrices(work, (*a[:-1], words), (*b[:-2], words, count), (words, 1), None, element, source.pairs(a[-1]))
     return found if isinstance(found, Declined) else Lowering(found.algorithm, [*steps, *found.steps], temporaries)
 
 

@@ -56,9 +56,6 @@ class Element(IntEnum):
         return self in (Element.SPLIT, Element.AMX_QUADS)
 
 
-QUADS_TO_A_PAIR = 32  # the sum of 128 bytes fits an int16
-
-
 class GemmTensors(NamedTuple):
     x: int
     y: int
@@ -156,7 +153,8 @@ class GemmArgs(NamedTuple):
     outputs: int
     blocks: int
     depth: int  # the words that one tap multiplies: channels, or pairs or quads of them
-    slab: int  # so many of them meet all rows of a block while they are in the cache
+    pairs: int  # among those, after quads
+    slab: int  # so many words meet all rows of a block while they are in the cache
     block: int
     run: int  # the room, in words, that one tap of one tile has among the packed weights
     in_place: int  # whether the input needs no staging

@@ -4,6 +4,7 @@ A pair is less its zero point. A quad has no room for that, so after a vector's 
 channels, which corrects the sum: (x - a).(w - b) = x.w + sum(x) * -b + -a * sum(w - b).
 Take the pixel (7, 9) with the zero point 5, and the weights (3, 4) with 1. Their quads give 57, and their pairs
 (16, -5) and (-1, 5) give -41. That is 16 = (2, 4).(2, 3). Padding is all zeros, and so adds nothing.
+If a and b are both 0, as in a `rectified` convolution on x86, the pairs are left out.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ import numpy as np
 
 from cvdnn_layers.base import FLOAT32, TensorSpec
 from cvdnn_layers.cpu.gemm.rounding import row_tasks
-from cvdnn_layers.cpu.gemm.task import QUADS_TO_A_PAIR, Element, WeightStrides
+from cvdnn_layers.cpu.gemm.task import Element, WeightStrides
 from cvdnn_layers.cpu.launch import RowTasks, Scratch, ceil_div, cut_rows, launch, step
 from cvdnn_layers.jit import amx
 from cvdnn_layers.jit.dots import FIRST_IS_SIGNED, INT16S, add_quads
@@ -39,7 +40,7 @@ from cvdnn_layers.jit.vectors import (
 )
 from cvdnn_layers.lowering import Step
 
-BLOCK = 4 * QUADS_TO_A_PAIR  # channels
+BLOCK = 128  # channels, whose sum fits an int16
 _STRIP = 4 * LANES  # columns
 
 
@@ -69,6 +70,7 @@ class Bytes(NamedTuple):
     zeros: int  # its zero points: 0 for none, 1 for one, and 2 for many
     element: Element
     is_image: bool
+    has_pairs: bool  # after its quads
 
     @property
     def in_a_word(self) -> int:
@@ -80,7 +82,10 @@ class Bytes(NamedTuple):
         return self.in_a_word * (amx.padded_depth(words) if self.element.on_amx else words)
 
     def words(self, channels: int) -> int:
-        return self.padded(channels) // self.in_a_word + ceil_div(channels, BLOCK) * self.element.in_quads
+        return self.padded(channels) // self.in_a_word + self.pairs(channels)
+
+    def pairs(self, channels: int) -> int:
+        return ceil_div(channels, BLOCK) * self.has_pairs
 
     def zero(self, address: Int, index: Int) -> Value:
         pointer = tensor(address, "void8") + (index if self.zeros > 1 else 0)
@@ -113,7 +118,7 @@ class Bytes(NamedTuple):
 
 
 def along_rows(p: WordArgs, tensors: WordTensors, task: Value, scratch: Scratch, variant: Bytes) -> None:
-    size, has_quads = variant.in_a_word, variant.element.in_quads
+    size, has_pairs = variant.in_a_word, variant.has_pairs
     for row in loop(*p.tasks.bounds(task)[:2]):
         zero, target = variant.zero(tensors.zeros, row), Pointer(tensors.y, INT32) + row * p.words
         for block in loop(0, p.channels, BLOCK):
@@ -123,8 +128,8 @@ def along_rows(p: WordArgs, tensors: WordTensors, task: Value, scratch: Scratch,
                 parts = [_bits(tensors.x, first + i, first_lanes(rest - i)) for i in range(0, size * LANES, LANES)]
                 word = variant.word(deinterleave(parts, size, size), splat(rest) - lanes() * size, zero)
                 store(target + start // size, word, first_lanes((p.padded - start) // size))
-                total.set(variant.add(total, word) if has_quads else total)
-            if has_quads:
+                total.set(variant.add(total, word) if has_pairs else total)
+            if has_pairs:
                 correction = variant.correction(across(total, Value.__add__), count, zero)
                 target[p.padded // 4 + block // BLOCK] = lane(correction)
 
@@ -141,7 +146,7 @@ def _strips(width: Value) -> Iterator[list[tuple[Int, Mask]]]:
 def along_columns(p: WordArgs, tensors: WordTensors, task: Value, scratch: Scratch, variant: Bytes) -> None:
     """An image may have a zero point for each column, and weights for each matrix."""
     (first, stop, left, width), pitch = p.tasks.bounds(task), p.tasks.width
-    size, has_quads = variant.in_a_word, variant.element.in_quads
+    size, has_pairs = variant.in_a_word, variant.has_pairs
     by_column = variant.is_image and variant.zeros > 1
     for row in loop(first, stop):
         matrix, block = unravel(row, [(p.channels + BLOCK - 1) // BLOCK])
@@ -163,8 +168,8 @@ def along_columns(p: WordArgs, tensors: WordTensors, task: Value, scratch: Scrat
                         [_bits(tensors.x, own + i, mask) for own in starts], splat(p.channels - start), zero
                     )
                     store(target + (start // size * pitch + i), word, mask)
-                    total.set(variant.add(total, word) if has_quads else total)
-            for (i, mask), zero, total in zip(strip, zeros, totals) if has_quads else ():
+                    total.set(variant.add(total, word) if has_pairs else total)
+            for (i, mask), zero, total in zip(strip, zeros, totals) if has_pairs else ():
                 store(target + ((p.padded // 4 + block) * pitch + i), variant.correction(total, count, zero), mask)
 
 
