@@ -2,8 +2,8 @@
 
 import time
 
-import numpy as np
-
+from cvdnn_layers.cpu.launch import aligned
+from cvdnn_layers.jit import amx
 from cvdnn_layers.jit.dots import add_dots, add_quads
 from cvdnn_layers.jit.ir import INDICES, VECTOR, Pointer, Value, Variable, loop
 from cvdnn_layers.jit.loader import entry_point
@@ -43,9 +43,28 @@ if TARGET.costs.quads_per_cycle:
     TYPES["int8"] = _quad_chains, 4
 
 
+def _amx_chains(of_bytes: bool, memory: Pointer, repeats: Value) -> None:
+    """Four products in each turn, with their loads."""
+    with amx.configured():
+        amx.product(((memory, memory) for _ in loop(repeats)), LANES, 2, 2, memory + 1024, 2 * LANES, of_bytes)
+
+
+def _split_chains(memory: Pointer, repeats: Value) -> None:
+    _amx_chains(False, memory, repeats // 16)
+
+
+def _byte_chains(memory: Pointer, repeats: Value) -> None:
+    _amx_chains(True, memory, repeats // 16)
+
+
+if amx.available():  # 4 x 256 vectors in a 16th of the turns. A split float is one multiply-add, in two bfloat16.
+    TYPES |= {"split floats on AMX": (_split_chains, 64 / CHAINS), "int8 on AMX": (_byte_chains, 4 * 64 / CHAINS)}
+
+
 def peak_gflops(dtype: str = "float32") -> float:
     chains, products = TYPES[dtype]
-    memory, kernel, times = np.zeros((CHAINS + 1) * LANES, np.float32), entry_point(chains), []
+    memory, kernel, times = aligned(8192), entry_point(chains), []
+    memory[:] = 0
     for _ in range(30):
         start = time.perf_counter()
         kernel(memory.ctypes.data, REPEATS, 0, 0)

@@ -1,13 +1,17 @@
 """Sixteen bits on request, and files in QDQ form."""
 
 import pickle
+import subprocess
+import sys
 from unittest import mock
 
 import numpy as np
+import onnx
 import pytest
 from onnx import helper, numpy_helper
 
 import cvdnn_onnx as dnn
+from cvdnn_layers.jit import amx
 from cvdnn_layers.jit.target import TARGET
 from cvdnn_onnx import tools
 from cvdnn_onnx.net.explaining import explain
@@ -61,6 +65,42 @@ def test_16_bits_are_closer_than_bfloat16_on_any_threads_and_after_any_size(op, 
 def test_what_stays_in_float32(op, x, weights):
     model = node_model(op, x, weights)
     np.testing.assert_array_equal(on_target(model).forward(x), dnn.readNetFromONNX(model).forward(x))
+
+
+@gains
+def test_a_transformer_in_16_bits_at_changing_sizes():
+    text = "q = MatMul(x, a) k = MatMul(x, b) t = Transpose<perm=[0,2,1]>(k)"
+    text += " s = MatMul(q, t) p = Softmax(s) y = MatMul(p, x)"
+    stored = {"a": randn(128, 128) / 32, "b": randn(128, 128, seed=1) / 32}
+    model = graph_model(onnx.parser.parse_graph(f"g () => () {{ {text} }}").node, {"x": randn(2, 9, 128)}, stored)
+    model.graph.input[0].type.tensor_type.shape.dim[1].Clear()
+    net, plain = on_target(model), dnn.readNetFromONNX(model)
+    for tokens in 700, 33, 513, 8, 777:
+        y = net.forward(x := randn(2, tokens, 128))
+        np.testing.assert_array_equal(y, on_target(model).forward(x))
+        assert_close(y, plain.forward(x), 2e-3)
+    assert "attention, 16 bits" in algorithms(net)
+
+
+SMALL_SIGNAL_STACK = """
+import ctypes, sys, numpy as np, cvdnn_onnx as dnn
+from cvdnn_onnx.net.explaining import explain
+stack = np.empty(6000, np.uint8)
+assert ctypes.CDLL(None).sigaltstack((ctypes.c_long * 3)(stack.ctypes.data, 0, stack.size), None) == 0
+net = dnn.readNetFromONNX(sys.stdin.buffer.read())
+net.setPreferableTarget(dnn.DNN_TARGET_CPU_16BIT)
+net.forward(np.ones((2, 100, 384), np.float32))
+print(explain(net).calls[-1].algorithm)
+"""
+
+
+@pytest.mark.skipif(not amx.available(), reason="this CPU has no AMX")
+def test_int16_serves_where_linux_refuses_amx():
+    model, x = node_model("MatMul", *LAYERS["MatMul"]), LAYERS["MatMul"][0]
+    (net := on_target(model)).forward(x)
+    assert algorithms(net) == "gemm, 16 bits on AMX"
+    command = [sys.executable, "-c", SMALL_SIGNAL_STACK]
+    assert subprocess.check_output(command, input=model.SerializeToString()).strip() == b"gemm, 16 bits"
 
 
 def test_weights_that_are_fed_stay_in_float32():

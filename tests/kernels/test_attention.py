@@ -54,8 +54,8 @@ def test_fused_attention_gives_what_its_parts_give(form, queries, keys, depth):
 @pytest.mark.parametrize(("queries", "keys", "depth"), [(9, 1, 2), (49, 49, 32), (150, 211, 5)])
 @pytest.mark.parametrize("unit", ["", " on AMX"][: 1 + amx.available()])
 def test_attention_in_16_bits(form, queries, keys, depth, unit, monkeypatch):
-    monkeypatch.setattr("cvdnn_layers.cpu.attention._is_worth_rounding", lambda *_: True)
-    monkeypatch.setattr("cvdnn_layers.cpu.attention._is_worth_splitting", lambda *_: bool(unit))
+    monkeypatch.setattr("cvdnn_layers.cpu.attention.lowering._is_worth_rounding", lambda *_: True)
+    monkeypatch.setattr("cvdnn_layers.cpu.attention.lowering._is_worth_splitting", lambda *_: bool(unit))
     model, feeds = attention(FORMS[form], queries, keys, depth)
     graph = optimize(import_graph(load_model(model)), ["y"], True, {})
     [node] = graph.nodes

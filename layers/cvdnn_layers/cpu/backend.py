@@ -6,8 +6,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from cvdnn_layers.base import Layer, TensorSpec
-from cvdnn_layers.cpu import attention, copy, einsum, elementwise, gather, normalization, quantize, recurrent, reduce
+from cvdnn_layers.cpu import copy, einsum, elementwise, gather, normalization, quantize, recurrent, reduce
 from cvdnn_layers.cpu import resample, sampling, window
+from cvdnn_layers.cpu.attention import lowering as attention
 from cvdnn_layers.cpu.epilogue import unstorable
 from cvdnn_layers.cpu.executor.loop import MAX_OPERANDS
 from cvdnn_layers.cpu.executor.pool import POOL

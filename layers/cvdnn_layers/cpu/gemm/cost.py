@@ -89,7 +89,7 @@ def cycles(algorithm: Algorithm, grid: Sequence[int], box: Sequence[int]) -> flo
         multiply += (
             a.blocks * a.steps * step * bool(shifts) * min(a.channels, LANES) / (2 * LANES)
         )  # each row of a register is then two cache lines
-        multiply += _waiting_cycles(a, weights, staged, sums, boxes) + _packing_cycles(a) * 0.7
+        multiply += _waiting_cycles(a, weights, staged, sums, boxes) + _packing_cycles(a) * 0.7 + a.blocks * 600
     if a.element == Element.ROUNDED:
         multiply += a.weights // a.words * vectors * COSTS.rescaling + a.rounds * staged / 4 / LANES * COSTS.rounding
     row_cycles = ceil_div(width, LANES) * 5 if a.winograd else ceil_div(width, LANES) * 3 + 8
