@@ -193,7 +193,7 @@ def test_a_bias_of_int32_is_added_exactly_in_the_epilogue(group, shape):
     x[:, 0] = np.arange(19)
     nodes = [
         helper.make_node("ConvInteger", ["x", "w"], ["sums"], group=group),
-        helper.make_node("Add", ["sums", "bias"], ["t"]),
+        helper.make_node("Add", ["sums", "bias"] if shape else ["bias", "sums"], ["t"]),
         helper.make_node("Cast", ["t"], ["y"], to=1),
     ]
     net = dnn.readNetFromONNX(model := graph_model(nodes, {"x": x}, stored))

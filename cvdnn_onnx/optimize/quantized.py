@@ -45,7 +45,7 @@ def keep_integers(graph: Graph, folded: MutableMapping[str, Array]) -> Graph:
 
 
 def _marked(node: Node, constants: Mapping[str, Array]) -> Node:
-    """A convolution of bytes, as `rectified` if its zero points say so."""
+    """A convolution of bytes is `rectified` with zero points such as 0 for uint8 input and 0 for int8 weights."""
     product = node.layer.product if isinstance(node.layer, Dequantized) else node.layer
     if not isinstance(product, Convolution | QLinearConv) or len(node.inputs) < 6:
         return node
@@ -79,7 +79,7 @@ def _quantize_before_concat(graph: Graph) -> Graph:
 
 
 def _scales(node: Node, constants: Mapping[str, Array]) -> Array | None:
-    """Those of a plain DequantizeLinear to float32, if they and any zero points are stored."""
+    """Those of a plain QuantizeLinear, or DequantizeLinear to float32, if they and any zero points are stored."""
     scales, *zeros = (constants.get(name) for name in filter(None, node.inputs[1:]))
     if scales is None or scales.dtype != FLOAT32 or scales.ndim > 1 or node.params.get("block_size"):
         return None

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import permutations
 from typing import cast
 
 import numpy as np
@@ -88,11 +89,11 @@ def _cast_like(m: _Match) -> Offer:
 
 def _biased_product(m: _Match) -> Offer:
     """Dynamic quantisation adds the bias in int32, which no formula can."""
-    sums, bias = m.operands(m.node.inputs[0], "Add")
-    product = m.maker(sums, "ConvInteger") or m.maker(sums, "MatMulInteger")
-    if not product or m.node.params["to"] != "float32":
-        return None
-    return BiasedProduct(cast(IntegerProduct, product.layer)), [bias, *product.inputs]
+    for sums, bias in permutations(m.operands(m.node.inputs[0], "Add"), 2):
+        product = m.maker(sums, "ConvInteger") or m.maker(sums, "MatMulInteger")
+        if product and m.node.params["to"] == "float32":
+            return BiasedProduct(cast(IntegerProduct, product.layer)), [bias, *product.inputs]
+    return None
 
 
 def _padded_convolution(m: _Match) -> Offer:

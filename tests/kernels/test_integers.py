@@ -74,6 +74,16 @@ def test_every_algorithm_and_box_is_close_in_16_bits(each_rounding, case, data):
     assert_close(y, in_doubles(case.layer(), *case.arrays()), 5e-3 if "winograd" in algorithm else each_rounding)
 
 
+@pytest.mark.parametrize("dilation", [2, 3, 5, 12])
+@pytest.mark.parametrize("algorithm", ["winograd F(4, 3)", "winograd F(4x4"])
+def test_dilated_tiles_interlock_in_every_row(each_rounding, algorithm, dilation):
+    """Each row of the box is some lanes short of a vector."""
+    case = Case("Conv", (2, 20, 30, 47), (5, 20, 3, 3), {"dilations": [dilation] * 2, "pads": [dilation] * 4})
+    with named(algorithm):
+        _, y = rounded(case.layer(), *case.arrays())
+    assert_close(y, in_doubles(case.layer(), *case.arrays()), 5e-3)
+
+
 @pytest.mark.parametrize("size", [1e-30, 1e-20, 1, 1e20, 1e30])
 @pytest.mark.parametrize("channels", [2, 3, 64, 4097])
 def test_no_sum_overflows_when_input_and_weights_are_parallel(each_rounding, channels, size):

@@ -52,7 +52,7 @@ def transpose(p: TransposeArgs, tensors: Tensors, task: Value, _: Scratch, varia
     for index in loop(first, stop):
         *outer, band = unravel(index, [*p.sizes[1:-2], (p.sizes[-2] + BAND - 1) // BAND])
         bottom = min_(p.sizes[-2], (band + 1) * BAND)
-        for column, top in ((x, y) for x in loop(left, left + width, LANES) for y in loop(band * BAND, bottom, LANES)):
+        for column, top in ((j, i) for j in loop(left, left + width, LANES) for i in loop(band * BAND, bottom, LANES)):
             corner, height, count = (*outer, top, column), min_(bottom - top, LANES), min_(left + width - column, LANES)
             source, target = x + dot(corner, p.x_strides), y + dot(corner, p.y_strides)
             if not interleaved:

@@ -137,7 +137,7 @@ def _product(
 
 
 def _pack(source: Pointer, rows: Int, row_stride: int, depth: Int, stride: int, turned: bool, target: Pointer) -> None:
-    """A strided matrix as AMX's left one. What lies beyond it is finite, and will meet zeros."""
+    """A strided matrix as AMX's left one. Along the sum, its padding meets zeros. Surplus rows are never read."""
     for row in loop(0, whole(rows), LANES):
         top = min_(row, rows - 1)
         for i in loop(0, depth, LANES):

@@ -95,11 +95,14 @@ class Algorithm:
         )
 
     def row_pitch(self, width: int) -> int:
-        """Of a box, with its halo. AMX takes twice as long to load a row that lies in two cache lines."""
-        width += self.axes[-1].halo
-        if self.element.on_amx and self.planes > 1 and not self.axes[-1].halo and 3 * (-width % LINE) <= width:
-            return width + -width % LINE
-        return width
+        """Of a box, with its halo. AMX takes twice as long to load a row that lies in two cache lines.
+
+        The pitch must stay a multiple of the dilation, since the tiles of a whole flat row interlock in such runs.
+        """
+        w, gap = self.axes[-1], -width % LINE
+        if self.element.on_amx and self.planes > 1 and not w.halo and 3 * gap <= width:
+            return width + gap * (gap % w.transform.dilation == 0)
+        return width + w.halo
 
     @cached_property
     def name(self) -> str:

@@ -92,7 +92,7 @@ class MultiplyVariant(NamedTuple):
     tile: MicroKernel
     packed: bool  # the weights come in the order in which they are used. Others are a strided matrix, with one tap.
     long: bool  # the sums are put aside now and then
-    one_tap: bool = False  # on AMX: no sum has more
+    one_tap: bool = False  # so AMX reads each staged word once for a tile
 
 
 Sums = Sequence[Sequence[Variable]]
@@ -257,6 +257,7 @@ def _add_pairs(walk: Walk, width: int, target: Pointer) -> None:
         for t in loop(walk.group.tap_count):
             for index in loop(*walk.words):
                 source, factors = walk.word(t, index)
+                # Within its 16, a word is one float from the next, and not a tile's rows.
                 factors += row * amx.SIDE - index % amx.SIDE * (walk.stride - 1)
                 scalars = scalars_at(factors, range(0, rows * amx.SIDE, amx.SIDE))
                 _accumulate(sums, add_dots, scalars, [load(source + v * LANES) for v in range(width)])

@@ -5,7 +5,7 @@ bfloat16. Their dot product is a w + (x - a) * 32 (w - c), and since 32 (w - c) 
 Take x = 1.003 and w = 2: the pairs are (1, 0.03418) and (1.9375, 2), and give 2.0059 for 2.006. In plain bfloat16, x
 would be 1, and the product 2.
 
-There are no scales, so a value needs nothing but itself. A NaN stays one, and an infinity becomes one.
+There are no scales, so a value needs nothing but itself. A NaN or an infinity gives NaN.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ _UPPER = -1 << 16
 _SHARE = 31 / 32  # nearer to 1, the second halves would be more exact, but "nearly w" less so
 # A float is cut to bfloat16, which is quick and keeps a NaN. That takes 0.28% off, on average.
 _LOSS = 1.0028
-_GAIN = _LOSS**2 / (_LOSS - _SHARE)
+_GAIN = _LOSS**2 / (_LOSS - _SHARE)  # the 32 above, which is 1 / (1 - _SHARE) where nothing is lost
 
 
 def _cut(x: Value) -> Value:
