@@ -74,6 +74,20 @@ def test_every_algorithm_and_box_is_close_in_16_bits(each_rounding, case, data):
     assert_close(y, in_doubles(case.layer(), *case.arrays()), 5e-3 if "winograd" in algorithm else each_rounding)
 
 
+def test_every_algorithm_on_offer_has_under_half_of_bfloat16s_error_on_many_unequal_channels(each_rounding):
+    case = Case("Conv", (1, 1024, 12, 12), (8, 1024, 3, 3), {"pads": [1] * 4})
+    x, *stored = case.arrays()
+    x = x * np.exp(randn(1024, 1, 1))
+    truth, offered = in_doubles(case.layer(), x, *stored), []
+    with forced(lambda found: offered.extend(found) or found[0]):
+        rounded(case.layer(), x, *stored)
+    assert any("winograd" in algorithm.name for algorithm in offered)
+    for name in {algorithm.name for algorithm in offered}:
+        with named(name):
+            _, y = rounded(case.layer(), x, *stored)
+        assert np.linalg.norm(y - truth) / np.linalg.norm(truth) < 2.4e-3 / 2, name
+
+
 @pytest.mark.parametrize("dilation", [2, 3, 5, 12])
 @pytest.mark.parametrize("algorithm", ["winograd F(4, 3)", "winograd F(4x4"])
 def test_dilated_tiles_interlock_in_every_row(each_rounding, algorithm, dilation):

@@ -11,7 +11,7 @@ from cvdnn_layers.cpu.gemm.algorithm import Algorithm, Packing, algorithm_for
 from cvdnn_layers.cpu.gemm.axis import AxisAlgorithm
 from cvdnn_layers.cpu.gemm.cost import best_box, grid_of
 from cvdnn_layers.cpu.gemm.microkernel import VectorAxis
-from cvdnn_layers.cpu.gemm.rounding import MAX_CHANNELS, MAX_NOISE
+from cvdnn_layers.cpu.gemm.rounding import MAX_NOISE
 from cvdnn_layers.cpu.gemm.splitting import MAX_NOISE_GAIN
 from cvdnn_layers.cpu.gemm.task import Element
 from cvdnn_layers.cpu.gemm.winograd import noise_gain
@@ -109,7 +109,7 @@ def _best_offer(
 def roundings(channels: int) -> list[Element]:
     """The 16-bit elements that are exact enough for a sum over these, and by which this CPU has anything to gain."""
     gains = 2 * TARGET.costs.dots_per_cycle > TARGET.costs.fmas_per_cycle
-    return [Element.ROUNDED] * (gains and 2 <= channels <= MAX_CHANNELS) + [Element.SPLIT] * amx.available()
+    return [Element.ROUNDED] * (gains and 2 <= channels <= MAX_NOISE) + [Element.SPLIT] * amx.available()
 
 
 @lru_cache(512)

@@ -27,8 +27,9 @@ from cvdnn_layers.jit.vectors import Mask, across, deinterleave, first_lanes, la
 from cvdnn_layers.lowering import Step
 
 MAX_NORM, MAX_PEAK = 46_000, 32_000  # in steps, with room for rounding
-MAX_CHANNELS = 8192  # the error grows with their square root, and here reaches a third of bfloat16's
-MAX_NOISE = 65_536  # channels times Winograd's gain: up to here, the error stays below bfloat16's
+# The error grows with the square root of the channels times Winograd's gain. Here it reaches a third of bfloat16's,
+# which leaves room for channels of unequal size.
+MAX_NOISE = 8192
 _MIN_STEP = float(np.finfo(np.float32).tiny)  # its inverse is finite
 _MIN_SQUARES = 1e-30  # below this, squares may have been lost to underflow
 
