@@ -14,6 +14,7 @@ from cvdnn_layers.base import create
 from cvdnn_layers.cpu.gemm import choice, convolution, launch, matmul, quantized
 from cvdnn_layers.cpu.gemm.task import Element
 from cvdnn_layers.jit import amx
+from cvdnn_layers.jit.target import LANES
 from cvdnn_layers.ops.quantized import MAX_INTEGER_TAPS, Dequantized
 from geometries import Case, cases
 from models import assert_close, randn
@@ -88,7 +89,7 @@ def test_every_algorithm_on_offer_has_under_half_of_bfloat16s_error_on_many_uneq
         assert np.linalg.norm(y - truth) / np.linalg.norm(truth) < 2.4e-3 / 2, name
 
 
-@pytest.mark.parametrize("dilation", [2, 3, 5, 12])
+@pytest.mark.parametrize("dilation", [d for d in (2, 3, 5, 12) if d <= LANES])
 @pytest.mark.parametrize("algorithm", ["winograd F(4, 3)", "winograd F(4x4"])
 def test_dilated_tiles_interlock_in_every_row(each_rounding, algorithm, dilation):
     """Each row of the box is some lanes short of a vector."""
