@@ -42,6 +42,11 @@ def test_vector_functions_are_accurate_over_their_whole_range(op):
     assert_accurate(create(op, {}), NUMBERS)
 
 
+@pytest.mark.parametrize("op", ["Sin", "Cos"])
+def test_sines_are_accurate_next_to_their_zeros_after_many_turns(op):
+    assert_accurate(create(op, {}), (np.arange(0, 3_000_000, 7) * np.pi / 2).astype(np.float32))
+
+
 def test_pow_is_accurate_and_has_cs_special_cases():
     exponents = np.float32([0, 1, -1, 2, 3, -3, 0.5, -0.5, 2.4, 1e-3, 40, 1e9, np.inf, -np.inf, np.nan])
     assert_accurate(create("Pow", {}), np.append(NUMBERS, np.float32([1, -1, -0.0]))[:, None], exponents)

@@ -73,8 +73,7 @@ _ERF = (
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 _SQRT_HALF_BITS = 0x3F3504F3
 _FLUSH_BITS = 0x8040  # of MXCSR: for results, and for operands
-_PI_HIGH = round(math.pi * 2**28) / 2**28  # as for _LOG2_HIGH, and the rest of pi beyond a double's
-_PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)
+_PI_PARTS = [float.fromhex(part) for part in ("0x1.921fb4p1", "0x1.4442d0p-23", "0x1.846988p-47")]  # each a float32
 _LOG2_HIGH = 0.693359375  # so few bits that its multiples are exact
 
 
@@ -145,11 +144,15 @@ def power(x: Value, y: Value) -> Value:
 
 
 def _sine(name: str, quarter_turns: int, x: Value) -> Value:
-    """sin(x + quarter_turns * pi / 2). Whole half turns are taken off in doubles: vocoders' phases grow without end."""
-    wide = x.cast("fpext", DOUBLES)
-    n = builtin("rint", wide * (1 / math.pi) + quarter_turns / 2)
+    """sin(x + quarter_turns * pi / 2). Vocoders' phases grow without end, so whole half turns are taken off with exact
+    products: an FMA's, or else those of doubles."""
+    fused = not TARGET.is_x86 or TARGET.has("fma")
+    r = x if fused else x.cast("fpext", DOUBLES)
+    n = builtin("rint", r * (1 / math.pi) + quarter_turns / 2)
     turns = n - quarter_turns / 2
-    r = (wide - turns * _PI_HIGH - turns * _PI_LOW).cast("fptrunc", VECTOR)
+    for part in _PI_PARTS:
+        r = builtin("fma", turns, splat(-part), r) if fused else r - turns * part
+    r = r if fused else r.cast("fptrunc", VECTOR)
     value = r * _polynomial(r * r, [(-1) ** i / math.factorial(2 * i + 1) for i in reversed(range(7))])
     odd = min_(max_(n, -(2**30)), 2**30).cast("fptosi", INDICES) << 31
     result = Variable((value.cast("bitcast", INDICES) ^ odd).cast("bitcast", VECTOR))
