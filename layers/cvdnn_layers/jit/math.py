@@ -146,13 +146,12 @@ def power(x: Value, y: Value) -> Value:
 def _sine(name: str, quarter_turns: int, x: Value) -> Value:
     """sin(x + quarter_turns * pi / 2). Vocoders' phases grow without end, so whole half turns are taken off with exact
     products: an FMA's, or else those of doubles."""
-    fused = not TARGET.is_x86 or TARGET.has("fma")
-    r = x if fused else x.cast("fpext", DOUBLES)
+    r = x.cast("fpext", VECTOR if TARGET.has("fma") or not TARGET.is_x86 else DOUBLES)
     n = builtin("rint", r * (1 / math.pi) + quarter_turns / 2)
     turns = n - quarter_turns / 2
     for part in _PI_PARTS:
-        r = builtin("fma", turns, splat(-part), r) if fused else r - turns * part
-    r = r if fused else r.cast("fptrunc", VECTOR)
+        r = builtin("fmuladd", turns, splat(-part).cast("fpext", r.kind), r)
+    r = r.cast("fptrunc", VECTOR)
     value = r * _polynomial(r * r, [(-1) ** i / math.factorial(2 * i + 1) for i in reversed(range(7))])
     odd = min_(max_(n, -(2**30)), 2**30).cast("fptosi", INDICES) << 31
     result = Variable((value.cast("bitcast", INDICES) ^ odd).cast("bitcast", VECTOR))
