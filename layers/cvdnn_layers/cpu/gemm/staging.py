@@ -16,6 +16,7 @@ from cvdnn_layers.jit.records import read
 from cvdnn_layers.jit.target import LANES
 from cvdnn_layers.jit.vectors import (
     LINE,
+    Mask,
     deinterleave,
     first_lanes,
     interleave,
@@ -87,21 +88,22 @@ def _window(
     for y in lines:
         for j in range(0, LANES * max(step, 1), LINE):
             prefetch(image + (y * p.w.size + left + PLANES_AHEAD * p.x.channel) + j)
-    return [_window_row(image, y, height, left, p.w.size, columns, step or p.w.step, exact) for y in lines]
+    if columns.points == 1:
+        readers = [row_reader(left, step or p.w.step, select(y.within(height), p.w.size, 0)) for y in lines]
+        return [[reader(image + y * p.w.size)] for reader, y in zip(readers, lines)]
+    reach = (LANES // columns.dilation * columns.tile + columns.taps - 1) * columns.dilation
+    masks = [lanes_within(left + i, p.w.size) for i in range(0, reach, LANES)]
+    return [_transformed(image + (y * p.w.size + left), y.within(height), masks, columns, exact) for y in lines]
 
 
-def _window_row(
-    image: Pointer, y: Value, height: Value, start: Value, width: int, transform: Transform, step: int, exact: bool
-) -> Sequence[Value]:
-    """One input row's part in a vector of tiles, transformed along W."""
-    row, (tile, taps, dilation, _) = image + y * width, transform
-    if transform.points == 1:
-        return [row_reader(start, step, select(y.within(height), width, 0))(row)]
+def _transformed(
+    row: Pointer, inside: Value, masks: Sequence[Mask], transform: Transform, exact: bool
+) -> list[Variable]:
+    """One input row's part in a vector of tiles, along W."""
     results = [Variable(0.0) for _ in range(transform.points)]
-    with when(y.within(height)):
-        reach = (LANES // dilation * tile + taps - 1) * dilation
-        parts = [load(row + (start + i), lanes_within(start + i, width)) for i in range(0, reach, LANES)]
-        inputs = deinterleave(parts, tile, transform.points, dilation)
+    with when(inside):
+        parts = [load(row + i * LANES, mask) for i, mask in enumerate(masks)]
+        inputs = deinterleave(parts, transform.tile, transform.points, transform.dilation)
         for result, value in zip(results, winograd.to_points(transform, inputs, INT16S if exact else VECTOR)):
             result.set(value)
     return results
