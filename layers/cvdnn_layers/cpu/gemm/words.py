@@ -42,6 +42,7 @@ from cvdnn_layers.lowering import Step
 
 BLOCK = 128  # channels, whose sum fits an int16
 _STRIP = 4 * LANES  # columns
+_BYTES_AHEAD = 2048
 
 
 class WordTensors(NamedTuple):
@@ -163,6 +164,9 @@ def along_columns(p: WordArgs, tensors: WordTensors, task: Value, scratch: Scrat
                 starts = [source + min_(start + i, p.channels - 1) * p.strides.column for i in range(size)]
                 for own in starts if len(strip) > 1 else ():
                     prefetch(tensor(tensors.x, "void8") + (own + strip[0][0] + 2 * _STRIP))
+                if len(strip) == 1 and not variant.is_image:  # a few taps: channels follow one another in memory
+                    prefetch(tensor(tensors.x, "void8") + (starts[0] + _BYTES_AHEAD))
+                    prefetch(target + (start // size * pitch + _BYTES_AHEAD // 4), write=True)
                 for (i, mask), zero, total in zip(strip, zeros, totals):
                     word = variant.word(
                         [_bits(tensors.x, own + i, mask) for own in starts], splat(p.channels - start), zero
