@@ -89,8 +89,10 @@ def _window(
         for j in range(0, LANES * max(step, 1), LINE):
             prefetch(image + (y * p.w.size + left + PLANES_AHEAD * p.x.channel) + j)
     if columns.points == 1:
-        readers = [row_reader(left, step or p.w.step, select(y.within(height), p.w.size, 0)) for y in lines]
-        return [[reader(image + y * p.w.size)] for reader, y in zip(readers, lines)]
+        return [
+            [row_reader(left, step or p.w.step, select(y.within(height), p.w.size, 0))(image + y * p.w.size)]
+            for y in lines
+        ]
     reach = (LANES // columns.dilation * columns.tile + columns.taps - 1) * columns.dilation
     masks = [lanes_within(left + i, p.w.size) for i in range(0, reach, LANES)]
     return [_transformed(image + (y * p.w.size + left), y.within(height), masks, columns, exact) for y in lines]

@@ -162,9 +162,10 @@ def along_columns(p: WordArgs, tensors: WordTensors, task: Value, scratch: Scrat
             totals = [Variable(splat(0)) for _ in strip]
             for start in loop(block * BLOCK, min_((block + 1) * BLOCK, p.padded), size):
                 starts = [source + min_(start + i, p.channels - 1) * p.strides.column for i in range(size)]
-                for own in starts if len(strip) > 1 else ():
-                    prefetch(tensor(tensors.x, "void8") + (own + strip[0][0] + 2 * _STRIP))
-                if len(strip) == 1 and not variant.is_image:  # a few taps: channels follow one another in memory
+                if len(strip) > 1:
+                    for own in starts:
+                        prefetch(tensor(tensors.x, "void8") + (own + strip[0][0] + 2 * _STRIP))
+                elif not variant.is_image:  # a few taps: a Conv's channels then follow one another in memory
                     prefetch(tensor(tensors.x, "void8") + (starts[0] + _BYTES_AHEAD))
                     prefetch(target + (start // size * pitch + _BYTES_AHEAD // 4), write=True)
                 for (i, mask), zero, total in zip(strip, zeros, totals):
