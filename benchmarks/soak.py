@@ -54,6 +54,7 @@ CASES = {
     "ConstantOfShape": "s = Shape(x) y = ConstantOfShape(s)",
     "Resize": 'y = Resize<mode="linear">(x, , twice)',
     "Pad": 'y = Pad<mode="reflect">(x, pads)',
+    "Identity": "y = Identity(x)",
     "Transpose": "y = Transpose(x)",
     "Slice": "y = Slice(x, one, end, three)",
     "Expand": "r = ReduceMax(x, one) s = Shape(x) y = Expand(r, s)",

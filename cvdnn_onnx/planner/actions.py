@@ -5,10 +5,9 @@ Models repeat their blocks, so decisions are remembered.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import partial
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -16,6 +15,7 @@ import numpy as np
 
 from cvdnn_layers.base import FAULTS, Array, Layer, TensorSpec, blame, error
 from cvdnn_layers.lowering import Backend, Declined, Lowering, NumpyStep, Packed, PlanOptions, SizedStep, Step
+from cvdnn_layers.ops.control import Identity
 from cvdnn_layers.ops.movement import Concat
 from cvdnn_layers.recent import Recent
 from cvdnn_layers.symbolic import Unrecordable, is_symbolic, opaque
@@ -27,7 +27,7 @@ from cvdnn_onnx.planner.replay import Replayer, fell_back
 
 MAX_DECISION_BYTES, BYTES_FOR_A_DECISION = 2 << 20, 3000  # the second is an estimate, without its values
 _reshaped = opaque(np.reshape)
-Specs = Sequence[TensorSpec | None]
+Specs = Sequence[TensorSpec]
 
 
 class Action(Enum):
@@ -106,7 +106,7 @@ class Decider:
     def _work_out(self, planned: PlanNode, keys: Sequence[SpecKey], options: PlanOptions) -> Decision:
         node, layer, inputs = planned.node, planned.node.layer, [spec_of(key) for key in keys]
         if not layer:
-            return _lowered(planned, self.backend.copy(inputs[0]), lambda x: [x], inputs, inputs)
+            return self._lower(planned, Identity({}), inputs, inputs, options)
         known = layer.deterministic and all([spec.value is not None for spec in inputs if spec])
         if node.parts and known:
             return Decision(Wiring(Action.PARTS))
@@ -126,17 +126,22 @@ class Decider:
                 return Decision(Wiring(Action.JOIN), made, (outputs[0].nbytes, *offsets))
             if offsets := piece_offsets(layer, inputs, outputs):
                 return Decision(Wiring(Action.CUT), made, (inputs[0].nbytes, *offsets))
-            lowering = self.backend.lower(layer, inputs, outputs, options)
+            return self._lower(planned, layer, inputs, outputs, options)._replace(outputs=made)
         except FAULTS as fault:
             raise blame(node.label, fault) from fault
-        if isinstance(lowering, Declined) and node.parts:
-            return Decision(Wiring(Action.PARTS))
-        return _lowered(planned, lowering, layer.evaluate, inputs, outputs)._replace(outputs=made)
+
+    def _lower(self, planned: PlanNode, layer: Layer, inputs: Specs, outputs: Specs, options: PlanOptions) -> Decision:
+        try:
+            lowering = self.backend.lower(layer, inputs, outputs, options)
+        except Declined as reason:
+            if planned.parts:
+                return Decision(Wiring(Action.PARTS))
+            in_numpy = NumpyStep(layer.evaluate, len(inputs), str(reason))
+            lowering = Lowering("numpy", [Step(in_numpy, range(len(inputs) + len(outputs)))])
+        return _wired(planned, lowering, inputs, outputs)
 
 
-def _folded(
-    layer: Layer, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], is_view: bool
-) -> Sequence[SpecKey]:
+def _folded(layer: Layer, inputs: Specs, outputs: Specs, is_view: bool) -> Sequence[SpecKey]:
     values = [spec and spec.value for spec in inputs]
     if not is_symbolic(inputs):
         return tuple([key_of(TensorSpec.of(y)) for y in layer.evaluate(*values)[: len(outputs)]])
@@ -156,16 +161,7 @@ def _only_result(layer: Layer, values: Sequence[Array], dtype: np.dtype) -> list
     return [layer.evaluate(*values)[0].astype(dtype, copy=False)]
 
 
-def _lowered(
-    planned: PlanNode,
-    lowering: Lowering | Declined,
-    reference: Callable[..., Sequence[Array]],
-    inputs: Sequence[TensorSpec],
-    outputs: Sequence[TensorSpec],
-) -> Decision:
-    if isinstance(lowering, Declined):
-        in_numpy = NumpyStep(reference, len(inputs), lowering.reason)
-        lowering = Lowering("numpy", [Step(in_numpy, range(len(inputs) + len(outputs)))])
+def _wired(planned: PlanNode, lowering: Lowering, inputs: Specs, outputs: Specs) -> Decision:
     specs = [spec and TensorSpec(spec.shape, spec.dtype) for spec in (*inputs, *outputs, *lowering.temporaries)]
     steps, wiring = list[SizedStep](), list[tuple[bool, Sequence[int | Packed]]]()
 
@@ -180,7 +176,7 @@ def _lowered(
         if isinstance(operand, int) or planned.stored[operand.operand]:
             return operand
         specs.append(operand.spec)
-        packer = NumpyStep(partial(_listed, operand.pack), 1, "its weights are not stored, so each pass packs them")
+        packer = NumpyStep(lambda x: [operand.pack(x)], 1, "its weights are not stored, so each pass packs them")
         add("pack weights", Step(packer, (operand.operand, len(specs) - 1)))
         return len(specs) - 1
 
@@ -188,7 +184,3 @@ def _lowered(
         add(lowering.algorithm, Step(kernel, tuple(map(ready, operands))))
     sizes = tuple([spec.nbytes for spec in specs[len(inputs) :]])
     return Decision(Wiring(Action.LOWER, len(sizes) - len(outputs), tuple(wiring)), (), sizes, tuple(steps))
-
-
-def _listed(pack: Callable[[Array], Array], array: Array) -> list[Array]:
-    return [pack(array)]

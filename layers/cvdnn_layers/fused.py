@@ -39,8 +39,7 @@ class Fused(Layer):
     def infer(self, *inputs: TensorSpec | None) -> list[TensorSpec]:
         return [self.analyse(inputs)[0]]
 
-    def analyse(self, inputs: Specs) -> tuple[TensorSpec, Epilogue | Declined]:
-        """The result's spec, and the epilogue."""
+    def analyse(self, inputs: Specs) -> tuple[TensorSpec, Epilogue | str]:
         made = [self.head.infer(*inputs[: len(self.members[0][1])])[0]] if self.head else []
         return analyse(self.members[len(made) :], inputs, made)
 
@@ -132,21 +131,22 @@ def _preceded(
     return terms[-1].flatten()
 
 
-def split(layer: Layer, inputs: Specs) -> tuple[Layer, int, Epilogue] | Declined:
+def split(layer: Layer, inputs: Specs) -> tuple[Layer, int, Epilogue]:
     """Any layer as a head, the number of inputs that are the head's, and an epilogue."""
     if is_fusable(layer):
         layer = Fused([(layer, tuple([i if x else None for i, x in enumerate(inputs)]))])
     if not isinstance(layer, Fused):
         return layer, len(inputs), Epilogue()
-    if isinstance(epilogue := layer.analyse(inputs)[1], Declined):
-        return epilogue
+    if isinstance(epilogue := layer.analyse(inputs)[1], str):
+        raise Declined(epilogue)
     return (layer.head, len(layer.members[0][1]), epilogue) if layer.head else (Headless({}), 0, epilogue)
 
 
-def analyse(
-    members: tuple[Member, ...], inputs: Specs, made: list[TensorSpec]
-) -> tuple[TensorSpec, Epilogue | Declined]:
-    """Broadcasting cares only which sizes are equal or 1, so with the sizes renumbered one trace serves them all."""
+def analyse(members: tuple[Member, ...], inputs: Specs, made: list[TensorSpec]) -> tuple[TensorSpec, Epilogue | str]:
+    """The result's spec, and the epilogue or else why there is none.
+
+    Broadcasting cares only which sizes are equal or 1, so with the sizes renumbered one trace serves them all.
+    """
     sizes, axes, given = [0, 1], [0, 0], (*inputs, *made)
     # A flat slope of a PRelu goes with whichever axis it fits, so there every equality counts.
     slopes = [indices[1] for layer, indices in members if isinstance(layer, PRelu)]
@@ -161,40 +161,36 @@ def analyse(
         axes.append(axis)
         return len(sizes) - 1
 
-    pattern = [spec and (tuple(map(number, spec.shape, range(-spec.rank, 0))), spec.dtype) for spec in given]
+    pattern = [spec and TensorSpec(tuple(map(number, spec.shape, range(-spec.rank, 0))), spec.dtype) for spec in given]
     output, epilogue = _trace(members, len(inputs), *pattern)
 
     def restored(shape: Shape) -> Shape:
         return tuple(map(sizes.__getitem__, shape))
 
     spec = TensorSpec(restored(output.shape), output.dtype)
-    return spec, epilogue if isinstance(epilogue, Declined) else epilogue.viewed(restored)
+    return spec, epilogue if isinstance(epilogue, str) else epilogue.viewed(restored)
 
 
 @lru_cache(4096)
-def _trace(
-    members: tuple[Member, ...], inputs: int, *pattern: tuple[Shape, np.dtype] | None
-) -> tuple[TensorSpec, Epilogue | Declined]:
-    specs = {i: TensorSpec(*own) for i, own in enumerate(pattern) if own}
+def _trace(members: tuple[Member, ...], inputs: int, *pattern: TensorSpec | None) -> tuple[TensorSpec, Epilogue | str]:
+    specs = {i: spec for i, spec in enumerate(pattern) if spec}
     # The head's result, and then each member's.
     terms: dict[int, Values] = dict.fromkeys(range(inputs, len(pattern)), Term("input", 0))
     for result, (layer, indices) in enumerate(members, len(pattern)):
         output = specs[result] = layer.infer(*[i if i is None else specs[i] for i in indices])[0]
-    operands, grows = dict[tuple[int, Shape], Term](), Declined("it broadcasts a fused layer's result")
+    operands, grows = dict[tuple[int, Shape], Term](), "it broadcasts a fused layer's result"
     if any(specs[i].shape != output.shape for i in terms):  # the head's. A smaller member is just computed again.
         return output, grows
     for result, (layer, indices) in enumerate(members, len(pattern)):
         assert isinstance(layer, Elementwise)
         given, arguments = [i for i in indices if i is not None], []
         if (dtype := layer.untraceable([specs[i].dtype for i in given], specs[result].dtype)) is not None:
-            return output, Declined(f"its kernel takes no {dtype}")
+            return output, f"its kernel takes no {dtype}"
         for i, shape in zip(given, layer.aligned([specs[i].shape for i in given])):
             if i in terms and shape != specs[i].shape:
                 return output, grows
             key = i, (1,) * (output.rank - len(shape)) + shape
             arguments.append(terms[i] if i in terms else operands.setdefault(key, Term("input", len(operands) + 1)))
-        last = terms[result] = layer.trace(
-            specs[result].dtype, *[i if i is None else arguments.pop(0) for i in indices]
-        )
-    assert isinstance(last, Term)
+        terms[result] = layer.trace(specs[result].dtype, *[i if i is None else arguments.pop(0) for i in indices])
+    assert isinstance(last := terms[result], Term)
     return output, Epilogue(last.flatten(), tuple(operands))

@@ -61,10 +61,8 @@ class Lowering(NamedTuple):
     temporaries: Sequence[TensorSpec] = ()
 
 
-class Declined(NamedTuple):
+class Declined(Exception):
     """Why a layer is left to NumPy. Plans for other sizes share the reason, so it quotes no size."""
-
-    reason: str
 
 
 STORED, ARENA, FIRST_INPUT = 0, 1, 2
@@ -122,10 +120,8 @@ class Backend(Protocol):
 
     def lower(
         self, layer: Layer, inputs: Sequence[TensorSpec | None], outputs: Sequence[TensorSpec], options: PlanOptions
-    ) -> Lowering | Declined: ...
-
-    def copy(self, spec: TensorSpec) -> Lowering | Declined:
-        """Of the only input to the only output."""
+    ) -> Lowering:
+        """Raises Declined. An Identity is lowered to a copy."""
 
     def linker(self, example: Schedule) -> Callable[[Schedule, PlanOptions], Runner]:
         """What makes a runner of any schedule with the example's calls."""

@@ -11,7 +11,7 @@ from cvdnn_layers.base import TensorSpec
 from cvdnn_layers.cpu.backend import CpuBackend
 from cvdnn_layers.jit import compiler, loader
 from cvdnn_layers.jit.records import address
-from cvdnn_layers.lowering import Lowering, NumpyStep, Packed, PlanOptions
+from cvdnn_layers.lowering import NumpyStep, Packed, PlanOptions
 from models import assert_close
 
 _KERNEL = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
@@ -57,7 +57,6 @@ def run_guarded(layer, *inputs, winograd=True, rounding=False, threads=2):
     specs = [None if x is None else TensorSpec.of(x) for x in inputs]
     outputs = layer.infer(*specs)
     lowering = CpuBackend().lower(layer, specs, outputs, PlanOptions(threads, winograd, rounding=rounding))
-    assert isinstance(lowering, Lowering), lowering.reason
     runs = []
     for at_end in (False, True):
         blank = [

@@ -9,7 +9,7 @@ from cvdnn_layers.base import Layer, TensorSpec
 from cvdnn_layers.cpu import copy, einsum, elementwise, gather, normalization, quantize, recurrent, reduce
 from cvdnn_layers.cpu import resample, sampling, window
 from cvdnn_layers.cpu.attention import lowering as attention
-from cvdnn_layers.cpu.epilogue import unstorable
+from cvdnn_layers.cpu.epilogue import check_storable
 from cvdnn_layers.cpu.executor.loop import MAX_OPERANDS
 from cvdnn_layers.cpu.executor.pool import POOL
 from cvdnn_layers.cpu.executor.table import Linker
@@ -27,27 +27,22 @@ class CpuBackend:
 
     def lower(
         self, layer: Layer, inputs: Sequence[TensorSpec | None], outputs: Sequence[TensorSpec], options: PlanOptions
-    ) -> Lowering | Declined:
-        if isinstance(parts := split(layer, inputs), Declined):
-            return parts
-        head, count, epilogue = parts
-        if not (registered := LOWERINGS.get(type(head))):
-            return Declined(f"{head.type} has no native kernel")
+    ) -> Lowering:
+        head, count, epilogue = split(layer, inputs)
+        if type(head) not in LOWERINGS:
+            raise Declined(f"{head.type} has no native kernel")
+        function, dtypes = LOWERINGS[type(head)]
         data = [spec for i, spec in enumerate(inputs[:count]) if spec and i not in head.value_inputs]
         if any([0 in spec.shape for spec in (*data, *outputs)]):
-            return Declined("a tensor is empty")
+            raise Declined("a tensor is empty")
         for spec in data:
-            if registered.dtypes is not None and spec.dtype not in registered.dtypes:
-                return Declined(f"its kernel takes no {spec.dtype}")
-        lowering = unstorable(epilogue, inputs) or registered.function(
-            Work(head, inputs[:count], outputs, epilogue, inputs, options)
-        )
-        if isinstance(lowering, Lowering) and any([len(step.operands) > MAX_OPERANDS for step in lowering.steps]):
-            return Declined(f"a kernel takes at most {MAX_OPERANDS} operands")
+            if dtypes is not None and spec.dtype not in dtypes:
+                raise Declined(f"its kernel takes no {spec.dtype}")
+        check_storable(epilogue, inputs)
+        lowering = function(Work(head, inputs[:count], outputs, epilogue, inputs, options))
+        if any([len(step.operands) > MAX_OPERANDS for step in lowering.steps]):
+            raise Declined(f"a kernel takes at most {MAX_OPERANDS} operands")
         return lowering
-
-    def copy(self, spec: TensorSpec) -> Lowering | Declined:
-        return copy.whole(spec)
 
     def linker(self, example: Schedule) -> Linker:
         return Linker(example, self._workspaces)

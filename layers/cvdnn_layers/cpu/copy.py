@@ -19,7 +19,18 @@ from cvdnn_layers.jit.ir import Pointer, Value, dot, loop, min_, unravel
 from cvdnn_layers.jit.target import LANES
 from cvdnn_layers.jit.vectors import LINE, first_lanes, interleave, load, load_columns, prefetch, store, store_rows
 from cvdnn_layers.lowering import Declined, Launch, Lowering, Step
-from cvdnn_layers.ops.movement import Concat, DepthToSpace, Expand, Slice, SpaceToDepth, Split, Tile, Transpose
+from cvdnn_layers.ops.control import Identity
+from cvdnn_layers.ops.movement import (
+    Concat,
+    DepthToSpace,
+    Expand,
+    Permuting,
+    Slice,
+    SpaceToDepth,
+    Split,
+    Tile,
+    Transpose,
+)
 from cvdnn_layers.ops.operands import values
 
 MAX_INTERLEAVED = 4  # rows that are interleaved whole, as in a pixel shuffle or an RGB image
@@ -84,14 +95,8 @@ def _transposition(dtype: np.dtype, source: View, target: View) -> Launch | None
     sizes, x, y = ([own[i] for i in order] for own in (sizes, x, y))
     *outer, across, along = sizes
     tasks = cut_rows(math.prod(outer) * ceil_div(across, BAND), along, 6 * min(across, BAND))
-    arguments = TransposeArgs(
-        tasks,
-        sizes=padded(sizes, RANK, 1),
-        x_offset=source.offset,
-        x_strides=padded(x, RANK, 0),
-        y_offset=target.offset,
-        y_strides=padded(y, RANK, 0),
-    )
+    sizes, x, y = padded(sizes, RANK, 1), padded(x, RANK, 0), padded(y, RANK, 0)
+    arguments = TransposeArgs(tasks, sizes, x_offset=source.offset, x_strides=x, y_offset=target.offset, y_strides=y)
     return launch(transpose, TransposeVariant(Operand(dtype), interleaved), arguments, tasks.total, tasks.cycles)
 
 
@@ -102,45 +107,45 @@ class Move(NamedTuple):
     target: View
 
 
-def copies(dtype: np.dtype, moves: Sequence[Move]) -> Lowering | Declined:
+def copies(dtype: np.dtype, moves: Sequence[Move]) -> Lowering:
     if dtype.hasobject or dtype.itemsize not in BYTES:
-        return Declined(f"its kernel takes no {dtype}")
+        raise Declined(f"its kernel takes no {dtype}")
     element, steps = BYTES[dtype.itemsize], []
     for x, source, y, target in moves:
         found = _transposition(element, source, target) or one_pass(
             source.shape, _COPY, [element] * 2, [source.strides, target.strides], source.offset, target.offset
         )
-        if isinstance(found, Declined):
-            return found
         steps.append(step(found, Tensors(x, y, epilogue=[x])))
     return Lowering("strided copy", steps)
 
 
-def whole(spec: TensorSpec) -> Lowering | Declined:
-    flat = View.of([spec.size])
-    return copies(spec.dtype, [Move(0, flat, 1, flat)]) if spec.size else Declined("a tensor is empty")
+def flat(x: int, y: int, spec: TensorSpec) -> Lowering:
+    return copies(spec.dtype, [Move(x, View.of([spec.size]), y, View.of([spec.size]))])
+
+
+@lowers(Identity, dtypes=None)
+def identity(work: Work[Identity]) -> Lowering:
+    return flat(0, work.result(), work.output)
 
 
 def transposing(x: int, y: int, shape: Sequence[int], dtype: np.dtype = FLOAT32) -> Sequence[Step]:
     """A step for other lowerings: a tensor of this shape gets its last two axes swapped."""
     source = View.of([math.prod(shape[:-2]), *shape[-2:]]).transposed([0, 2, 1])
-    found = copies(dtype, [Move(x, source, y, View.of(source.shape))])
-    assert isinstance(found, Lowering)
-    return found.steps
+    return copies(dtype, [Move(x, source, y, View.of(source.shape))]).steps
 
 
-def _gathered(work: Work[Layer], *views: View) -> Lowering | Declined:
+def _gathered(work: Work[Layer], *views: View) -> Lowering:
     """Each output is a view of the input, read in C order."""
     return copies(work.output.dtype, [Move(0, x, work.result(i), View.of(x.shape)) for i, x in enumerate(views)])
 
 
-@lowers(Transpose, dtypes=None)
-def permutation(work: Work[Transpose]) -> Lowering | Declined:
-    return _gathered(work, View.of(work.input().shape).transposed(work.layer.order(work.output.rank)))
+@lowers(Transpose, DepthToSpace, SpaceToDepth, dtypes=None)
+def permutation(work: Work[Permuting]) -> Lowering:
+    return _gathered(work, View.of(work.layer.parts(work.input().shape)).transposed(work.layer.order(work.output.rank)))
 
 
 @lowers(Slice, dtypes=None)
-def slicing(work: Work[Slice]) -> Lowering | Declined:
+def slicing(work: Work[Slice]) -> Lowering:
     view = View.of(shape := work.input().shape)
     for axis, kept in enumerate(work.layer.ranges(shape, *values(work.inputs[1:]))):
         view = view.sliced(axis, *kept)
@@ -148,27 +153,15 @@ def slicing(work: Work[Slice]) -> Lowering | Declined:
 
 
 @lowers(Expand, dtypes=None)
-def expansion(work: Work[Expand]) -> Lowering | Declined:
+def expansion(work: Work[Expand]) -> Lowering:
     return _gathered(work, View(work.output.shape, padded(strides_of(work.input().shape), work.output.rank, 0)))
 
 
 @lowers(Tile, dtypes=None)
-def repetition(work: Work[Tile]) -> Lowering | Declined:
+def repetition(work: Work[Tile]) -> Lowering:
     shape, strides, _ = View.of(work.input().shape)
     sizes = [size for whole, part in zip(work.output.shape, shape) for size in (whole // part, part)]
     return _gathered(work, View(sizes, [own for stride in strides for own in (0, stride)]))
-
-
-@lowers(DepthToSpace, dtypes=None)
-def depth_to_space(work: Work[DepthToSpace]) -> Lowering | Declined:
-    parts = View.of(work.layer.parts(work.input().shape))
-    return _gathered(work, parts.transposed(work.layer.unfolding(work.output.rank - 2)))
-
-
-@lowers(SpaceToDepth, dtypes=None)
-def space_to_depth(work: Work[SpaceToDepth]) -> Lowering | Declined:
-    parts = View.of(work.layer.parts(work.input().shape))
-    return _gathered(work, parts.transposed(np.argsort(work.layer.unfolding(work.output.rank - 2)).tolist()))
 
 
 def _slices(whole: TensorSpec, axis: int, parts: Sequence[TensorSpec]) -> list[View]:
@@ -177,7 +170,7 @@ def _slices(whole: TensorSpec, axis: int, parts: Sequence[TensorSpec]) -> list[V
 
 
 @lowers(Split, dtypes=None)
-def split(work: Work[Split]) -> Lowering | Declined:
+def split(work: Work[Split]) -> Lowering:
     return _gathered(work, *_slices(work.input(), work.layer.axis, work.outputs))
 
 
@@ -197,13 +190,13 @@ def stack_runs(p: RowTasks, tensors: Tensors, task: Value, _: Scratch, variant: 
 
 
 @lowers(Concat, dtypes=None)
-def concat(work: Work[Concat]) -> Lowering | Declined:
+def concat(work: Work[Concat]) -> Lowering:
     x, count = work.input(), len(work.inputs)
     run = next((n for n in (1, 2, 4, 8) if n < LANES and n == math.prod(x.shape[work.layer.axis :])), 0)
-    alike = all([work.input(i).size == x.size for i in range(count)])
+    alike = all([own.size == x.size for own in work.given])
     if run and alike and count <= MAX_INTERLEAVED and x.dtype == FLOAT32:
         tasks = cut_rows(1, x.size, 3 * count)
         kernel = launch(stack_runs, StackVariant(Operand(x.dtype), count, run), tasks, tasks.total, tasks.cycles)
         return Lowering("interleave", [step(kernel, Tensors(x=0, y=work.result(), epilogue=range(count)))])
-    slices = _slices(work.output, work.layer.axis, [work.input(i) for i in range(len(work.inputs))])
+    slices = _slices(work.output, work.layer.axis, work.given)
     return copies(work.output.dtype, [Move(i, View.of(y.shape), work.result(), y) for i, y in enumerate(slices)])

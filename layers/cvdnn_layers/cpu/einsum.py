@@ -8,21 +8,20 @@ from cvdnn_layers.cpu.copy import Move, copies
 from cvdnn_layers.cpu.gemm.matmul import matmul
 from cvdnn_layers.cpu.registry import Work, lowers
 from cvdnn_layers.cpu.views import View
-from cvdnn_layers.lowering import Declined, Lowering, Step
+from cvdnn_layers.lowering import Declined, Lowering
 from cvdnn_layers.ops.matrix import Einsum, MatMul
 
 
 @lowers(Einsum)
-def einsum(work: Work[Einsum]) -> Lowering | Declined:
+def einsum(work: Work[Einsum]) -> Lowering:
     """In "bqc,bchw->bqhw", b is the batch, q the rows, c the depth and hw the columns, and nothing need be copied."""
-    ranks = [work.input(i).rank for i in range(len(work.inputs))]
-    *terms, result = work.layer.labels(ranks, work.output.rank)
+    *terms, result = work.layer.labels([x.rank for x in work.given], work.output.rank)
     takes_diagonal = any([len(set(own)) < len(own) for own in terms])
     if len(terms) != 2 or takes_diagonal or (set(terms[0]) ^ set(terms[1])) - set(result):
-        return Declined("it is not a product of two operands")
+        raise Declined("it is not a product of two operands")
     sizes = dict(zip(terms[0], work.input(0).shape))
     if any([sizes.setdefault(label, size) != size for label, size in zip(terms[1], work.input(1).shape)]):
-        return Declined("its operands broadcast")
+        raise Declined("its operands broadcast")
     left, right = (1, 0) if result and result[-1] not in terms[1] else (0, 1)
     a, b = terms[left], terms[right]
     batch, depth = [x for x in result if x in a and x in b], [x for x in a if x not in result]
@@ -45,9 +44,7 @@ def einsum(work: Work[Einsum]) -> Lowering | Declined:
     first, a_spec = as_matrices(left, a, batch, rows, depth)
     second, b_spec = as_matrices(right, b, batch, depth, columns)
     product, y_spec = as_matrices(work.result(), result, batch, rows, columns)
-    if isinstance(copying := copies(FLOAT32, moves), Declined):
-        return copying
-    steps: list[Step] = list(copying.steps)
+    steps = list(copies(FLOAT32, moves).steps)
     before = len(steps) - (product != work.result())
     steps[before:before] = work.nested(matmul, MatMul({}), [a_spec, b_spec], y_spec, [first, second, product])
     return Lowering("gemm", steps, temporaries)

@@ -59,50 +59,42 @@ def one_pass(
     strides: Sequence[Sequence[int]],
     x_offset: int = 0,
     y_offset: int = 0,
-) -> Launch | Declined:
+) -> Launch:
     """`dtypes` and `strides` are those of the expression's operands, and then the output's."""
     sizes, views = merge_axes(shape, strides)
     if not sizes:
         sizes, views = [1], [[1] for _ in strides]
     if len(sizes) > RANK:
-        return Declined(f"its operands need more than {RANK} axes")
+        raise Declined(f"its operands need more than {RANK} axes")
     if len(sizes) > 1 and sizes[-1] * 4 <= min(sizes[-2], LANES):  # rows so short that a scatter is the lesser evil
         for own in (sizes, *views):
             own[-2:] = own[-1], own[-2]
     if max([abs(own[-1]) for own in views]) * LANES >= MAX_AXIS:
-        return Declined("its elements lie too far apart for 32-bit offsets")
+        raise Declined("its elements lie too far apart for 32-bit offsets")
     *operands, output = [Operand(dtype, Access.of(own)) for dtype, own in zip(dtypes, views)]
     strided = sum([operand.access == Access.STRIDED for operand in (*operands, output)])
     tasks = cut_rows(math.prod(sizes[:-1]), sizes[-1], len(expression) + 2 + 2 * LANES * strided)
-    *x_strides, y_strides = [padded(own, RANK, 0) for own in views]
-    arguments = ElementwiseArgs(
-        tasks,
-        sizes=padded(sizes, RANK, 1),
-        x_offset=x_offset,
-        y_offset=y_offset,
-        y_strides=y_strides,
-        strides=x_strides,
-    )
+    (*x, y), sizes = [padded(own, RANK, 0) for own in views], padded(sizes, RANK, 1)
+    arguments = ElementwiseArgs(tasks, sizes, x_offset=x_offset, y_offset=y_offset, y_strides=y, strides=x)
     return launch(elementwise, Ending(expression, tuple(operands), output), arguments, tasks.total, tasks.cycles)
 
 
-def apply_epilogue(work: Work[Layer], shape: Shape) -> Step | Declined:
+def apply_epilogue(work: Work[Layer], shape: Shape) -> Step:
     """The work's epilogue as a pass of its own, with the output seen in this shape."""
     expression, indices = work.epilogue.expression, work.epilogue.indices
     strides = [*[strides_of(own) for _, own in work.epilogue.operands], strides_of(shape)]
     found = one_pass(shape, expression, [*map(work.dtype, indices), work.output.dtype], strides)
-    return found if isinstance(found, Declined) else step(found, Tensors(x=0, y=work.result(), epilogue=indices))
+    return step(found, Tensors(x=0, y=work.result(), epilogue=indices))
 
 
 @lowers(Headless)
-def chain(work: Work[Headless]) -> Lowering | Declined:
-    found = apply_epilogue(work, work.output.shape)
-    return found if isinstance(found, Declined) else Lowering("elementwise", [found])
+def chain(work: Work[Headless]) -> Lowering:
+    return Lowering("elementwise", [apply_epilogue(work, work.output.shape)])
 
 
 @lowers(ConstantOfShape)
-def fill(work: Work[ConstantOfShape]) -> Lowering | Declined:
+def fill(work: Work[ConstantOfShape]) -> Lowering:
     if work.output.dtype != FLOAT32:
-        return Declined(f"its kernel makes no {work.output.dtype}")
-    constant = Epilogue((("constant", float(work.layer.value)),))
-    return chain(Work(Headless({}), (), work.outputs, constant, work.operands, work.options))
+        raise Declined(f"its kernel makes no {work.output.dtype}")
+    work = work._replace(epilogue=Epilogue((("constant", float(work.layer.value)),)))
+    return Lowering("elementwise", [apply_epilogue(work, work.output.shape)])

@@ -57,11 +57,12 @@ class Ending(NamedTuple):
         return cls(work.epilogue.expression, tuple(operands), Operand(work.output.dtype))
 
 
-def unstorable(epilogue: Epilogue, inputs: Sequence[TensorSpec | None]) -> Declined | None:
-    """If the epilogue reads or casts to a type that this CPU's kernels do not know."""
+def check_storable(epilogue: Epilogue, inputs: Sequence[TensorSpec | None]) -> None:
+    """An epilogue may read or cast to a type that this CPU's kernels do not know."""
     names = [spec.dtype.name for i in epilogue.indices if (spec := inputs[i]) and spec.dtype != FLOAT32]
     names += [term[0].removeprefix("as_") for term in epilogue.expression if term[0].startswith("as_")]
-    return next((Declined(f"its kernel takes no {name}") for name in names if name not in STORAGES), None)
+    if unknown := [name for name in names if name not in STORAGES]:
+        raise Declined(f"its kernel takes no {unknown[0]}")
 
 
 def map_strides(epilogue: Epilogue, group_size: int = 0) -> list[list[int]]:
@@ -90,7 +91,7 @@ class Finisher:
             starts = [corner + dot(inner, strides[3:]) for corner, strides in zip(corners, self._strides)]
             same = fixed | self._constants(Access.BROADCAST, starts)
 
-            def operand(i: int, x: Int, mask: Mask) -> Value:
+            def operand(x: Int, mask: Mask, i: int) -> Value:
                 if i in same:
                     return same[i]
                 _, _, channel, _, _, step = self._strides[i]
@@ -100,9 +101,8 @@ class Finisher:
                     prefetch(starts[i] + (x + PLANES_AHEAD * channel))
                 return load(starts[i] + x, mask)
 
-            return lambda head, x, mask: evaluate(
-                self._expression, [head, *[operand(i, x, mask) for i in range(len(starts))]]
-            )
+            indices = range(len(starts))
+            return lambda head, x, mask: evaluate(self._expression, [head, *[operand(x, mask, i) for i in indices]])
 
         return row
 

@@ -5,9 +5,9 @@ from functools import partial
 from typing import NamedTuple
 
 from cvdnn_layers.base import FLOAT32, Array
-from cvdnn_layers.cpu.copy import BYTES, Move, copies
+from cvdnn_layers.cpu.copy import BYTES, Move, copies, flat
 from cvdnn_layers.cpu.epilogue import Operand
-from cvdnn_layers.cpu.launch import RowTasks, Scratch, Tensors, cut_rows, launch, step
+from cvdnn_layers.cpu.launch import RowTasks, Scratch, cut_rows, launch, step
 from cvdnn_layers.cpu.registry import Work, lowers
 from cvdnn_layers.cpu.views import View
 from cvdnn_layers.jit.ir import INT, INT32, Pointer, Value, loop, select
@@ -17,7 +17,13 @@ from cvdnn_layers.lowering import Declined, Lowering, NumpyStep, Step
 from cvdnn_layers.ops.indexing import Gather, GatherElements, ScatterElements
 
 MIN_GATHERED = 2048  # elements; NumPy gathers fewer in the time that it takes to check the indices
-_SMALL = Declined("it is small, or of a rare type")
+_SMALL = "it is small, or of a rare type"
+
+
+class GatherTensors(NamedTuple):
+    x: int
+    y: int
+    indices: int
 
 
 class GatherArgs(NamedTuple):
@@ -31,13 +37,12 @@ class GatherVariant(NamedTuple):
     index_bytes: int
 
 
-def _index(tensors: Tensors, index_bytes: int, at: Value, size: int) -> Value:
-    """The `weights` are the indices."""
-    index = Pointer(tensors.weights, INT if index_bytes == 8 else INT32)[at].cast("sext", INT)
+def _index(tensors: GatherTensors, index_bytes: int, at: Value, size: int) -> Value:
+    index = Pointer(tensors.indices, INT if index_bytes == 8 else INT32)[at].cast("sext", INT)
     return select(index < 0, index + size, index)
 
 
-def take(p: GatherArgs, tensors: Tensors, task: Value, _: Scratch, variant: GatherVariant) -> None:
+def take(p: GatherArgs, tensors: GatherTensors, task: Value, _: Scratch, variant: GatherVariant) -> None:
     """Its tasks are over (outer * indices, inner)."""
     x, y, inner = variant.element.at(tensors.x), variant.element.at(tensors.y), p.tasks.width
     first, stop, left, width = p.tasks.bounds(task)
@@ -60,7 +65,7 @@ def _checking(work: Work[Gather | GatherElements]) -> Step:
 
 
 @lowers(Gather, dtypes=None)
-def gathering(work: Work[Gather]) -> Lowering | Declined:
+def gathering(work: Work[Gather]) -> Lowering:
     x, indices, axis = work.input(0), work.input(1), work.layer.axis % work.input(0).rank
     size, inner = x.shape[axis], math.prod(x.shape[axis + 1 :])
     if indices.size == 1 and indices.value is not None and -size <= (index := indices.value.item()) < size:
@@ -68,11 +73,11 @@ def gathering(work: Work[Gather]) -> Lowering | Declined:
         return copies(x.dtype, [Move(0, source, work.result(), View.of(source.shape))])
     is_rare = x.dtype.hasobject or x.dtype.itemsize not in BYTES or indices.dtype.itemsize < 4
     if work.output.size < MIN_GATHERED or is_rare:
-        return _SMALL
+        raise Declined(_SMALL)
     tasks = cut_rows(work.output.size // inner, inner, 2)
     variant = GatherVariant(Operand(BYTES[x.dtype.itemsize]), indices.dtype.itemsize)
     kernel = launch(take, variant, GatherArgs(tasks, size=size, indices=indices.size), tasks.total, tasks.cycles)
-    return Lowering("gather", [_checking(work), step(kernel, Tensors(x=0, y=work.result(), weights=1))])
+    return Lowering("gather", [_checking(work), step(kernel, GatherTensors(x=0, y=work.result(), indices=1))])
 
 
 class ElementsVariant(NamedTuple):
@@ -80,7 +85,7 @@ class ElementsVariant(NamedTuple):
     scatters: bool
 
 
-def elements(p: GatherArgs, tensors: Tensors, task: Value, _: Scratch, variant: ElementsVariant) -> None:
+def elements(p: GatherArgs, tensors: GatherTensors, task: Value, _: Scratch, variant: ElementsVariant) -> None:
     """Its tasks are over (outer, inner), so one has all that can meet in one place, and takes it in order."""
     (first, stop, left, width), inner, x, y = p.tasks.bounds(task), p.tasks.width, *map(Pointer, tensors[:2])
     for outer in loop(first, stop):
@@ -95,19 +100,18 @@ def elements(p: GatherArgs, tensors: Tensors, task: Value, _: Scratch, variant: 
 
 
 @lowers(GatherElements, ScatterElements, dtypes=None)
-def by_elements(work: Work[GatherElements]) -> Lowering | Declined:
+def by_elements(work: Work[GatherElements]) -> Lowering:
     layer, x, indices = work.layer, work.input(0), work.input(1)
     axis, scatters = layer.axis % x.rank, isinstance(layer, ScatterElements)
     if indices.size < MIN_GATHERED or x.dtype != FLOAT32 or indices.dtype.itemsize < 4:
-        return _SMALL
+        raise Declined(_SMALL)
     if x.shape[:axis] + x.shape[axis + 1 :] != indices.shape[:axis] + indices.shape[axis + 1 :]:
-        return Declined("its indices cover only a part of the data")
+        raise Declined("its indices cover only a part of the data")
     if isinstance(layer, ScatterElements) and layer.reduction != "none":
-        return Declined("its kernel has no reduction")
+        raise Declined("its kernel has no reduction")
     tasks = cut_rows(math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :]), 3 * LANES * indices.shape[axis])
     arguments = GatherArgs(tasks, size=x.shape[axis], indices=indices.shape[axis])
     kernel = launch(elements, ElementsVariant(indices.dtype.itemsize, scatters), arguments, tasks.total, tasks.cycles)
-    copy = copies(x.dtype, [Move(0, View.of([x.size]), work.result(), View.of([x.size]))] if scatters else [])
-    assert isinstance(copy, Lowering)
-    last = step(kernel, Tensors(x=2 if scatters else 0, y=work.result(), weights=1))
-    return Lowering("scatter" if scatters else "gather", [_checking(work), *copy.steps, last])
+    copy = flat(0, work.result(), x).steps if scatters else []
+    last = step(kernel, GatherTensors(x=2 if scatters else 0, y=work.result(), indices=1))
+    return Lowering("scatter" if scatters else "gather", [_checking(work), *copy, last])

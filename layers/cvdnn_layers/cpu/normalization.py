@@ -50,26 +50,22 @@ def _normalized(_: Term, x: Term, mean: Term, inverse: Term, scale: Term | float
     return sum(bias, (x - mean) * (inverse * scale))
 
 
-def _two_passes(
-    work: Work[InstanceNormalization | LayerNormalization | Standardize],
-    shape: Shape,
-    axes: range,
-    *scale_and_bias: tuple[int, Shape],
-) -> Lowering | Declined:
+Normalization = InstanceNormalization | LayerNormalization | Standardize
+
+
+def _two_passes(work: Work[Normalization], shape: Shape, axes: range, *scale_and_bias: tuple[int, Shape]) -> Lowering:
     """Over these axes of the input, seen in this shape."""
     reduced = shape[: axes.start] + (1,) * len(axes) + shape[axes.stop :]
     tensors = MomentTensors(x=0, mean=work.temporary(0), inverse=work.temporary(1))
     operands = (tensors.x, shape), (tensors.mean, reduced), (tensors.inverse, reduced), *scale_and_bias
     last = apply_epilogue(work._replace(epilogue=work.epilogue.after(_normalized, *operands)), shape)
-    if isinstance(last, Declined):
-        return last
     p = over_axes(shape, axes.start, axes.stop, 3, work.layer.epsilon)
     first = step(launch(moments, p.tasks.width == 1, p, p.tasks.total, p.tasks.cycles), tensors)
     return Lowering("moments, then elementwise", [first, last], [TensorSpec(reduced, FLOAT32)] * 2)
 
 
 @lowers(InstanceNormalization, GroupNormalization)
-def group_normalization(work: Work[InstanceNormalization]) -> Lowering | Declined:
+def group_normalization(work: Work[InstanceNormalization]) -> Lowering:
     shape = work.output.shape
     groups = work.layer.groups(shape[1])
 
@@ -83,20 +79,20 @@ def group_normalization(work: Work[InstanceNormalization]) -> Lowering | Decline
 
 
 @lowers(LayerNormalization)
-def layer_normalization(work: Work[LayerNormalization]) -> Lowering | Declined:
+def layer_normalization(work: Work[LayerNormalization]) -> Lowering:
     if len(work.outputs) > 1:
-        return Declined("its kernel does not give the statistics as outputs")
+        raise Declined("its kernel does not give the statistics as outputs")
     shape, rank = work.output.shape, work.output.rank
     stored = [(i, tuple(padded(spec.shape, rank, 1))) for i, spec in enumerate(work.inputs) if i and spec]
     return _two_passes(work, shape, range(work.layer.axis % rank, rank), *stored)
 
 
 @lowers(Standardize)
-def standardization(work: Work[Standardize]) -> Lowering | Declined:
+def standardization(work: Work[Standardize]) -> Lowering:
     shape = work.output.shape
     axes = sorted(axis + len(shape) * (axis < 0) for axis in work.layer.axes)
     if axes != list(run := range(len(shape))[axes[0] : axes[-1] + 1]):
-        return Declined("its axes are not one run of neighbours")
+        raise Declined("its axes are not one run of neighbours")
     return _two_passes(work, shape, run)
 
 

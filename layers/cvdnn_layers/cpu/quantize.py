@@ -62,9 +62,9 @@ def quantize(p: QuantizeArgs, tensors: QuantizeTensors, task: Value, scratch: Sc
 
 
 @lowers(DynamicQuantizeLinear)
-def dynamic_quantize(work: Work[DynamicQuantizeLinear]) -> Lowering | Declined:
+def dynamic_quantize(work: Work[DynamicQuantizeLinear]) -> Lowering:
     if len(work.outputs) < 3:
-        return Declined("it lists too few outputs")
+        raise Declined("it lists too few outputs")
     size = work.input().size
     piece = max(ceil_div(size, MAX_PIECES * LANES), TASK_CYCLES // 4) * LANES
     arguments = QuantizeArgs(size, piece, pieces := ceil_div(size, piece))

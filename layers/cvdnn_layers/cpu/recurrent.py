@@ -134,14 +134,14 @@ def _pack(gates: int, weights: Array) -> Array:
 
 
 @lowers(RNN, GRU, LSTM, dtypes=None)
-def recurrent(work: Work[RNN]) -> Lowering | Declined:
+def recurrent(work: Work[RNN]) -> Lowering:
     layer, (steps, batch, inputs), (directions, rows, hidden) = work.layer, work.input().shape, work.input(2).shape
     usual = [name.lower() for name in layer.usual_activations] * 2
     has_other_types = any([spec and spec.dtype != FLOAT32 for spec in work.inputs])
     if has_other_types or work.optional(7) or layer.params.get("input_forget"):
-        return Declined("its kernel takes only float32, and no sequence_lens, peepholes or input_forget")
+        raise Declined("its kernel takes only float32, and no sequence_lens, peepholes or input_forget")
     if layer.layout or layer.clip or any([a.lower() != b for a, b in zip(layer.activations, usual)]):
-        return Declined("its kernel has only the usual activations and layout, and no clip")
+        raise Declined("its kernel has only the usual activations and layout, and no clip")
     matrices = TensorSpec((steps * batch, inputs), FLOAT32), TensorSpec((directions * rows, inputs), FLOAT32)
     driven = TensorSpec((steps * batch, directions * rows), FLOAT32)
     first = work.nested(gemm, Gemm({"transB": 1}), matrices, driven, [0, 1, work.temporary()])

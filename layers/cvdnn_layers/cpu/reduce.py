@@ -152,7 +152,7 @@ def reduction(p: ReduceArgs, tensors: Tensors, task: Value, _: Scratch, variant:
 
 
 @lowers(*[LAYERS[name] for name in (*_REDUCTIONS, *_GLOBAL_POOLS)])
-def reducing(work: Work[Layer]) -> Lowering | Declined:
+def reducing(work: Work[Layer]) -> Lowering:
     layer, x = work.layer, work.input()
     axes: Sequence[int] = range(2, x.rank)
     if isinstance(layer, Reduce):
@@ -160,9 +160,9 @@ def reducing(work: Work[Layer]) -> Lowering | Declined:
     elif isinstance(layer, ArgExtreme):
         axes = [layer.axis % x.rank]
         if layer.select_last_index or x.shape[axes[0]] > 2**24:
-            return Declined("its kernel finds the first of equals, and counts in float32")
+            raise Declined("its kernel finds the first of equals, and counts in float32")
     if not axes or axes[-1] - axes[0] >= len(axes):
-        return Declined("its axes are not one run of neighbours")
+        raise Declined("its axes are not one run of neighbours")
     p = over_axes(x.shape, axes[0], axes[-1] + 1, 2)
     variant = ReduceVariant(_GLOBAL_POOLS.get(layer.type, layer.type), p.tasks.width == 1, work.output.dtype.name)
     kernel = launch(reduction, variant, p, p.tasks.total, p.tasks.cycles)

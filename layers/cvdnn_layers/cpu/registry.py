@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from cvdnn_layers.base import FLOAT32, Layer, TensorSpec
 from cvdnn_layers.fused import Epilogue
-from cvdnn_layers.lowering import Declined, Lowering, PlanOptions, Step
+from cvdnn_layers.lowering import Lowering, Packed, PlanOptions, Step
 
 L = TypeVar("L", bound=Layer, covariant=True)
 Lowered = TypeVar("Lowered", bound=Layer)
@@ -35,6 +35,11 @@ class Work(NamedTuple, Generic[L]):
         return self.inputs[index] if index < len(self.inputs) else None
 
     @property
+    def given(self) -> list[TensorSpec]:
+        """The inputs that are not omitted."""
+        return [spec for spec in self.inputs if spec]
+
+    @property
     def output(self) -> TensorSpec:
         return self.outputs[0]
 
@@ -53,7 +58,7 @@ class Work(NamedTuple, Generic[L]):
 
     def nested(
         self,
-        lowering: Callable[[Work[Lowered]], Lowering | Declined],
+        lowering: Lower[Lowered],
         layer: Lowered,
         inputs: Sequence[TensorSpec],
         output: TensorSpec,
@@ -61,34 +66,27 @@ class Work(NamedTuple, Generic[L]):
     ) -> list[Step]:
         """The steps of another layer, in plain float32. `numbers` are ours, for its inputs and its output."""
         found = lowering(Work(layer, inputs, [output], Epilogue(), inputs, PlanOptions(self.options.threads)))
-        assert isinstance(found, Lowering) and not found.temporaries
-        return [
-            Step(
-                kernel,
-                tuple([numbers[i] if isinstance(i, int) else replace(i, operand=numbers[i.operand]) for i in own]),
-            )
-            for kernel, own in found.steps
-        ]
+        assert not found.temporaries
+
+        def ours(i: int | Packed) -> int | Packed:
+            return numbers[i] if isinstance(i, int) else replace(i, operand=numbers[i.operand])
+
+        return [Step(kernel, tuple(map(ours, own))) for kernel, own in found.steps]
 
 
-class Registered(NamedTuple):
-    function: Callable[[Work], Lowering | Declined]
-    dtypes: Collection[np.dtype] | None
+Lower = Callable[[Work[Lowered]], Lowering]  # or else it raises Declined
+Types = Collection[np.dtype] | None
+LOWERINGS: dict[type[Layer], tuple[Lower[Any], Types]] = {}
 
 
-LOWERINGS: dict[type[Layer], Registered] = {}
-
-
-def lowers(
-    *classes: type[Lowered], dtypes: Collection[np.dtype] | None = (FLOAT32,)
-) -> Callable[[Callable[[Work[Lowered]], Lowering | Declined]], Callable[[Work[Lowered]], Lowering | Declined]]:
+def lowers(*classes: type[Lowered], dtypes: Types = (FLOAT32,)) -> Callable[[Lower[Lowered]], Lower[Lowered]]:
     """Register a lowering for exactly these classes: a subclass may compute something else.
 
     `dtypes` are those that the layer's data may have. None leaves that to the lowering.
     """
 
-    def add(function: Callable[[Work[Lowered]], Lowering | Declined]) -> Callable[[Work[Lowered]], Lowering | Declined]:
-        LOWERINGS.update(dict.fromkeys(classes, Registered(function, dtypes)))
+    def add(function: Lower[Lowered]) -> Lower[Lowered]:
+        LOWERINGS.update(dict.fromkeys(classes, (function, dtypes)))
         return function
 
     return add

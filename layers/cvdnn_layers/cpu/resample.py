@@ -189,19 +189,19 @@ def resample(p: ResampleArgs, tensors: Tensors, task: Value, scratch: Scratch, v
                 store(target + j, finish(value.get(), j, mask), mask)
 
 
-def _resampled(work: Work[Layer], axes: Sequence[tuple[Sampling, Filter] | None]) -> Lowering | Declined:
+def _resampled(work: Work[Layer], axes: Sequence[tuple[Sampling, Filter] | None]) -> Lowering:
     """`axes` has None for each that does not change."""
     if len(axes) > 5 or any(axes[:-3]):
-        return Declined("it changes more than the last three axes")
+        raise Declined("it changes more than the last three axes")
     (batch, channels, *_), sizes = padded(work.output.shape, 5, 1), padded(work.input().shape, 3, 1)[-3:]
     (d, along_d), (h, along_h), (w, along_w) = (
         own or (Sampling(size, size, 0, size), Filter()) for own, size in zip(padded(axes, 3, None)[-3:], sizes)
     )
     down, lines, planes = along_d.taps * along_h.taps, d.out * h.out, batch * channels
     if max(down, along_w.taps) > MAX_TAPS:
-        return Declined(f"it blends more than {MAX_TAPS} rows or columns")
+        raise Declined(f"it blends more than {MAX_TAPS} rows or columns")
     if max(w.size, w.out, d.size * h.size, lines) >= MAX_AXIS:
-        return TOO_LONG
+        raise Declined(TOO_LONG)
     piece = ceil_div(w.out, ceil_div(w.out, MAX_PIECE) * LANES) * LANES
     line_cycles = piece // LANES * (down + along_w.taps + 2) * (1 if w.size <= w.out else LANES) + 10
     # Working out the taps costs as much as several lines, so a task has at least four vectors of them.
@@ -225,24 +225,24 @@ def _stretched(layer: Resize, axis: Stretch) -> tuple[Sampling, Filter]:
 
 
 @lowers(Resize, dtypes=_MOVED)
-def resize(work: Work[Resize]) -> Lowering | Declined:
+def resize(work: Work[Resize]) -> Lowering:
     if work.layer.mode != "nearest" and work.input().dtype != FLOAT32:
-        return Declined(f"its kernel blends no {work.input().dtype}")
+        raise Declined(f"its kernel blends no {work.input().dtype}")
     if work.layer.extrapolates:
-        return Declined("its kernel does not extrapolate")
+        raise Declined("its kernel does not extrapolate")
     stretches = work.layer.stretches(work.input(), *work.inputs[1:])
     return _resampled(work, [axis and _stretched(work.layer, axis) for axis in stretches])
 
 
 @lowers(Pad)
-def pad(work: Work[Pad]) -> Lowering | Declined:
+def pad(work: Work[Pad]) -> Lowering:
     layer, x = work.layer, work.input()
     widths = layer.widths(x, work.input(1), *work.inputs[2:])
     axes = [Axis(size, out, 1, 1, 1, *width) for size, out, width in zip(x.shape, work.output.shape, widths)]
     if layer.mode != "constant":
         return _resampled(work, [_repeated(layer, axis) if axis.begin or axis.end else None for axis in axes])
     if any([axis.begin or axis.end for axis in axes[:-3]]):
-        return Declined("it changes more than the last three axes")
+        raise Declined("it changes more than the last three axes")
     planes, axes = math.prod(x.shape[:-3]), axes[-3:]
     before = TensorSpec((1, planes, *x.shape[-3:]), x.dtype)
     as_maps = work._replace(inputs=[before], outputs=[before])

@@ -142,10 +142,10 @@ def _scratch_floats(channels: int) -> int:
 
 
 @lowers(GridSample)
-def grid_sample(work: Work[GridSample]) -> Lowering | Declined:
+def grid_sample(work: Work[GridSample]) -> Lowering:
     layer, (batch, channels, *sizes), points = work.layer, work.input().shape, math.prod(work.output.shape[2:])
     if (plane := math.prod(sizes)) >= MAX_AXIS or channels * LANES >= MAX_AXIS:
-        return TOO_LONG
+        raise Declined(TOO_LONG)
     turns = bool(channels >= LANES // 2 and 8 * points >= plane)
     tasks = cut_rows(batch, points, 60 + channels * 2 ** len(sizes) * (3 if turns else LANES))
     arguments = GridArgs(tasks, channels=channels, plane=plane, sizes=padded(sizes, RANK, 1))
@@ -210,13 +210,13 @@ def _check(layer: RoiAlign, x: Array, boxes: Array, images: Array) -> list[Array
 
 
 @lowers(RoiAlign, dtypes=None)
-def roi_align(work: Work[RoiAlign]) -> Lowering | Declined:
+def roi_align(work: Work[RoiAlign]) -> Lowering:
     layer, (x, boxes, images) = work.layer, map(work.input, range(3))
     if layer.mode != "avg" or x.dtype != FLOAT32 or boxes.dtype != FLOAT32 or images.dtype.itemsize < 4:
-        return Declined("its kernel only averages float32")
+        raise Declined("its kernel only averages float32")
     (_, channels, height, width), bins = x.shape, layer.output_height * layer.output_width
     if max(height * width, bins, channels * LANES) >= MAX_AXIS:
-        return TOO_LONG
+        raise Declined(TOO_LONG)
     rows, columns, samples = layer.output_height, layer.output_width, layer.sampling_ratio
     arguments = RoiArgs(channels, height, width, rows, columns, samples=samples, scale=layer.spatial_scale)
     variant = RoiVariant(layer.coordinate_transformation_mode == "half_pixel", images.dtype.itemsize)

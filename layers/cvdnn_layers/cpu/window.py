@@ -25,7 +25,7 @@ from cvdnn_layers.lowering import Declined, Lowering
 from cvdnn_layers.ops.pooling import AveragePool, MaxPool, Pooling
 
 MAX_HEIGHT = 32  # of a window: its rows are unrolled
-TOO_LONG = Declined("an axis is too long for 32-bit positions")
+TOO_LONG = "an axis is too long for 32-bit positions"
 Operation = Literal["weigh", "max", "average", "pad"]
 
 
@@ -128,8 +128,9 @@ def _share(axis: Axis, outputs: Value, pads_count: int) -> Value:
     return 1.0 / count.cast("sitofp", VECTOR)
 
 
-def in_range(axes: Sequence[Axis]) -> bool:
-    return all([(axis.size + axis.out + LANES) * axis.stride + axis.span + abs(axis.begin) < MAX_AXIS for axis in axes])
+def check_range(axes: Sequence[Axis]) -> None:
+    if any([(axis.size + axis.out + LANES) * axis.stride + axis.span + abs(axis.begin) >= MAX_AXIS for axis in axes]):
+        raise Declined(TOO_LONG)
 
 
 def sliding_window(
@@ -139,13 +140,12 @@ def sliding_window(
     fill: float = 0.0,
     pads_count: int = 0,
     numbers: tuple[int, int] = (0, 1),
-) -> Lowering | Declined:
+) -> Lowering:
     """The input and the output are (batch, channels, *axes). `numbers` are those of the input and of any weights."""
     (d, h, w), (batch, channels, *_), x = padded(axes, 3, UNIT_AXIS), work.output.shape, work.input()
-    if not in_range(axes):
-        return TOO_LONG
+    check_range(axes)
     if h.kernel > MAX_HEIGHT:
-        return Declined(f"its window is more than {MAX_HEIGHT} rows tall")
+        raise Declined(f"its window is more than {MAX_HEIGHT} rows tall")
     rows = next((rows for rows in (1, 2, 4) if rows >= h.out), TARGET.registers // 4)
     bands, strides = ceil_div(h.out, rows), map_strides(work.epilogue)
     tasks = cut_rows(batch * channels * d.out * bands, w.out, rows * (d.kernel * h.kernel * w.kernel / 2 + 6))
@@ -160,11 +160,13 @@ def sliding_window(
 
 
 @lowers(MaxPool, AveragePool, dtypes=(FLOAT32, np.dtype(np.uint8), np.dtype(np.int8)))
-def pooling(work: Work[Pooling]) -> Lowering | Declined:
+def pooling(work: Work[Pooling]) -> Lowering:
     layer = work.layer
     axes = layer.axes(work.input().shape)
     if max([axis.kernel for axis in axes]) > 4 * max([axis.size for axis in axes]):
-        return Declined("its window is mostly padding")
+        raise Declined("its window is mostly padding")
     if isinstance(layer, AveragePool):
         return sliding_window(work, "average", axes, pads_count=layer.count_include_pad)
-    return Declined("its kernel gives no indices") if len(work.outputs) > 1 else sliding_window(work, "max", axes)
+    if len(work.outputs) > 1:
+        raise Declined("its kernel gives no indices")
+    return sliding_window(work, "max", axes)

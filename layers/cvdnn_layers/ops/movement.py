@@ -22,8 +22,21 @@ from cvdnn_layers.ops.operands import (
 from cvdnn_layers.ops.shape import Arranging
 
 
+class Permuting(Arranging):
+    """It sees its input in the shape `parts`, and puts those axes in `order`."""
+
+    def parts(self, x: Shape) -> Shape:
+        return x
+
+    def order(self, rank: int) -> Sequence[int]:
+        raise NotImplementedError
+
+    def view(self, x: Array) -> Array:
+        return x.reshape(self.parts(x.shape)).transpose(self.order(x.ndim))
+
+
 @register("Transpose")
-class Transpose(Arranging):
+class Transpose(Permuting):
     perm: Sequence[int] | None = None
 
     def order(self, rank: int) -> Sequence[int]:
@@ -36,9 +49,6 @@ class Transpose(Arranging):
 
     def output_shape(self, x: Shape) -> Shape:
         return tuple([x[axis] for axis in self.order(len(x))])
-
-    def view(self, x: Array) -> Array:
-        return x.transpose(self.perm)
 
     def is_view(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> bool:
         moved = [axis for axis in self.order(inputs[0].rank) if inputs[0].shape[axis] != 1]
@@ -128,16 +138,16 @@ class Tile(Repeating):
         return np.broadcast_to(x[..., *(None, slice(None)) * x.ndim], shape)
 
 
-class Blocks(Arranging):
+class Blocks(Permuting):
     """Trades channels for blocks of pixels. In DCR mode a channel's index starts with the place in the block."""
 
     blocksize: Positive
     mode: Literal["DCR", "CRD"] = "DCR"
 
-    def unfolding(self, rank: int) -> list[int]:
-        """The transposition from (N, the channel's parts..., sizes...) to (N, C, size, block, size, block...)."""
-        channel, block = (1 + rank, 1) if self.mode == "DCR" else (1, 2)
-        return [0, channel, *[axis for i in range(rank) for axis in (2 + rank + i, block + i)]]
+    def order(self, rank: int) -> Sequence[int]:
+        """From (N, the channel's parts..., sizes...) to (N, C, size, block, size, block...)."""
+        channel, block = (rank - 1, 1) if self.mode == "DCR" else (1, 2)
+        return [0, channel, *[axis for i in range(rank - 2) for axis in (rank + i, block + i)]]
 
 
 @register("DepthToSpace")
@@ -155,9 +165,6 @@ class DepthToSpace(Blocks):
         channels = [x[1] // math.prod(block)]
         return x[0], *(block + channels if self.mode == "DCR" else channels + block), *x[2:]
 
-    def view(self, x: Array) -> Array:
-        return x.reshape(self.parts(x.shape)).transpose(self.unfolding(x.ndim - 2))
-
 
 @register("SpaceToDepth")
 class SpaceToDepth(Blocks):
@@ -171,8 +178,8 @@ class SpaceToDepth(Blocks):
     def parts(self, x: Shape) -> Shape:
         return *x[:2], *[part for size in x[2:] for part in (size // self.blocksize, self.blocksize)]
 
-    def view(self, x: Array) -> Array:
-        return x.reshape(self.parts(x.shape)).transpose(np.argsort(self.unfolding(x.ndim - 2)))
+    def order(self, rank: int) -> Sequence[int]:
+        return np.argsort(super().order(rank)).tolist()
 
 
 @register("Split")

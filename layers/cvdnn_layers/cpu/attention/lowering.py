@@ -17,7 +17,7 @@ from cvdnn_layers.cpu.attention.kernel import (
     whole,
 )
 from cvdnn_layers.cpu.copy import Move, copies, transposing
-from cvdnn_layers.cpu.epilogue import Ending, unstorable
+from cvdnn_layers.cpu.epilogue import Ending, check_storable
 from cvdnn_layers.cpu.gemm import choice, rounding
 from cvdnn_layers.cpu.gemm.algorithm import SUFFIXES
 from cvdnn_layers.cpu.gemm.task import Element
@@ -34,7 +34,7 @@ from cvdnn_layers.symbolic import opaque
 MAX_TILES, MAX_AMX_TILES = 4, 8  # in a task
 
 
-def _chain(layer: Attention, inputs: Sequence[TensorSpec]) -> tuple[Shape, Epilogue] | Declined:
+def _chain(layer: Attention, inputs: Sequence[TensorSpec]) -> tuple[Shape, Epilogue]:
     """The scores' shape, and their epilogue. Swin splits the first axis in two, to add a mask for each window."""
     scores = layer.scores(inputs)
     plain, shape = scores[0].shape, max([own.shape for own in scores], key=len)
@@ -42,17 +42,20 @@ def _chain(layer: Attention, inputs: Sequence[TensorSpec]) -> tuple[Shape, Epilo
     members, numbers = [], list(range(len(inputs) + 1))
     for (member, operands), result in zip(layer.chain, scores[1:]):
         if result.shape != plain and not (is_split and result.shape == shape):
-            return Declined("its scores change their shape")
+            raise Declined("its scores change their shape")
         if isinstance(member, Elementwise):
             others = [inputs[i] for i in operands if i is not None and i < len(inputs)]
             if result.rank < len(shape) and any([x.rank == result.rank and x.shape[0] > 1 for x in others]):
-                return Declined("its scores change their shape")
+                raise Declined("its scores change their shape")
             members.append((member, tuple([i and numbers[i] for i in operands])))
         numbers.append(len(inputs) + len(members))
     if scores[-1].shape != plain or layer.form.softmax.axis % len(plain) != len(plain) - 1:
-        return Declined("its softmax is not over the keys")
+        raise Declined("its softmax is not over the keys")
     epilogue = analyse(tuple(members), inputs, [scores[0]._replace(shape=shape)])[1] if members else Epilogue()
-    return epilogue if isinstance(epilogue, Declined) else unstorable(epilogue, inputs) or (shape, epilogue)
+    if isinstance(epilogue, str):
+        raise Declined(epilogue)
+    check_storable(epilogue, inputs)
+    return shape, epilogue
 
 
 @opaque
@@ -84,26 +87,23 @@ def _rounded(work: Work[Attention], operand: int, view: View) -> tuple[list[Step
     order = [*range(len(view.shape) - 2), *((-1, -2) if operand else (-2, -1))]
     view, plain = view.transposed(order), work.temporary(2 * operand)
     copy = copies(FLOAT32, [Move(operand, view, plain, View.of(view.shape))])
-    assert isinstance(copy, Lowering)
     last, words = rounding.by_rows(Tensors(plain, plain + 1), math.prod(view.shape[:-1]), view.shape[-1])
     found = View.of([*view.shape[:-1], words.shape[1]]).transposed(order)
     return [*copy.steps, last], [TensorSpec(tuple(view.shape), FLOAT32), words], found
 
 
 @lowers(Attention, dtypes=None)
-def attention(work: Work[Attention]) -> Lowering | Declined:
-    layer, inputs = work.layer, [work.input(i) for i in range(len(work.inputs))]
+def attention(work: Work[Attention]) -> Lowering:
+    layer, inputs = work.layer, work.given
     if work.output.dtype != FLOAT32 or any([x.dtype != FLOAT32 or x.rank < 2 for x in inputs[:3]]):
-        return Declined("it takes only matrices of float32")
-    if isinstance(found := _chain(layer, inputs), Declined):
-        return found
-    (*stack, queries, keys), epilogue = found
+        raise Declined("it takes only matrices of float32")
+    (*stack, queries, keys), epilogue = _chain(layer, inputs)
     views = [View.of(x.shape) for x in (*inputs[:3], work.output)]
     views[:3] = [x.transposed(own.order(len(x.shape))) if own else x for own, x in zip(layer.form.transposes, views)]
     if queries < LANES // 2 or math.prod(stack) != math.prod(work.output.shape[:-2]):
-        return Declined("it has too few queries to fill a vector, or V broadcasts its scores")
+        raise Declined("it has too few queries to fill a vector, or V broadcasts its scores")
     if max([x.size for x in inputs]) >= MAX_AXIS:
-        return Declined("its elements lie too far apart for 32-bit offsets")
+        raise Declined("its elements lie too far apart for 32-bit offsets")
     steps, temporaries = list[Step](), list[TensorSpec]()
     copyable = work.output.rank <= RANK and max(inputs[0].size, inputs[1].size) * LANES < MAX_AXIS
     dense = views[0].strides[-1] == 1 and all([1 in own.strides[-2:] for own in views[1:3]])
@@ -128,7 +128,7 @@ def attention(work: Work[Attention]) -> Lowering | Declined:
             temporaries.append(TensorSpec(shape, inputs[number].dtype))
     sizes, merged = merge_axes(stack, [own[:-2] for own in strides])
     if len(sizes) > 3:
-        return Declined("its leading axes broadcast in more than three ways")
+        raise Declined("its leading axes broadcast in more than three ways")
     q, k, v, y, *others = [Matrices(*padded(own, 3, 0), *full[-2:]) for own, full in zip(merged, strides)]
     operands = [[own.outer, own.middle, own.inner, 0, own.column, own.row] for own in others]
     vectors, most = (2, MAX_AMX_TILES) if element.on_amx else (_tile_vectors(queries), MAX_TILES)

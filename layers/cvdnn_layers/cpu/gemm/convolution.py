@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 
 from cvdnn_layers.base import FLOAT32, TensorSpec
 from cvdnn_layers.cpu.epilogue import Ending, map_strides
@@ -12,11 +13,11 @@ from cvdnn_layers.cpu.gemm.axis import algorithms_for
 from cvdnn_layers.cpu.gemm.choice import Candidates, roundings
 from cvdnn_layers.cpu.gemm.launch import GemmShape, launch_convolution, launch_matrices
 from cvdnn_layers.cpu.gemm.overlap_add import add_up
-from cvdnn_layers.cpu.gemm.task import GemmTensors, InputStrides, WeightStrides
-from cvdnn_layers.cpu.launch import step
+from cvdnn_layers.cpu.gemm.task import InputStrides, WeightStrides
+from cvdnn_layers.cpu.launch import Tensors, step
 from cvdnn_layers.cpu.registry import Work, lowers
 from cvdnn_layers.cpu.views import merge_axes, padded, strides_of
-from cvdnn_layers.cpu.window import TOO_LONG, in_range, sliding_window
+from cvdnn_layers.cpu.window import check_range, sliding_window
 from cvdnn_layers.fused import Epilogue
 from cvdnn_layers.geometry import UNIT_AXIS, Axis
 from cvdnn_layers.lowering import Declined, Launch, Lowering
@@ -27,16 +28,15 @@ MAX_PRODUCTS = 1 << 24  # floats between the two steps of an overlap-add
 
 
 @lowers(Convolution, Deconvolution)
-def convolution(work: Work[Convolution]) -> Lowering | Declined:
+def convolution(work: Work[Convolution]) -> Lowering:
     layer, x = work.layer, work.input()
     axes: Sequence[Axis] = layer.axes(x.shape, work.input(1).shape)
     if bias := work.optional(2):
         work = work._replace(epilogue=work.epilogue.after_adding(2, (1, bias.size, *[1] * len(axes))))
-    if declined := too_large(axes, layer.transposed):
-        return declined
-    is_depthwise = layer.group == x.shape[1] > 1 and not layer.transposed
-    if is_depthwise and isinstance(depthwise := sliding_window(work, "weigh", axes), Lowering):
-        return depthwise
+    check_size(axes, layer.transposed)
+    if layer.group == x.shape[1] > 1 and not layer.transposed:
+        with suppress(Declined):
+            return sliding_window(work, "weigh", axes)
     one_window = all([_is_one_window(axis, layer.transposed) for axis in axes])
     if one_window and layer.group == 1 and sum([axis.out > 1 for axis in axes]) < 3:
         return _over_the_batch(work)
@@ -48,12 +48,10 @@ def convolution(work: Work[Convolution]) -> Lowering | Declined:
     return min(ways, key=cycles_of)
 
 
-def too_large(axes: Sequence[Axis], transposed: bool) -> Declined | None:
-    if not in_range(axes):
-        return TOO_LONG
+def check_size(axes: Sequence[Axis], transposed: bool) -> None:
+    check_range(axes)
     if math.prod([max(axis.kernel, axis.stride * transposed) for axis in axes]) > MAX_TABLE_ENTRIES:
-        return Declined(f"it has more than {MAX_TABLE_ENTRIES:,} taps or phases")
-    return None
+        raise Declined(f"it has more than {MAX_TABLE_ENTRIES:,} taps or phases")
 
 
 def cycles_of(lowering: Lowering) -> float:
@@ -85,7 +83,7 @@ def _over_the_batch(work: Work[Convolution]) -> Lowering:
         ending=Ending.of(work, strides),
         strides=strides,
     )
-    tensors = GemmTensors(x=1, y=work.result(), weights=0, epilogue=work.epilogue.indices)
+    tensors = Tensors(x=1, y=work.result(), weights=0, epilogue=work.epilogue.indices)
     image = None if work.layer.transposed else packing.transposed(1, work.input(1))
     return Lowering("gemm over the batch", [step(launch_matrices(shape, work.options), tensors, image)])
 
@@ -99,9 +97,8 @@ def grid_shape(work: Work[Convolution], axes: Sequence[Axis]) -> tuple[GemmShape
         sizes, inner = merge_axes([axis.out for axis in axes], [own[3:] for own in strides])
         axes = [Axis(size, size, 1, 1, 1, 0, 0) for size in padded(sizes, 3, 1)]
     else:
-        order = sorted(
-            range(3), key=lambda i: (axes[i].size, axes[i].out, axes[i].kernel, axes[i].begin) != (1, 1, 1, 0)
-        )
+        is_long = [(axis.size, axis.out, axis.kernel, axis.begin) != (1, 1, 1, 0) for axis in axes]
+        order = sorted(range(3), key=is_long.__getitem__)
         axes, inner = [axes[i] for i in order], [[own[3 + i] for i in order] for own in strides]
     strides = [own[:3] + padded(rest, 3, 0) for own, rest in zip(strides, inner)]
     pixels, taps = math.prod([axis.size for axis in axes]), math.prod([axis.kernel for axis in axes])
@@ -127,7 +124,7 @@ def _on_the_grid(work: Work[Convolution], axes: Sequence[Axis], result: int) -> 
         shape = shape._replace(element=offers[0])
     options = work.options._replace(winograd=False) if work.layer.exact else work.options
     name, found, packed = launch_convolution(shape, candidates, options)
-    return Lowering(name, [step(found, GemmTensors(x=0, y=result, weights=1, epilogue=work.epilogue.indices), packed)])
+    return Lowering(name, [step(found, Tensors(x=0, y=result, weights=1, epilogue=work.epilogue.indices), packed)])
 
 
 def _overlap_add(work: Work[Convolution], axes: Sequence[Axis]) -> Lowering | None:
@@ -141,6 +138,5 @@ def _overlap_add(work: Work[Convolution], axes: Sequence[Axis]) -> Lowering | No
         return None
     pixels = [Axis(axis.size, axis.size, 1, 1, 1, 0, 0) for axis in axes]
     multiply = _on_the_grid(work._replace(outputs=[products], epilogue=Epilogue()), pixels, work.temporary())
-    return Lowering(
-        f"{multiply.algorithm}, then overlap-add", [*multiply.steps, add_up(work, axes, products)], [products]
-    )
+    steps = [*multiply.steps, add_up(work, axes, products)]
+    return Lowering(f"{multiply.algorithm}, then overlap-add", steps, [products])

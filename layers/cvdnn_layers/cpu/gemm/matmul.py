@@ -12,7 +12,7 @@ from cvdnn_layers.cpu.gemm.choice import WORTH_ROUNDING, roundings
 from cvdnn_layers.cpu.gemm.convolution import cycles_of
 from cvdnn_layers.cpu.gemm.launch import GemmShape, launch_matrices
 from cvdnn_layers.cpu.gemm.microkernel import PANEL
-from cvdnn_layers.cpu.gemm.task import Element, GemmTensors, InputStrides, WeightStrides
+from cvdnn_layers.cpu.gemm.task import Element, InputStrides, WeightStrides
 from cvdnn_layers.cpu.launch import Tensors, step
 from cvdnn_layers.cpu.registry import Work, lowers
 from cvdnn_layers.cpu.views import merge_axes, padded, strides_of
@@ -33,7 +33,7 @@ def matrices(
     element: Element = Element.FLOAT32,
     pairs: int = 0,
     in_panels: bool = False,
-) -> Lowering | Declined:
+) -> Lowering:
     """Leading axes become the batch and the groups. In words, A is the first temporary, and B of bytes the second."""
     rank = max(len(a), len(b))
     a, b = tuple(padded(a, rank, 1)), tuple(padded(b, rank, 1))
@@ -44,7 +44,7 @@ def matrices(
     if rows == 1 and not (sizes and found[0][-1] == 0):  # the last axis is a batch of B's, and no rows
         sizes, found = [*sizes, 1], [[*own, 0] for own in found]
     if len(sizes) > 3:
-        return Declined("its leading axes broadcast in more than two ways")
+        raise Declined("its leading axes broadcast in more than two ways")
     (batch, groups, rows), (of_b, of_a, *others) = padded(sizes, 3, 1), [padded(own, 3, 0) for own in found]
     strides = [[*own, 0, 0, whole[-1]] for own, whole in zip(others, views[2:])]
     shape = GemmShape(
@@ -64,7 +64,7 @@ def matrices(
     )
     in_words = element not in (Element.FLOAT32, Element.SPLIT)
     x, weights = work.temporary(1) if element.is_exact else 1, work.temporary() if in_words else 0
-    tensors = GemmTensors(x, work.result(), weights, epilogue=work.epilogue.indices)
+    tensors = Tensors(x, work.result(), weights, epilogue=work.epilogue.indices)
     return Lowering("gemm" + SUFFIXES[element], [step(launch_matrices(shape, work.options), tensors, image)])
 
 
@@ -73,7 +73,7 @@ def _is_stored(work: Work[Layer]) -> bool:
     return work.layer.roundable and work.input(1).rank == 2 and 1 not in work.epilogue.indices
 
 
-def _in_float32(work: Work[Layer], a: Shape, a_strides: Shape, is_transposed: bool) -> Lowering | Declined:
+def _in_float32(work: Work[Layer], a: Shape, a_strides: Shape, is_transposed: bool) -> Lowering:
     b = work.input(1)
     shape = b.shape[::-1] if is_transposed else b.shape
     if _is_stored(work) and b.size >= MANY_WEIGHTS and shape[1] >= PANEL and math.prod(a[:-1]) <= FEW_ROWS:
@@ -81,7 +81,7 @@ def _in_float32(work: Work[Layer], a: Shape, a_strides: Shape, is_transposed: bo
     return matrices(work, a, shape, a_strides, packing.transposed(1, b) if is_transposed else None)
 
 
-def _in_16_bits(work: Work[Layer], a: Shape, is_transposed: bool, element: Element) -> Lowering | Declined:
+def _in_16_bits(work: Work[Layer], a: Shape, is_transposed: bool, element: Element) -> Lowering:
     columns = work.output.shape[-1]
     if element == Element.SPLIT:  # a task splits both sides as it fetches them
         image = packing.transposed(1, work.input(1)) if is_transposed else None
@@ -89,23 +89,22 @@ def _in_16_bits(work: Work[Layer], a: Shape, is_transposed: bool, element: Eleme
     first, rows = rounding.by_rows(Tensors(x=0, y=work.temporary()), math.prod(a[:-1]), a[-1])
     words, image = rows.shape[1], packing.rounded_image(1, a[-1], columns, is_transposed)
     found = matrices(work, (*a[:-1], words), (words, columns), (words, 1), image, element)
-    return found if isinstance(found, Declined) else Lowering(found.algorithm, [first, *found.steps], [rows])
+    return Lowering(found.algorithm, [first, *found.steps], [rows])
 
 
-def _or_rounded(work: Work[Layer], plain: Lowering | Declined, a: Shape, is_transposed: bool) -> Lowering | Declined:
+def _or_rounded(work: Work[Layer], plain: Lowering, a: Shape, is_transposed: bool) -> Lowering:
     """The product in 16 bits, where that is allowed and clearly faster."""
-    if isinstance(plain, Declined) or not work.options.rounding or not _is_stored(work):
+    if not work.options.rounding or not _is_stored(work):
         return plain
-    offers = [_in_16_bits(work, a, is_transposed, element) for element in roundings(a[-1])]
-    ways = [plain, *[way for way in offers if isinstance(way, Lowering)]]
+    ways = [plain, *[_in_16_bits(work, a, is_transposed, element) for element in roundings(a[-1])]]
     return min(ways, key=lambda way: cycles_of(way) * (1 if way is plain else WORTH_ROUNDING))
 
 
 @lowers(MatMul)
-def matmul(work: Work[MatMul]) -> Lowering | Declined:
+def matmul(work: Work[MatMul]) -> Lowering:
     a, b = work.input(0).shape, work.input(1).shape
     if len(a) < 2 or len(b) < 2:
-        return Declined("an operand is a vector")
+        raise Declined("an operand is a vector")
     return _or_rounded(work, _in_float32(work, a, (a[-1], 1), is_transposed=False), a, is_transposed=False)
 
 
@@ -114,9 +113,9 @@ def _scaled(product: Term, alpha: float, beta: float, *c: Term) -> Term:
 
 
 @lowers(Gemm)
-def gemm(work: Work[Gemm]) -> Lowering | Declined:
+def gemm(work: Work[Gemm]) -> Lowering:
     if work.output.rank != 2:
-        return Declined("A is not a matrix")
+        raise Declined("A is not a matrix")
     layer, c, rows = work.layer, work.optional(2), work.output.shape[0]
     addend = [(2, tuple(padded(c.shape, 2, 1)))] if c and layer.beta else []
     work = work._replace(epilogue=work.epilogue.after(_scaled, *addend, constants=(layer.alpha, layer.beta)))

@@ -11,18 +11,18 @@ import numpy as np
 
 from cvdnn_layers.base import FLOAT32, Layer, Shape, TensorSpec
 from cvdnn_layers.cpu.copy import transposing
-from cvdnn_layers.cpu.elementwise import chain
-from cvdnn_layers.cpu.gemm.convolution import cycles_of, grid_shape, too_large
+from cvdnn_layers.cpu.elementwise import apply_epilogue
+from cvdnn_layers.cpu.gemm.convolution import check_size, cycles_of, grid_shape
 from cvdnn_layers.cpu.gemm.launch import launch_convolution
 from cvdnn_layers.cpu.gemm.matmul import matrices
-from cvdnn_layers.cpu.gemm.task import Element, GemmTensors, InputStrides, WeightStrides
+from cvdnn_layers.cpu.gemm.task import Element, InputStrides, WeightStrides
 from cvdnn_layers.cpu.gemm.words import Bytes, WordTensors, by_columns, by_rows
-from cvdnn_layers.cpu.launch import step
+from cvdnn_layers.cpu.launch import Tensors, step
 from cvdnn_layers.cpu.registry import Work, lowers
 from cvdnn_layers.cpu.views import padded
 from cvdnn_layers.cpu.window import sliding_window
 from cvdnn_layers.expression import Term
-from cvdnn_layers.fused import Epilogue, Headless
+from cvdnn_layers.fused import Epilogue
 from cvdnn_layers.geometry import UNIT_AXIS, Axis
 from cvdnn_layers.jit import amx
 from cvdnn_layers.jit.dots import FIRST_IS_SIGNED
@@ -41,16 +41,13 @@ from cvdnn_layers.ops.quantized import (
     Requantizing,
 )
 
-_BY_ROW = Declined("its input has a scale or a zero point for each row")
+_BY_ROW = "its input has a scale or a zero point for each row"
 
 
 def _elements() -> list[Element]:
     """Those that this CPU has for bytes."""
-    return [
-        Element.PAIRS,
-        *[Element.QUADS] * bool(TARGET.costs.quads_per_cycle),
-        *[Element.AMX_QUADS] * amx.available(),
-    ]
+    quads = bool(TARGET.costs.quads_per_cycle)
+    return [Element.PAIRS, *[Element.QUADS] * quads, *[Element.AMX_QUADS] * amx.available()]
 
 
 class Factor(NamedTuple):
@@ -69,35 +66,28 @@ class Factor(NamedTuple):
 _to_bits, _from_bits = partial(Term, "to_bits"), partial(Term, "from_bits")
 
 
-def _depthwise(work: Work[Layer], axes: Sequence[Axis], *factors: Factor) -> Lowering | Declined:
+def _depthwise(work: Work[Layer], axes: Sequence[Axis], *factors: Factor) -> Lowering:
     """It has no channels to pair, and so few terms that floats sum them exactly."""
     floats, steps = [TensorSpec(work.input(own.data).shape, FLOAT32) for own in factors], list[Step]()
     for i, (factor, spec) in enumerate(zip(factors, floats)):
         operands, value = [(factor.data, spec.shape)], Term("input", 1)
         if zeros := work.optional(factor.zeros):
-            operands, value = (
-                [*operands, (factor.zeros, (zeros.size, *[1] * (spec.rank - 1)))],
-                value - Term("input", 2),
-            )
+            operands.append((factor.zeros, (zeros.size, *[1] * (spec.rank - 1))))
+            value -= Term("input", 2)
         before = *work.operands, *work.outputs, *floats[:i]  # so that its result has the temporary's number
-        widening = chain(
-            Work(Headless({}), (), [spec], Epilogue(value.flatten(), tuple(operands)), before, work.options)
-        )
-        if isinstance(widening, Declined):
-            return widening
-        steps += widening.steps
+        widening = work._replace(operands=before, outputs=[spec], epilogue=Epilogue(value.flatten(), tuple(operands)))
+        steps.append(apply_epilogue(widening, spec.shape))
     work = work._replace(inputs=floats, epilogue=work.epilogue.after(_to_bits))
     window = sliding_window(work, "weigh", axes, numbers=(work.temporary(0), work.temporary(1)))
-    return window if isinstance(window, Declined) else Lowering("depthwise, 8 bits", [*steps, *window.steps], floats)
+    return Lowering("depthwise, 8 bits", [*steps, *window.steps], floats)
 
 
-def _convolution(work: Work[Layer], layer: Convolution, x: Factor, weights: Factor) -> Lowering | Declined:
+def _convolution(work: Work[Layer], layer: Convolution, x: Factor, weights: Factor) -> Lowering:
     image = work.input(x.data)
     axes = layer.axes(image.shape, work.input(weights.data).shape)
-    if declined := too_large(axes, layer.transposed):
-        return declined
+    check_size(axes, layer.transposed)
     if math.prod([axis.kernel for axis in axes]) > MAX_INTEGER_TAPS:
-        return Declined(f"its kernel of bytes has more than {MAX_INTEGER_TAPS} taps")
+        raise Declined(f"its kernel of bytes has more than {MAX_INTEGER_TAPS} taps")
     if layer.group == image.shape[1] > 1 and not layer.transposed:
         return _depthwise(work, axes, x, weights)
     plain = Work(layer, [image], work.outputs, work.epilogue, work.operands, work.options)
@@ -120,18 +110,18 @@ def _convolution(work: Work[Layer], layer: Convolution, x: Factor, weights: Fact
             pairs=side[1].pairs(channels),
         )
         name, found, _ = launch_convolution(own, candidates, work.options)
-        last = step(found, GemmTensors(*tensors, work.epilogue.indices))
+        last = step(found, Tensors(*tensors, work.epilogue.indices))
         return Lowering(name, [first, second, last], [staged, kernels])
 
     return min(map(in_words, _elements()), key=cycles_of)  # only pairs bear Winograd
 
 
-def _matmul(work: Work[Layer], left: Factor, right: Factor, is_transposed: bool) -> Lowering | Declined:
+def _matmul(work: Work[Layer], left: Factor, right: Factor, is_transposed: bool) -> Lowering:
     a, b, element = work.input(left.data).shape, work.input(right.data).shape, _elements()[-1]
     if len(a) < 2 or len(b) < 2:
-        return Declined("an operand is a vector")
+        raise Declined("an operand is a vector")
     if (zeros := work.optional(right.zeros)) and math.prod(zeros.shape[:-1]) > 1:
-        return Declined("each of its matrices has zero points of its own")
+        raise Declined("each of its matrices has zero points of its own")
     tensors, source = left.side(work, 0, element, False)
     first, rows = by_rows(tensors, source, math.prod(a[:-1]), a[-1])
     words, count = rows.shape[1], work.output.shape[-1]
@@ -143,21 +133,19 @@ def _matmul(work: Work[Layer], left: Factor, right: Factor, is_transposed: bool)
         second, columns = by_columns(*right.side(work, 1, element, True), (1, math.prod(b[:-2]), a[-1], count))
         steps, temporaries = [first, second], [rows, columns]
     found = matrices(work, (*a[:-1], words), (*b[:-2], words, count), (words, 1), None, element, source.pairs(a[-1]))
-    return found if isinstance(found, Declined) else Lowering(found.algorithm, [*steps, *found.steps], temporaries)
+    return Lowering(found.algorithm, [*steps, *found.steps], temporaries)
 
 
-def _product(
-    work: Work[Layer], layer: Layer, x: Factor, weights: Factor, *bias: tuple[int, Shape]
-) -> Lowering | Declined:
+def _product(work: Work[Layer], layer: Layer, x: Factor, weights: Factor, *bias: tuple[int, Shape]) -> Lowering:
     """`layer` is the same product on floats. The epilogue is given its sums as floats, after any bias of int32."""
     if (zeros := work.optional(x.zeros)) and zeros.size > 1:
-        return _BY_ROW
+        raise Declined(_BY_ROW)
     if work.epilogue == Epilogue() and work.output.dtype == np.int32:  # the bits are the output
         work = work._replace(outputs=[TensorSpec(work.output.shape, FLOAT32)])
     else:
         as_bits = {number: TensorSpec(shape, FLOAT32) for number, shape in bias}
         if as_bits.keys() & set(work.epilogue.indices):
-            return Declined("its bias is an operand of its epilogue too")
+            raise Declined("its bias is an operand of its epilogue too")
         operands = [as_bits.get(number, spec) for number, spec in enumerate(work.operands)]
         work = work._replace(operands=operands, epilogue=work.epilogue.after(_from_bits, *bias))
     if isinstance(layer, Convolution):
@@ -166,12 +154,12 @@ def _product(
 
 
 @lowers(ConvInteger, MatMulInteger, dtypes=None)
-def integer_product(work: Work[IntegerProduct]) -> Lowering | Declined:
+def integer_product(work: Work[IntegerProduct]) -> Lowering:
     return _product(work, work.layer.product, Factor(0, zeros=2), Factor(1, zeros=3))
 
 
 @lowers(BiasedProduct, dtypes=None)
-def biased_product(work: Work[BiasedProduct]) -> Lowering | Declined:
+def biased_product(work: Work[BiasedProduct]) -> Lowering:
     bias = 0, tuple(padded(work.input().shape, work.output.rank, 1))
     return _product(work, work.layer.integer.product, Factor(1, zeros=3), Factor(2, zeros=4), bias)
 
@@ -191,7 +179,7 @@ def _dequantized(sums: Term, x_scale: Term, weight_scale: Term, *bias: Term) -> 
 
 
 @lowers(Dequantized, dtypes=None)
-def dequantized(work: Work[Dequantized]) -> Lowering | Declined:
+def dequantized(work: Work[Dequantized]) -> Lowering:
     layer = work.layer.product
     work = work._replace(epilogue=work.epilogue.after(_dequantized, *_by_output(work, layer, 1, 4, 6)))
     return _product(work, layer, Factor(0, zeros=2), Factor(3, zeros=5))
@@ -205,12 +193,12 @@ def _requantized(
 
 
 @lowers(QLinearConv, QLinearMatMul, dtypes=None)
-def requantized(work: Work[Requantizing]) -> Lowering | Declined:
+def requantized(work: Work[Requantizing]) -> Lowering:
     layer, limits = work.layer.integer.product, np.iinfo(work.input(7).dtype)
     if work.input(1).size > 1:
-        return _BY_ROW
+        raise Declined(_BY_ROW)
     if other := [work.input(i).dtype for i in (1, 4, 6) if work.input(i).dtype != np.float32]:
-        return Declined(f"its kernel takes no {other[0]}")
+        raise Declined(f"its kernel takes no {other[0]}")
     operands = _by_output(work, layer, 1, 4, 6, 7)
     work = work._replace(epilogue=work.epilogue.after(_requantized, *operands, constants=(limits.min, limits.max)))
     return _product(work, layer, Factor(0, zeros=2), Factor(3, zeros=5), *_by_output(work, layer, 8))

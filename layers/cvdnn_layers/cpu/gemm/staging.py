@@ -8,8 +8,9 @@ from typing import NamedTuple
 from cvdnn_layers.cpu.epilogue import PLANES_AHEAD, Ending, Finisher
 from cvdnn_layers.cpu.gemm import winograd
 from cvdnn_layers.cpu.gemm.splitting import split_input
-from cvdnn_layers.cpu.gemm.task import Box, GemmArgs, GemmTensors, Piece, PlaneOffset
+from cvdnn_layers.cpu.gemm.task import Box, GemmArgs, Piece, PlaneOffset
 from cvdnn_layers.cpu.gemm.winograd import Transform
+from cvdnn_layers.cpu.launch import Tensors
 from cvdnn_layers.jit.dots import INT16S
 from cvdnn_layers.jit.ir import INDICES, VECTOR, Pointer, Value, Variable, ints, loop, max_, min_, select, when
 from cvdnn_layers.jit.records import read
@@ -144,7 +145,7 @@ def combine(p: GemmArgs, box: Box, piece: Piece, variant: CombineVariant) -> Non
                 store(target + (i * _combined_pitch(p) + pixel * len(in_order) + v * LANES), value)
 
 
-def finish(p: GemmArgs, box: Box, piece: Piece, tensors: GemmTensors, variant: FinishVariant) -> None:
+def finish(p: GemmArgs, box: Box, piece: Piece, tensors: Tensors, variant: FinishVariant) -> None:
     y = variant.ending.output.at(tensors.y)
     finisher = Finisher(variant.ending, tensors.epilogue, p.strides)
     widening = p.w.tile * p.w.phases

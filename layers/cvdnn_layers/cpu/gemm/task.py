@@ -20,7 +20,7 @@ from __future__ import annotations
 from enum import IntEnum
 from typing import NamedTuple
 
-from cvdnn_layers.cpu.launch import Scratch
+from cvdnn_layers.cpu.launch import Scratch, Tensors
 from cvdnn_layers.cpu.views import Dims
 from cvdnn_layers.jit.ir import Int, Pointer, Value, dot, ints, loop, min_, select, unravel, when
 from cvdnn_layers.jit.math import flushing_denormals
@@ -54,13 +54,6 @@ class Element(IntEnum):
     @property
     def on_amx(self) -> bool:
         return self in (Element.SPLIT, Element.AMX_QUADS)
-
-
-class GemmTensors(NamedTuple):
-    x: int
-    y: int
-    weights: int
-    epilogue: Rows[int] = ()
 
 
 class GemmKernels(NamedTuple):
@@ -200,7 +193,7 @@ class Piece(NamedTuple):
 
 
 @flushing_denormals()
-def gemm(p: GemmArgs, tensors: GemmTensors, task: Value, scratch: Scratch, variant: None = None) -> None:
+def gemm(p: GemmArgs, tensors: Tensors, task: Value, scratch: Scratch, variant: None = None) -> None:
     kernels, plan, axes = p.kernels, p.scratch, (p.n, p.d, p.h, p.w)
     item, group, *place, block = unravel(task, [p.groups, p.d.boxes, p.h.boxes, p.w.boxes, p.blocks])
     n, d, h, w = extents = [
