@@ -27,16 +27,9 @@ def test_direct_algorithms_match_the_reference(case):
 def forcing(data):
     """Have the planner take any algorithm and any box, whatever they cost."""
 
-    def choose(options, channels, outputs, sizes, winograd, packable, element):
-        found = choice.algorithms(
-            options,
-            channels,
-            outputs,
-            True,
-            packable,
-            packable and data.draw(st.booleans(), label="prepacked"),
-            element,
-        )
+    def choose(request, sizes):
+        prepacked = request.packable and data.draw(st.booleans(), label="prepacked")
+        found = choice.algorithms(request._replace(winograd=True), request.packable, prepacked)
         box = tuple(data.draw(st.integers(1, size), label="box") for size in sizes)
         return data.draw(st.sampled_from(found[::-1]), label="algorithm"), box, 1e-9
 

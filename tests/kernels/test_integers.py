@@ -35,13 +35,10 @@ def each_rounding(request, monkeypatch):
 def forced(pick, box=lambda size: size):
     """Have the planner take the algorithm that `pick` names, whatever it costs on this CPU."""
 
-    def choose(candidates, channels, outputs, sizes, winograd, packable, element):
+    def choose(request, sizes):
+        element, packable = request.element, request.packable
         kept = [False] if element.is_exact or not packable else [True, False] if element.on_amx else [True]
-        found = [
-            a
-            for own in kept
-            for a in choice.algorithms(candidates, channels, outputs, winograd, packable, own, element)
-        ]
+        found = [a for own in kept for a in choice.algorithms(request, packable, own)]
         return pick(found), tuple(map(box, sizes)), 1e-9
 
     with mock.patch.object(launch, "choose", choose):

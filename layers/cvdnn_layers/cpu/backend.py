@@ -51,7 +51,7 @@ class CpuBackend:
         loader.load({kernel for launch in launches for kernel in launch.kernels})
 
     def expect_work(self, options: PlanOptions) -> None:
-        POOL.wake(min(options.threads - 1, POOL.size))
+        POOL.wake(min(options.threads - 1, len(POOL.helpers)))
 
     def end_pass(self) -> None:
         POOL.rest()

@@ -72,6 +72,7 @@ def map_strides(epilogue: Epilogue, group_size: int = 0) -> list[list[int]]:
 
 
 Row = Callable[[Value, Int, Mask], Value]  # from the head's result, its offset in the row and a mask to the output
+Plane = Callable[[Int, Int, Int], Row]  # from the last three coordinates to what finishes the row that starts there
 
 
 class Finisher:
@@ -82,8 +83,8 @@ class Finisher:
         self.bases = [operand.at(addresses[i]) for i, operand in enumerate(ending.operands)]
         self._strides = [strides[i] for i in range(len(self.bases))]
 
-    def plane(self, *outer: Int, prefetching: bool = False) -> Callable[[Int, Int, Int], Row]:
-        """From a plane's three coordinates: what takes the other three, and finishes the row that starts there."""
+    def plane(self, *outer: Int, prefetching: bool = False) -> Plane:
+        """From the first three coordinates."""
         corners = [base + dot(outer, strides) for base, strides in zip(self.bases, self._strides)]
         fixed = self._constants(Access.FIXED, corners)
 

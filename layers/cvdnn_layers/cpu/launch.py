@@ -40,14 +40,10 @@ class Tensors(NamedTuple):
 
 
 class Scratch:
-    """A thread's own memory. Within a step, it remembers what the last task left there."""
+    """A thread's own memory. Within a step, it remembers what the last task left there, in its first cache line."""
 
     def __init__(self, address: Value) -> None:
         self.address, self._holds, self.floats = address, ints(address), Pointer(address) + LINE
-
-    @staticmethod
-    def bytes_for(floats: int) -> int:
-        return 4 * (LINE + floats)
 
     def forget(self) -> None:
         self._holds[0] = -1
@@ -101,7 +97,7 @@ def launch(
 ) -> Launch:
     words, called, tables = flatten(arguments)
     kernels = kernel_for(kernel, variant), *called
-    return Launch(kernels, _words("q", words), tasks, cycles, Scratch.bytes_for(scratch_floats), tables)
+    return Launch(kernels, _words("q", words), tasks, cycles, 4 * (LINE + scratch_floats), tables)
 
 
 def step(kernel: Launch, tensors: tuple[object, ...], packed: Packed | None = None) -> Step:

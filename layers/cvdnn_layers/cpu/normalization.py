@@ -18,13 +18,7 @@ from cvdnn_layers.jit.ir import Pointer, Value, select
 from cvdnn_layers.jit.math import builtin, flushing_denormals, log, normal_exp
 from cvdnn_layers.jit.vectors import load, splat, store
 from cvdnn_layers.lowering import Declined, Lowering
-from cvdnn_layers.ops.normalization import (
-    GroupNormalization,
-    InstanceNormalization,
-    LayerNormalization,
-    LogSoftmax,
-    Softmax,
-)
+from cvdnn_layers.ops import normalization as norms
 
 
 class MomentTensors(NamedTuple):
@@ -50,7 +44,7 @@ def _normalized(_: Term, x: Term, mean: Term, inverse: Term, scale: Term | float
     return sum(bias, (x - mean) * (inverse * scale))
 
 
-Normalization = InstanceNormalization | LayerNormalization | Standardize
+Normalization = norms.InstanceNormalization | norms.LayerNormalization | Standardize
 
 
 def _two_passes(work: Work[Normalization], shape: Shape, axes: range, *scale_and_bias: tuple[int, Shape]) -> Lowering:
@@ -64,8 +58,8 @@ def _two_passes(work: Work[Normalization], shape: Shape, axes: range, *scale_and
     return Lowering("moments, then elementwise", [first, last], [TensorSpec(reduced, FLOAT32)] * 2)
 
 
-@lowers(InstanceNormalization, GroupNormalization)
-def group_normalization(work: Work[InstanceNormalization]) -> Lowering:
+@lowers(norms.InstanceNormalization, norms.GroupNormalization)
+def group_normalization(work: Work[norms.InstanceNormalization]) -> Lowering:
     shape = work.output.shape
     groups = work.layer.groups(shape[1])
 
@@ -78,8 +72,8 @@ def group_normalization(work: Work[InstanceNormalization]) -> Lowering:
     return _two_passes(work, grouped(shape), range(2, len(shape) + 1), *stored)
 
 
-@lowers(LayerNormalization)
-def layer_normalization(work: Work[LayerNormalization]) -> Lowering:
+@lowers(norms.LayerNormalization)
+def layer_normalization(work: Work[norms.LayerNormalization]) -> Lowering:
     if len(work.outputs) > 1:
         raise Declined("its kernel does not give the statistics as outputs")
     shape, rank = work.output.shape, work.output.rank
@@ -126,8 +120,8 @@ def softmax(p: ReduceArgs, tensors: Tensors, task: Value, _: Scratch, variant: S
         _softmax_along(fold, Pointer(tensors.y), variant.logarithm)
 
 
-@lowers(Softmax, LogSoftmax)
-def lower_softmax(work: Work[Softmax]) -> Lowering:
+@lowers(norms.Softmax, norms.LogSoftmax)
+def lower_softmax(work: Work[norms.Softmax]) -> Lowering:
     p = over_axes(work.layer.extents(work.output.shape), 1, 2, 16)
     found = launch(softmax, SoftmaxVariant(p.tasks.width == 1, work.layer.logarithm), p, p.tasks.total, p.tasks.cycles)
     return Lowering("softmax", [step(found, Tensors(x=0, y=work.result()))])

@@ -6,7 +6,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from cvdnn_layers.base import LAYERS, Layer, Shape
 from cvdnn_layers.cpu.launch import RowTasks, Scratch, Tensors, cut_rows, launch, step
@@ -41,9 +41,8 @@ class Loaded(NamedTuple):
     mask: Mask
 
 
-class Fold(Protocol):
-    def __call__(self, combine: Combine, identity: float, term: Callable[[Loaded], Value]) -> Value:
-        """The terms of all elements along the axis, combined."""
+# `fold(combine, identity, term)` combines the terms of all elements along the axis.
+Fold = Callable[[Combine, float, Callable[[Loaded], Value]], Value]
 
 
 def _along_row(x: Pointer, start: Value, length: int) -> Fold:

@@ -74,6 +74,7 @@ def product(
     lie end to end. Of bytes, the left ones are signed and the right ones are not. A right matrix that is read only
     `once` does not push the left one out of the L1 cache.
     """
+    load_right = "tileloaddt164" if once else "tileloadd64"
     for register in _SUMS[: down * across]:
         _instruction("tilezero", register)
     for right, left in steps:
@@ -81,9 +82,7 @@ def product(
             _instruction("tileloadd64", _LEFT[i], *_rows(left + i * SIDE * SIDE, SIDE))
             for j in range(across):
                 if i == 0:
-                    _instruction(
-                        "tileloaddt164" if once else "tileloadd64", _RIGHT[j % 2], *_rows(right + j * SIDE, pitch)
-                    )
+                    _instruction(load_right, _RIGHT[j % 2], *_rows(right + j * SIDE, pitch))
                 _instruction("tdpbsud" if of_bytes else "tdpbf16ps", i * across + j, _LEFT[i], _RIGHT[j % 2])
     for register in _SUMS[: down * across]:
         corner = target + (register // across * target_pitch + register % across) * SIDE

@@ -19,7 +19,7 @@ from cvdnn_layers.jit.target import LANES
 
 INT, INT32, FLOAT, DOUBLE, BOOL = ir.IntType(64), ir.IntType(32), ir.FloatType(), ir.DoubleType(), ir.IntType(1)
 VECTOR, DOUBLES, INDICES, MASK = (ir.VectorType(element, LANES) for element in (FLOAT, DOUBLE, INT32, BOOL))
-VOID = ir.VoidType()
+VOID, LANE_BITS = ir.VoidType(), ir.IntType(LANES)  # the second is a mask, as one number
 KERNEL = ir.FunctionType(VOID, [INT] * 4)
 
 # A Python number is a constant. A record's fields are declared as they are written, and are Values within a kernel.

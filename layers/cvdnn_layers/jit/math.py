@@ -8,27 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial, reduce
 
-from llvmlite import ir
-
 from cvdnn_layers.expression import Expression
-from cvdnn_layers.jit.ir import (
-    DOUBLES,
-    FLOAT,
-    INDICES,
-    INT32,
-    VECTOR,
-    VOID,
-    Value,
-    Variable,
-    intrinsic,
-    loop,
-    max_,
-    min_,
-    raw,
-    select,
-    stack,
-    when,
-)
+from cvdnn_layers.jit import ir
+from cvdnn_layers.jit.ir import DOUBLES, INDICES, VECTOR, Value, Variable, intrinsic, max_, min_, select, stack
 from cvdnn_layers.jit.storage import STORAGES, Storage
 from cvdnn_layers.jit.target import LANES, TARGET
 from cvdnn_layers.jit.vectors import load, splat, store
@@ -41,12 +23,12 @@ def flushing_denormals() -> Iterator[None]:
     if not TARGET.is_x86:
         yield
         return
-    before, control = stack(1, INT32), stack(1, INT32)
-    intrinsic("llvm.x86.sse.stmxcsr", VOID, before.raw)
+    before, control = stack(1, ir.INT32), stack(1, ir.INT32)
+    intrinsic("llvm.x86.sse.stmxcsr", ir.VOID, before.raw)
     control[0] = before[0] | _FLUSH_BITS
-    intrinsic("llvm.x86.sse.ldmxcsr", VOID, control.raw)
+    intrinsic("llvm.x86.sse.ldmxcsr", ir.VOID, control.raw)
     yield
-    intrinsic("llvm.x86.sse.ldmxcsr", VOID, before.raw)
+    intrinsic("llvm.x86.sse.ldmxcsr", ir.VOID, before.raw)
 
 
 def builtin(name: str, x: Value, *others: Value) -> Value:
@@ -55,9 +37,7 @@ def builtin(name: str, x: Value, *others: Value) -> Value:
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     """Highest power first."""
-    return reduce(
-        lambda total, coefficient: total * x + coefficient, coefficients[2:], x * coefficients[0] + coefficients[1]
-    )
+    return reduce(lambda total, c: total * x + c, coefficients[2:], x * coefficients[0] + coefficients[1])
 
 
 # Minimax fits for relative error, highest power first. In float32 each stays within 4e-7 of its function.
@@ -119,15 +99,15 @@ def _saturating(above: Sequence[float], below: Sequence[float], limit: float, x:
 tanh = partial(_saturating, *_TANH, 9.0)
 
 
-def log(x: Value, kind: ir.Type = VECTOR, terms: int = 5) -> Value:
+def log(x: Value, kind: ir.Kind = VECTOR, terms: int = 5) -> Value:
     """x is m * 2**e with m near 1, and log(m) = 2 atanh((m - 1) / (m + 1))."""
     tiny = x < 2.0**-126
     bits = select(tiny, x * 2.0**23, x).cast("bitcast", INDICES) - _SQRT_HALF_BITS
     e = ((bits >> 23) - select(tiny, splat(23), 0)).cast("sitofp", kind)
     m = ((bits & 0x7FFFFF) + _SQRT_HALF_BITS).cast("bitcast", VECTOR).cast("fpext", kind)
-    s = (m - 1) / (m + 1)
+    s, nan = (m - 1) / (m + 1), Value(ir.raw(math.nan, kind))
     result = e * math.log(2) + s * _polynomial(s * s, [2 / (2 * i + 1) for i in reversed(range(terms))])
-    return select(x > 0, select(x < math.inf, result, math.inf), select(x == 0, -math.inf, Value(raw(math.nan, kind))))
+    return select(x > 0, select(x < math.inf, result, math.inf), select(x == 0, -math.inf, nan))
 
 
 def power(x: Value, y: Value) -> Value:
@@ -156,10 +136,10 @@ def _sine(name: str, quarter_turns: int, x: Value) -> Value:
     odd = min_(max_(n, -(2**30)), 2**30).cast("fptosi", INDICES) << 31
     result = Variable((value.cast("bitcast", INDICES) ^ odd).cast("bitcast", VECTOR))
     huge = builtin("fabs", x) > 2.0**22
-    with when(huge.cast("bitcast", ir.IntType(LANES)) != 0, likely=False):
-        store(values := stack(LANES, FLOAT), x)
-        for i in loop(LANES):
-            values[i] = intrinsic(f"llvm.{name}.f32", FLOAT, values[i].raw)  # the C library's
+    with ir.when(huge.cast("bitcast", ir.LANE_BITS) != 0, likely=False):
+        store(values := stack(LANES, ir.FLOAT), x)
+        for i in ir.loop(LANES):
+            values[i] = intrinsic(f"llvm.{name}.f32", ir.FLOAT, values[i].raw)  # the C library's
         result.set(select(huge, load(values), result))
     return result.get()
 
@@ -199,9 +179,7 @@ _PRIMITIVES: dict[str, Callable[..., Value]] = {
     "where": select,
     # An exact sum travels as the bits of an int32.
     "to_bits": lambda x: x.cast("fptosi", INDICES).cast("bitcast", VECTOR),
-    "from_bits": lambda *terms: reduce(operator.add, [x.cast("bitcast", INDICES) for x in terms]).cast(
-        "sitofp", VECTOR
-    ),
+    "from_bits": lambda *xs: reduce(operator.add, [x.cast("bitcast", INDICES) for x in xs]).cast("sitofp", VECTOR),
 }
 
 

@@ -143,6 +143,4 @@ def call(kernel: Int, *arguments: Int | Pointer | tuple[object, ...]) -> None:
 def received(kernel: Callable[..., None], words: Sequence[Value]) -> list[object]:
     """A kernel's arguments, as its annotations ask: a record is read, and any other class is made from the word."""
     kinds = [hint for name, hint in get_type_hints(kernel).items() if name not in ("variant", "return")]
-    return [
-        read(kind, word) if _fields(kind) else word if kind is Value else kind(word) for kind, word in zip(kinds, words)
-    ]
+    return [read(kind, x) if _fields(kind) else x if kind is Value else kind(x) for kind, x in zip(kinds, words)]

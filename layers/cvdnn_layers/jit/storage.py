@@ -17,15 +17,14 @@ class Storage(NamedTuple):
     narrow: Callable[[Value], Value] = lambda x: x
 
 
-def _vector(bits: int) -> ir.Type:
-    return ir.VectorType(ir.IntType(bits), LANES)
+_INTS = {bits: ir.VectorType(ir.IntType(bits), LANES) for bits in (8, 16, 32, 64)}
 
 
 def _integer(bits: int, signed: bool) -> Storage:
     """What is stored must be whole, and in range."""
 
     def narrow(x: Value) -> Value:
-        return x.cast("fptosi", _vector(max(bits, 32))).cast("trunc", _vector(bits))
+        return x.cast("fptosi", _INTS[max(bits, 32)]).cast("trunc", _INTS[bits])
 
     return Storage(ir.IntType(bits), lambda x: x.cast("sitofp" if signed else "uitofp", VECTOR), narrow)
 
@@ -33,27 +32,23 @@ def _integer(bits: int, signed: bool) -> Storage:
 def _to_bfloat16(x: Value) -> Value:
     """The upper half of the bits, rounded to even."""
     bits = x.cast("bitcast", INDICES)
-    return select(x != x, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).cast("trunc", _vector(16))
+    return select(x != x, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).cast("trunc", _INTS[16])
 
 
-_HALVES = ir.VectorType(ir.HalfType(), LANES)
+_BYTE, _SHORT, _HALVES = ir.IntType(8), ir.IntType(16), ir.VectorType(ir.HalfType(), LANES)
 STORAGES = {
     "float32": Storage(FLOAT),
-    "bfloat16": Storage(
-        ir.IntType(16), lambda x: (x.cast("zext", INDICES) << 16).cast("bitcast", VECTOR), _to_bfloat16
-    ),
-    "bool": Storage(
-        ir.IntType(8), lambda x: (x != 0).cast("uitofp", VECTOR), lambda x: (x != 0).cast("zext", _vector(8))
-    ),
+    "bfloat16": Storage(_SHORT, lambda x: (x.cast("zext", INDICES) << 16).cast("bitcast", VECTOR), _to_bfloat16),
+    "bool": Storage(_BYTE, lambda x: (x != 0).cast("uitofp", VECTOR), lambda x: (x != 0).cast("zext", _INTS[8])),
     **{f"int{bits}": _integer(bits, True) for bits in (8, 16, 32, 64)},
     **{f"uint{bits}": _integer(bits, False) for bits in (8, 16)},
     **{f"void{bits}": Storage(ir.IntType(bits)) for bits in (8, 16, 64)},  # any type, for a kernel that only moves it
 }
 if TARGET.has("f16c") or not TARGET.is_x86:
     STORAGES["float16"] = Storage(
-        ir.IntType(16),
+        _SHORT,
         lambda x: x.cast("bitcast", _HALVES).cast("fpext", VECTOR),
-        lambda x: x.cast("fptrunc", _HALVES).cast("bitcast", _vector(16)),
+        lambda x: x.cast("fptrunc", _HALVES).cast("bitcast", _INTS[16]),
     )
 
 

@@ -45,9 +45,8 @@ def _dots_per_cycle(model: str, has: list[str], lanes: int) -> float:
     """VNNI's dot product is as fast as an FMA. Without it the addition takes a turn on a unit, which some can spare."""
     if ("+avx512vnni" if lanes == 16 else "+avxvnni") in has:
         return 2
-    return (
-        1 if lanes != 8 or model in ("haswell", "broadwell", "znver1", "znver2") else 1.6 if "znver" in model else 1.4
-    )
+    can_spare = lanes == 8 and model not in ("haswell", "broadwell", "znver1", "znver2")
+    return (1.6 if "znver" in model else 1.4) if can_spare else 1
 
 
 class Target(NamedTuple):

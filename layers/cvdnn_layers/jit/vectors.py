@@ -113,9 +113,8 @@ def _masked_read(operation: str, pointer: Pointer, where: ir.Value, mask: Value,
 
 
 def _masked_write(operation: str, pointer: Pointer, where: ir.Value, mask: Value, value: Value) -> None:
-    name = (
-        f"llvm.masked.{operation}.v{LANES}{pointer.element.intrinsic_name}.{f'v{LANES}' * (operation == 'scatter')}p0"
-    )
+    addresses = f"v{LANES}p0" if operation == "scatter" else "p0"
+    name = f"llvm.masked.{operation}.v{LANES}{pointer.element.intrinsic_name}.{addresses}"
     intrinsic(name, ir.VoidType(), _narrowed(pointer, value).raw, where, INT32(_bytes(pointer)), mask.raw)
 
 
@@ -206,9 +205,8 @@ def pick(vectors: Sequence[Value], indices: Sequence[int | None]) -> Value:
         sources = [vectors[half[0]] for half in halves]
         order = [i if i is None else i % LANES + LANES * used.index(i // LANES) for i in indices]
     else:
-        sources = [
-            pick(vectors, [i if i is not None and i // LANES in half else None for i in indices]) for half in halves
-        ]
+        parts = [[i if i is not None and i // LANES in half else None for i in indices] for half in halves]
+        sources = [pick(vectors, part) for part in parts]
         order = [i if i is None else lane + LANES * (i // LANES in halves[1]) for lane, i in enumerate(indices)]
     return Value(emit().shuffle_vector(sources[0].raw, sources[1].raw, INDICES([i or 0 for i in order])))
 
@@ -226,9 +224,8 @@ def interleave(vectors: Sequence[Value], run: int = 1) -> list[Value]:
     count = len(vectors)
     if count > 2 and count % 2 == 0 and run == 1:  # one shuffle per vector and halving
         return [part for pair in zip(interleave(vectors[0::2]), interleave(vectors[1::2])) for part in interleave(pair)]
-    order = [
-        v * LANES + start + i for start in range(0, LANES - run + 1, run) for v in range(count) for i in range(run)
-    ]
+    starts = range(0, LANES - run + 1, run)
+    order = [v * LANES + start + i for start in starts for v in range(count) for i in range(run)]
     return [pick(vectors, (order[i : i + LANES] + [None] * LANES)[:LANES]) for i in range(0, len(order), LANES)]
 
 

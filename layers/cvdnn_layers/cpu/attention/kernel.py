@@ -8,32 +8,22 @@ In 16 bits, each query and key is first rounded to words, as in gemm/rounding.py
 With AMX, a task splits all that it multiplies, as in gemm/splitting.py.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from typing import NamedTuple, TypeVar
 
-from cvdnn_layers.cpu.epilogue import Ending, Finisher, Row
+from cvdnn_layers.cpu.epilogue import Ending, Finisher, Plane
 from cvdnn_layers.cpu.gemm.splitting import split_input, split_weight
 from cvdnn_layers.cpu.gemm.task import Element
 from cvdnn_layers.cpu.launch import Scratch
 from cvdnn_layers.cpu.views import Dims
-from cvdnn_layers.jit import amx
+from cvdnn_layers.jit import amx, vectors
 from cvdnn_layers.jit.dots import add_dots
 from cvdnn_layers.jit.ir import VECTOR, Int, Pointer, Value, Variable, dot, loop, max_, min_, select, unravel
 from cvdnn_layers.jit.math import flushing_denormals, normal_exp
 from cvdnn_layers.jit.records import Rows
 from cvdnn_layers.jit.target import LANES, TARGET
-from cvdnn_layers.jit.vectors import (
-    first_lanes,
-    gather,
-    interleave,
-    lanes,
-    load,
-    load_columns,
-    splat,
-    store,
-    store_rows,
-)
+from cvdnn_layers.jit.vectors import first_lanes, gather, interleave, lanes, load, load_columns, splat, store
 
 ROWS, MAX_VECTORS = (6, 2) if TARGET.registers == 16 else (8, 3)  # of the register tile
 KEYS = 12 * ROWS  # in a block, whose K and V the tiles of a task then find in the cache
@@ -60,6 +50,16 @@ class Matrices(NamedTuple):
 
     def at(self, address: int, head: Sequence[Value]) -> Pointer:
         return Pointer(address) + dot(head, (self.outer, self.middle, self.inner))
+
+
+class Block(NamedTuple):
+    """Of K or of V, as the left matrix of a product."""
+
+    start: Pointer
+    rows: Int
+    row_stride: int
+    depth: Int
+    stride: int
 
 
 class AttentionArgs(NamedTuple):
@@ -107,25 +107,17 @@ def state_rows(depth: int, width: int) -> int:
     return 2 + whole(depth) + whole(width + ROWS)  # the last tile of rows overshoots
 
 
-def _product(
-    tile: _Tile,
-    scalars: Pointer,
-    rows: Int,
-    row_stride: int,
-    depth: Int,
-    stride: int,
-    source: Pointer,
-    rounded: bool = False,
-) -> Iterator[tuple[Value, int, Value]]:
-    """A strided matrix times some of the tile's rows: each result's offset in scratch, its vector and its value."""
+def _product(tile: _Tile, block: Block, source: Pointer, rounded: bool = False) -> Iterator[tuple[Value, int, Value]]:
+    """A block times some of the tile's rows: each result's offset in scratch, its vector and its value."""
+    scalars, rows, row_stride, depth, stride = block
     for row in loop(0, rows, ROWS):
         sums = [[Variable(splat(0 if rounded else 0.0)) for _ in tile.offsets] for _ in range(ROWS)]
         starts = [scalars + min_(row + r, rows - 1) * row_stride for r in range(ROWS)]
         for i in loop(last := depth - int(rounded)):
-            vectors = [load(source + (i * tile.pitch + at)) for at in tile.offsets]
+            queries = [load(source + (i * tile.pitch + at)) for at in tile.offsets]
             for totals, start in zip(sums, starts):
                 factor = splat(start[i * stride])
-                for total, vector in zip(totals, vectors):
+                for total, vector in zip(totals, queries):
                     total.set(add_dots(total, factor, vector) if rounded else total + factor * vector)
         for r, totals in enumerate(sums):
             for v, total in enumerate(totals):
@@ -136,8 +128,9 @@ def _product(
                 yield (row + r) * tile.pitch + v * LANES, v, value
 
 
-def _pack(source: Pointer, rows: Int, row_stride: int, depth: Int, stride: int, turned: bool, target: Pointer) -> None:
-    """A strided matrix as AMX's left one. Along the sum, its padding meets zeros. Surplus rows are never read."""
+def _pack(block: Block, turned: bool, target: Pointer) -> None:
+    """As AMX's left matrix. Along the sum, its padding meets zeros. Surplus rows are never read."""
+    source, rows, row_stride, depth, stride = block
     for row in loop(0, whole(rows), LANES):
         top = min_(row, rows - 1)
         for i in loop(0, depth, LANES):
@@ -145,9 +138,8 @@ def _pack(source: Pointer, rows: Int, row_stride: int, depth: Int, stride: int, 
             if turned:
                 square = load_columns(corner, stride, depth - i, rows - top)
             else:
-                square = [
-                    load(corner + min_(r, rows - 1 - top) * row_stride, first_lanes(depth - i)) for r in range(LANES)
-                ]
+                starts = (corner + min_(r, rows - 1 - top) * row_stride for r in range(LANES))
+                square = [load(start, first_lanes(depth - i)) for start in starts]
             for r, vector in enumerate(square):
                 store(target + (i * whole(rows) + (row + r) * LANES), split_weight(vector))
 
@@ -158,20 +150,12 @@ def _amx_product(tile: _Tile, packed: Pointer, rows: Int, depth: Int, source: Po
         amx.product(steps, tile.pitch, 2, len(tile.offsets), target + row * tile.pitch, tile.pitch)
 
 
-def _exponentiate(
-    p: AttentionArgs,
-    tile: _Tile,
-    at: int,
-    first_key: Value,
-    count: Value,
-    rows_of: Callable[[Int, Int, Int], Row],
-    split: bool,
-) -> Value:
-    """One vector of a block's scores. Gives the factor for what was summed before."""
+def _exponentiate(p: AttentionArgs, tile: _Tile, at: int, first: Int, count: Int, rows_of: Plane, split: bool) -> Value:
+    """One vector of the scores of a block's keys. Gives the factor for what was summed before."""
     before, mask = load(tile.peaks + at), first_lanes(p.queries - tile.first - at)
     peak, total, scores = Variable(before), Variable(0.0), tile.scores + at
     for key in loop(count):
-        finish = rows_of(0, first_key + key, tile.first)
+        finish = rows_of(0, first + key, tile.first)
         store(scores + key * tile.pitch, score := finish(load(scores + key * tile.pitch), at, mask))
         peak.set(max_(peak, score))
     for key in loop(count):
@@ -191,10 +175,10 @@ def _turn(q: Pointer, p: AttentionArgs, queries: Value, target: Pointer, variant
     pitch = variant.vectors * LANES
     for i in loop(0, p.depth, LANES if variant.dense else 1):
         if variant.dense:
-            vectors = load_columns(q + i, p.q.row, queries, p.depth - i)
+            square = load_columns(q + i, p.q.row, queries, p.depth - i)
         else:
-            vectors = [gather(q + i * p.q.column, min_(lanes(), splat(queries - 1)) * splat(p.q.row))]
-        for j, vector in enumerate(vectors):
+            square = [gather(q + i * p.q.column, min_(lanes(), splat(queries - 1)) * splat(p.q.row))]
+        for j, vector in enumerate(square):
             store(target + (i + j) * pitch, split_input(vector) if variant.element.on_amx else vector)
 
 
@@ -211,23 +195,22 @@ def attend(
         for index in loop(min_(p.tiles, (p.queries - first + pitch - 1) // pitch)):
             yield _Tile(p, scratch, variant.vectors, first, index)
 
-    def meet(key: Value, count: Value, keys: Pointer, values: Pointer) -> None:
+    def meet(key: Value, keys: Block, values: Block) -> None:
         for tile in tiles():
-            rounded = variant.element == Element.ROUNDED
-            for at, _, score in _product(tile, keys, count, p.k.column, p.depth, p.k.row, tile.q, rounded):
+            for at, _, score in _product(tile, keys, tile.q, rounded=variant.element == Element.ROUNDED):
                 store(tile.scores + at, score)
-            fading = [_exponentiate(p, tile, at, key, count, rows_of, split=False) for at in tile.offsets]
-            for at, vector, part in _product(tile, values, p.width, p.v.column, count, p.v.row, tile.scores):
+            fading = [_exponentiate(p, tile, at, key, keys.rows, rows_of, split=False) for at in tile.offsets]
+            for at, vector, part in _product(tile, values, tile.scores):
                 store(tile.sums + at, load(tile.sums + at) * fading[vector] + part)
 
-    def meet_on_amx(key: Value, count: Value, keys: Pointer, values: Pointer) -> None:
-        _pack(keys, count, p.k.column, p.depth, p.k.row, variant.turned[0], keys := scratch.floats + p.packed_at)
-        _pack(values, p.width, p.v.column, count, p.v.row, variant.turned[1], values := keys + KEYS * whole(p.depth))
-        parts = values + KEYS * whole(p.width)
+    def meet_on_amx(key: Value, keys: Block, values: Block) -> None:
+        _pack(keys, variant.turned[0], packed_keys := scratch.floats + p.packed_at)
+        _pack(values, variant.turned[1], packed_values := packed_keys + KEYS * whole(p.depth))
+        parts = packed_values + KEYS * whole(p.width)
         for tile in tiles():
-            _amx_product(tile, keys, count, p.depth, tile.q, tile.scores)
-            fading = [_exponentiate(p, tile, at, key, count, rows_of, split=True) for at in tile.offsets]
-            _amx_product(tile, values, p.width, count, tile.scores, parts)
+            _amx_product(tile, packed_keys, keys.rows, keys.depth, tile.q, tile.scores)
+            fading = [_exponentiate(p, tile, at, key, keys.rows, rows_of, split=True) for at in tile.offsets]
+            _amx_product(tile, packed_values, values.rows, values.depth, tile.scores, parts)
             for row in loop(0, p.width * pitch, pitch):
                 for at, factor in zip(tile.offsets, fading):
                     store(tile.sums + (row + at), load(tile.sums + (row + at)) * factor + load(parts + (row + at)))
@@ -243,7 +226,9 @@ def attend(
     meet_block = meet_on_amx if variant.element.on_amx else meet
     with amx.configured() if variant.element.on_amx else nullcontext():
         for key in loop(0, p.keys, KEYS):
-            meet_block(key, min_(KEYS, p.keys - key), k + key * p.k.column, v + key * p.v.row)
+            count = min_(KEYS, p.keys - key)
+            keys = Block(k + key * p.k.column, count, p.k.column, p.depth, p.k.row)
+            meet_block(key, keys, Block(v + key * p.v.row, p.width, p.v.column, count, p.v.row))
     for tile in tiles():
         for at in loop(0, min_(pitch, p.queries - tile.first), LANES):
             total = load(tile.totals + at)
@@ -251,4 +236,4 @@ def attend(
                 square = [load(tile.sums + ((column + i) * pitch + at)) * (1.0 / total) for i in range(LANES)]
                 square = [select(total > 0, own, 0) for own in square] if variant.zeroes_nan else square
                 corner = y + ((tile.first + at) * p.y.row + column)
-                store_rows(corner, p.y.row, interleave(square), p.queries - tile.first - at, p.width - column)
+                vectors.store_rows(corner, p.y.row, interleave(square), p.queries - tile.first - at, p.width - column)

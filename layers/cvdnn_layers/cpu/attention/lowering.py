@@ -5,17 +5,8 @@ from collections.abc import Sequence
 
 from cvdnn_layers.attention import Attention
 from cvdnn_layers.base import FLOAT32, Shape, TensorSpec
-from cvdnn_layers.cpu.attention.kernel import (
-    KEYS,
-    MAX_VECTORS,
-    AttentionArgs,
-    AttentionTensors,
-    AttentionVariant,
-    Matrices,
-    attend,
-    state_rows,
-    whole,
-)
+from cvdnn_layers.cpu.attention import kernel
+from cvdnn_layers.cpu.attention.kernel import KEYS, AttentionArgs, AttentionTensors, AttentionVariant, Matrices, whole
 from cvdnn_layers.cpu.copy import Move, copies, transposing
 from cvdnn_layers.cpu.epilogue import Ending, check_storable
 from cvdnn_layers.cpu.gemm import choice, rounding
@@ -61,7 +52,7 @@ def _chain(layer: Attention, inputs: Sequence[TensorSpec]) -> tuple[Shape, Epilo
 @opaque
 def _tile_vectors(queries: int) -> int:
     """A wider tile is a little faster, unless more of it stays empty."""
-    return min(range(1, MAX_VECTORS + 1), key=lambda n: ceil_div(queries, n * LANES) * (n + 0.4))
+    return min(range(1, kernel.MAX_VECTORS + 1), key=lambda n: ceil_div(queries, n * LANES) * (n + 0.4))
 
 
 @opaque
@@ -136,7 +127,7 @@ def attention(work: Work[Attention]) -> Lowering:
     count = ceil_div(queries, vectors * LANES)
     tiles = max(min(most, count, heads * count // (4 * work.options.threads)), 1)
     _, middle, inner = padded(sizes, 3, 1)
-    scratch = (KEYS + tiles * state_rows(depth, width)) * vectors * LANES
+    scratch = (KEYS + tiles * kernel.state_rows(depth, width)) * vectors * LANES
     arguments = AttentionArgs(
         middle, inner, queries, depth, keys, width, tiles, scratch, q=q, k=k, v=v, y=y, strides=operands
     )
@@ -145,7 +136,7 @@ def attention(work: Work[Attention]) -> Lowering:
     variant = AttentionVariant(vectors, q.column == 1, layer.form.zeroes_nan, element, turned, ending)
     cycles = heads * count * vectors * keys * ((depth + width) / (12 if element.on_amx else 2) + 16)
     scratch += element.on_amx * (KEYS * whole(depth) + (KEYS + vectors * LANES) * whole(width))
-    kernel = launch(attend, variant, arguments, heads * ceil_div(count, tiles), cycles, scratch)
+    found = launch(kernel.attend, variant, arguments, heads * ceil_div(count, tiles), cycles, scratch)
     factors = (work.temporary(1), work.temporary(3)) if rounded else (0, 1)
     tensors = AttentionTensors(*factors, v=2, y=work.result(), epilogue=numbers)
-    return Lowering("attention" + SUFFIXES[element], [*steps, step(kernel, tensors)], temporaries)
+    return Lowering("attention" + SUFFIXES[element], [*steps, step(found, tensors)], temporaries)

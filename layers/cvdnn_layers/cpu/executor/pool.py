@@ -36,18 +36,13 @@ class ThreadPool:
         self._mailbox = array("q", [0] * Mailbox.WORDS)
         self._mailbox[Mailbox.YIELD] = ctypes.cast(_YIELD, ctypes.c_void_p).value or 0
         self._address, self._spawning = self._mailbox.buffer_info()[0], threading.Lock()
-        self._stopped = False
-        self._helpers: list[tuple[threading.Thread, threading.Lock]] = []
-
-    @property
-    def size(self) -> int:
-        return len(self._helpers)
+        self._stopped, self.helpers = False, list[tuple[threading.Thread, threading.Lock]]()
 
     def wake(self, count: int) -> int:
         """Have this many helpers watch the mailbox, and give its address."""
         if self._stopped:
             return 0
-        if len(self._helpers) < count:
+        if len(self.helpers) < count:
             self._spawn(count)
         self._mailbox[_PATIENCE] = WITHIN_A_PASS
         self._release(count)
@@ -57,18 +52,18 @@ class ThreadPool:
         self._mailbox[_PATIENCE] = BETWEEN_PASSES
 
     def _release(self, count: int) -> None:
-        for _, asleep in self._helpers[:count]:
+        for _, asleep in self.helpers[:count]:
             if asleep.locked():
                 with contextlib.suppress(RuntimeError):  # another caller woke it first
                     asleep.release()
 
     def _spawn(self, count: int) -> None:
         with self._spawning, contextlib.suppress(RuntimeError):  # with no thread to be had, the caller works alone
-            while len(self._helpers) < count:
-                asleep, number = threading.Lock(), len(self._helpers) + 1
+            while len(self.helpers) < count:
+                asleep, number = threading.Lock(), len(self.helpers) + 1
                 thread = threading.Thread(target=self._help, args=(asleep, number), name=f"cvdnn-{number}", daemon=True)
                 thread.start()
-                self._helpers.append((thread, asleep))
+                self.helpers.append((thread, asleep))
 
     def _help(self, asleep: threading.Lock, number: int) -> None:
         while asleep.acquire() and not self._stopped:
@@ -77,8 +72,8 @@ class ThreadPool:
     def stop(self) -> None:
         """No helper may still be in compiled code when the interpreter frees it."""
         self._stopped, self._mailbox[_PATIENCE] = True, 0
-        self._release(len(self._helpers))
-        for thread, _ in self._helpers:
+        self._release(len(self.helpers))
+        for thread, _ in self.helpers:
             thread.join()
 
 

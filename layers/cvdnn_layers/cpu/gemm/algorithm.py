@@ -28,9 +28,10 @@ from cvdnn_layers.jit.target import LANES, TARGET
 from cvdnn_layers.jit.vectors import LINE
 
 MAX_BLOCK = 36  # outputs; a block is a task, and threads need many
-SUFFIXES = dict(
-    zip(Element, ("", ", 16 bits", ", 16 bits on AMX", ", 8 bits in pairs", ", 8 bits in quads", ", 8 bits on AMX"))
-)
+_SUFFIXES = "", ", 16 bits", ", 16 bits on AMX", ", 8 bits in pairs", ", 8 bits in quads", ", 8 bits on AMX"
+SUFFIXES = dict(zip(Element, _SUFFIXES))
+Axes = tuple[AxisAlgorithm, ...]
+Groups = tuple[tuple[tuple[int, int], int], ...]  # how many row groups there are with so many products and taps
 
 
 class Packing(Enum):
@@ -46,13 +47,7 @@ class Algorithm:
     """
 
     def __init__(
-        self,
-        axes: tuple[AxisAlgorithm, ...],
-        channels: int,
-        outputs: int,
-        vector_axis: VectorAxis,
-        prepacked: bool,
-        element: Element,
+        self, axes: Axes, channels: int, outputs: int, vector_axis: VectorAxis, prepacked: bool, element: Element
     ) -> None:
         self.axes, self.channels, self.outputs = axes, channels, outputs
         self.element, self.rounds = element, element == Element.ROUNDED and prepacked
@@ -65,34 +60,19 @@ class Algorithm:
         self.products = math.prod(len(axis.products) for axis in axes)
         self.winograd = any(axis.transform.points > 1 for axis in axes)
         self.combined = self.winograd or axes[-1].phases > 1
-        groups = Counter({(1, 1): 1})  # how many row groups there are with so many products and taps
-        for axis in axes:
-            before, groups = groups, Counter()
-            for ((products, taps), count), (reads, alike) in product(before.items(), axis.classes.items()):
-                groups[(products * alike, taps * len(reads)) if reads and taps else (1, 0)] += count
-        if (1, 0) in groups:
-            groups[1, 0] = 1  # all products without taps share one block of zeros
-        self.terms = channels * max(taps for _, taps in groups)  # of the longest sum
+        groups = _row_groups(axes)
+        self.terms = channels * max(taps for (_, taps), _ in groups)  # of the longest sum
         per_task = self.packing is Packing.PER_TASK
-        self.tile, self.block = _blocking(
-            tuple(groups.items()), words, outputs, self.planes, vector_axis, element, per_task
-        )
+        self.tile, self.block = _blocking(groups, words, outputs, self.planes, vector_axis, element, per_task)
         self.rows, self.blocks = self.tile.rows, ceil_div(outputs, self.block)
-        tiles = {group: ceil_div(group[0] * self.block, self.rows) * count for group, count in groups.items()}
+        tiles = {group: ceil_div(group[0] * self.block, self.rows) * count for group, count in groups}
         self.tiles = sum(tiles.values())  # in a block
         self.steps = sum(count * taps for (_, taps), count in tiles.items()) * words  # of those tiles together
         self.run = words  # the room, in words, that one tap of one tile has among the packed weights
         if per_task:  # all runs are written at once, so they must fall into different sets of the cache
             self.run = odd_lines(words * min(self.rows, LINE)) // min(self.rows, LINE)
         self.weights = self.blocks * self.steps * self.rows  # once packed
-        self.key = (
-            *[(axis.key, axis.kernel) for axis in axes],
-            channels,
-            outputs,
-            vector_axis,
-            self.transposed,
-            element,
-        )
+        self.key = *[(axis.key, axis.kernel) for axis in axes], channels, outputs, vector_axis, self.transposed, element
 
     def row_pitch(self, width: int) -> int:
         """Of a box, with its halo. AMX takes twice as long to load a row that lies in two cache lines.
@@ -165,15 +145,20 @@ class Algorithm:
         )
 
 
+def _row_groups(axes: Axes) -> Groups:
+    groups = Counter({(1, 1): 1})
+    for axis in axes:
+        before, groups = groups, Counter()
+        for ((products, taps), count), (reads, alike) in product(before.items(), axis.classes.items()):
+            groups[(products * alike, taps * len(reads)) if reads and taps else (1, 0)] += count
+    if (1, 0) in groups:
+        groups[1, 0] = 1  # all products without taps share one block of zeros
+    return tuple(groups.items())
+
+
 @lru_cache(1024)
 def _blocking(
-    groups: tuple[tuple[tuple[int, int], int], ...],
-    channels: int,
-    outputs: int,
-    planes: int,
-    vector_axis: VectorAxis,
-    element: Element,
-    one_tile: bool,
+    groups: Groups, channels: int, outputs: int, planes: int, vector_axis: VectorAxis, element: Element, one_tile: bool
 ) -> tuple[MicroKernel, int]:
     """The tile and the outputs per block that waste the least. With few outputs, phases fill the rows."""
 

@@ -24,6 +24,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -77,15 +78,12 @@ class AxisAlgorithm:
     @cached_property
     def factors(self) -> tuple[tuple[float, ...], ...]:
         """`filters`, with a factor for every tap in either case."""
-        return tuple(
-            map(tuple, (np.eye(self.kernel)[self.filters] if self.filters.ndim == 1 else self.filters).tolist())
-        )
+        matrix = np.eye(self.kernel)[self.filters] if self.filters.ndim == 1 else self.filters
+        return tuple(map(tuple, matrix.tolist()))
 
     def grid(self, out: int) -> int:
-        return (
-            -(-(out + self.lead) // (self.phases * self.transform.tile * self.transform.dilation))
-            * self.transform.dilation
-        )
+        tile, dilation = self.transform.tile, self.transform.dilation
+        return -(-(out + self.lead) // (self.phases * tile * dilation)) * dilation
 
     def filtered(self, weights: Array, axis: int) -> Array:
         """The kernel's axis becomes one with an entry for each read."""
@@ -96,9 +94,7 @@ class AxisAlgorithm:
 
 def _direct(phases: Sequence[Phase], step: int, lead: int, im2col: bool) -> AxisAlgorithm:
     origin = min((offset for phase in phases for _, offset in phase), default=0)
-    places = [
-        [(0, offset - origin) if im2col else divmod(offset - origin, step) for _, offset in phase] for phase in phases
-    ]
+    places = [[(0, at - origin) if im2col else divmod(at - origin, step) for _, at in phase] for phase in phases]
     offsets = sorted({offset for phase in places for _, offset in phase}) or [0]
     plane = {offset: i for i, offset in enumerate(offsets)}
     products = tuple(tuple(Read(plane[offset], 0, shift) for shift, offset in phase) for phase in places)
@@ -153,11 +149,7 @@ def _algorithms(
         if shifted.halo:
             found.append(_direct(ordered, step, lead, im2col=True))
         if step == 1 and kernel <= 64:
-            found += [
-                _winograd(ordered, kernel, lead, tile, balanced)
-                for tile in WINOGRAD_TILES
-                for balanced in (False, True)
-            ]
+            found += [_winograd(ordered, kernel, lead, *form) for form in product(WINOGRAD_TILES, (False, True))]
     return tuple(replace(one, kernel=kernel, transposed=transposed) for one in found if one)
 
 
@@ -170,9 +162,8 @@ def algorithms_for(axis: Axis, transposed: bool) -> tuple[AxisAlgorithm, ...]:
 @opaque
 def _on_a_small_map(axis: Axis, transposed: bool) -> tuple[AxisAlgorithm, ...]:
     """Some taps may meet nothing but padding. A long kernel loses them in eighths, so that sizes share their tables."""
-    taps: Sequence[int] = tuple([tap for tap in range(axis.kernel) if axis.reach(tap, transposed)]) or range(
-        axis.kernel
-    )
+    every = range(axis.kernel)
+    taps: Sequence[int] = tuple([tap for tap in every if axis.reach(tap, transposed)]) or every
     if (eighth := axis.kernel // 8) > 8:
         taps = range(taps[0] // eighth * eighth, min((taps[-1] // eighth + 1) * eighth, axis.kernel))
     return _algorithms(axis.kernel, axis.stride, axis.dilation, axis.begin, transposed, taps)

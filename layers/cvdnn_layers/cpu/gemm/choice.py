@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from functools import lru_cache
 from itertools import product
+from typing import NamedTuple
 
 from cvdnn_layers.base import Shape
 from cvdnn_layers.cpu.gemm.algorithm import Algorithm, Packing, algorithm_for
@@ -30,53 +31,51 @@ WORTH_ROUNDING = 1.15  # the speed-up for which 16 bits replace float32
 Candidates = tuple[tuple[AxisAlgorithm, ...], ...]  # for each of D, H and W
 
 
-def choose(
-    candidates: Candidates,
-    channels: int,
-    outputs: int,
-    sizes: Shape,
-    winograd: bool,
-    packable: bool = True,
-    element: Element = Element.FLOAT32,
-) -> tuple[Algorithm, Shape, float]:
+class Request(NamedTuple):
+    """What an algorithm is wanted for."""
+
+    candidates: Candidates
+    channels: int
+    outputs: int
+    element: Element  # if the weights are packable, 16 bits are only an offer
+    winograd: bool
+    packable: bool = True  # the left matrix of a MatMul is not
+
+
+def choose(request: Request, sizes: Shape) -> tuple[Algorithm, Shape, float]:
     """The algorithm and the box for an output of (batch, d, h, w), and the cycles for each pixel of the grid.
 
     Sizes are rounded up, so that a new one seldom needs a new search. Another algorithm means packing the weights
     again, so they are rounded further for that than for the box. Earlier sizes play no part: the algorithm decides
-    a result's last bits. The left matrix of a MatMul is not `packable`. If the weights are, 16 bits are only an offer.
+    a result's last bits.
     """
-    search = _best_offer if packable and element.is_rounded else _best_algorithm
-    a = search(candidates, channels, outputs, rounded(sizes, 1), winograd, packable, element)
+    search = _best_offer if request.packable and request.element.is_rounded else _best_algorithm
+    a = search(request, rounded(sizes, 1))
     return a, *best_box(a, rounded(sizes, 3))[1:]
 
 
 def rounded(sizes: Shape, bits: int) -> Shape:
     """Up, to this many significant bits."""
-    return tuple(
-        [size if size <= EXACT_SIZE else -(-size >> (cut := size.bit_length() - bits)) << cut for size in sizes]
-    )
+    return tuple([n if n <= EXACT_SIZE else -(-n >> (cut := n.bit_length() - bits)) << cut for n in sizes])
 
 
 @lru_cache(4096)
-def _best_algorithm(
-    candidates: Candidates, channels: int, outputs: int, sizes: Shape, winograd: bool, packable: bool, element: Element
-) -> Algorithm:
+def _best_algorithm(request: Request, sizes: Shape) -> Algorithm:
+    element, small = request.element, request.packable and math.prod(sizes) <= FEW_OUTPUTS
+
     def floor(a: Algorithm) -> float:
         """The least that it can cost, which spares most algorithms the search for a box."""
-        per_vector = a.weights / (16 if element.on_amx else 2) + a.planes * channels * 3 + a.products * outputs * 2
+        per_vector = a.weights / (16 if element.on_amx else 2) + a.planes * a.channels * 3 + a.products * a.outputs * 2
         return per_vector * math.prod(grid_of(a, sizes)) / LANES
 
     def cheapest(prepacked: bool) -> Algorithm:
-        small = packable and math.prod(sizes) <= FEW_OUTPUTS
-        best, *others = sorted(
-            algorithms(candidates, channels, outputs, winograd, small, prepacked, element), key=floor
-        )
+        best, *others = sorted(algorithms(request, small, prepacked), key=floor)
         for other in others:
             if floor(other) < (cost := best_box(best, sizes)[0]) and best_box(other, sizes)[0] < cost:
                 best = other
         return best
 
-    if not packable or element.is_exact:  # bytes are held once
+    if not request.packable or element.is_exact:  # bytes are held once
         return cheapest(prepacked=False)
     best = cheapest(prepacked=True)
     if element == Element.ROUNDED or (worth := _worth_keeping(best, sizes)) == 1:
@@ -93,14 +92,10 @@ def _worth_keeping(a: Algorithm, sizes: Shape) -> float:
 
 
 @lru_cache(4096)
-def _best_offer(
-    candidates: Candidates, channels: int, outputs: int, sizes: Shape, winograd: bool, packable: bool, _: Element
-) -> Algorithm:
+def _best_offer(request: Request, sizes: Shape) -> Algorithm:
     """Of float32, and all that this CPU has for 16 bits."""
-    plain, *others = [
-        _best_algorithm(candidates, channels, outputs, sizes, winograd, packable, element)
-        for element in (Element.FLOAT32, *roundings(channels))
-    ]
+    elements = Element.FLOAT32, *roundings(request.channels)
+    plain, *others = [_best_algorithm(request._replace(element=element), sizes) for element in elements]
     kept = plain.packing is Packing.PREPACKED
     worth = {plain: 1} | {a: max(WORTH_ROUNDING, 1 if kept else _worth_keeping(a, sizes)) for a in others}
     return min(worth, key=lambda a: worth[a] * best_box(a, sizes)[0])
@@ -113,9 +108,9 @@ def roundings(channels: int) -> list[Element]:
 
 
 @lru_cache(512)
-def algorithms(
-    candidates: Candidates, channels: int, outputs: int, winograd: bool, small: bool, prepacked: bool, element: Element
-) -> list[Algorithm]:
+def algorithms(request: Request, small: bool, prepacked: bool) -> list[Algorithm]:
+    candidates, channels, outputs, element, winograd, _ = request
+
     def allowed(d: AxisAlgorithm, h: AxisAlgorithm, w: AxisAlgorithm) -> bool:
         points = h.transform.points * w.transform.points
         if points == 1:

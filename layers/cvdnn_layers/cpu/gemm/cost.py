@@ -86,9 +86,8 @@ def cycles(algorithm: Algorithm, grid: Sequence[int], box: Sequence[int]) -> flo
     multiply = a.blocks * (a.steps * step + a.tiles * stores + 300) + streamed / 100 + _packing_cycles(a)
     if a.element.on_amx:
         shifts = along_w.halo or along_h.halo and width % LANES or along_d.halo and height * width % LANES
-        multiply += (
-            a.blocks * a.steps * step * bool(shifts) * min(a.channels, LANES) / (2 * LANES)
-        )  # each row of a register is then two cache lines
+        # Each row of a register is then two cache lines.
+        multiply += a.blocks * a.steps * step * bool(shifts) * min(a.channels, LANES) / (2 * LANES)
         multiply += _waiting_cycles(a, weights, staged, sums, boxes) + _packing_cycles(a) * 0.7 + a.blocks * 600
     if a.element == Element.ROUNDED:
         multiply += a.weights // a.words * vectors * COSTS.rescaling + a.rounds * staged / 4 / LANES * COSTS.rounding
@@ -110,16 +109,12 @@ def _boxes(a: Algorithm, grid: Sequence[int]) -> Iterator[list[int]]:
     fitting = L2_BYTES // (4 * (a.planes * a.channels + a.tiles * a.rows))
     room = min(max(fitting, tile), MAX_PIXELS)
     halo_d, halo_h, halo_w = halos = [axis.halo for axis in a.axes]
-    pointwise = a.planes == 1 and not any(halos)
-    for pixels in (
-        {room, room << (a.element.on_amx and a.packing is Packing.PER_TASK)}
-        if pointwise
-        else {min(max(fitting, LANES), room), room, room * 2}
-    ):
-        widths = {
-            min(grid[3], max(limit // unit, 1) * unit)
-            for limit in (pixels + unit // 2, pixels // (1 + 2 * halo_h + 2 * halo_d))
-        }
+    rooms = {min(max(fitting, LANES), room), room, room * 2}
+    if a.planes == 1 and not any(halos):
+        rooms = {room, room << (a.element.on_amx and a.packing is Packing.PER_TASK)}
+    for pixels in rooms:
+        limits = pixels + unit // 2, pixels // (1 + 2 * halo_h + 2 * halo_d)
+        widths = {min(grid[3], max(limit // unit, 1) * unit) for limit in limits}
         for w, d in product(sorted(widths), sorted({1, min(grid[1], 1 + 3 * halo_d), min(grid[1], 1 + 7 * halo_d)})):
             fit = pixels // ((w + halo_w) * (d + halo_d)) - halo_h
             if fit < grid[2]:

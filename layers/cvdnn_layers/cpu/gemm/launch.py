@@ -8,22 +8,13 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from cvdnn_layers.cpu.epilogue import Ending
-from cvdnn_layers.cpu.gemm import packing, rounding, staging
+from cvdnn_layers.cpu.gemm import packing, rounding, staging, task
 from cvdnn_layers.cpu.gemm.algorithm import Algorithm, Packing
 from cvdnn_layers.cpu.gemm.axis import POINTWISE
-from cvdnn_layers.cpu.gemm.choice import Candidates, choose, rounded
+from cvdnn_layers.cpu.gemm.choice import Candidates, Request, choose, rounded
 from cvdnn_layers.cpu.gemm.cost import grid_of, shared
 from cvdnn_layers.cpu.gemm.microkernel import PANEL, MultiplyVariant, VectorAxis, multiply, multiply_on_amx
-from cvdnn_layers.cpu.gemm.task import (
-    Element,
-    GemmArgs,
-    GemmKernels,
-    GridAxis,
-    InputStrides,
-    ScratchPlan,
-    WeightStrides,
-    gemm,
-)
+from cvdnn_layers.cpu.gemm.task import Element, GemmArgs, GemmKernels, GridAxis, InputStrides, WeightStrides
 from cvdnn_layers.cpu.launch import ceil_div, launch, odd_lines
 from cvdnn_layers.jit import amx
 from cvdnn_layers.jit.loader import kernel_for
@@ -61,13 +52,9 @@ class GemmShape(NamedTuple):
 def _kernels(a: Algorithm, ending: Ending) -> GemmKernels:
     (_, h, w), exact = a.axes, a.element.is_exact
     bits = [(own.transform.fraction_bits or 0) * exact for own in a.axes]
-    stage = staging.StageVariant(
-        h.transform, w.transform, w.step * (w.step <= MAX_SHUFFLED_STEP), exact, a.element == Element.SPLIT
-    )
-    combine = staging.CombineVariant(
-        h.transform, w.transform, w.phases * (w.phases <= MAX_INTERLEAVED or a.winograd), exact
-    )
-    pack = Kernel(0)
+    step, phases = w.step * (w.step <= MAX_SHUFFLED_STEP), w.phases * (w.phases <= MAX_INTERLEAVED or a.winograd)
+    stage = staging.StageVariant(h.transform, w.transform, step, exact, a.element == Element.SPLIT)
+    combine, pack = staging.CombineVariant(h.transform, w.transform, phases, exact), Kernel(0)
     if a.packing is Packing.PER_TASK:
         filters = [tuple(tuple(f * 2**up for f in row) for row in own.factors) for own, up in zip(a.axes, bits)]
         variant = packing.PackVariant(a.rows, tuple(filters), a.transposed and not exact, a.element)
@@ -108,7 +95,7 @@ def _grid_axes(p: GemmShape, a: Algorithm, grid: Sequence[int], box: Sequence[in
     return axes[::-1]
 
 
-def _scratch(a: Algorithm, channels: int, axes: Sequence[GridAxis]) -> tuple[ScratchPlan, int]:
+def _scratch(a: Algorithm, channels: int, axes: Sequence[GridAxis]) -> tuple[task.ScratchPlan, int]:
     """And its size."""
     n, _, h, w = axes
     channel_pitch = odd_lines(n.box * n.pitch)
@@ -119,7 +106,7 @@ def _scratch(a: Algorithm, channels: int, axes: Sequence[GridAxis]) -> tuple[Scr
     combined_at = sums_at + (a.tiles * a.rows + 1) * sums_pitch
     packed_at = combined_at + (h.tile * w.tile * w.phases + 1) * sums_pitch
     end = packed_at + (a.steps // a.words * a.run * a.rows if a.packing is Packing.PER_TASK else 0)
-    return ScratchPlan(channel_pitch, plane_pitch, sums_pitch, sums_at, combined_at, packed_at), end
+    return task.ScratchPlan(channel_pitch, plane_pitch, sums_pitch, sums_at, combined_at, packed_at), end
 
 
 def _launch(p: GemmShape, threads: int, a: Algorithm, best_box: Sequence[int], pixel_cycles: float) -> Launch:
@@ -130,11 +117,8 @@ def _launch(p: GemmShape, threads: int, a: Algorithm, best_box: Sequence[int], p
     channels = amx.padded_depth(p.channels) if splits else p.channels
     scratch, floats = _scratch(a, 0 if p.in_panels else channels, axes)
     contiguous = n.box == 1 and (d.box == 1 or h.boxes == 1) and (d.box == h.box == 1 or w.boxes == 1)
-    plain = (
-        a.planes == 1
-        and not (a.rounds or splits)
-        and all([own.step == 1 and own.halo == own.origin == 0 and own.grid == own.size for own in axes])
-    )
+    aligned = all([own.step == 1 and own.halo == own.origin == 0 and own.grid == own.size for own in axes])
+    plain = aligned and a.planes == 1 and not (a.rounds or splits)
     in_place = contiguous and plain and not a.tile.vector_axis and blocks * a.tiles <= IN_PLACE_READS
     is_packed = a.packing is Packing.PREPACKED
     depth = (a.words if a.rounds else channels) - (a.element == Element.ROUNDED)
@@ -163,13 +147,13 @@ def _launch(p: GemmShape, threads: int, a: Algorithm, best_box: Sequence[int], p
         strides=p.strides,
     )
     tasks = n.boxes * d.boxes * h.boxes * w.boxes * p.groups * blocks
-    return launch(gemm, None, arguments, tasks, pixel_cycles * math.prod(grid) * p.groups, floats)
+    return launch(task.gemm, None, arguments, tasks, pixel_cycles * math.prod(grid) * p.groups, floats)
 
 
 @opaque
 def launch_convolution(p: GemmShape, candidates: Candidates, options: PlanOptions) -> tuple[str, Launch, Packed | None]:
     """The algorithm's name, the launch, and how the weights are packed beforehand, if they are."""
-    a, box, cycles = choose(candidates, p.channels, p.outputs, (p.batch, *p.outs), options.winograd, True, p.element)
+    a, box, cycles = choose(Request(candidates, p.channels, p.outputs, p.element, options.winograd), (p.batch, *p.outs))
     packed = packing.prepacked(1, a, p.groups) if a.packing is Packing.PREPACKED else None
     return a.name, _launch(p, options.threads, a, box, cycles), packed
 
@@ -178,5 +162,5 @@ def launch_convolution(p: GemmShape, candidates: Candidates, options: PlanOption
 def launch_matrices(p: GemmShape, options: PlanOptions) -> Launch:
     """With nothing packed, the algorithm for similar channels will do. In attention they follow the input."""
     channels, outputs = rounded((p.channels, p.outputs), 3)
-    choice = choose(((POINTWISE,),) * 3, channels, outputs, (1, *p.outs), False, False, p.element)
-    return _launch(p, options.threads, *choice)
+    request = Request(((POINTWISE,),) * 3, channels, outputs, p.element, winograd=False, packable=False)
+    return _launch(p, options.threads, *choose(request, (1, *p.outs)))

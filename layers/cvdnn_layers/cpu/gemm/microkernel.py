@@ -12,25 +12,9 @@ from typing import NamedTuple
 
 from cvdnn_layers.cpu.gemm.task import Box, Element, GemmArgs, RowGroup, Tap
 from cvdnn_layers.cpu.launch import ceil_div
-from cvdnn_layers.jit import amx
+from cvdnn_layers.jit import amx, ir
 from cvdnn_layers.jit.dots import add_dots, add_quads
-from cvdnn_layers.jit.ir import (
-    FLOAT,
-    INDICES,
-    VECTOR,
-    Int,
-    Pointer,
-    Value,
-    Variable,
-    dot,
-    either,
-    loop,
-    max_,
-    min_,
-    select,
-    stack,
-    when,
-)
+from cvdnn_layers.jit.ir import Int, Pointer, Value, Variable, dot, either, loop, max_, min_, select, stack, when
 from cvdnn_layers.jit.records import read
 from cvdnn_layers.jit.target import LANES, TARGET
 from cvdnn_layers.jit.vectors import LINE, load, prefetch, scalars_at, splat, store
@@ -99,6 +83,7 @@ Sums = Sequence[Sequence[Variable]]
 Adder = Callable[[Value, Value, Value], Value]
 Steps = Iterator[tuple[Pointer, Pointer]]
 Operands = Callable[[Pointer, Pointer], tuple[Iterable[Value], Sequence[Value]]]  # a step's scalars and vectors
+Places = Callable[[int, int], Pointer]  # where the sum of a scalar and a vector goes
 
 
 def _row_groups(p: GemmArgs, weights: Pointer) -> Iterator[tuple[RowGroup, Pointer]]:
@@ -180,14 +165,7 @@ def _accumulate(sums: Sums, add: Adder, scalars: Iterable[Value], vectors: Seque
             total.set(add(total, factor, vector))
 
 
-def _sum_up(
-    walk: Walk,
-    operands: Operands,
-    across: int,
-    down: int,
-    target: Callable[[int, int], Pointer],
-    variant: MultiplyVariant,
-) -> None:
+def _sum_up(walk: Walk, operands: Operands, across: int, down: int, target: Places, variant: MultiplyVariant) -> None:
     """A tile of `down` scalars by `across` vectors."""
     element, places = variant.tile.element, [(i, j) for i in range(down) for j in range(across)]
 
@@ -206,7 +184,7 @@ def _sum_up(
             for i, j in places:
                 sums[i][j].set(sums[i][j] + load(target(i, j)).cast("bitcast", sums[i][j].kind))
         for i, j in places:
-            store(target(i, j), sums[i][j].cast("bitcast", VECTOR))
+            store(target(i, j), sums[i][j].cast("bitcast", ir.VECTOR))
         return
     with when(walk.group.tap_count == 0):
         for i, j in places:
@@ -217,7 +195,7 @@ def _sum_up(
             scalars, vectors = operands(*walk.word(t, walk.p.depth))
             for i, scalar in enumerate(scalars):
                 for j, vector in enumerate(vectors):
-                    value = sums[i][j].cast("sitofp", VECTOR) * vector * splat(scalar)
+                    value = sums[i][j].cast("sitofp", ir.VECTOR) * vector * splat(scalar)
                     store(target(i, j), value + load(target(i, j)) if later else value)
 
 
@@ -229,8 +207,7 @@ def multiply(p: GemmArgs, box: Box, weights: Pointer, variant: MultiplyVariant) 
 def multiply_on_amx(p: GemmArgs, box: Box, weights: Pointer, variant: MultiplyVariant) -> None:
     """The weights of a tap lie as (16 words, row, word among those)."""
     rows, vectors, of_bytes = variant.tile.rows, variant.tile.pixels // LANES, variant.tile.element.is_exact
-    depth, pitch = p.depth - p.pairs, p.scratch.sums_pitch
-
+    depth, pitch, down = p.depth - p.pairs, p.scratch.sums_pitch, rows // amx.SIDE
     with amx.configured(depth):
         for group, first in _row_groups(p, weights):
             for start, width in _widths((box.pixels + LANES - 1) // LANES, vectors, range(1, vectors)):
@@ -238,9 +215,7 @@ def multiply_on_amx(p: GemmArgs, box: Box, weights: Pointer, variant: MultiplyVa
                     walk = Walk(p, box, group, start * LANES, first + row * group.tap_count * p.run, rows, (0, depth))
                     sums = Pointer(box.sums) + ((group.first_row + row) * pitch + start * LANES)
                     steps = walk.steps(loop(group.tap_count), amx.SIDE)
-                    amx.product(
-                        steps, box.channel_pitch, rows // amx.SIDE, width, sums, pitch, of_bytes, variant.one_tap
-                    )
+                    amx.product(steps, box.channel_pitch, down, width, sums, pitch, of_bytes, variant.one_tap)
                     if of_bytes:
                         with when(p.pairs > 0):
                             _add_pairs(walk._replace(words=(depth, p.depth)), width, sums)
@@ -248,12 +223,10 @@ def multiply_on_amx(p: GemmArgs, box: Box, weights: Pointer, variant: MultiplyVa
 
 def _add_pairs(walk: Walk, width: int, target: Pointer) -> None:
     """What AMX's quads leave for the zero points."""
-    rows = 8 if width <= 2 else 4
+    rows, pitch = 8 if width <= 2 else 4, walk.p.scratch.sums_pitch
     for row in loop(0, walk.stride, rows):
-        places = [
-            [target + ((row + r) * walk.p.scratch.sums_pitch + v * LANES) for v in range(width)] for r in range(rows)
-        ]
-        sums = [[Variable(load(place).cast("bitcast", INDICES)) for place in own] for own in places]
+        places = [[target + ((row + r) * pitch + v * LANES) for v in range(width)] for r in range(rows)]
+        sums = [[Variable(load(place).cast("bitcast", ir.INDICES)) for place in own] for own in places]
         for t in loop(walk.group.tap_count):
             for index in loop(*walk.words):
                 source, factors = walk.word(t, index)
@@ -262,7 +235,7 @@ def _add_pairs(walk: Walk, width: int, target: Pointer) -> None:
                 scalars = scalars_at(factors, range(0, rows * amx.SIDE, amx.SIDE))
                 _accumulate(sums, add_dots, scalars, [load(source + v * LANES) for v in range(width)])
         for place, total in zip(chain(*places), chain(*sums)):
-            store(place, total.cast("bitcast", VECTOR))
+            store(place, total.cast("bitcast", ir.VECTOR))
 
 
 def _along_pixels(p: GemmArgs, box: Box, group: RowGroup, first: Pointer, variant: MultiplyVariant) -> None:
@@ -303,7 +276,7 @@ def _along_channels(p: GemmArgs, box: Box, group: RowGroup, first: Pointer, vari
             return scalars_at(source, range(width)), [load(factors + r) for r in range(0, rows, LANES)]
 
         walk = Walk(p, box, group, start, first + row * group.tap_count * p.run, rows, (0, p.depth))
-        transposed = stack(width * rows, FLOAT)
+        transposed = stack(width * rows, ir.FLOAT)
         _sum_up(walk, operands, rows // LANES, width, lambda i, v: transposed + (i * rows + v * LANES), variant)
         for output in loop(rows):
             target = Pointer(box.sums) + ((group.first_row + row + output) * p.scratch.sums_pitch + start)

@@ -40,9 +40,7 @@ def prepacked(operand: int, a: Algorithm, groups: int) -> Packed:
 def transposed(operand: int, spec: TensorSpec) -> Packed:
     """The first axis last."""
     shape = spec.size // (rows := spec.shape[0]), rows
-    return Packed(
-        operand, "transposed", lambda x: np.ascontiguousarray(x.reshape(rows, -1).T), TensorSpec(shape, FLOAT32)
-    )
+    return Packed(operand, "transposed", lambda x: x.reshape(rows, -1).T.copy(), TensorSpec(shape, FLOAT32))
 
 
 def panels(operand: int, channels: int, columns: int, is_transposed: bool) -> Packed:
@@ -113,7 +111,7 @@ def pack(p: GemmArgs, box: Box, weights: Pointer, target: Pointer, variant: Pack
     (rows, filters, transposed, element), strides = variant, p.weights
     kernel, exact = [len(own[0]) for own in filters], element.is_exact
     taps, width = math.prod(kernel), 1 if element.on_amx else min(rows, LANES)
-    abreast = LANES // width
+    ahead = max(_CHANNELS_AHEAD, 2 * (abreast := LANES // width))
 
     def kernel_of(output: Value, word: Value, first: int, mask: Mask) -> Value:
         """Some of its taps. Lanes beyond the last channel or output repeat it."""
@@ -128,12 +126,9 @@ def pack(p: GemmArgs, box: Box, weights: Pointer, target: Pointer, variant: Pack
             column = weights + (channel + word) * strides.column
             for i in range(0, width, max(LINE // taps, 1) if transposed else 1):
                 for j in range(0, taps, LINE):
-                    prefetch(
-                        column + ((output + i) * strides.row + max(_CHANNELS_AHEAD, 2 * abreast) * strides.column + j)
-                    )
-        return _by_tap(
-            [partial(kernel_of, output + i, channel + j) for j in range(abreast) for i in range(width)], taps
-        )
+                    prefetch(column + ((output + i) * strides.row + ahead * strides.column + j))
+        kernels = [partial(kernel_of, output + i, channel + j) for j in range(abreast) for i in range(width)]
+        return _by_tap(kernels, taps)
 
     for channel in loop(0, p.channels, abreast):
         inside = first_lanes((p.channels - channel) * width) if 1 < abreast < LANES else None

@@ -28,18 +28,8 @@ from cvdnn_layers.jit import amx
 from cvdnn_layers.jit.dots import FIRST_IS_SIGNED
 from cvdnn_layers.jit.target import TARGET
 from cvdnn_layers.lowering import Declined, Lowering, Step
+from cvdnn_layers.ops import quantized
 from cvdnn_layers.ops.convolution import Convolution
-from cvdnn_layers.ops.quantized import (
-    MAX_INTEGER_TAPS,
-    BiasedProduct,
-    ConvInteger,
-    Dequantized,
-    IntegerProduct,
-    MatMulInteger,
-    QLinearConv,
-    QLinearMatMul,
-    Requantizing,
-)
 
 _BY_ROW = "its input has a scale or a zero point for each row"
 
@@ -86,8 +76,8 @@ def _convolution(work: Work[Layer], layer: Convolution, x: Factor, weights: Fact
     image = work.input(x.data)
     axes = layer.axes(image.shape, work.input(weights.data).shape)
     check_size(axes, layer.transposed)
-    if math.prod([axis.kernel for axis in axes]) > MAX_INTEGER_TAPS:
-        raise Declined(f"its kernel of bytes has more than {MAX_INTEGER_TAPS} taps")
+    if math.prod([axis.kernel for axis in axes]) > quantized.MAX_INTEGER_TAPS:
+        raise Declined(f"its kernel of bytes has more than {quantized.MAX_INTEGER_TAPS} taps")
     if layer.group == image.shape[1] > 1 and not layer.transposed:
         return _depthwise(work, axes, x, weights)
     plain = Work(layer, [image], work.outputs, work.epilogue, work.operands, work.options)
@@ -153,13 +143,13 @@ def _product(work: Work[Layer], layer: Layer, x: Factor, weights: Factor, *bias:
     return _matmul(work, x, weights, bool(layer.params.get("transB")))
 
 
-@lowers(ConvInteger, MatMulInteger, dtypes=None)
-def integer_product(work: Work[IntegerProduct]) -> Lowering:
+@lowers(quantized.ConvInteger, quantized.MatMulInteger, dtypes=None)
+def integer_product(work: Work[quantized.IntegerProduct]) -> Lowering:
     return _product(work, work.layer.product, Factor(0, zeros=2), Factor(1, zeros=3))
 
 
-@lowers(BiasedProduct, dtypes=None)
-def biased_product(work: Work[BiasedProduct]) -> Lowering:
+@lowers(quantized.BiasedProduct, dtypes=None)
+def biased_product(work: Work[quantized.BiasedProduct]) -> Lowering:
     bias = 0, tuple(padded(work.input().shape, work.output.rank, 1))
     return _product(work, work.layer.integer.product, Factor(1, zeros=3), Factor(2, zeros=4), bias)
 
@@ -178,8 +168,8 @@ def _dequantized(sums: Term, x_scale: Term, weight_scale: Term, *bias: Term) -> 
     return sum(bias, sums * (x_scale * weight_scale))
 
 
-@lowers(Dequantized, dtypes=None)
-def dequantized(work: Work[Dequantized]) -> Lowering:
+@lowers(quantized.Dequantized, dtypes=None)
+def dequantized(work: Work[quantized.Dequantized]) -> Lowering:
     layer = work.layer.product
     work = work._replace(epilogue=work.epilogue.after(_dequantized, *_by_output(work, layer, 1, 4, 6)))
     return _product(work, layer, Factor(0, zeros=2), Factor(3, zeros=5))
@@ -192,8 +182,8 @@ def _requantized(
     return Term("minimum", Term("maximum", zero + Term("rint", steps), low), high)
 
 
-@lowers(QLinearConv, QLinearMatMul, dtypes=None)
-def requantized(work: Work[Requantizing]) -> Lowering:
+@lowers(quantized.QLinearConv, quantized.QLinearMatMul, dtypes=None)
+def requantized(work: Work[quantized.Requantizing]) -> Lowering:
     layer, limits = work.layer.integer.product, np.iinfo(work.input(7).dtype)
     if work.input(1).size > 1:
         raise Declined(_BY_ROW)

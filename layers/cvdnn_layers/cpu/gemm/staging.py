@@ -11,23 +11,12 @@ from cvdnn_layers.cpu.gemm.splitting import split_input
 from cvdnn_layers.cpu.gemm.task import Box, GemmArgs, Piece, PlaneOffset
 from cvdnn_layers.cpu.gemm.winograd import Transform
 from cvdnn_layers.cpu.launch import Tensors
+from cvdnn_layers.jit import vectors
 from cvdnn_layers.jit.dots import INT16S
 from cvdnn_layers.jit.ir import INDICES, VECTOR, Pointer, Value, Variable, ints, loop, max_, min_, select, when
 from cvdnn_layers.jit.records import read
 from cvdnn_layers.jit.target import LANES
-from cvdnn_layers.jit.vectors import (
-    LINE,
-    Mask,
-    deinterleave,
-    first_lanes,
-    interleave,
-    lanes_within,
-    load,
-    prefetch,
-    row_reader,
-    span,
-    store,
-)
+from cvdnn_layers.jit.vectors import LINE, Mask, first_lanes, interleave, load, prefetch, row_reader, span, store
 
 
 class StageVariant(NamedTuple):
@@ -90,12 +79,10 @@ def _window(
         for j in range(0, LANES * max(step, 1), LINE):
             prefetch(image + (y * p.w.size + left + PLANES_AHEAD * p.x.channel) + j)
     if columns.points == 1:
-        return [
-            [row_reader(left, step or p.w.step, select(y.within(height), p.w.size, 0))(image + y * p.w.size)]
-            for y in lines
-        ]
+        readers = (row_reader(left, step or p.w.step, select(y.within(height), p.w.size, 0)) for y in lines)
+        return [[reader(image + y * p.w.size)] for reader, y in zip(readers, lines)]
     reach = (LANES // columns.dilation * columns.tile + columns.taps - 1) * columns.dilation
-    masks = [lanes_within(left + i, p.w.size) for i in range(0, reach, LANES)]
+    masks = [vectors.lanes_within(left + i, p.w.size) for i in range(0, reach, LANES)]
     return [_transformed(image + (y * p.w.size + left), y.within(height), masks, columns, exact) for y in lines]
 
 
@@ -106,7 +93,7 @@ def _transformed(
     results = [Variable(0.0) for _ in range(transform.points)]
     with when(inside):
         parts = [load(row + i * LANES, mask) for i, mask in enumerate(masks)]
-        inputs = deinterleave(parts, transform.tile, transform.points, transform.dilation)
+        inputs = vectors.deinterleave(parts, transform.tile, transform.points, transform.dilation)
         for result, value in zip(results, winograd.to_points(transform, inputs, INT16S if exact else VECTOR)):
             result.set(value)
     return results

@@ -20,24 +20,12 @@ from cvdnn_layers.base import FLOAT32, TensorSpec
 from cvdnn_layers.cpu.gemm.rounding import row_tasks
 from cvdnn_layers.cpu.gemm.task import Element, WeightStrides
 from cvdnn_layers.cpu.launch import RowTasks, Scratch, ceil_div, cut_rows, launch, step
-from cvdnn_layers.jit import amx
+from cvdnn_layers.jit import amx, vectors
 from cvdnn_layers.jit.dots import FIRST_IS_SIGNED, INT16S, add_quads
 from cvdnn_layers.jit.ir import INDICES, INT32, Int, Pointer, Value, Variable, dot, loop, max_, min_, select, unravel
 from cvdnn_layers.jit.storage import tensor
 from cvdnn_layers.jit.target import LANES, TARGET
-from cvdnn_layers.jit.vectors import (
-    Mask,
-    across,
-    deinterleave,
-    first_lanes,
-    lane,
-    lanes,
-    load,
-    load_splat,
-    prefetch,
-    splat,
-    store,
-)
+from cvdnn_layers.jit.vectors import Mask, across, deinterleave, first_lanes, lane, lanes, load, prefetch, splat, store
 from cvdnn_layers.lowering import Step
 
 BLOCK = 128  # channels, whose sum fits an int16
@@ -90,7 +78,7 @@ class Bytes(NamedTuple):
 
     def zero(self, address: Int, index: Int) -> Value:
         pointer = tensor(address, "void8") + (index if self.zeros > 1 else 0)
-        return load_splat(pointer).cast("zext", INDICES) if self.zeros else splat(0)
+        return vectors.load_splat(pointer).cast("zext", INDICES) if self.zeros else splat(0)
 
     def _joined(self, channels: Sequence[Value]) -> Value:
         """Flipping the top bit turns int8 into uint8 or back, and leaves the distance to the zero point as it is."""
@@ -104,9 +92,8 @@ class Bytes(NamedTuple):
         word, bits = self._joined(channels), 32 // len(channels)
         if self.element == Element.PAIRS:
             word = word.cast("bitcast", INT16S) - self._joined([zero, zero]).cast("bitcast", INT16S)
-        return word.cast("bitcast", INDICES) & select(
-            count < len(channels), (splat(1) << max_(count, 0) * bits) - 1, -1
-        )
+        kept = select(count < len(channels), (splat(1) << max_(count, 0) * bits) - 1, -1)
+        return word.cast("bitcast", INDICES) & kept
 
     def add(self, total: Value, quads: Value) -> Value:
         ones = splat(0x01010101)
@@ -169,9 +156,8 @@ def along_columns(p: WordArgs, tensors: WordTensors, task: Value, scratch: Scrat
                     prefetch(tensor(tensors.x, "void8") + (starts[0] + _BYTES_AHEAD))
                     prefetch(target + (start // size * pitch + _BYTES_AHEAD // 4), write=True)
                 for (i, mask), zero, total in zip(strip, zeros, totals):
-                    word = variant.word(
-                        [_bits(tensors.x, own + i, mask) for own in starts], splat(p.channels - start), zero
-                    )
+                    channels = [_bits(tensors.x, own + i, mask) for own in starts]
+                    word = variant.word(channels, splat(p.channels - start), zero)
                     store(target + (start // size * pitch + i), word, mask)
                     total.set(variant.add(total, word) if has_pairs else total)
             for (i, mask), zero, total in zip(strip, zeros, totals) if has_pairs else ():
@@ -181,9 +167,8 @@ def along_columns(p: WordArgs, tensors: WordTensors, task: Value, scratch: Scrat
 def by_rows(tensors: WordTensors, source: Bytes, rows: int, channels: int) -> tuple[Step, TensorSpec]:
     """From (rows, channels) to (rows, words)."""
     tasks, words = row_tasks(rows, channels), source.words(channels)
-    found = launch(
-        along_rows, source, WordArgs(tasks, channels, source.padded(channels), words), tasks.total, tasks.cycles
-    )
+    arguments = WordArgs(tasks, channels=channels, padded=source.padded(channels), words=words)
+    found = launch(along_rows, source, arguments, tasks.total, tasks.cycles)
     return step(found, tensors), TensorSpec((rows, words), FLOAT32)
 
 
@@ -194,17 +179,8 @@ def by_columns(
     groups, matrices, channels, columns = shape
     strides = strides or WeightStrides(0, matrices * channels * columns, channels * columns, columns)
     blocks, words = ceil_div(channels, BLOCK), source.words(channels)
-    tasks = cut_rows(
-        groups * matrices * blocks,
-        columns,
-        words / blocks * TARGET.costs.rounding * ceil_div(min(columns, _STRIP), LANES),
-        _STRIP,
-    )
-    found = launch(
-        along_columns,
-        source,
-        WordArgs(tasks, channels, source.padded(channels), words, matrices, strides),
-        tasks.total,
-        tasks.cycles,
-    )
+    cycles = words / blocks * TARGET.costs.rounding * ceil_div(min(columns, _STRIP), LANES)
+    tasks = cut_rows(groups * matrices * blocks, columns, cycles, _STRIP)
+    arguments = WordArgs(tasks, channels, source.padded(channels), words=words, matrices=matrices, strides=strides)
+    found = launch(along_columns, source, arguments, tasks.total, tasks.cycles)
     return step(found, tensors), TensorSpec((groups * matrices, words, columns), FLOAT32)
