@@ -18,6 +18,9 @@ BODIES = {
     "plain": f"v = Neg(x) {CONVOLUTION} y = Tanh(r)",
     "upcast": f"u = Cast <to = 1> (x) t = Tanh(u) v = Cast <to = CODE> (t) {CONVOLUTION} y = Mul(r, r)",
     "filled": f"s = Shape(x) k = ConstantOfShape <value = TYPE[1] {{0}}> (s) v = Add(x, k) {CONVOLUTION} y = Neg(r)",
+    "mel": "n = Constant <value_int = 8> () l = Constant <value_int = 14> () r = Constant <value_int = 8000> () "
+    "a = Constant <value_float = 0.0> () b = Constant <value_float = 4000.0> () "
+    "m = MelWeightMatrix <output_datatype = CODE> (n, l, r, a, b) y = MatMul(x, m)",
     "loop": f'n = Constant <value_int = 3> () y = Loop(n, "", x) <body = b (i, c, v) => (c, r) {{ {CONVOLUTION} }}>',
     "branch": "c = Constant <value = bool {1}> () v = Tanh(x) "
     f"y = If(c) <then_branch = t () => (r) {{ {CONVOLUTION} }}, else_branch = e () => (q) {{ q = Neg(v) }}>",

@@ -54,7 +54,7 @@ def by_tables(node: OnnxNode) -> Params:
     for name, index in _BECAME_OPERANDS.get(node.type, {}).items():
         if (value := node.take(name)) is not None:
             node.add_input(index, np.array(value, np.float32) if name == "value" else np.array(value, "i8", ndmin=1))
-    for name in (*TYPE_PARAMS, "output_datatype"):
+    for name in TYPE_PARAMS:
         if code := node.take(name):  # 0 stands for the default
             params[name] = numpy_type(code).name
     given = {name: node.take(name) for name in list(node.attributes)}

@@ -10,7 +10,7 @@ from cvdnn_layers.expression import TRACER, Primitives, Values, as_type
 from cvdnn_layers.ops.elementwise import Elementwise
 from cvdnn_layers.ops.operands import along, axis_index
 
-TYPE_PARAMS = ("to", "dtype", "output_dtype", "precision")  # the parameters that name a type
+TYPE_PARAMS = ("to", "dtype", "output_dtype", "output_datatype", "precision")  # the parameters that name a type
 # The integers that are quantised to, with their ranges. The narrow ones come from ml_dtypes, which onnx brings.
 _RANGES = {f"uint{bits}": (0, 2**bits - 1) for bits in (2, 4, 8, 16)}
 _RANGES |= {f"int{bits}": (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) for bits in (2, 4, 8, 16)}
