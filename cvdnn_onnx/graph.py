@@ -9,7 +9,7 @@ from typing import cast
 
 import numpy as np
 
-from cvdnn_layers.base import FAULTS, Array, Layer, Params, TensorSpec, blame, error
+from cvdnn_layers.base import Array, Layer, Params, TensorSpec, blaming, error
 from cvdnn_onnx.limits import LIMITS, TRY_TILES
 
 NO_LAYER = cast(Layer, None)
@@ -78,14 +78,12 @@ class Node:
 
     def infer(self, inputs: Sequence[TensorSpec | None], limited: bool = True) -> Sequence[TensorSpec]:
         """One spec per output, within the limits unless told otherwise."""
-        try:
+        with blaming(self):
             outputs = self.layer.infer(*inputs)
             if any(self.outputs[len(outputs) :]):
                 raise error(f"it lists {len(self.outputs)} outputs, but makes {len(outputs)}")
             for spec in outputs if limited else ():
                 check_size(spec)
-        except FAULTS as fault:
-            raise blame(self.label, fault) from fault
         return outputs[: len(self.outputs)]
 
     def evaluate(self, inputs: Sequence[Array | None]) -> list[Array]:
@@ -94,12 +92,10 @@ class Node:
             specs = self.infer([None if x is None else TensorSpec.of(x) for x in inputs])
             if self.layer.shape_only:
                 return [spec.value for spec in specs]
-        try:
+        with blaming(self):
             for spec in self.layer.foresee(*inputs):
                 check_size(spec)
             return self.layer.evaluate(*inputs)[: len(self.outputs)]
-        except FAULTS as fault:
-            raise blame(self.label, fault) from fault
 
 
 def check_size(spec: TensorSpec) -> None:

@@ -13,7 +13,7 @@ from onnx.backend.test.loader import DATA_DIR
 from onnx.backend.test.runner import Runner
 
 from cvdnn_onnx import backend, error
-from cvdnn_onnx.importer.functions import every_node
+from cvdnn_onnx.importer.wiring import every_node
 from models import node_model, randn
 
 # A case that is listed here must fail, and any other must pass.

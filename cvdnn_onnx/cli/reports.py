@@ -145,17 +145,11 @@ def _outcomes(report: Comparison, everything: bool) -> Iterator[Line]:
     if len(layers) > MAX_ROWS and not everything:
         centre = layers.index(first.outcome) if first else len(layers)
         start = min(max(centre - MAX_ROWS // 2, 0), len(layers) - MAX_ROWS)
-    rows = [
-        (
-            layer.name,
-            layer.type,
-            spell(layer.shape),
-            "refused" if layer.their_shape is None else spell(layer.their_shape),
-            "-" if layer.error is None else f"{layer.error:.1e}",
-            "<- first" if first and layer is first.outcome else "differs" * layer.differs,
-        )
-        for layer in layers[start : None if everything else start + MAX_ROWS]
-    ]
+    rows = []
+    for layer in layers[start : None if everything else start + MAX_ROWS]:
+        theirs = "refused" if layer.their_shape is None else spell(layer.their_shape)
+        mark = "<- first" if first and layer is first.outcome else "differs" * layer.differs
+        rows.append((layer.name, layer.type, spell(layer.shape), theirs, _figure(layer.error, ".1e"), mark))
     if rows:
         yield from _table(("layer", "type", "ours", "theirs", "error", ""), rows, len(layers))
 
@@ -182,21 +176,17 @@ def profile(report: Profile, everything: bool) -> Iterator[Line]:
     for layer in report.layers:
         shares[layer.type] += layer.share
     yield "  " + ", ".join(f"{kind} {shares[kind]:.0%}" for kind in sorted(shares, key=lambda k: -shares[k])[:8])
-    slowest = sorted(report.layers, key=lambda layer: -layer.milliseconds)[: None if everything else MAX_ROWS]
-    rows = [
-        (
-            layer.name,
-            layer.type,
-            f"{layer.milliseconds:.3f}",
-            f"{layer.share:.1%}",
-            "-" if layer.gflops is None else f"{layer.gflops:.1f}",
-            _algorithm(layer.algorithm, layer.reason),
-            " ".join(layer.fused_types),
-        )
-        for layer in slowest
-    ]
+    rows = []
+    for layer in sorted(report.layers, key=lambda layer: -layer.milliseconds)[: None if everything else MAX_ROWS]:
+        cost = f"{layer.milliseconds:.3f}", f"{layer.share:.1%}", _figure(layer.gflops, ".1f")
+        how = _algorithm(layer.algorithm, layer.reason), " ".join(layer.fused_types)
+        rows.append((layer.name, layer.type, *cost, *how))
     header = "layer", "type", "ms", "share", "GFLOP/s", "algorithm", "fused"
     yield from _table(header, rows, len(report.layers), right=(2, 3, 4))
+
+
+def _figure(number: float | None, form: str) -> str:
+    return "-" if number is None else format(number, form)
 
 
 def _some(names: Sequence[str]) -> str:

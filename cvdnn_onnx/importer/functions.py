@@ -1,6 +1,6 @@
 """Inlining: a model's own functions, and the ops that ONNX defines in terms of others."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 from cvdnn_layers.base import error
 from cvdnn_onnx.graph import UniqueNames
 from cvdnn_onnx.importer.protos import pb, remembered, tensor_proto
-from cvdnn_onnx.importer.wiring import subgraphs
+from cvdnn_onnx.importer.wiring import every_node, subgraphs
 from cvdnn_onnx.limits import LIMITS
 
 MAX_INLINED_NODES = 1_000_000
@@ -27,13 +27,6 @@ def versions(imports: Iterable[pb.OperatorSetIdProto]) -> dict[str, int]:
 def check_depth(depth: int) -> None:
     if depth > LIMITS.nesting:
         raise error(f"subgraphs and functions are nested over {LIMITS.nesting} deep, the nesting limit (see setLimits)")
-
-
-def every_node(nodes: Iterable[pb.NodeProto]) -> Iterator[pb.NodeProto]:
-    for node in nodes:
-        yield node
-        for graph in subgraphs(node):
-            yield from every_node(graph.node)
 
 
 class LocalFunctions:

@@ -1,6 +1,6 @@
 """How a graph's nodes hang together: what each reads, and the order they can run in."""
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 from cvdnn_layers.base import error
 from cvdnn_onnx.importer.protos import pb
@@ -8,6 +8,13 @@ from cvdnn_onnx.importer.protos import pb
 
 def subgraphs(node: pb.NodeProto) -> list[pb.GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def every_node(nodes: Iterable[pb.NodeProto]) -> Iterator[pb.NodeProto]:
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node):
+            yield from every_node(graph.node)
 
 
 def given(graph: pb.GraphProto) -> list[str]:

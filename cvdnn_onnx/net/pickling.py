@@ -12,6 +12,7 @@ from cvdnn_onnx.runtime.engine import Settings
 
 VERSION = 1
 _DECLARED = "inputs", "declared_outputs", "feedable"
+_OF_A_NODE = "name", "type", "params", "inputs", "outputs", "problem"
 Stored = dict[str, Any]  # a Net, a graph or a node, as the functions below lay it out
 
 
@@ -32,19 +33,10 @@ def restore(state: Stored) -> tuple[Graph, Settings, str, str]:
 
 
 def _store_graph(graph: Graph) -> Stored:
-    nodes = [
-        {
-            "name": node.name,
-            "type": node.type,
-            "params": node.params,
-            "inputs": node.inputs,
-            "outputs": node.outputs,
-            "branches": [_store_graph(branch) for branch in node.branches],
-            "custom": node.layer.user_class if isinstance(node.layer, CustomLayer) else None,
-            "problem": node.problem,
-        }
-        for node in graph.nodes
-    ]
+    nodes: list[Stored] = [{key: getattr(node, key) for key in _OF_A_NODE} for node in graph.nodes]
+    for stored, node in zip(nodes, graph.nodes):
+        stored["branches"] = [_store_graph(branch) for branch in node.branches]
+        stored["custom"] = node.layer.user_class if isinstance(node.layer, CustomLayer) else None
     data: Stored = {
         side: {name: {"dtype": found.dtype.name, "shape": found.shape} for name, found in getattr(graph, side).items()}
         for side in _DECLARED

@@ -12,8 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from cvdnn_layers.base import FLOAT32, create
-from cvdnn_layers.ops.bits import BitCast
-from cvdnn_layers.ops.casting import TYPE_PARAMS, CastLike, Retyping
+from cvdnn_layers.ops.casting import TYPE_PARAMS, BitCast, CastLike, Retyping
 from cvdnn_onnx.graph import Declared, Graph, Node
 
 HALVES = ("float16", "bfloat16")

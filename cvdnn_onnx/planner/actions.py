@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from cvdnn_layers.base import FAULTS, Array, Layer, TensorSpec, blame, error
+from cvdnn_layers.base import Array, Layer, TensorSpec, blaming, error
 from cvdnn_layers.lowering import Backend, Declined, Lowering, NumpyStep, Packed, PlanOptions, SizedStep, Step
 from cvdnn_layers.ops.control import Identity
 from cvdnn_layers.ops.movement import Concat
@@ -111,7 +111,7 @@ class Decider:
         if node.parts and known:
             return Decision(Wiring(Action.PARTS))
         outputs = node.infer(inputs)
-        try:
+        with blaming(node):
             if layer.shape_only:
                 return Decision(Wiring(Action.FOLD), tuple(map(key_of, outputs)))
             is_view = len(outputs) == 1 and layer.is_view(inputs, outputs)
@@ -127,8 +127,6 @@ class Decider:
             if offsets := piece_offsets(layer, inputs, outputs):
                 return Decision(Wiring(Action.CUT), made, (inputs[0].nbytes, *offsets))
             return self._lower(planned, layer, inputs, outputs, options)._replace(outputs=made)
-        except FAULTS as fault:
-            raise blame(node.label, fault) from fault
 
     def _lower(self, planned: PlanNode, layer: Layer, inputs: Specs, outputs: Specs, options: PlanOptions) -> Decision:
         try:

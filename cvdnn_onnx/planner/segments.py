@@ -35,9 +35,8 @@ def cut(graph: Graph) -> list[tuple[Segment | Node, list[str]]]:
             given.update(node.outputs)
             at += 1
         else:
-            at = max(
-                [at, *(level[name] + 1 for name in node.value_inputs() if name not in known and name not in given)]
-            )
+            computed = [name for name in node.value_inputs() if name not in known and name not in given]
+            at = max([at, *(level[name] + 1 for name in computed)])
             planned[at].append(node)
             if node.layer.shape_only or (node.layer.deterministic and known.issuperset(node.inputs)):
                 known.update(node.outputs)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from cvdnn_layers.base import FAULTS, TensorSpec, blame, error
+from cvdnn_layers.base import TensorSpec, blaming, error
 from cvdnn_onnx.graph import Graph, Node
 from cvdnn_onnx.planner.keys import SMALL
 
@@ -26,10 +26,8 @@ def infer(node: Node, specs: Specs, limited: bool = False) -> None:
     outputs = node.infer(given, limited)
     known = layer.deterministic and not layer.shape_only and all(x.value is not None for x in given if x)
     if known and all(y.size <= SMALL for y in outputs):
-        try:
+        with blaming(node):
             outputs = [TensorSpec.of(y) for y in layer.evaluate(*[x.value if x else None for x in given])]
-        except FAULTS as fault:
-            raise blame(node.label, fault) from fault
     specs.update((name, spec) for name, spec in zip(node.outputs, outputs) if name)
 
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from cvdnn_layers.base import FAULTS, Array, TensorSpec, blame
+from cvdnn_layers.base import Array, TensorSpec, blaming
 from cvdnn_layers.ops.convolution import Deconvolution
 from cvdnn_onnx.graph import Graph
 from cvdnn_onnx.net import Net
@@ -31,13 +31,11 @@ class PluginDeconvolution:
         (node,) = graph.nodes
         weights, *bias = map(TensorSpec.of, graph.blobs(node))
         assert isinstance(node.layer, Deconvolution)
-        try:
+        with blaming(node):
             geometry = node.layer.geometry(weights.rank - 2)
             sizes = geometry.output_shape or (1 << 20,) * (weights.rank - 2)  # sizes that any valid node takes
             x = TensorSpec((1, node.layer.channels(weights.shape)[0], *sizes), weights.dtype)
             (y,) = node.layer.infer(x, weights, *bias)
-        except FAULTS as fault:
-            raise blame(node.label, fault) from fault
         self.scale = np.array([1, 0, *[0 if geometry.output_shape else s for s in geometry.strides]], np.int64)
         self.offset = y.shape - self.scale * x.shape
         self.net, self.dtype, self.key = Net(graph), y.dtype, next(_KEYS)

@@ -5,7 +5,7 @@ from itertools import chain, repeat
 
 import numpy as np
 
-from cvdnn_layers.base import FAULTS, FLOAT32, Array, TensorSpec, blame, error
+from cvdnn_layers.base import FLOAT32, Array, TensorSpec, blaming, error
 from cvdnn_layers.lowering import Schedule
 from cvdnn_layers.ops.control import Loop, Scan
 from cvdnn_layers.ops.operands import axis_index, scalar
@@ -21,7 +21,7 @@ Run = Callable[[Graph, Sequence[Array]], list[Array]]  # runs a branch on its in
 def run_control(node: Node, inputs: Sequence[Array | None], run: Run, trace: Trace) -> list[Array]:
     """The node's results, fresh."""
     given = [x for x in inputs if x is not None]
-    try:
+    with blaming(node):
         if isinstance(layer := node.layer, Loop):
             rest = [x for x in inputs[2:] if x is not None]
             return _loop(layer, _Body(node.branches[0], run, trace), inputs[0], inputs[1], rest)
@@ -30,8 +30,6 @@ def run_control(node: Node, inputs: Sequence[Array | None], run: Run, trace: Tra
         branch = node.branches[0 if scalar("the condition", given[0]) else 1]
         names, results = branch.outputs, run(branch, given[1:])
         return [y.copy() if names[i] in names[:i] else y for i, y in enumerate(results)]
-    except FAULTS as fault:
-        raise blame(node.label, fault) from fault
 
 
 class _Body:

@@ -11,8 +11,7 @@ import numpy as np
 from cvdnn_layers.base import Layer, TensorSpec
 from cvdnn_layers.geometry import Axis
 from cvdnn_layers.ops import normalization as norms
-from cvdnn_layers.ops.bits import BitCast
-from cvdnn_layers.ops.casting import CastLike, Quantising
+from cvdnn_layers.ops.casting import BitCast, CastLike, Quantising
 from cvdnn_layers.ops.control import Identity
 from cvdnn_layers.ops.convolution import Col2Im, Convolution
 from cvdnn_layers.ops.cumulative import CumSum, LogCumSumExp

@@ -11,10 +11,10 @@ import numpy as np
 import onnx
 import onnx.inliner
 
-from cvdnn_layers.base import Array, TensorSpec, blame, error
+from cvdnn_layers.base import Array, TensorSpec, blaming, error
 from cvdnn_onnx.graph import Graph, Node, UniqueNames
 from cvdnn_onnx.importer import Source, import_graph, load_model
-from cvdnn_onnx.importer.wiring import remove_inputs
+from cvdnn_onnx.importer.wiring import every_node, remove_inputs
 from cvdnn_onnx.net import Net
 from cvdnn_onnx.net.exhaustion import guarded
 from cvdnn_onnx.optimize import optimize
@@ -56,7 +56,9 @@ def fix(
         refuse_overwrite(output := Path(output).expanduser(), _files(model, inspected))
     inspected.require_runnable()
     flat = inspected
-    if any(node.op_type == "ConvTranspose" for body in inspected.model.proto.functions for node in _nodes(body)):
+    if any(
+        node.op_type == "ConvTranspose" for body in inspected.model.proto.functions for node in every_node(body.node)
+    ):
         flat = InspectedModel(onnx.inliner.inline_local_functions(inspected.model.inlined()), shapes)
     fixer = _Fixer(flat, opencv4)
     fixer.other_changes += ["moved the external weights into the file"] * any(_external(inspected))
@@ -73,7 +75,7 @@ class _Fixer:
     def __init__(self, inspected: InspectedModel, opencv4: bool) -> None:
         self.inspected, self.opencv4, self.proto = inspected, opencv4, inspected.model.inlined()
         self.opset = next((entry.version for entry in self.proto.opset_import if entry.domain in ("", "ai.onnx")), 1)
-        taken = [name for node in _nodes(self.proto.graph) for name in (node.name, *node.input, *node.output)]
+        taken = [name for node in every_node(self.proto.graph.node) for name in (node.name, *node.input, *node.output)]
         self.names = UniqueNames([*taken, *inspected.specs])
         self.changes: list[Change] = []
         self.other_changes: list[str] = []
@@ -96,10 +98,8 @@ class _Fixer:
                 for key, branch in zip(keys, node.branches):
                     self.mend(branches[key], branch, specs)
             elif node and node.type == "Deconvolution":
-                try:
+                with blaming(node):
                     replacement = self.replacement(original, node, graph, specs)
-                except error as fault:
-                    raise blame(node.label, fault) from fault
                 if replacement:
                     del proto.node[index]
                     for new in reversed(replacement):
@@ -166,7 +166,7 @@ class _Fixer:
 def _verify(inspected: InspectedModel, fixed: onnx.ModelProto) -> float:
     feeds, results = inspected.feeds(), []
     for proto in inspected.model.inlined(), onnx.load_from_string(serialized(fixed)):
-        for node in _nodes(proto.graph):  # so that both draw the same numbers
+        for node in every_node(proto.graph.node):  # so that both draw the same numbers
             random = node.op_type.startswith("Random") or node.op_type in ("Bernoulli", "Multinomial")
             if random and all(attribute.name != "seed" for attribute in node.attribute):
                 node.attribute.append(onnx.helper.make_attribute("seed", 1.0))
@@ -189,22 +189,15 @@ def _flattened(y: Array) -> Array:
     return np.concatenate([np.zeros(0, np.float16), *[_flattened(x).ravel() for x in y.flat if x is not None]])
 
 
-def _nodes(graph: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.NodeProto]:
-    for node in graph.node:
-        yield node
-        for attribute in node.attribute:
-            yield from _nodes(attribute.g)
-
-
 def _drop_if_unread(graph: onnx.GraphProto, names: set[str]) -> None:
-    read = {name for node in _nodes(graph) for name in node.input} | {value.name for value in graph.output}
+    read = {name for node in every_node(graph.node) for name in node.input} | {value.name for value in graph.output}
     remove_inputs(graph, names & {tensor.name for tensor in graph.initializer} - read)
 
 
 def _external(inspected: InspectedModel) -> Iterator[str]:
     graph = inspected.model.proto.graph
     tensors = [*graph.initializer]
-    for attribute in [attribute for node in _nodes(graph) for attribute in node.attribute]:
+    for attribute in [attribute for node in every_node(graph.node) for attribute in node.attribute]:
         tensors += [attribute.t, *attribute.g.initializer]
     return (entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location")
 

@@ -8,11 +8,10 @@ import onnx
 from onnx import helper, numpy_helper
 
 from cvdnn_layers.base import Array, TensorSpec
-from cvdnn_layers.geometry import Axis
+from cvdnn_layers.geometry import UNIT_AXIS, Axis
 from cvdnn_onnx.graph import UniqueNames, check_size
 from cvdnn_onnx.tools.dialects import is_pointwise
 
-FLAT = Axis(size=1, out=1, kernel=1, stride=1, dilation=1, begin=0, end=0)
 TO_THE_END = 2**31 - 1
 # The opset from which these attributes are operands.
 OPERANDS_SINCE = {"Pad": 11, "Slice": 10, "Squeeze": 13, "Unsqueeze": 13}
@@ -58,7 +57,7 @@ def rewrite(
         operands[0] = chain.constant("weights", dense[:, :, None] if lifted else dense)
         said += ["baked the dilation into the kernel"] * dilated + ["made it 2-D, with a height of 1"] * lifted
     if opencv4:
-        axes = [FLAT] * lifted + [axis._replace(kernel=axis.span, dilation=1) for axis in axes]
+        axes = [UNIT_AXIS] * lifted + [axis._replace(kernel=axis.span, dilation=1) for axis in axes]
     if lifted:
         chain.add("Unsqueeze", axes=[2])
 

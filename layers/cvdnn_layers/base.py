@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache, cached_property
 from inspect import get_annotations
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar, get_args, get_origin
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Protocol, TypeVar, get_args, get_origin
 
 import numpy as np
 
@@ -43,6 +44,21 @@ FAULTS = (error, ValueError, LookupError, TypeError, ArithmeticError, MemoryErro
 def blame(label: str, fault: BaseException) -> error:
     """The refusal for `fault`, naming the node that met it."""
     return error(f"{label}: {str(fault) or type(fault).__name__}")
+
+
+class Labelled(Protocol):
+    """All that a back end needs of the graph's nodes."""
+
+    @property
+    def label(self) -> str: ...
+
+
+@contextmanager
+def blaming(node: Labelled) -> Iterator[None]:
+    try:
+        yield
+    except FAULTS as fault:
+        raise blame(node.label, fault) from fault
 
 
 def check_choice(name: str, value: object, options: Collection[object]) -> None:
@@ -97,6 +113,7 @@ class Layer:
     rectified = False  # its input's zero point is the lowest byte, as after a Relu, and its weights' the middle one
     takes_epilogue = False  # elementwise layers that follow it may be fused into it
     flops_per_element = 1  # of its outputs
+    keys: ClassVar[Collection[str]] = ()  # parameters that it takes straight from `params`, without declaring them
 
     def __init__(self, params: Mapping[str, Any]) -> None:
         self.params = dict(params)
@@ -104,17 +121,13 @@ class Layer:
         for key, value in params.items():
             if key in declared:
                 setattr(self, key, value)
-            elif not self.reads(key):
+            elif key not in self.keys:
                 raise error(f"{self.type} has no parameter {key!r}")
         if missing := sorted(key for key in declared if not hasattr(self, key)):
             raise error(f"{self.type} needs the parameter {missing[0]!r}")
         for key, value in params.items():
             if options := declared.get(key):
                 check_choice(key, value, options)
-
-    def reads(self, key: str) -> bool:
-        """Whether the layer takes `key` straight from `params`, without declaring it."""
-        return False
 
     def infer(self, *inputs: Any, **_: Any) -> Sequence[TensorSpec]:
         """The outputs' specs. All validation happens here, since kernels check no bounds."""

@@ -136,9 +136,8 @@ class Geometry:
         padding = zeros if same or (output_shape and auto_pad == "VALID") else adj
         padding = checked("output_padding", params.get("output_padding", padding), 0)
         kernel, dilations = family("kernel", 1, ()), family("dilation", 1, ones)
-        return cls(
-            kernel, strides, dilations, pads[:rank], pads[-rank:], auto_pad, adj, padding, output_shape, full_rank
-        )
+        begins, ends = pads[:rank], pads[-rank:]
+        return cls(kernel, strides, dilations, begins, ends, auto_pad, adj, padding, output_shape, full_rank)
 
     def _kernel(self, weights: Shape | None) -> Shape:
         if weights is not None and self.kernel not in ((), weights):
@@ -150,10 +149,8 @@ class Geometry:
 
     def sliding(self, sizes: Shape, weights: Shape | None = None, ceil_mode: bool = False) -> tuple[Axis, ...]:
         """The axes of a convolution or a pooling, for an input of these spatial sizes."""
-        axes = []
-        for n, k, s, d, begin, end in zip(
-            sizes, self._kernel(weights), self.strides, self.dilations, self.begins, self.ends
-        ):
+        axes, kernel = [], self._kernel(weights)
+        for n, k, s, d, begin, end in zip(sizes, kernel, self.strides, self.dilations, self.begins, self.ends):
             span = (k - 1) * d + 1
             if self.auto_pad.startswith("SAME"):
                 out = -(-n // s)
@@ -180,10 +177,8 @@ class Geometry:
             if n < 1:
                 raise error(f"the input's size is {list(sizes)}, but every spatial axis needs at least one pixel")
             if self.output_padding[i] >= max(s, d):
-                raise error(
-                    f"output_padding is {list(self.output_padding)}, but must be less than the stride ({s}) "
-                    f"or the dilation ({d})"
-                )
+                rule = f"must be less than the stride ({s}) or the dilation ({d})"
+                raise error(f"output_padding is {list(self.output_padding)}, but {rule}")
             full = s * (n - 1) + (k - 1) * d + 1
             natural = full + self.output_padding[i]
             if self.output_shape or self.auto_pad.startswith("SAME"):

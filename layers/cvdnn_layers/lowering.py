@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from cvdnn_layers.base import Array, Layer, TensorSpec
+from cvdnn_layers.base import Array, Labelled, Layer, TensorSpec
 
 
 class PlanOptions(NamedTuple):
@@ -75,13 +75,6 @@ class Buffer:
     slot: int
     index: int = 0  # of its offset into the slot or, if it is STORED, of its folded value. Offset 0 is always 0.
     array: Array | None = None  # if it is STORED, and the same for any size. An omitted operand has no value at all.
-
-
-class Labelled(Protocol):
-    """All that a back end needs of the graph's nodes."""
-
-    @property
-    def label(self) -> str: ...
 
 
 class Call(NamedTuple):

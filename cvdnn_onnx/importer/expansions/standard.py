@@ -27,14 +27,10 @@ def ImageScaler(op: Writer, x: str, *, scale: float = 1.0, bias: Sequence[float]
     return op.Add(Scale(op, x, scale=scale), op.CastLike(np.reshape(bias or 0.0, (1, -1, 1, 1)), x))
 
 
-@expansion()
-def ScaledTanh(op: Writer, x: str, *, alpha: float = 1.0, beta: float = 1.0) -> str:
-    return op.Mul(op.Tanh(op.Mul(x, float(beta))), float(alpha))
-
-
-@expansion()
-def ParametricSoftplus(op: Writer, x: str, *, alpha: float = 1.0, beta: float = 1.0) -> str:
-    return op.Mul(op.Softplus(op.Mul(x, float(beta))), float(alpha))
+@expansion("", "ScaledTanh", "ParametricSoftplus")
+def scaled(op: Writer, x: str, *, alpha: float = 1.0, beta: float = 1.0) -> str:
+    function = op.Tanh if op.node.type == "ScaledTanh" else op.Softplus
+    return op.Mul(function(op.Mul(x, float(beta))), float(alpha))
 
 
 @expansion()

@@ -34,7 +34,8 @@ class Retyping(Layer):
 
     def result_type(self, *dtypes: np.dtype | None) -> np.dtype | None:
         """The result's type, from those of the operands. A type that is not known is None, on either side."""
-        raise NotImplementedError
+        named = [name for key in TYPE_PARAMS if (name := getattr(self, key, None))]
+        return check_castable(np.dtype(named[0])) if named else dtypes[0]
 
     def output(self, shape: Shape, *inputs: TensorSpec | Array | None) -> list[TensorSpec]:
         return [TensorSpec(shape, np.dtype(self.result_type(*[x if x is None else x.dtype for x in inputs])))]
@@ -45,6 +46,19 @@ def check_castable(dtype: np.dtype) -> np.dtype:
         name = "string" if dtype.kind == "O" else dtype.name
         raise error(f"the type {name} is not supported: only bool, integers of 8 to 64 bits and floats of 16 to 64")
     return dtype
+
+
+@register("BitCast")
+class BitCast(Retyping):
+    to: str
+
+    def infer(self, x: TensorSpec) -> list[TensorSpec]:
+        if check_castable(x.dtype).itemsize != np.dtype(self.to).itemsize:
+            raise error(f"the input is {x.dtype} and to is {self.to}, but both must have the same number of bits")
+        return self.output(x.shape)
+
+    def reference(self, x: Array) -> Array:
+        return x.view(np.uint8) != 0 if self.to == "bool" else x.view(self.to)  # a bool must be 0 or 1
 
 
 @register("CastLike")
@@ -68,9 +82,7 @@ class CastLike(Retyping):
 class Cast(CastLike, Elementwise):
     to: str
     mixes_types = True
-
-    def result_type(self, *dtypes: np.dtype | None) -> np.dtype | None:
-        return check_castable(np.dtype(self.to))
+    result_type = Retyping.result_type
 
     def reference(self, x: Array) -> Array:  # type: ignore[override]
         return x.astype(self.to, copy=False)

@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, cached_property, partial
 from typing import ClassVar
 
 import numpy as np
@@ -17,20 +18,12 @@ from cvdnn_layers.ops.summation import accumulator, matmul
 class Windowed(Layer):
     """A layer with a kernel, strides, dilations and pads, under OpenCV's names."""
 
-    keys: ClassVar[frozenset[str]] = SLIDING_KEYS
+    keys = SLIDING_KEYS
 
-    def __init__(self, params: Mapping[str, object]) -> None:
-        super().__init__(params)
-        self._geometries: dict[int, Geometry] = {}
-
-    def reads(self, key: str) -> bool:
-        return key in self.keys
-
-    def geometry(self, rank: int) -> Geometry:
-        """The dict as tuples, for an input with `rank` spatial axes."""
-        if rank not in self._geometries:
-            self._geometries[rank] = Geometry.from_params(self.params, rank)
-        return self._geometries[rank]
+    @cached_property
+    def geometry(self) -> Callable[[int], Geometry]:
+        """The dict as tuples, for an input with so many spatial axes."""
+        return cache(partial(Geometry.from_params, self.params))
 
 
 @register("Convolution")
@@ -53,17 +46,14 @@ class Convolution(Windowed):
 
     def infer(self, x: TensorSpec, weights: TensorSpec, bias: TensorSpec | None = None) -> list[TensorSpec]:
         if x.rank != weights.rank or x.rank < 3:
-            raise error(
-                f"the input has shape {x.shape} and the weights {weights.shape}, but both need one rank, 3 to 5"
-            )
+            found = f"the input has shape {x.shape} and the weights {weights.shape}"
+            raise error(f"{found}, but both need one rank, 3 to 5")
         if x.dtype.kind in "biu" or any(spec.dtype != x.dtype for spec in (weights, bias) if spec):
             found = ", ".join(str(spec.dtype) for spec in (x, weights, bias) if spec)
             raise error(f"the operands are {found}, but must share one floating-point type")
         if not isinstance(self.group, int | np.integer) or self.group < 1 or weights.shape[0] % self.group:
-            side = "input" if self.transposed else "output"
-            raise error(
-                f"group is {self.group}, but must be positive and divide the {weights.shape[0]} {side} channels"
-            )
+            channels = f"{weights.shape[0]} {'input' if self.transposed else 'output'} channels"
+            raise error(f"group is {self.group}, but must be positive and divide the {channels}")
         inputs, outputs = self.channels(weights.shape)
         if x.shape[1] != inputs:
             raise error(

@@ -57,9 +57,6 @@ class DequantizePacked(Retyping):
     shape: Sequence[int]
     output_dtype: Literal["float16", "bfloat16", "float32", "float64"] = "float32"
 
-    def result_type(self, *dtypes: np.dtype | None) -> np.dtype:
-        return np.dtype(self.output_dtype)
-
     def infer(self, x: TensorSpec) -> list[TensorSpec]:
         elements, fields, _ = _FORMATS[self.format]
         if not self.shape or min(self.shape) < 0 or self.shape[-1] % elements:

@@ -9,16 +9,7 @@ import numpy as np
 
 from cvdnn_layers.base import Array, Layer, Shape, TensorSpec, error, register
 from cvdnn_layers.ops.elementwise import broadcast
-from cvdnn_layers.ops.operands import (
-    INT64,
-    Positive,
-    axis_index,
-    axis_indices,
-    check_same_type,
-    integers,
-    scalar,
-    values,
-)
+from cvdnn_layers.ops.operands import Positive, axis_index, axis_indices, check_same_type, integers, scalar, values
 from cvdnn_layers.ops.shape import Arranging
 
 
@@ -198,7 +189,7 @@ class Split(Layer):
             if part * (count - 1) > total:
                 raise error(f"axis {self.axis} has size {total}, which cannot be cut into {count} equal parts")
             return [part] * (count - 1) + [total - part * (count - 1)]
-        sizes = integers("split", split.astype(INT64))  # opset 1 gives them in the input's type
+        sizes = integers("split", split.astype(np.int64))  # opset 1 gives them in the input's type
         if len(sizes) != count or min(sizes) < 0 or sum(sizes) != total:
             raise error(f"split is {sizes}, but must be {count} sizes that add up to the {total} of axis {self.axis}")
         return sizes

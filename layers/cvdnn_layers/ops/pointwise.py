@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from cvdnn_layers.expression import Primitives, Values
 from cvdnn_layers.ops.elementwise import Broadcasting, Elementwise, TakesAxis, check_divisor, define
 from cvdnn_layers.ops.operands import Flag
 
-BOOL = np.dtype(bool)
+BOOL, _LOG2 = np.dtype(bool), math.log(2)
 Formula = Callable[..., Values]
 
 
@@ -56,16 +56,12 @@ def _odd(m: Primitives, x: Values, of_size: Values) -> Values:
 
 def _asinh(m: Primitives, x: Values) -> Values:
     a = m.abs(x)
-    return _odd(m, x, m.where(a > 2**12, m.log(a) + math.log(2), _log1p(m, a + a * a / (1 + m.sqrt(1 + a * a)))))
-
-
-def _acosh(m: Primitives, x: Values) -> Values:
-    return m.where(x > 2**12, m.log(x) + math.log(2), _log1p(m, x - 1 + m.sqrt(x - 1) * m.sqrt(x + 1)))
+    return _odd(m, x, m.where(a > 2**12, m.log(a) + _LOG2, _log1p(m, a + a * a / (1 + m.sqrt(1 + a * a)))))
 
 
 _FORMULAS: dict[str, Formula] = {
     "Acos": lambda p, m, x: 2 * m.atan(m.sqrt((1 - x) / (1 + x))),
-    "Acosh": lambda p, m, x: _acosh(m, x),
+    "Acosh": lambda p, m, x: m.where(x > 2**12, m.log(x) + _LOG2, _log1p(m, x - 1 + m.sqrt(x - 1) * m.sqrt(x + 1))),
     "Asin": lambda p, m, x: m.atan(x / m.sqrt((1 - x) * (1 + x))),
     "Asinh": lambda p, m, x: _asinh(m, x),
     "Atan": lambda p, m, x: m.atan(x),
@@ -160,6 +156,16 @@ class Mod(Broadcasting):
     def reference(self, a: Array, b: Array) -> Array:
         check_divisor(b)
         return (np.fmod if self.fmod else np.mod)(a, b)
+
+
+@register("BitShift")
+class BitShift(Broadcasting):
+    """A count that is negative, or the type's width or more, shifts every bit out."""
+
+    direction: Literal["LEFT", "RIGHT"]
+
+    def reference(self, x: Array, counts: Array) -> Array:
+        return x << counts if self.direction == "LEFT" else x >> counts
 
 
 @register("Where")

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 
@@ -62,17 +62,13 @@ class Random(Retyping):
         return np.asarray(self.draw(_generator(self.seed), shape, dtype if dtype.itemsize == 8 else FLOAT32), dtype)
 
 
-def _normal(p: Any, generator: np.random.Generator, shape: Shape, dtype: np.dtype) -> Array:
-    return generator.standard_normal(shape, dtype) * p.scale + p.mean
-
-
-def _uniform(p: Any, generator: np.random.Generator, shape: Shape, dtype: np.dtype) -> Array:
-    return generator.random(shape, dtype) * (p.high - p.low) + p.low
-
-
-for _suffix in "", "Like":
-    define(f"RandomNormal{_suffix}", (Random,), {"mean": 0.0, "scale": 1.0}, draw=_normal)
-    define(f"RandomUniform{_suffix}", (Random,), {"low": 0.0, "high": 1.0}, draw=_uniform)
+_DRAWS: dict[str, tuple[dict[str, float], Callable[..., Array]]] = {
+    "Normal": ({"mean": 0.0, "scale": 1.0}, lambda p, rng, *spec: rng.standard_normal(*spec) * p.scale + p.mean),
+    "Uniform": ({"low": 0.0, "high": 1.0}, lambda p, rng, *spec: rng.random(*spec) * (p.high - p.low) + p.low),
+}
+for _name, (_parameters, _draw) in _DRAWS.items():
+    for _suffix in "", "Like":
+        define(f"Random{_name}{_suffix}", (Random,), _parameters, draw=_draw)
 
 
 @register("Multinomial")
@@ -83,9 +79,6 @@ class Multinomial(Retyping):
     seed: float | None = None
     dtype: Literal["int32", "int64"] = "int32"
     deterministic = False
-
-    def result_type(self, *dtypes: np.dtype | None) -> np.dtype:
-        return np.dtype(self.dtype)
 
     def infer(self, x: TensorSpec) -> list[TensorSpec]:
         if x.rank != 2 or not x.shape[1]:

@@ -8,17 +8,9 @@ from typing import Annotated, Literal
 import numpy as np
 
 from cvdnn_layers.base import Array, Layer, TensorSpec, check_choice, error, register
+from cvdnn_layers.ops import operands
 from cvdnn_layers.ops.convolution import Convolution
-from cvdnn_layers.ops.operands import (
-    POSITIVE,
-    Flag,
-    OptionalSpec,
-    along,
-    check_floating,
-    check_same_type,
-    integers,
-    widened,
-)
+from cvdnn_layers.ops.operands import Flag, OptionalSpec, along, check_floating, check_same_type, integers, widened
 from cvdnn_layers.ops.resize import FILTERS, saturated
 from cvdnn_layers.ops.summation import accumulator
 
@@ -118,7 +110,7 @@ class DeformConv(Layer):
         self.params = dict(params)
         self.plain = Convolution({key: value for key, value in params.items() if key != "offset_group"})
         self.offset_groups = self.params.get("offset_group", 1)
-        check_choice("offset_group", self.offset_groups, POSITIVE)
+        check_choice("offset_group", self.offset_groups, operands.POSITIVE)
 
     def infer(self, x: TensorSpec, weights: TensorSpec, offsets: TensorSpec, *others: OptionalSpec) -> list[TensorSpec]:
         bias, mask, *_ = *others, None, None

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from cvdnn_layers.base import Array, Layer, TensorSpec, error, register
-from cvdnn_layers.ops.casting import Retyping, check_castable
+from cvdnn_layers.ops.casting import Retyping
 from cvdnn_layers.ops.operands import INT64, Flag, along, axis_index, check_rank, check_same_type, scalar, widened
 
 
@@ -40,9 +40,6 @@ class OneHot(Layer):
 class EyeLike(Retyping):
     k: int = 0
     dtype: str | None = None
-
-    def result_type(self, *dtypes: np.dtype | None) -> np.dtype | None:
-        return check_castable(np.dtype(self.dtype)) if self.dtype else dtypes[0]
 
     def infer(self, x: TensorSpec) -> list[TensorSpec]:
         if x.rank != 2:

@@ -10,17 +10,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from cvdnn_layers.base import Array, Layer, TensorSpec, check_choice, error, register
-from cvdnn_layers.ops.casting import Retyping, check_castable
-from cvdnn_layers.ops.operands import (
-    POSITIVE,
-    Flag,
-    OptionalSpec,
-    axis_index,
-    check_floating,
-    scalar,
-    specs_of,
-    widened,
-)
+from cvdnn_layers.ops import operands
+from cvdnn_layers.ops.casting import Retyping
+from cvdnn_layers.ops.operands import Flag, OptionalSpec, axis_index, check_floating, scalar, specs_of, widened
 from cvdnn_layers.ops.pointwise import Function
 from cvdnn_layers.ops.summation import blocks
 
@@ -53,7 +45,7 @@ class STFT(Layer):
             raise error("onesided is 1, but a complex signal needs both sides of its spectrum")
         samples, stride = signal.shape[1], scalar("frame_step", step.value)
         size = scalar("frame_length", length.value) if length else window.size if window else samples
-        check_choice("frame_step", stride, POSITIVE)
+        check_choice("frame_step", stride, operands.POSITIVE)
         if not 1 <= size <= samples:
             raise error(f"frame_length is {size}, but must be from 1 to the signal's {samples} samples")
         if window and window.shape != (size,):
@@ -141,18 +133,15 @@ class MelWeightMatrix(Retyping):
     output_datatype: str = "float32"
     value_inputs = (0, 1)
 
-    def result_type(self, *dtypes: np.dtype | None) -> np.dtype:
-        return check_castable(np.dtype(self.output_datatype))
-
     def infer(self, bands: TensorSpec, length: TensorSpec, *_: TensorSpec) -> list[TensorSpec]:
         count, size = scalar("num_mel_bins", bands.value), scalar("dft_length", length.value)
         if count < 0 or size < 1:
             raise error(f"num_mel_bins is {count} and dft_length {size}, but they must be at least 0 and 1")
         return self.output((size // 2 + 1, count))
 
-    def reference(self, *operands: Array) -> Array:
+    def reference(self, *inputs: Array) -> Array:
         names = "num_mel_bins", "dft_length", "sample_rate", "lower_edge_hertz", "upper_edge_hertz"
-        count, length, rate, low, high = map(scalar, names, operands)
+        count, length, rate, low, high = map(scalar, names, inputs)
         if not (rate > 0 and 0 <= low <= high <= rate / 2):
             raise error(f"the edges are {low} and {high} Hz, but must rise from 0 to at most half the rate of {rate}")
         mels = np.linspace(math.log1p(low / 700), math.log1p(high / 700), count + 2, endpoint=False)  # up to a factor
