@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import cast
 
@@ -136,6 +136,13 @@ class Graph:
     def names(self) -> UniqueNames:
         """For new tensors."""
         return UniqueNames([*self.inputs, *self.constants, *(name for node in self.nodes for name in node.outputs)])
+
+    def walk(self) -> Iterator[Node]:
+        """Every node, those in branches too."""
+        for node in self.nodes:
+            yield node
+            for branch in node.branches:
+                yield from branch.walk()
 
     def blobs(self, node: Node) -> list[Array]:
         """A node's stored operands, in order."""

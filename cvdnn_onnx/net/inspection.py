@@ -19,7 +19,7 @@ from cvdnn_onnx.graph import Graph, Node
 from cvdnn_onnx.net.blobs import Input, convert
 from cvdnn_onnx.net.custom import CustomLayer
 from cvdnn_onnx.net.exhaustion import guarded_methods
-from cvdnn_onnx.net.names import LayerNames, leader, listing, opencv_type, walk
+from cvdnn_onnx.net.names import LayerNames, leader, listing, opencv_type
 from cvdnn_onnx.planner.shapes import infer_specs
 from cvdnn_onnx.problems import refuse_problems
 from cvdnn_onnx.runtime.engine import Engine, timings
@@ -169,7 +169,7 @@ class Inspection:
         nodes = list(enumerate(self._graph.nodes, 1))
         # A body's layers count towards the node that holds it. Their names need not be unique, and the optimizer
         # may copy a node or its layer, but it keeps the parameters.
-        inner = [(member, i) for i, node in nodes for branch in node.branches for member in walk(branch)]
+        inner = [(member, i) for i, node in nodes for branch in node.branches for member in branch.walk()]
         holders = {id(member.params): i for member, i in inner}
         ids = {member.name: i for member, i in inner} | {node.name: i for i, node in nodes}
         ticks = np.zeros(len(self._names.layers))

@@ -1,7 +1,7 @@
 """Layers and tensors under the ids, names and types that OpenCV 4 gives them."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from numbers import Integral
 
 from cvdnn_layers.base import Params, error
@@ -77,14 +77,6 @@ def opencv_params(op: str, attributes: Params) -> Params:
     elif kind == "Reduce":
         params["reduce"] = re.sub("(?<=[a-z])(?=[A-Z])", "_", op.removeprefix("Reduce")).upper()
     return {key: value[0] if isinstance(value, tuple) and len(value) == 1 else value for key, value in params.items()}
-
-
-def walk(graph: Graph) -> Iterator[Node]:
-    """Every node, those in branches too."""
-    for node in graph.nodes:
-        yield node
-        for branch in node.branches:
-            yield from walk(branch)
 
 
 def leader(node: Node) -> Node:

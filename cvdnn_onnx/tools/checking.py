@@ -8,7 +8,6 @@ from cvdnn_layers.ops.convolution import Convolution
 from cvdnn_onnx.graph import Graph, Node
 from cvdnn_onnx.importer import Source, load_model
 from cvdnn_onnx.net.exhaustion import guarded
-from cvdnn_onnx.net.names import walk
 from cvdnn_onnx.tools.dialects import Case, misreadings
 from cvdnn_onnx.tools.inspected import GUESSES, InspectedModel, Shapes, fitting_input
 
@@ -46,7 +45,7 @@ def check(model: Source, shapes: Shapes = None) -> Check:
         inspected.resize(shapes)
     findings = sorted(_findings(inspected, inspected.graph, inspected.specs), key=lambda finding: finding.severity)
     ok = all(finding.severity != "error" for finding in findings)
-    return Check(ok, len(list(walk(inspected.graph))), findings, inspected.notes)
+    return Check(ok, len(list(inspected.graph.walk())), findings, inspected.notes)
 
 
 def _findings(inspected: InspectedModel, graph: Graph, outer: Mapping[str, TensorSpec]) -> Iterator[Finding]:

@@ -11,7 +11,6 @@ from cvdnn_layers.base import Array, error
 from cvdnn_onnx.graph import Node
 from cvdnn_onnx.importer import Source
 from cvdnn_onnx.net.exhaustion import guarded
-from cvdnn_onnx.net.names import walk
 from cvdnn_onnx.tools import peers
 from cvdnn_onnx.tools.describing import LayerRecord, describe_layer
 from cvdnn_onnx.tools.dialects import spell_shift
@@ -210,7 +209,7 @@ def _comparable(inspected: InspectedModel) -> tuple[Makers, int]:
     in_file = {name for node in inspected.model.proto.graph.node for name in node.output}  # and not inside a function
     wanted = in_file & {*inspected.varying, *graph.outputs}
     for node in graph.nodes:
-        inside = [node, *[inner for branch in node.branches for inner in walk(branch)]]
+        inside = [node, *[inner for branch in node.branches for inner in branch.walk()]]
         if not all(inner.layer and inner.layer.deterministic for inner in inside) or not random.isdisjoint(node.inputs):
             random.update(filter(None, node.outputs))
             skipped += 1

@@ -8,7 +8,6 @@ from cvdnn_layers.base import Params, Shape, error
 from cvdnn_layers.geometry import Axis, Geometry
 from cvdnn_layers.ops.convolution import Deconvolution
 from cvdnn_onnx.graph import Node
-from cvdnn_onnx.net.names import walk
 from cvdnn_onnx.optimize.fold import prune
 from cvdnn_onnx.tiling.axes import spatial_axes
 from cvdnn_onnx.tiling.fields import Obstacle
@@ -45,7 +44,7 @@ class HaloRecord(TypedDict, total=False):
 
 
 def describe(inspected: InspectedModel) -> list[LayerRecord]:
-    return [describe_layer(inspected, node) for node in walk(inspected.graph)]
+    return [describe_layer(inspected, node) for node in inspected.graph.walk()]
 
 
 def describe_layer(inspected: InspectedModel, node: Node) -> LayerRecord:
@@ -83,7 +82,7 @@ def _arithmetic(geometry: Geometry, index: int, axis: Axis) -> str:
 def halos(inspected: InspectedModel) -> list[HaloRecord]:
     """One for each spatial axis of the first output. None if the model cannot run, or its sizes are not known."""
     graph, records = prune(inspected.graph, inspected.graph.outputs[:1]), []
-    if any(node.problem for node in walk(graph)) or not graph.inputs.keys() <= inspected.inputs.keys():
+    if any(node.problem for node in graph.walk()) or not graph.inputs.keys() <= inspected.inputs.keys():
         return []
     with suppress(error):
         inputs = {name: inspected.inputs[name] for name in graph.inputs}

@@ -15,7 +15,6 @@ from cvdnn_onnx.net import Net
 from cvdnn_onnx.net.blobs import convert, find_channel_axis
 from cvdnn_onnx.net.devices import target_id
 from cvdnn_onnx.net.inspection import as_shape
-from cvdnn_onnx.net.names import walk
 from cvdnn_onnx.planner.shapes import infer_specs
 from cvdnn_onnx.problems import refuse_problems, stopped
 
@@ -33,7 +32,7 @@ class InspectedModel:
             self.graph = import_graph(self.model, lenient=True)
         self.warnings = [str(warning.message) for warning in caught]
         self.varying = set(self.graph.inputs)  # the tensors that depend on the inputs' values
-        for node in walk(self.graph):
+        for node in self.graph.walk():
             if not self.varying.isdisjoint(node.inputs) and not (node.layer and node.layer.shape_only):
                 self.varying.update(filter(None, node.outputs))
         self.resize(shapes)

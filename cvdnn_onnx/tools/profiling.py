@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from cvdnn_layers.base import Array
 from cvdnn_onnx.graph import Node
 from cvdnn_onnx.net.explaining import explain
-from cvdnn_onnx.net.names import leader, walk
+from cvdnn_onnx.net.names import leader
 from cvdnn_onnx.tools.inspected import InspectedModel
 
 
@@ -66,7 +66,7 @@ def algorithms(inspected: InspectedModel) -> dict[str, tuple[str, str]]:
     """By layer name, how it runs at the model's shapes, and why if that is in NumPy."""
     layers = profile(inspected, inspected.feeds(), runs=1).layers
     fused = {name: (f"part of {layer.name}", "") for layer in layers for name in layer.fused}
-    holders = {node.name: ("its subgraphs' layers", "") for node in walk(inspected.graph) if node.branches}
+    holders = {node.name: ("its subgraphs' layers", "") for node in inspected.graph.walk() if node.branches}
     return holders | fused | {layer.name: (layer.algorithm, layer.reason) for layer in layers}
 
 
