@@ -1,7 +1,5 @@
 """cvdnn_onnx as an `onnx.backend`: pass this module wherever ONNX's tools want one."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import numpy as np

@@ -5,8 +5,6 @@ or a dilation is often followed by a comparison or a division, which makes that 
 bits would do it more harm still, so only weights that are stored and trained are `roundable`.
 """
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Computing what needs no input, and dropping what no output needs."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Hashable, MutableMapping, Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Grouping elementwise layers with each other, and with the layer that feeds them."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace

@@ -3,8 +3,6 @@
 This comes before the weights are folded, which would leave a copy of them as floats.
 """
 
-from __future__ import annotations
-
 import copy
 import math
 from collections import Counter

@@ -5,8 +5,6 @@ A rule looks back from a node and offers a replacement. The nodes that it stands
 never changes what is refused, and needs no reference of its own.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace

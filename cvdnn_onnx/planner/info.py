@@ -1,7 +1,5 @@
 """All that can be done for a segment before any size is known."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 
 from cvdnn_layers.base import TensorSpec

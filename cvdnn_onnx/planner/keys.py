@@ -1,7 +1,5 @@
 """A spec as a flat tuple, which is quick to compare and to look up: a frame, the sizes, and then the value."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cache
 from typing import Any

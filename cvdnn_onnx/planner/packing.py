@@ -1,7 +1,5 @@
 """A Net's packed weights. Other input sizes get other algorithms, so one array may be packed in several ways."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from weakref import WeakValueDictionary

@@ -1,7 +1,5 @@
 """Recording a function on Symbols, and replaying it with other values."""
 
-from __future__ import annotations
-
 import operator
 from collections import Counter
 from collections.abc import Callable, Sequence

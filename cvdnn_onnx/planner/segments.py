@@ -1,7 +1,5 @@
 """Cutting a graph wherever a shape depends on data. The cuts are the same for every input size."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Every tensor's spec in an imported graph, without running it and without Numba."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from cvdnn_layers.base import TensorSpec, blaming, error

@@ -10,8 +10,6 @@ Python function, in essence `size = 8 * h * 32 * 4; if size > limit: return None
 calls that. Only a size whose site gets other steps or other packed weights needs another template.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Sequence
 from operator import itemgetter
 from typing import NamedTuple

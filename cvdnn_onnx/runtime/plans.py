@@ -1,7 +1,5 @@
 """One segment's plans: a schedule of calls for each set of input shapes."""
 
-from __future__ import annotations
-
 import os
 import threading
 from collections.abc import Callable, Sequence

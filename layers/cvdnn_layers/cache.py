@@ -3,8 +3,6 @@
 Each user brings its own key, which holds all that its values depend on.
 """
 
-from __future__ import annotations
-
 import marshal
 import os
 from contextlib import suppress

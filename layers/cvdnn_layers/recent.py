@@ -1,7 +1,5 @@
 """The cache that everything of a Net's is kept in: bounded in bytes, and emptied by least recent use."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from itertools import count

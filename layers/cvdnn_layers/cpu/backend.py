@@ -1,8 +1,6 @@
 """The CPU's side of the lowering contract. Importing it registers every lowering."""
 
 # ruff: noqa: F401, I001
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 
 from cvdnn_layers.base import Layer, TensorSpec

@@ -1,7 +1,5 @@
 """The layers that only move elements, as copies from one strided view to another. A type is just its bytes."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from itertools import accumulate

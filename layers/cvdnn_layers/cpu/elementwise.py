@@ -1,7 +1,5 @@
 """Chains of elementwise layers, as one pass over strided views."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import NamedTuple

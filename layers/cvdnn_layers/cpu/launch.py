@@ -3,8 +3,6 @@
 A kernel is `(arguments, tensors, task, scratch, variant)`. It owns no threads and no memory, and checks no bounds.
 """
 
-from __future__ import annotations
-
 from array import array
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager

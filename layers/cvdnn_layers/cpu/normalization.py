@@ -1,7 +1,5 @@
 """The normalizations, with one pass for the moments and one for the formula and the epilogue; and Softmax."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable
 from typing import NamedTuple

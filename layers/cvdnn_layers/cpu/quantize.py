@@ -1,7 +1,5 @@
 """DynamicQuantizeLinear: one pass finds the range of each piece, and another quantises."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from cvdnn_layers.base import FLOAT32, TensorSpec

@@ -1,7 +1,5 @@
 """Reductions along the middle axis of (outer, length, inner). Softmax and the normalizations share their loops."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence

@@ -4,8 +4,6 @@ A task works out which, for one piece of a row, and then serves many rows. So no
 The arithmetic is that of ops/resize.py, in the same order and precision.
 """
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """A window that slides over each channel alone, straight from the input: pooling, and depthwise convolution."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext

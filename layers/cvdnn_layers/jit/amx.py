@@ -3,8 +3,6 @@
 A word is two bfloat16 or four bytes, as in dots.py. So the unit does 256 of a vector's dot products in 16 cycles.
 """
 
-from __future__ import annotations
-
 import ctypes
 import sys
 from collections.abc import Iterable, Iterator

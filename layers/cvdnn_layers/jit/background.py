@@ -4,8 +4,6 @@ Python raises KeyboardInterrupt in the main thread alone. So this work gets a th
 waits, which it can give up at any moment. Meanwhile it may write the next kernel.
 """
 
-from __future__ import annotations
-
 import _thread
 import atexit
 import os

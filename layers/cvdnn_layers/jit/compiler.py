@@ -3,8 +3,6 @@
 A kernel is LLVM IR already, so it goes straight to Numba's code generator, with no wrapper around it.
 """
 
-from __future__ import annotations
-
 from functools import cache
 
 from llvmlite import binding as llvm

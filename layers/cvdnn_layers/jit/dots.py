@@ -3,8 +3,6 @@
 Loads, stores and shuffles treat a vector of them as floats, and leave its bits alone.
 """
 
-from __future__ import annotations
-
 from llvmlite import ir
 
 from cvdnn_layers.jit.ir import INDICES, INT32, VECTOR, Value, emit, intrinsic

@@ -5,8 +5,6 @@ object file runs as it lies, once those addresses are filled in. Only a call on 
 goes through a stub, which lies after the file.
 """
 
-from __future__ import annotations
-
 import ctypes
 import mmap
 import struct

@@ -3,8 +3,6 @@
 Naming a kernel costs nothing. Only those that a plan ends up using are loaded.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Iterable
 from ctypes import CFUNCTYPE, addressof, c_int64
 from functools import cache, partial

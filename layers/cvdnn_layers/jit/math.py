@@ -1,7 +1,5 @@
 """Expressions (see expression.py) as vector code, with the functions that they need."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence

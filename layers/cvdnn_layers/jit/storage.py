@@ -1,7 +1,5 @@
 """How a tensor's elements lie in memory. Kernels compute in float32: a load widens, and a store narrows."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import NamedTuple
 

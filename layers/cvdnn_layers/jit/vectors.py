@@ -4,8 +4,6 @@ Where a CPU has no masked instruction, LLVM branches for each lane. So there, on
 and the rest go lane by lane without a branch: those that are off are diverted to a spare word of the stack.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 
 from llvmlite import ir

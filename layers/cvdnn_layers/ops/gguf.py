@@ -1,7 +1,5 @@
 """DequantizePacked: GGUF's block formats. A block is a few fields of bytes. Every array has a row per block."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from itertools import accumulate

@@ -1,7 +1,5 @@
 """TfIdfVectorizer, for integer tokens."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Literal
 

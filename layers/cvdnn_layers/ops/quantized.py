@@ -1,7 +1,5 @@
 """Convolutions and matrix products of 8-bit integers. The sums are exact, and run through BLAS as floats."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from typing import ClassVar

@@ -4,8 +4,6 @@ A step is a kernel and a range of tasks. Each thread starts on its own share of 
 its own cache from layer to layer, and then takes what the others have left. The caller can always finish alone.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from enum import IntEnum
 from typing import NamedTuple

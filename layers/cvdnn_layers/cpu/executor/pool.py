@@ -1,7 +1,5 @@
 """The helper threads. Each spins for a moment after a table, in native code, and then sleeps on a lock."""
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import ctypes

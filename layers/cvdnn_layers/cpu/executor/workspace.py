@@ -1,7 +1,5 @@
 """The memory that a call borrows, and when it is given back to the system."""
 
-from __future__ import annotations
-
 import ctypes
 import sys
 import threading

@@ -7,8 +7,6 @@ tiles of 6 rows. Three rows alone would have wasted half of one. The packed weig
 2 tiles x 4 taps x 64 channels x 6 rows, in the order in which the micro-kernel reads them.
 """
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from enum import Enum, auto

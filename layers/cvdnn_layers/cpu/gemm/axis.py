@@ -17,8 +17,6 @@ The phases of a deconvolution share one Winograd transform of the input. A phase
 than the transform has vanishes at some points, and those products are left out.
 """
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Sequence

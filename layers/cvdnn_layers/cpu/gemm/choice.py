@@ -1,7 +1,5 @@
 """Choosing a convolution's algorithm: the fastest by cost.py's estimate, unless it costs too much memory or packing."""
 
-from __future__ import annotations
-
 import math
 from functools import lru_cache
 from itertools import product

@@ -1,7 +1,5 @@
 """Convolution and Deconvolution: which way to run one."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from contextlib import suppress

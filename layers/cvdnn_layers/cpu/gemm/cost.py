@@ -1,7 +1,5 @@
 """The cycles that a convolution's algorithm takes, by estimate, and the box with which it takes the fewest."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from functools import lru_cache

@@ -1,7 +1,5 @@
 """From a GEMM's shape to its arguments."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from functools import lru_cache

@@ -1,7 +1,5 @@
 """MatMul and Gemm: A is the GEMM's weights, and B its image."""
 
-from __future__ import annotations
-
 import math
 
 from cvdnn_layers.base import Layer, Shape

@@ -3,8 +3,6 @@
 sums[row, pixel] = the sum over taps and channels of weight[row, tap, channel] * staged[tap, channel, pixel]
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import IntEnum
 from itertools import chain, pairwise

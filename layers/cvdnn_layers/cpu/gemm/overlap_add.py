@@ -1,7 +1,5 @@
 """Overlap-add: a deconvolution's output, from every input pixel's product with every tap."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate, chain

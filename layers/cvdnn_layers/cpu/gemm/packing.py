@@ -1,7 +1,5 @@
 """The two packers of weights: in NumPy for a copy that is kept, and within a task where that would be too large."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial

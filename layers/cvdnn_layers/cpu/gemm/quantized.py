@@ -1,7 +1,5 @@
 """Products of 8-bit integers. The weights are held as bytes, and each pass puts both sides into words."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from functools import partial

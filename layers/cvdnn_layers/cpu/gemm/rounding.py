@@ -9,8 +9,6 @@ No pixel's step depends on another pixel, so neither does a result on the box or
 step one too, and so reaches the sums.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import NamedTuple
 

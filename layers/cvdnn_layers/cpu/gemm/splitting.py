@@ -8,8 +8,6 @@ would be 1, and the product 2.
 There are no scales, so a value needs nothing but itself. A NaN or an infinity gives NaN.
 """
 
-from __future__ import annotations
-
 import numpy as np
 
 from cvdnn_layers.base import Array

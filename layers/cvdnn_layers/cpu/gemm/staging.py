@@ -1,7 +1,5 @@
 """The way into and out of the micro-kernel: see task.py."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

@@ -15,8 +15,6 @@ The next task has the same box, and finds it staged. The five are compiled apart
 micro-kernel. axis.py explains the grid, planes and products. Strides, pitches and offsets count floats.
 """
 
-from __future__ import annotations
-
 from enum import IntEnum
 from typing import NamedTuple
 

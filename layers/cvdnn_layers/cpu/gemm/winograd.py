@@ -3,8 +3,6 @@
 outputs = A @ ((G @ taps) * (B @ inputs)), at the points below and at infinity.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple, TypeVar

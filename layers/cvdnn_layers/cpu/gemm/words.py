@@ -7,8 +7,6 @@ Take the pixel (7, 9) with the zero point 5, and the weights (3, 4) with 1. Thei
 If a and b are both 0, as in a `rectified` convolution on x86, the pairs are left out.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from functools import reduce
 from operator import or_
