@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from cvdnn_layers.base import FLOAT32, LAYERS, Array, Layer, Params, TensorSpec, error
+from cvdnn_onnx.graph import Node
 from cvdnn_onnx.importer.converters import find
 from cvdnn_onnx.importer.node import OnnxNode
 from cvdnn_onnx.net.blobs import check_copy, convert
@@ -49,7 +50,7 @@ def _build(layer_type: str, cls: UserClass, node: OnnxNode) -> Layer:
     converter = find(node.type) if layer_type in ONNX_OPS else None
     params = converter(node) if converter else {name: node.take(name) for name in list(node.attributes)}
     node.type = CUSTOM + layer_type
-    return CustomLayer(cls, node.type, theirs | params, node.inputs, len(node.outputs), node.constants)
+    return CustomLayer(cls, theirs | params, node, node.constants)
 
 
 class CustomLayer(Layer):
@@ -58,21 +59,13 @@ class CustomLayer(Layer):
     deterministic = False  # it may keep state, so it is neither folded nor merged with its like
     recordable = False
 
-    def __init__(
-        self,
-        cls: UserClass,
-        layer_type: str,
-        params: Params,
-        inputs: Sequence[str],
-        output_count: int,
-        constants: Mapping[str, Array],
-    ) -> None:
-        self.user_class, self.type, self.params = cls, layer_type, dict(params)  # type: ignore[misc]
-        self._fed = [i for i, name in enumerate(inputs) if name and name not in constants]
-        self._turn = threading.RLock()
+    def __init__(self, cls: UserClass, params: Params, node: Node | OnnxNode, constants: Mapping[str, Array]) -> None:
+        self.user_class, self.type, self.params = cls, node.type, dict(params)  # type: ignore[misc]
+        self._fed = [i for i, name in enumerate(node.inputs) if name and name not in constants]
+        self._turn, self._output_count = threading.RLock(), len(node.outputs)
         with self._user_code():
-            self._user = cls(copy.deepcopy(params), [constants[n].copy() for n in inputs if n in constants])
-        self.data_dependent, self._output_count = bool(getattr(self._user, "dataDependent", False)), output_count
+            self._user = cls(copy.deepcopy(params), [constants[n].copy() for n in node.inputs if n in constants])
+        self.data_dependent = bool(getattr(self._user, "dataDependent", False))
 
     @contextmanager
     def _user_code(self) -> Iterator[None]:

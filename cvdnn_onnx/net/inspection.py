@@ -262,10 +262,9 @@ def _with_blobs(graph: Graph, node: Node, blobs: Sequence[object]) -> Graph:
         if name in others or inputs.count(name) > 1:
             inputs[i] = names.fresh(name)
         constants[inputs[i]] = new.reshape(old.shape).copy()
-    layer = node.layer
-    if isinstance(layer, CustomLayer):
-        layer = CustomLayer(layer.user_class, layer.type, layer.params, inputs, len(node.outputs), constants)
-    edited = replace(node, inputs=tuple(inputs), layer=layer)
+    edited = replace(node, inputs=tuple(inputs))
+    if isinstance(node.layer, CustomLayer):
+        edited = replace(edited, layer=CustomLayer(node.layer.user_class, node.params, edited, constants))
     return replace(graph, nodes=tuple(edited if n is node else n for n in graph.nodes), constants=constants)
 
 

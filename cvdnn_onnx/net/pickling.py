@@ -1,5 +1,6 @@
 """A Net as plain data. Every later release must open what this one stores, so it holds none of our classes."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from cvdnn_onnx.runtime.engine import Settings
 
 VERSION = 1
 _DECLARED = "inputs", "declared_outputs", "feedable"
-_OF_A_NODE = "name", "type", "params", "inputs", "outputs", "problem"
+_OF_A_NODE = "name", "type", "params", "inputs", "outputs"
 Stored = dict[str, Any]  # a Net, a graph or a node, as the functions below lay it out
 
 
@@ -33,7 +34,7 @@ def restore(state: Stored) -> tuple[Graph, Settings, str, str]:
 
 
 def _store_graph(graph: Graph) -> Stored:
-    nodes: list[Stored] = [{key: getattr(node, key) for key in _OF_A_NODE} for node in graph.nodes]
+    nodes: list[Stored] = [{key: getattr(node, key) for key in (*_OF_A_NODE, "problem")} for node in graph.nodes]
     for stored, node in zip(nodes, graph.nodes):
         stored["branches"] = [_store_graph(branch) for branch in node.branches]
         stored["custom"] = node.layer.user_class if isinstance(node.layer, CustomLayer) else None
@@ -58,10 +59,8 @@ def _restore_graph(data: Stored) -> Graph:
 
 
 def _restore_node(data: Stored, constants: dict[str, Array]) -> Node:
-    kind, params, inputs, count = data["type"], data["params"], data["inputs"], len(data["outputs"])
-    if data.get("problem"):
-        return Node(data["name"], kind, params, inputs, data["outputs"], problem=data["problem"])
-    cls = data["custom"]
-    layer = CustomLayer(cls, kind, params, inputs, count, constants) if cls else create(kind, params)
-    branches = tuple(map(_restore_graph, data["branches"]))
-    return Node(data["name"], kind, params, inputs, data["outputs"], layer, branches=branches)
+    branches, problem = tuple(map(_restore_graph, data["branches"])), data.get("problem", "")
+    node = Node(**{key: data[key] for key in _OF_A_NODE}, problem=problem, branches=branches)
+    if cls := data["custom"]:
+        return replace(node, layer=CustomLayer(cls, node.params, node, constants))
+    return node if problem else replace(node, layer=create(node.type, node.params))

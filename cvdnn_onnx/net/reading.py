@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from cvdnn_layers.base import FLOAT32, LAYERS, Params, create, error
 from cvdnn_onnx.graph import Declared, Graph, Node
@@ -66,7 +67,6 @@ def createLayer(type: str, params: Params | None = None, blobs: Sequence[object]
     params = {key: value for key, value in (params or {}).items() if key not in BOOKKEEPING}
     if "auto_pad" in params and "adj" in params:  # only OpenCV 5 writes both, and its adj is ONNX's attribute
         params["output_padding"] = params.pop("adj")
-    inputs = ["input", *constants]
-    layer = custom.CustomLayer(user_class, type, params, inputs, 1, constants) if user_class else create(type, params)
-    node = Node.of("layer", layer, inputs, ["output"])
-    return Net(Graph((node,), {"input": Declared(FLOAT32, None)}, ("output",), constants))
+    node = Node("layer", type, params, ("input", *constants), ("output",))
+    layer = custom.CustomLayer(user_class, params, node, constants) if user_class else create(type, params)
+    return Net(Graph((replace(node, layer=layer),), {"input": Declared(FLOAT32, None)}, ("output",), constants))

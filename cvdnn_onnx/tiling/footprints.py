@@ -148,10 +148,8 @@ def _within_a_sample(layer: norms.InstanceNormalization | norms.LRN, edge: Edge)
 
 @footprint.register
 def _einsum(layer: Einsum, edge: Edge) -> Footprint | None:
-    given, arrow, result = layer.equation.replace(" ", "").partition("->")
-    term = given.split(",")[edge.operand]
-    label = term.replace("...", "." * (edge.x.rank + 3 - len(term)))[edge.dim]
-    return POINT if (label in result if arrow else label == "." or given.count(label) == 1) else None
+    labels = layer.labels([x.rank for x in edge.inputs], edge.output.rank)
+    return POINT if labels[edge.operand][edge.dim] in labels[-1] else None
 
 
 def _window(axis: Axis, transposed: bool) -> Footprint:

@@ -110,9 +110,7 @@ def copies(dtype: np.dtype, moves: Sequence[Move]) -> Lowering:
         raise Declined(f"its kernel takes no {dtype}")
     element, steps = BYTES[dtype.itemsize], []
     for x, source, y, target in moves:
-        found = _transposition(element, source, target) or one_pass(
-            source.shape, _COPY, [element] * 2, [source.strides, target.strides], source.offset, target.offset
-        )
+        found = _transposition(element, source, target) or one_pass(_COPY, [element] * 2, [source, target])
         steps.append(step(found, Tensors(x, y, epilogue=[x])))
     return Lowering("strided copy", steps)
 

@@ -10,7 +10,7 @@ from cvdnn_layers.base import FLOAT32, Layer, Shape
 from cvdnn_layers.cpu.epilogue import Access, Ending, Finisher, Operand
 from cvdnn_layers.cpu.launch import MAX_AXIS, RowTasks, Scratch, Tensors, cut_rows, launch, step
 from cvdnn_layers.cpu.registry import Work, lowers
-from cvdnn_layers.cpu.views import RANK, Dims, merge_axes, padded, strides_of
+from cvdnn_layers.cpu.views import RANK, Dims, View, merge_axes, padded
 from cvdnn_layers.expression import Expression
 from cvdnn_layers.fused import Epilogue, Headless
 from cvdnn_layers.jit.ir import Value, Variable, dot, loop, min_, repeat, unravel
@@ -50,18 +50,11 @@ def elementwise(p: ElementwiseArgs, tensors: Tensors, task: Value, _: Scratch, v
         row.set(row + count)
 
 
-def one_pass(
-    shape: Sequence[int],
-    expression: Expression,
-    dtypes: Sequence[np.dtype],
-    strides: Sequence[Sequence[int]],
-    x_offset: int = 0,
-    y_offset: int = 0,
-) -> Launch:
-    """`dtypes` and `strides` are those of the expression's operands, and then the output's."""
-    sizes, views = merge_axes(shape, strides)
+def one_pass(expression: Expression, dtypes: Sequence[np.dtype], tensors: Sequence[View]) -> Launch:
+    """`dtypes` and `tensors` are the expression's operands, which share an offset, and then the output."""
+    sizes, views = merge_axes(tensors[-1].shape, [own.strides for own in tensors])
     if not sizes:
-        sizes, views = [1], [[1] for _ in strides]
+        sizes, views = [1], [[1] for _ in tensors]
     if len(sizes) > RANK:
         raise Declined(f"its operands need more than {RANK} axes")
     if len(sizes) > 1 and sizes[-1] * 4 <= min(sizes[-2], LANES):  # rows so short that a scatter is the lesser evil
@@ -73,15 +66,15 @@ def one_pass(
     strided = sum([operand.access == Access.STRIDED for operand in (*operands, output)])
     tasks = cut_rows(math.prod(sizes[:-1]), sizes[-1], len(expression) + 2 + 2 * LANES * strided)
     (*x, y), sizes = [padded(own, RANK, 0) for own in views], padded(sizes, RANK, 1)
-    arguments = ElementwiseArgs(tasks, sizes, x_offset=x_offset, y_offset=y_offset, y_strides=y, strides=x)
+    arguments = ElementwiseArgs(tasks, sizes, tensors[0].offset, y_offset=tensors[-1].offset, y_strides=y, strides=x)
     return launch(elementwise, Ending(expression, tuple(operands), output), arguments, tasks.total, tasks.cycles)
 
 
 def apply_epilogue(work: Work[Layer], shape: Shape) -> Step:
     """The work's epilogue as a pass of its own, with the output seen in this shape."""
     expression, indices = work.epilogue.expression, work.epilogue.indices
-    strides = [*[strides_of(own) for _, own in work.epilogue.operands], strides_of(shape)]
-    found = one_pass(shape, expression, [*map(work.dtype, indices), work.output.dtype], strides)
+    tensors = [*[View.of(own) for _, own in work.epilogue.operands], View.of(shape)]
+    found = one_pass(expression, [*map(work.dtype, indices), work.output.dtype], tensors)
     return step(found, Tensors(x=0, y=work.result(), epilogue=indices))
 
 

@@ -6,31 +6,10 @@ and the rest go lane by lane without a branch: those that are off are diverted t
 
 from collections.abc import Callable, Iterator, Sequence
 
-from llvmlite import ir
+from llvmlite import ir as llvm
 
-from cvdnn_layers.jit.ir import (
-    DOUBLE,
-    FLOAT,
-    INDICES,
-    INT,
-    INT32,
-    MASK,
-    VECTOR,
-    Int,
-    Number,
-    Pointer,
-    Value,
-    Variable,
-    either,
-    emit,
-    intrinsic,
-    loop,
-    min_,
-    raw,
-    select,
-    stack,
-    when,
-)
+from cvdnn_layers.jit import ir
+from cvdnn_layers.jit.ir import INDICES, INT32, Int, Number, Pointer, Value, emit, intrinsic, raw, select, when
 from cvdnn_layers.jit.storage import STORAGES
 from cvdnn_layers.jit.target import LANES, TARGET
 
@@ -41,15 +20,17 @@ Mask = Value | None  # None stands for all lanes
 
 def broadcast(x: Value) -> Value:
     """A scalar of any kind in every lane."""
-    first = emit().insert_element(ir.VectorType(x.kind, LANES)(ir.Undefined), x.raw, INT32(0))
+    first = emit().insert_element(llvm.VectorType(x.kind, LANES)(llvm.Undefined), x.raw, INT32(0))
     return Value(emit().shuffle_vector(first, first, INDICES(None)))
 
 
 def splat(x: Number) -> Value:
     """A number in every lane, as a float32 or an int32."""
     if not isinstance(x, Value):
-        return Value(raw(x, VECTOR if isinstance(x, float) else INDICES))
-    return broadcast(x.cast("trunc", INT32) if x.kind == INT else x.cast("fptrunc", FLOAT) if x.kind == DOUBLE else x)
+        return Value(raw(x, ir.VECTOR if isinstance(x, float) else INDICES))
+    return broadcast(
+        x.cast("trunc", INT32) if x.kind == ir.INT else x.cast("fptrunc", ir.FLOAT) if x.kind == ir.DOUBLE else x
+    )
 
 
 def lanes(start: Int = 0) -> Value:
@@ -76,18 +57,18 @@ def lanes_within(start: Int, width: Int) -> Value:
 
 
 def _is_whole(mask: Value) -> Value:
-    return mask.whole if isinstance(mask, _RunMask) else mask.cast("bitcast", ir.IntType(LANES)) == -1
+    return mask.whole if isinstance(mask, _RunMask) else mask.cast("bitcast", ir.LANE_BITS) == -1
 
 
 def lane(vector: Value, index: Int = 0) -> Value:
     return Value(emit().extract_element(vector.raw, raw(index)))
 
 
-def _kind(pointer: Pointer) -> ir.Type:
-    return ir.VectorType(pointer.element, LANES)
+def _kind(pointer: Pointer) -> llvm.Type:
+    return llvm.VectorType(pointer.element, LANES)
 
 
-def _as_vector(pointer: Pointer) -> ir.Value:
+def _as_vector(pointer: Pointer) -> llvm.Value:
     return emit().bitcast(pointer.raw, _kind(pointer).as_pointer())
 
 
@@ -103,17 +84,17 @@ def _narrowed(pointer: Pointer, x: Value) -> Value:
     return STORAGES[pointer.dtype].narrow(x) if pointer.dtype else x
 
 
-def _masked_read(operation: str, pointer: Pointer, where: ir.Value, mask: Value, fill: Number) -> Value:
-    kind, plain = _kind(pointer), pointer.element == FLOAT
+def _masked_read(operation: str, pointer: Pointer, where: llvm.Value, mask: Value, fill: Number) -> Value:
+    kind, plain = _kind(pointer), pointer.element == ir.FLOAT
     name = f"llvm.masked.{operation}.v{LANES}{pointer.element.intrinsic_name}.{f'v{LANES}' * (operation == 'gather')}p0"
     found = intrinsic(name, kind, where, INT32(_bytes(pointer)), mask.raw, raw(fill if plain else 0, kind))
     return found if plain else select(mask, _widened(pointer, found), fill)
 
 
-def _masked_write(operation: str, pointer: Pointer, where: ir.Value, mask: Value, value: Value) -> None:
+def _masked_write(operation: str, pointer: Pointer, where: llvm.Value, mask: Value, value: Value) -> None:
     addresses = f"v{LANES}p0" if operation == "scatter" else "p0"
     name = f"llvm.masked.{operation}.v{LANES}{pointer.element.intrinsic_name}.{addresses}"
-    intrinsic(name, ir.VoidType(), _narrowed(pointer, value).raw, where, INT32(_bytes(pointer)), mask.raw)
+    intrinsic(name, ir.VOID, _narrowed(pointer, value).raw, where, INT32(_bytes(pointer)), mask.raw)
 
 
 def load(pointer: Pointer, mask: Mask = None, fill: Number = 0) -> Value:
@@ -121,8 +102,8 @@ def load(pointer: Pointer, mask: Mask = None, fill: Number = 0) -> Value:
         return _widened(pointer, Value(emit().load(_as_vector(pointer), align=_bytes(pointer))))
     if TARGET.masks_runs(_bytes(pointer)):
         return _masked_read("load", pointer, _as_vector(pointer), mask, fill)
-    found = Variable(_widened(pointer, Value(_kind(pointer)(None))))
-    for whole in either(_is_whole(mask), likely=True):
+    found = ir.Variable(_widened(pointer, Value(_kind(pointer)(None))))
+    for whole in ir.either(_is_whole(mask), likely=True):
         found.set(load(pointer) if whole else gather(pointer, lanes(), mask, fill))
     return found.get()
 
@@ -148,7 +129,7 @@ def store(pointer: Pointer, value: Value, mask: Mask = None) -> None:
     elif TARGET.has("avx512f"):
         _masked_write("store", pointer, _as_vector(pointer), mask, value)
     else:  # AVX2 has a masked store, but on AMD it is many times slower than a plain one
-        for whole in either(_is_whole(mask), likely=True):
+        for whole in ir.either(_is_whole(mask), likely=True):
             if whole:
                 store(pointer, value)
             elif TARGET.masks_runs(_bytes(pointer)):
@@ -162,13 +143,13 @@ def store_first(pointer: Pointer, value: Value) -> None:
     pointer[0] = lane(_narrowed(pointer, value))
 
 
-def _scattered(pointer: Pointer, indices: Value, mask: Mask) -> tuple[ir.Value, Value]:
+def _scattered(pointer: Pointer, indices: Value, mask: Mask) -> tuple[llvm.Value, Value]:
     """The lanes' addresses, and what is left of the mask for the instruction to apply."""
-    total = broadcast(pointer.address) + indices.cast("sext", ir.VectorType(INT, LANES)) * _bytes(pointer)
+    total = broadcast(pointer.address) + indices.cast("sext", llvm.VectorType(ir.INT, LANES)) * _bytes(pointer)
     if mask is not None and not TARGET.masks_gathers(_bytes(pointer)):
-        total, mask = select(mask, total, broadcast(stack(1).address)), None
-    addresses = emit().inttoptr(total.raw, ir.VectorType(pointer.element.as_pointer(), LANES))
-    return addresses, Value(raw(1, MASK)) if mask is None else mask
+        total, mask = select(mask, total, broadcast(ir.stack(1).address)), None
+    addresses = emit().inttoptr(total.raw, llvm.VectorType(pointer.element.as_pointer(), LANES))
+    return addresses, Value(raw(1, ir.MASK)) if mask is None else mask
 
 
 def gather(pointer: Pointer, indices: Value, mask: Mask = None, fill: Number = 0) -> Value:
@@ -182,14 +163,14 @@ def scatter(pointer: Pointer, indices: Value, value: Value, mask: Mask = None) -
 
 
 def prefetch(pointer: Pointer, write: bool = False) -> None:
-    start = emit().bitcast(pointer.raw, FLOAT.as_pointer())
-    intrinsic("llvm.prefetch.p0", ir.VoidType(), start, INT32(int(write)), INT32(3), INT32(1))
+    start = emit().bitcast(pointer.raw, ir.FLOAT.as_pointer())
+    intrinsic("llvm.prefetch.p0", ir.VOID, start, INT32(int(write)), INT32(3), INT32(1))
 
 
 def span(count: Int) -> Iterator[tuple[Int, Mask]]:
     """The offset and mask of each vector in `count` elements. The body is emitted twice: unmasked, and for the tail."""
     whole = count & -LANES
-    for x in loop(0, whole, LANES):
+    for x in ir.loop(0, whole, LANES):
         yield x, None
     with when(whole < count):
         yield whole, first_lanes(count - whole)
@@ -211,7 +192,7 @@ def pick(vectors: Sequence[Value], indices: Sequence[int | None]) -> Value:
 
 def permute(vector: Value, indices: Value) -> Value:
     """`pick` from one vector, by indices known only at run time. LLVM makes one instruction of this."""
-    result, source, order = VECTOR(ir.Undefined), vector.raw, indices.raw
+    result, source, order = ir.VECTOR(llvm.Undefined), vector.raw, indices.raw
     for i in map(INT32, range(LANES)):
         result = emit().insert_element(result, emit().extract_element(source, emit().extract_element(order, i)), i)
     return Value(result)
@@ -230,7 +211,7 @@ def interleave(vectors: Sequence[Value], run: int = 1) -> list[Value]:
 def load_columns(pointer: Pointer, pitch: Int, rows: Int, columns: Int) -> list[Value]:
     """A matrix's corner, as a vector for each column. Lanes beyond its last row repeat that."""
     last, mask = Value(raw(rows)) - 1, first_lanes(columns)
-    return interleave([load(pointer + min_(i, last) * pitch, mask) for i in range(LANES)])
+    return interleave([load(pointer + ir.min_(i, last) * pitch, mask) for i in range(LANES)])
 
 
 def store_rows(pointer: Pointer, pitch: Int, vectors: Sequence[Value], rows: Int, columns: Int) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from cvdnn_layers.base import Array, Layer, Shape, TensorSpec, error, register
+from cvdnn_layers.base import Array, Layer, TensorSpec, error, register
 from cvdnn_layers.ops.elementwise import broadcast
 from cvdnn_layers.ops.operands import check_floating, check_same_type, specs_of, widened
 from cvdnn_layers.ops.summation import MAX_BLAS_TERMS, accumulator, matmul, total
@@ -114,36 +114,31 @@ class Einsum(Layer):
 
         return list(map(spelled, [*self._terms, self._result], [*ranks, result_rank]))
 
-    def _extents(self, inputs: Sequence[TensorSpec]) -> dict[str, Shape]:
-        """The axes that each label stands for."""
+    def _sizes(self, inputs: Sequence[TensorSpec]) -> dict[str, int]:
+        """Of each label."""
         if len(inputs) != len(self._terms):
             raise error(f"equation is {self.equation!r}, but there are {len(inputs)} operands")
-        extents: dict[str, Shape] = {".": ()}
-        for term, spec in zip(self._terms, inputs):
-            rest, unlabelled, own = spec.shape, spec.rank - len(term.replace(".", "")), dict[str, Shape]()
-            for label in term:
-                count = max(unlabelled, 0) if label == "." else 1
-                sizes, rest = rest[:count], rest[count:]
-                if len(sizes) < count or own.setdefault(label, sizes) != sizes:
-                    break
-                extents[label] = broadcast([extents.get(label, ()), sizes])
-            else:
-                if not rest:
-                    continue
-            raise error(f"equation is {self.equation!r}, which does not fit an operand of shape {spec.shape}")
-        return extents
+        sizes: dict[str, int] = {}
+        for labels, spec in zip(self.labels([x.rank for x in inputs], 0), inputs):
+            own = dict(zip(labels, spec.shape))
+            if tuple(map(own.get, labels)) != spec.shape:
+                raise error(f"equation is {self.equation!r}, which does not fit an operand of shape {spec.shape}")
+            sizes |= {label: broadcast([(sizes.get(label, 1),), (size,)])[0] for label, size in own.items()}
+        return sizes
 
     def infer(self, *inputs: TensorSpec) -> list[TensorSpec]:
         check_same_type(*inputs)
-        extents = self._extents(inputs)
-        return [TensorSpec(tuple([size for label in self._result for size in extents[label]]), inputs[0].dtype)]
+        sizes = self._sizes(inputs)
+        rank = len(self._result.replace(".", "")) + sum(map(str.isdigit, sizes))
+        result = self.labels([x.rank for x in inputs], rank)[-1]
+        return [TensorSpec(tuple([sizes[label] for label in result]), inputs[0].dtype)]
 
     def reference(self, *inputs: Array) -> Array:
         # NumPy never sums over the broadcast axes by itself.
         result = self._result if "." in self._result else "." + self._result
         equation = f"{','.join(self._terms)}->{result}".replace(".", "...")
-        extents = self._extents(specs_of(*inputs))
-        terms = math.prod([math.prod(sizes) for label, sizes in extents.items() if label not in self._result])
+        sizes = self._sizes(specs_of(*inputs))
+        terms = math.prod([n for label, n in sizes.items() if ("." if label.isdigit() else label) not in self._result])
         if len(inputs) == 1:  # it converts as it goes
             y = np.einsum(equation, inputs[0], dtype=accumulator(inputs[0].dtype, terms))
         else:
@@ -154,4 +149,4 @@ class Einsum(Layer):
         return np.asarray(y).astype(inputs[0].dtype, copy=False)
 
     def flops(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
-        return len(inputs) * math.prod(map(math.prod, self._extents(inputs).values()))
+        return len(inputs) * math.prod(self._sizes(inputs).values())
