@@ -151,6 +151,29 @@ def test_a_native_layer_is_recorded_whole(node, monkeypatch):
     assert FALLBACKS.total() == before
 
 
+@pytest.mark.parametrize(
+    "node",
+    [
+        ("Transpose", "x", "y", {"perm": [0, 1, 3, 2]}),
+        ("MaxPool", "x", "y", {"kernel_shape": [3, 3]}),
+        ("Pad", "x pads", "y", {"mode": "reflect"}),
+        ("Resize", "x roi scales", "y", {"mode": "linear"}),
+        ("Slice", "x one far last", "y", {}),
+    ],
+    ids=str,
+)
+def test_one_recording_serves_tall_and_wide_maps_of_any_size(node, monkeypatch):
+    stored = {"roi": np.float32([]), "scales": np.float32([1, 1, 1.5, 2]), "pads": np.array([0, 0, 1, 2] * 2)}
+    stored |= {"one": np.array([1]), "far": np.array([600]), "last": np.array([3])}
+    net = dnn.readNetFromONNX(model := sizeless([node], stored))
+    for size in (36, 50), (40, 54):
+        net.forward(randn(1, 4, *size))
+    monkeypatch.setattr(Decider, "_work_out", lambda _, planned, *rest: pytest.fail(planned.node.label))
+    for size in (54, 40), (700, 30), (30, 700):
+        x = randn(1, 4, *size)
+        assert_close(net.forward(x), run_onnxruntime(model, {"x": x})[0], 1e-4)
+
+
 def test_a_new_limit_holds_for_replayed_layers(limits, replays):
     net = dnn.readNetFromONNX(attention())
     for length in 101, 103, 107:
@@ -197,13 +220,13 @@ def test_a_replay_refuses_a_bad_index_even_if_only_its_shape_is_used(replays):
 def test_a_replay_gives_what_the_function_gives(function, replays):
     replayer = Replayer()
     for a, b in np.random.default_rng(0).integers(0, 9, (200, 2)).tolist():
-        assert replayer(lambda rows: function(*rows[0]), [(a, b)]) == function(a, b)
+        assert (replayer.replay([(a, b)]) or replayer.run(lambda rows: function(*rows[0]), [(a, b)])) == function(a, b)
     assert len(replays) > 20
 
 
 def test_what_cannot_be_recorded_is_counted_and_still_right(fallbacks):
     replayer, before = Replayer(), FALLBACKS["Unrecordable"]
     for a in range(9):
-        assert replayer(lambda rows: [len(range(rows[0][0]))], [(a,)]) == [a]
+        assert replayer.run(lambda rows: [len(range(rows[0][0]))], [(a,)]) == [a]
     assert FALLBACKS["Unrecordable"] - before == len(fallbacks) > 0
     fallbacks.clear()

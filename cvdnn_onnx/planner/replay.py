@@ -43,7 +43,7 @@ class _Recordings(Generic[Result]):
         self.fixed = operator.itemgetter(slice(0), *[i for i in range(len(example)) if i not in free])
         self.expected, self.paths = self.fixed(example), list[Callable[[Sequence[object]], Result | None]]()
 
-    def record(self, function: Callable[[Inputs], Result], rows: Inputs) -> None:
+    def record(self, function: Callable[[Inputs], Result | None], rows: Inputs) -> None:
         tape = Tape(inputs := list(sum(rows, ())))
         first: dict[int, Symbol] = {}
         for i in sorted(self.free):
@@ -73,29 +73,32 @@ class Replayer(Generic[Result]):
         self._recordings = _Recordings[Result]((), set())
         self._latest: tuple[Inputs, Result] | None = None
 
-    def __call__(self, function: Callable[[Inputs], Result], rows: Inputs) -> Result:
-        if not self._latest or rows != self._latest[0]:
-            self._latest = rows, self._result(function, rows)
-        return self._latest[1]
-
-    def _result(self, function: Callable[[Inputs], Result], rows: Inputs) -> Result:
+    def replay(self, rows: Inputs) -> Result | None:
+        """None unless a recording serves these rows."""
+        if self._latest and rows == self._latest[0]:
+            return self._latest[1]
         inputs, known = sum(rows, ()), self._recordings
+        if len(inputs) != len(known.example) or known.fixed(inputs) != known.expected:
+            return None
+        if (result := known.replay(inputs)) is not None:
+            self._latest = rows, result
+        return result
+
+    def run(self, function: Callable[[Inputs], Result | None], rows: Inputs) -> Result | None:
+        """The function itself. It is then recorded for later rows, unless it refuses these or gives None."""
+        if (result := function(rows)) is None:
+            return None
+        self._latest, inputs, known = (rows, result), sum(rows, ()), self._recordings
         if len(inputs) != len(known.example):
             known = self._recordings = _Recordings(inputs, set())
         elif known.fixed(inputs) != known.expected:
             changed = {i for i, (new, old) in enumerate(zip(inputs, known.example)) if new != old}
             alike = all(type(inputs[i]) is type(known.example[i]) in DATA for i in changed)
             known = self._recordings = _Recordings(inputs, known.free | changed if alike else set())
-        if (result := known.replay(inputs)) is not None:
-            return result
-        if not known.tries:
-            return function(rows)
         try:
-            known.record(function, rows)
-            if (result := known.paths[0](inputs)) is None:
-                raise AssertionError("a recording fails its own conditions")
+            if known.tries:
+                known.record(function, rows)
         except Exception as fault:
-            result = function(rows)  # a refusal leaves here, and costs no try
             known.tries //= 2  # what could not be recorded now will hardly be next time
             fell_back("a whole segment", fault)
         return result

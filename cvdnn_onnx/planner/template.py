@@ -66,22 +66,23 @@ class PlanTemplate:
         self.packings = {id(own): own.array.nbytes for own in packings if own.array is not None}
         self._link: Callable[[Schedule, PlanOptions], Runner] | None = None
 
-    def _decided(self, rows: Sequence[SpecKey]) -> _Numbers | tuple[()]:
-        """Nothing if these inputs need another template."""
+    def _decided(self, rows: Sequence[SpecKey]) -> _Numbers | None:
+        """None if these inputs need another template."""
         keys, sizes, steps = [*self._keys, *rows], [0], list[SizedStep]()
         decide = self._decider.record if is_recording() else self._decider.decide
         for site in self._sites:
             decision = decide(site.planned, site.operands(keys), self.options)
             keys += decision.outputs
             if decision.wiring != site.wiring or any([keys[place] != keys[earlier] for place, earlier in site.repeats]):
-                return ()
+                return None
             sizes += decision.sizes
             steps += decision.steps
         folded = [(index, spec_of(keys[place]).value) for index, place in self._folded]
         return _Numbers(sizes, steps, folded, [spec_of(keys[place]) for place in self._outputs])
 
-    def plan(self, inputs: Sequence[SpecKey]) -> tuple[Schedule, Runner] | None:
-        if not (decided := self._replayer(self._decided, inputs)):
+    def plan(self, inputs: Sequence[SpecKey], afresh: bool) -> tuple[Schedule, Runner] | None:
+        """From a recording or, `afresh`, by deciding each site. None if that does not serve these inputs."""
+        if not (decided := self._replayer.run(self._decided, inputs) if afresh else self._replayer.replay(inputs)):
             return None
         sizes, steps, folded, outputs = decided
         offsets, results = self._order.offsets(sizes), sum([spec.nbytes for spec in outputs])

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Sequence
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -77,11 +78,11 @@ class Plans:
         with PLANNING:
             self._decider.backend.expect_work(options)
             self._decider.decisions.trim()
-            for template in self._templates:
-                if template.options == options and (found := template.plan(inputs)):
+            for afresh, template in product((False, True), self._templates):  # any recording is quicker than deciding
+                if template.options == options and (found := template.plan(inputs, afresh)):
                     break
             else:
-                found = (template := PlanTemplate(self._info, inputs, options)).plan(inputs)
+                found = (template := PlanTemplate(self._info, inputs, options)).plan(inputs, afresh=True)
                 assert found
             values = [*[len(data or b"") for _, _, data in key], *[x.nbytes for x in found[0].folded.values()]]
             nbytes = BYTES_FOR_A_STEP * len(found[0].steps) + sum(values)

@@ -206,6 +206,10 @@ def opaque(function: Function) -> Function:
     return call  # type: ignore[return-value]
 
 
+# Python's own would make it a condition which size is the larger, and a size on the other side would be recorded anew.
+min_of, max_of = opaque(min), opaque(max)
+
+
 def pinned(size: int) -> int:
     """A size as a real number. A replay must then meet the same."""
     value = _value(size)

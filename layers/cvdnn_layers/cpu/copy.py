@@ -30,6 +30,7 @@ from cvdnn_layers.ops.movement import (
     Transpose,
 )
 from cvdnn_layers.ops.operands import values
+from cvdnn_layers.symbolic import min_of
 
 MAX_INTERLEAVED = 4  # rows that are interleaved whole, as in a pixel shuffle or an RGB image
 BAND = 64  # rows of the source. Each row of the target then gets some cache lines at a time.
@@ -92,7 +93,7 @@ def _transposition(dtype: np.dtype, source: View, target: View) -> Launch | None
     order = [*range(dense), *range(dense + 1, len(sizes) - 1), len(sizes) - 1, dense]
     sizes, x, y = ([own[i] for i in order] for own in (sizes, x, y))
     *outer, across, along = sizes
-    tasks = cut_rows(math.prod(outer) * ceil_div(across, BAND), along, 6 * min(across, BAND))
+    tasks = cut_rows(math.prod(outer) * ceil_div(across, BAND), along, 6 * min_of(across, BAND))
     sizes, x, y = padded(sizes, RANK, 1), padded(x, RANK, 0), padded(y, RANK, 0)
     arguments = TransposeArgs(tasks, sizes, x_offset=source.offset, x_strides=x, y_offset=target.offset, y_strides=y)
     return launch(transpose, TransposeVariant(Operand(dtype), interleaved), arguments, tasks.total, tasks.cycles)

@@ -19,6 +19,7 @@ from cvdnn_layers.jit.target import LANES
 from cvdnn_layers.jit.vectors import lanes, scatter, span, splat, store
 from cvdnn_layers.lowering import Declined, Launch, Lowering, Step
 from cvdnn_layers.ops.generators import ConstantOfShape
+from cvdnn_layers.symbolic import max_of, min_of
 
 
 class ElementwiseArgs(NamedTuple):
@@ -57,10 +58,10 @@ def one_pass(expression: Expression, dtypes: Sequence[np.dtype], tensors: Sequen
         sizes, views = [1], [[1] for _ in tensors]
     if len(sizes) > RANK:
         raise Declined(f"its operands need more than {RANK} axes")
-    if len(sizes) > 1 and sizes[-1] * 4 <= min(sizes[-2], LANES):  # rows so short that a scatter is the lesser evil
+    if len(sizes) > 1 and sizes[-1] * 4 <= min_of(sizes[-2], LANES):  # rows so short that a scatter is the lesser evil
         for own in (sizes, *views):
             own[-2:] = own[-1], own[-2]
-    if max([abs(own[-1]) for own in views]) * LANES >= MAX_AXIS:
+    if max_of([abs(own[-1]) for own in views]) * LANES >= MAX_AXIS:
         raise Declined("its elements lie too far apart for 32-bit offsets")
     *operands, output = [Operand(dtype, Access.of(own)) for dtype, own in zip(dtypes, views)]
     strided = sum([operand.access == Access.STRIDED for operand in (*operands, output)])

@@ -12,6 +12,7 @@ from cvdnn_layers.jit.target import LANES
 from cvdnn_layers.jit.vectors import across, load, span, store, store_first
 from cvdnn_layers.lowering import Declined, Lowering
 from cvdnn_layers.ops.quantized import DynamicQuantizeLinear
+from cvdnn_layers.symbolic import max_of
 
 MAX_PIECES = 128  # each task reads the ranges of all
 
@@ -64,7 +65,7 @@ def dynamic_quantize(work: Work[DynamicQuantizeLinear]) -> Lowering:
     if len(work.outputs) < 3:
         raise Declined("it lists too few outputs")
     size = work.input().size
-    piece = max(ceil_div(size, MAX_PIECES * LANES), TASK_CYCLES // 4) * LANES
+    piece = max_of(ceil_div(size, MAX_PIECES * LANES), TASK_CYCLES // 4) * LANES
     arguments = QuantizeArgs(size, piece, pieces := ceil_div(size, piece))
     tensors = QuantizeTensors(0, work.result(0), work.result(1), work.result(2), ranges=work.temporary())
     steps = [step(launch(own, None, arguments, pieces, 4 * size / LANES), tensors) for own in (find_range, quantize)]

@@ -28,6 +28,7 @@ from cvdnn_layers.jit.vectors import across, broadcast, first_lanes, gather, lan
 from cvdnn_layers.lowering import Declined, Lowering
 from cvdnn_layers.ops.padding import Pad
 from cvdnn_layers.ops.resize import HALF, Line, Resize, Stretch
+from cvdnn_layers.symbolic import max_of, min_of
 
 MAX_TAPS = 16  # along W, or along D and H together
 _MOVED = tuple(map(np.dtype, ("float32", "uint8", "int8", "uint16", "int16", "bool")))  # a float32 holds each exactly
@@ -198,13 +199,13 @@ def _resampled(work: Work[Layer], axes: Sequence[tuple[Sampling, Filter] | None]
     down, lines, planes = along_d.taps * along_h.taps, d.out * h.out, batch * channels
     if max(down, along_w.taps) > MAX_TAPS:
         raise Declined(f"it blends more than {MAX_TAPS} rows or columns")
-    if max(w.size, w.out, d.size * h.size, lines) >= MAX_AXIS:
+    if max_of(w.size, w.out, d.size * h.size, lines) >= MAX_AXIS:
         raise Declined(TOO_LONG)
     piece = ceil_div(w.out, ceil_div(w.out, MAX_PIECE) * LANES) * LANES
     line_cycles = piece // LANES * (down + along_w.taps + 2) * (1 if w.size <= w.out else LANES) + 10
     # Working out the taps costs as much as several lines, so a task has at least four vectors of them.
-    band = min(max(TASK_CYCLES // (line_cycles * LANES), 4), ceil_div(lines, LANES)) * LANES
-    planes_each, bands = ceil_div(TASK_CYCLES, line_cycles * min(band, lines)), ceil_div(lines, band)
+    band = min_of(max_of(TASK_CYCLES // (line_cycles * LANES), 4), ceil_div(lines, LANES)) * LANES
+    planes_each, bands = ceil_div(TASK_CYCLES, line_cycles * min_of(band, lines)), ceil_div(lines, band)
     strides = map_strides(work.epilogue.viewed(lambda own: tuple(padded(own, 5, 1))))
     arguments = ResampleArgs(d, h, w, channels, planes, planes_each, band, bands, piece, strides)
     variant = ResampleVariant(Operand(work.input().dtype), along_d, along_h, along_w, Ending.of(work, strides))

@@ -26,6 +26,7 @@ from cvdnn_layers.lowering import Declined, Launch, Lowering, NumpyStep, Step
 from cvdnn_layers.ops.regions import RoiAlign
 from cvdnn_layers.ops.resize import FILTERS
 from cvdnn_layers.ops.sampling import GridSample
+from cvdnn_layers.symbolic import max_of
 
 Taps = Sequence[tuple[Value, Value]]  # for a vector of points: pixels, and their weights
 
@@ -215,7 +216,7 @@ def roi_align(work: Work[RoiAlign]) -> Lowering:
     if layer.mode != "avg" or x.dtype != FLOAT32 or boxes.dtype != FLOAT32 or images.dtype.itemsize < 4:
         raise Declined("its kernel only averages float32")
     (_, channels, height, width), bins = x.shape, layer.output_height * layer.output_width
-    if max(height * width, bins, channels * LANES) >= MAX_AXIS:
+    if max_of(height * width, bins, channels * LANES) >= MAX_AXIS:
         raise Declined(TOO_LONG)
     rows, columns, samples = layer.output_height, layer.output_width, layer.sampling_ratio
     arguments = RoiArgs(channels, height, width, rows, columns, samples=samples, scale=layer.spatial_scale)

@@ -21,6 +21,7 @@ from cvdnn_layers.jit.target import LANES, TARGET
 from cvdnn_layers.jit.vectors import first_lanes, lanes, load, prefetch, row_reader, splat, store
 from cvdnn_layers.lowering import Declined, Lowering
 from cvdnn_layers.ops.pooling import AveragePool, MaxPool, Pooling
+from cvdnn_layers.symbolic import max_of
 
 MAX_HEIGHT = 32  # of a window: its rows are unrolled
 TOO_LONG = "an axis is too long for 32-bit positions"
@@ -156,7 +157,7 @@ def sliding_window(
 @lowers(MaxPool, AveragePool, dtypes=(FLOAT32, np.dtype(np.uint8), np.dtype(np.int8)))
 def pooling(work: Work[Pooling]) -> Lowering:
     layer, axes = work.layer, work.layer.axes(work.input().shape)
-    if max([axis.kernel for axis in axes]) > 4 * max([axis.size for axis in axes]):
+    if max([axis.kernel for axis in axes]) > 4 * max_of([axis.size for axis in axes]):
         raise Declined("its window is mostly padding")
     if len(work.outputs) > 1:
         raise Declined("its kernel gives no indices")

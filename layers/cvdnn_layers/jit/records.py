@@ -17,6 +17,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Iterator, Sequence
+from ctypes import addressof, c_char
 from functools import cache
 from itertools import chain
 from typing import Annotated, Any, NewType, Protocol, TypeVar, get_args, get_origin, get_type_hints
@@ -38,9 +39,11 @@ class Rows(Protocol[Item]):
     def __getitem__(self, index: Any, /) -> Item: ...
 
 
-@opaque
-def address(table: Table) -> int:
-    return table.__array_interface__["data"][0]
+def address(array: np.ndarray) -> int:
+    try:  # thrice as fast as the other way, which a tiny layer and a new size feel
+        return addressof(c_char.from_buffer(array))  # type: ignore[arg-type]
+    except (TypeError, ValueError):  # read-only, empty, or of a type that has no buffer format
+        return array.__array_interface__["data"][0]
 
 
 @opaque
@@ -82,7 +85,7 @@ def _flattener(kind: type) -> Callable[[object], tuple[tuple[int, ...], tuple[Ke
             words += f"bits({path})," if hint is float else f"address({path})," if hint is Table else f"{path},"
         kernels += f"{path}," * (hint is Kernel)
         tables += f"{path}," * (hint is Table)
-    names = {"bits": _bits, "address": address, "chain": chain}
+    names = {"bits": _bits, "address": opaque(address), "chain": chain}
     return eval(f"lambda record: (({words}), ({kernels}), ({tables}))", names)
 
 

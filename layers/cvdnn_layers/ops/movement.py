@@ -11,6 +11,7 @@ from cvdnn_layers.base import Array, Layer, Shape, TensorSpec, error, register
 from cvdnn_layers.ops.elementwise import broadcast
 from cvdnn_layers.ops.operands import Positive, axis_index, axis_indices, check_same_type, integers, scalar, values
 from cvdnn_layers.ops.shape import Arranging
+from cvdnn_layers.symbolic import max_of, min_of
 
 
 class Permuting(Arranging):
@@ -66,8 +67,8 @@ class Slice(Arranging):
         for axis, start, end, step in zip(axis_indices(which, len(x)), firsts, lasts, strides):
             # Unlike Python, ONNX takes the first element when a backward slice starts before it.
             size, back = x[axis], int(step < 0)
-            start = min(max(start + size if start < 0 else start, 0), size - back)
-            end = min(max(end + size if end < 0 else end, -back), size - back)
+            start = min_of(max_of(start + size if start < 0 else start, 0), size - back)
+            end = min_of(max_of(end + size if end < 0 else end, -back), size - back)
             count = -((start - end) // step)
             kept[axis] = (start, count, step) if count > 1 else (start, 1, 1) if count > 0 else (0, 0, 1)
         return kept
@@ -97,7 +98,7 @@ class Expand(Repeating):
 
     def output_shape(self, x: Shape, shape: Array) -> Shape:
         sizes = integers("shape", shape)
-        if min(sizes, default=0) < 0:
+        if any([size < 0 for size in sizes]):
             raise error(f"shape is {sizes}, but sizes cannot be negative")
         return broadcast([x, tuple(sizes)])
 
@@ -190,7 +191,7 @@ class Split(Layer):
                 raise error(f"axis {self.axis} has size {total}, which cannot be cut into {count} equal parts")
             return [part] * (count - 1) + [total - part * (count - 1)]
         sizes = integers("split", split.astype(np.int64))  # opset 1 gives them in the input's type
-        if len(sizes) != count or min(sizes) < 0 or sum(sizes) != total:
+        if len(sizes) != count or min_of(sizes) < 0 or sum(sizes) != total:
             raise error(f"split is {sizes}, but must be {count} sizes that add up to the {total} of axis {self.axis}")
         return sizes
 

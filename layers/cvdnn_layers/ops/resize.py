@@ -9,7 +9,7 @@ import numpy as np
 from cvdnn_layers.base import Array, Layer, TensorSpec, error, register
 from cvdnn_layers.ops.operands import Flag, OptionalSpec, along, axis_indices, integers, specs_of
 from cvdnn_layers.ops.summation import accumulator
-from cvdnn_layers.symbolic import opaque
+from cvdnn_layers.symbolic import min_of, opaque
 
 
 class Stretch(NamedTuple):
@@ -133,7 +133,7 @@ class Resize(Layer):
         if sizes is None or scales is not None:
             raise error(f"it needs either scales or sizes, but has {'neither' if sizes is None else 'both'}")
         after = integers("sizes", sizes)
-        if len(after) != len(before) or min(after) < 0:
+        if len(after) != len(before) or min_of(after) < 0:
             raise error(f"sizes is {after}, but {len(before)} axes need one size of 0 or more each")
         factors = [out / size if size else 1.0 for size, out in zip(before, after)]
         if choose := _POLICIES[self.keep_aspect_ratio_policy]:

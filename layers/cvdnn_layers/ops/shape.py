@@ -46,7 +46,7 @@ class Reshape(Reshaping):
             if 0 in asked[len(x) :]:
                 raise error(f"shape is {asked}, but a 0 copies a size of the input, which has only {len(x)} axes")
             sizes = [size or x[axis] for axis, size in enumerate(asked)]
-        if asked.count(-1) > 1 or min(asked, default=0) < -1:
+        if asked.count(-1) > 1 or any([size < -1 for size in asked]):
             raise error(f"shape is {asked}, but its only negative value may be a single -1")
         count = math.prod(x)
         if -1 in asked:

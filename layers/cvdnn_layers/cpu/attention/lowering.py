@@ -20,7 +20,7 @@ from cvdnn_layers.jit import amx
 from cvdnn_layers.jit.target import LANES, TARGET
 from cvdnn_layers.lowering import Declined, Lowering, Step
 from cvdnn_layers.ops.elementwise import Elementwise
-from cvdnn_layers.symbolic import opaque
+from cvdnn_layers.symbolic import max_of, min_of, opaque
 
 MAX_TILES, MAX_AMX_TILES = 4, 8  # in a task
 
@@ -93,10 +93,10 @@ def attention(work: Work[Attention]) -> Lowering:
     views[:3] = [x.transposed(own.order(len(x.shape))) if own else x for own, x in zip(layer.form.transposes, views)]
     if queries < LANES // 2 or math.prod(stack) != math.prod(work.output.shape[:-2]):
         raise Declined("it has too few queries to fill a vector, or V broadcasts its scores")
-    if max([x.size for x in inputs]) >= MAX_AXIS:
+    if max_of([x.size for x in inputs]) >= MAX_AXIS:
         raise Declined("its elements lie too far apart for 32-bit offsets")
     steps, temporaries = list[Step](), list[TensorSpec]()
-    copyable = work.output.rank <= RANK and max(inputs[0].size, inputs[1].size) * LANES < MAX_AXIS
+    copyable = work.output.rank <= RANK and max_of(inputs[0].size, inputs[1].size) * LANES < MAX_AXIS
     dense = views[0].strides[-1] == 1 and all([1 in own.strides[-2:] for own in views[1:3]])
     element = Element.FLOAT32
     if work.options.rounding and dense and _is_worth_splitting(queries, keys, views[0].shape[-1], views[2].shape[-1]):
@@ -113,7 +113,7 @@ def attention(work: Work[Attention]) -> Lowering:
     numbers = list(epilogue.indices)
     for i, (number, shape) in enumerate(epilogue.operands):
         strides.append(list(strides_of(shape)))
-        if min(shape[-2:]) > 1:  # a mask or a bias. Along the queries it would take gathers, so it is transposed first
+        if min_of(shape[-2:]) > 1:  # a mask or a bias, which would take gathers along the queries, unless transposed
             numbers[i], strides[-1][-2:] = work.temporary(len(temporaries)), (1, queries)
             steps += transposing(number, numbers[i], shape, inputs[number].dtype)
             temporaries.append(TensorSpec(shape, inputs[number].dtype))
@@ -125,7 +125,7 @@ def attention(work: Work[Attention]) -> Lowering:
     vectors, most = (2, MAX_AMX_TILES) if element.on_amx else (_tile_vectors(queries), MAX_TILES)
     heads, depth, width = math.prod(sizes), views[0].shape[-1], work.output.shape[-1]
     count = ceil_div(queries, vectors * LANES)
-    tiles = max(min(most, count, heads * count // (4 * work.options.threads)), 1)
+    tiles = max_of(min_of(most, count, heads * count // (4 * work.options.threads)), 1)
     _, middle, inner = padded(sizes, 3, 1)
     scratch = (KEYS + tiles * kernel.state_rows(depth, width)) * vectors * LANES
     arguments = AttentionArgs(

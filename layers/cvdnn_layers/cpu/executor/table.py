@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from ctypes import addressof, c_char
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -109,7 +108,7 @@ class CpuRunner:
         workspace = self.workspaces.borrow(self.needs)
         slots, clock, ticks = workspace.slots, [perf_counter()], []
         for slot, tensor in enumerate(tensors, FIRST_INPUT):
-            slots[slot] = _address(tensor)
+            slots[slot] = address(tensor)
         try:
             for work in self.work:
                 if isinstance(work, int):
@@ -122,14 +121,6 @@ class CpuRunner:
         finally:
             self.workspaces.idle.append(workspace)
         return outputs, partial(_seconds, len(schedule.calls), self.work, clock, ticks)
-
-
-def _address(tensor: Array) -> int:
-    """Thrice as fast as `address`, which a tiny layer feels."""
-    try:
-        return addressof(c_char.from_buffer(tensor))  # type: ignore[arg-type]
-    except (TypeError, ValueError):  # read-only, empty, or of a type that has no buffer format
-        return address(tensor)
 
 
 def _pieces(row: Array, starts: range) -> Iterator[int]:

@@ -152,7 +152,7 @@ def _algorithms(
 
 
 def algorithms_for(axis: Axis, transposed: bool) -> tuple[AxisAlgorithm, ...]:
-    if min(axis.size, axis.out) < axis.span:
+    if axis.size < axis.span or axis.out < axis.span:
         return _on_a_small_map(axis, transposed)
     return _algorithms(axis.kernel, axis.stride, axis.dilation, axis.begin, transposed, range(axis.kernel))
 

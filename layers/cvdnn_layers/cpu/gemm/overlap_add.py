@@ -19,7 +19,7 @@ from cvdnn_layers.jit.records import Rows, Table, read
 from cvdnn_layers.jit.target import LANES, TARGET
 from cvdnn_layers.jit.vectors import gather, load, row_reader, span, store
 from cvdnn_layers.lowering import Step
-from cvdnn_layers.symbolic import opaque
+from cvdnn_layers.symbolic import min_of, opaque
 
 
 class PhaseTap(NamedTuple):
@@ -93,7 +93,7 @@ def add_up(work: Work[Layer], axes: Sequence[Axis], products: TensorSpec) -> Ste
     (d, h, w), (batch, channels), strides = axes, work.output.shape[:2], map_strides(work.epilogue)
     order = np.arange(w.stride * LANES, dtype=np.int32).reshape(w.stride, LANES).T.copy()
     loads = d.kernel * h.kernel * w.kernel / (d.stride * h.stride)
-    per_run = loads * 5 + w.kernel * 12 + w.stride * 10 + min(w.out, w.stride * LANES) * 3 + 60
+    per_run = loads * 5 + w.kernel * 12 + w.stride * 10 + min_of(w.out, w.stride * LANES) * 3 + 60
     tasks = cut_rows(batch * channels * d.out * h.out, w.out, per_run, w.stride * LANES)
     along_d, along_h, along_w = (PhasedAxis(a, *_tap_tables(a.kernel, a.stride, a.dilation, a.begin)) for a in axes)
     arguments = OverlapArgs(tasks, channels=channels, order=order, d=along_d, h=along_h, w=along_w, strides=strides)

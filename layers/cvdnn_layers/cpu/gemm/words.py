@@ -25,6 +25,7 @@ from cvdnn_layers.jit.storage import tensor
 from cvdnn_layers.jit.target import LANES, TARGET
 from cvdnn_layers.jit.vectors import Mask, across, deinterleave, first_lanes, lane, lanes, load, prefetch, splat, store
 from cvdnn_layers.lowering import Step
+from cvdnn_layers.symbolic import min_of
 
 BLOCK = 128  # channels, whose sum fits an int16
 _STRIP = 4 * LANES  # columns
@@ -177,7 +178,7 @@ def by_columns(
     groups, matrices, channels, columns = shape
     strides = strides or WeightStrides(0, matrices * channels * columns, channels * columns, columns)
     blocks, words = ceil_div(channels, BLOCK), source.words(channels)
-    cycles = words / blocks * TARGET.costs.rounding * ceil_div(min(columns, _STRIP), LANES)
+    cycles = words / blocks * TARGET.costs.rounding * ceil_div(min_of(columns, _STRIP), LANES)
     tasks = cut_rows(groups * matrices * blocks, columns, cycles, _STRIP)
     arguments = WordArgs(tasks, channels, source.padded(channels), words=words, matrices=matrices, strides=strides)
     found = launch(along_columns, source, arguments, tasks.total, tasks.cycles)
