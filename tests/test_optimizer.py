@@ -181,6 +181,23 @@ def test_a_rewritten_node_and_a_plain_one_like_it_are_decided_apart():
     assert_close(net.forward(x, ["a", "y"])[1], x**3)
 
 
+@pytest.mark.parametrize("stored", [True, False])
+@pytest.mark.parametrize(
+    "op, shape, attributes",
+    [
+        ("Conv", (8, 8, 3, 3), {"pads": [1] * 4}),
+        ("ConvTranspose", (8, 8, 3, 3), {"pads": [1] * 4}),
+        ("Gemm", (16, 16), {"transB": 1}),
+    ],
+)
+def test_an_epilogue_reads_the_weights_as_they_were_before_packing(op, shape, attributes, stored):
+    nodes = [helper.make_node(op, ["x", "w"], ["a"], **attributes), helper.make_node("Add", ["a", "w"], ["y"])]
+    weights = {"w": np.random.default_rng(1).standard_normal(shape, np.float32)}
+    feeds = {"x": randn(*shape)} | ({} if stored else weights)
+    model = graph_model(nodes, feeds, weights if stored else {})
+    assert_close(dnn.readNetFromONNX(model).forward(feeds), run_onnxruntime(model, feeds)[0], 1e-4)
+
+
 def test_a_dropped_net_frees_its_weights_without_the_garbage_collector():
     x = randn(1, CHANNELS, 7, 19)
     model = build(x, [(name, 0, 1) for name in BLOCKS])

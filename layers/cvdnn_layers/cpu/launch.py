@@ -99,8 +99,11 @@ def launch(
 
 
 def step(kernel: Launch, tensors: tuple[object, ...], packed: Packed | None = None) -> Step:
-    """With `packed`, the kernel is given that in place of the operand that it is made from."""
-    return Step(kernel, tuple([packed if packed and i == packed.operand else i for i in flatten(tensors)[0]]))
+    """With `packed`, the kernel is given that in place of the operand. An epilogue still reads the operand as it is."""
+    operands = list[int | Packed](flatten(tensors)[0])
+    if packed:
+        operands[operands.index(packed.operand)] = packed
+    return Step(kernel, tuple(operands))
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -68,7 +68,7 @@ def matrices(
 
 def _is_stored(work: Work[Layer]) -> bool:
     """Whether B is one matrix of trained weights, which may be packed."""
-    return work.layer.roundable and work.input(1).rank == 2 and 1 not in work.epilogue.indices
+    return work.layer.roundable and work.input(1).rank == 2
 
 
 def _in_float32(work: Work[Layer], a: Shape, a_strides: Shape, is_transposed: bool) -> Lowering:
