@@ -55,7 +55,7 @@ def filled(tmp_path_factory):
     folder = tmp_path_factory.mktemp("installed")
     for package in cvdnn_onnx, cvdnn_layers:
         source = Path(package.__file__).parent
-        shutil.copytree(source, folder / source.name, ignore=shutil.ignore_patterns("*.jit"))
+        shutil.copytree(source, folder / source.name, ignore=shutil.ignore_patterns("*.jit", "*.draft"))
     for op in OPS:
         (folder / f"{op}.onnx").write_bytes(node_model(op, randn(4096)).SerializeToString())
     racers = [start(folder, *OPS[i:], *OPS[:i]) for i in range(len(OPS))]
