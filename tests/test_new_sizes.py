@@ -8,6 +8,7 @@ from onnx import helper
 
 import cvdnn_onnx as dnn
 from cvdnn_layers.symbolic import opaque
+from cvdnn_onnx.net.explaining import explain
 from cvdnn_onnx.planner.actions import Decider
 from cvdnn_onnx.planner.replay import FALLBACKS, Replayer, _Recordings
 from fuzz.seeds import Seed
@@ -172,6 +173,44 @@ def test_one_recording_serves_tall_and_wide_maps_of_any_size(node, monkeypatch):
     for size in (54, 40), (700, 30), (30, 700):
         x = randn(1, 4, *size)
         assert_close(net.forward(x), run_onnxruntime(model, {"x": x})[0], 1e-4)
+
+
+def test_one_recording_serves_every_algorithm_of_a_convolution(monkeypatch):
+    model = sizeless([("Conv", "x w", "y", {"pads": [1] * 4})], {"w": randn(64, 64, 3, 3) / 24})
+    net, algorithms = dnn.readNetFromONNX(model), set()
+    for size in (5, 6), (7, 9):
+        net.forward(randn(1, 64, *size))
+    monkeypatch.setattr(Decider, "_work_out", lambda _, planned, *rest: pytest.fail(planned.node.label))
+    for size in (4, 3), (12, 17), (90, 130), (4, 200), (4, 5):
+        x = randn(1, 64, *size)
+        assert_close(net.forward(x), run_onnxruntime(model, {"x": x})[0], 1e-4)
+        algorithms.add(explain(net).calls[0].algorithm)
+    assert len(algorithms) > 1
+
+
+@pytest.mark.parametrize(
+    "node, shapes",
+    [
+        (("Gemm", "x w", "y", {"transB": 1}), lambda n: [(3, n + 1), (n, n + 1)]),
+        (("Conv", "x w", "y"), lambda n: [(2, 3, 2, 2), (n, 3, 2, 2)]),
+        (("Conv", "x w", "y"), lambda n: [(1, 8, n, 3 * n), (8, 8, 3, 3)]),
+    ],
+)
+def test_weights_that_are_fed_are_packed_for_each_size(node, shapes, replays):
+    net = dnn.readNetFromONNX(model := sizeless([node], {}, "x w"))
+    for size in 20, 21, 22, 23, 4, 70, 24:
+        feeds = dict(zip("xw", (randn(*shape) for shape in shapes(size))))
+        assert_close(net.forward(feeds), run_onnxruntime(model, feeds)[0], 1e-4)
+    assert replays
+
+
+def test_a_replayed_layer_keeps_the_name_of_its_algorithm(replays, monkeypatch):
+    monkeypatch.setattr("cvdnn_layers.cpu.gemm.convolution.cycles_of", lambda way: -len(way.steps))
+    net = dnn.readNetFromONNX(sizeless([("ConvTranspose", "x w", "y", {"strides": [2]})], {"w": randn(8, 1, 4)}))
+    for length in 20, 22, 24, 26:
+        net.forward(randn(1, 8, length))
+        assert explain(net).calls[0].algorithm == "gemm, then overlap-add"
+    assert replays
 
 
 def test_a_new_limit_holds_for_replayed_layers(limits, replays):

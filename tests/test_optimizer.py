@@ -206,9 +206,10 @@ def test_a_dropped_net_frees_its_weights_without_the_garbage_collector():
     try:
         net = dnn.readNetFromONNX(model)
         net.forward(x)
-        stored = [b.array for call in explain(net).schedules[0].calls for b in call.buffers if b.array is not None]
-        weights = [weakref.ref(array) for array in stored if array.size > 8]
-        del net, stored
+        [schedule] = explain(net).schedules
+        stored = [b.array for call in schedule.calls for b in call.buffers if b.array is not None]
+        weights = [weakref.ref(array) for array in (*stored, *schedule.folded.values()) if array.size > 8]
+        del net, schedule, stored
         assert weights and all(array() is None for array in weights)
     finally:
         gc.enable()
@@ -216,13 +217,12 @@ def test_a_dropped_net_frees_its_weights_without_the_garbage_collector():
 
 def test_a_packing_goes_with_its_last_plan_and_is_made_again(monkeypatch):
     monkeypatch.setattr(plans, "MAX_PLANS", 1)
-    monkeypatch.setattr(plans, "MAX_TEMPLATES", 1)
     tiny, large = randn(1, CHANNELS, 1, 1), randn(1, CHANNELS, 7, 19)  # one pixel needs only the middle tap
     model = build(large, [("convolution", 0, 0)])
     model.graph.input[0].type.tensor_type.ClearField("shape")
     net = dnn.readNetFromONNX(model)
     expected = net.forward(tiny)
-    packed = weakref.ref(explain(net).schedules[0].calls[0].buffers[2].array)
+    [packed] = map(weakref.ref, explain(net).schedules[0].folded.values())
     net.forward(large)
     assert packed() is None
     np.testing.assert_array_equal(net.forward(tiny), expected)

@@ -14,11 +14,11 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from cvdnn_layers.base import Array, Layer, TensorSpec, blaming, error
-from cvdnn_layers.lowering import Backend, Declined, Lowering, NumpyStep, Packed, PlanOptions, SizedStep, Step
+from cvdnn_layers.lowering import Backend, Declined, Lowering, NumpyStep, PlanOptions, SizedStep, Step
 from cvdnn_layers.ops.control import Identity
 from cvdnn_layers.ops.movement import Concat
 from cvdnn_layers.recent import Recent
-from cvdnn_layers.symbolic import Unrecordable, is_symbolic, opaque
+from cvdnn_layers.symbolic import Unrecordable, is_symbolic, opaque, pinned
 from cvdnn_onnx.graph import Node
 from cvdnn_onnx.planner.arena import end_to_end, piece_offsets
 from cvdnn_onnx.planner.keys import SMALL, SpecKey, is_listed, key_of, spec_of, value_bytes
@@ -53,12 +53,15 @@ class PlanNode:
     unread: bool = False  # but for its outputs' shapes
 
 
+StepWiring = tuple[bool, Sequence[int], int | None]  # whether it runs in NumPy, and a Step's `operands` and `packed`
+
+
 class Wiring(NamedTuple):
     """The part of a decision that shapes a template. It seldom changes with the sizes."""
 
     action: Action
     temporaries: int = 0
-    steps: Sequence[tuple[bool, Sequence[int | Packed]]] = ()  # whether each runs in NumPy, and its operands
+    steps: Sequence[StepWiring] = ()
 
 
 class Decision(NamedTuple):
@@ -161,24 +164,26 @@ def _only_result(layer: Layer, values: Sequence[Array], dtype: np.dtype) -> list
 
 def _wired(planned: PlanNode, lowering: Lowering, inputs: Specs, outputs: Specs) -> Decision:
     specs = [spec and TensorSpec(spec.shape, spec.dtype) for spec in (*inputs, *outputs, *lowering.temporaries)]
-    steps, wiring = list[SizedStep](), list[tuple[bool, Sequence[int | Packed]]]()
+    steps, wiring = list[SizedStep](), list[StepWiring]()
 
     def add(algorithm: str, step: Step) -> None:
         in_numpy = isinstance(step.kernel, NumpyStep)
-        own = tuple([specs[i] for i in step.operands if isinstance(i, int)]) if in_numpy else ()
-        steps.append(SizedStep(algorithm, step.kernel, own))
-        wiring.append((in_numpy, step.operands))
+        own = tuple([specs[i] for i in step.operands]) if in_numpy else ()
+        steps.append(SizedStep(algorithm, step.kernel, own, step.packer))
+        wiring.append((in_numpy, tuple(step.operands), step.packed))
 
-    def ready(operand: int | Packed) -> int | Packed:
-        """An operand that is not stored is packed in the run."""
-        if isinstance(operand, int) or planned.stored[operand.operand]:
-            return operand
-        specs.append(operand.spec)
-        packer = NumpyStep(lambda x: [operand.pack(x)], 1, "its weights are not stored, so each pass packs them")
-        add("pack weights", Step(packer, (operand.operand, len(specs) - 1)))
-        return len(specs) - 1
+    def packing_in_the_run(step: Step, position: int) -> Step:
+        operands, packer = list(step.operands), pinned(step.packer)
+        if packer.spec:
+            kernel = NumpyStep(lambda x: [packer.pack(x)], 1, "its weights are not stored, so each pass packs them")
+            specs.append(packer.spec)
+            add("pack weights", Step(kernel, (operands[position], len(specs) - 1)))
+            operands[position] = len(specs) - 1
+        return Step(step.kernel, operands)
 
-    for kernel, operands in lowering.steps:
-        add(lowering.algorithm, Step(kernel, tuple(map(ready, operands))))
+    for step in lowering.steps:
+        if step.packed is not None and not planned.stored[step.operands[step.packed]]:
+            step = packing_in_the_run(step, step.packed)
+        add(lowering.algorithm, step)
     sizes = tuple([spec.nbytes for spec in specs[len(inputs) :]])
     return Decision(Wiring(Action.LOWER, len(sizes) - len(outputs), tuple(wiring)), (), sizes, tuple(steps))

@@ -7,7 +7,7 @@ the step's arguments, a size of 32,768 bytes, and so the offsets 0 and 32,768.
 
 At 40 x 32 the height has changed, so the site is decided once more with a Symbol `h` in its place. That leaves a
 Python function, in essence `size = 8 * h * 32 * 4; if size > limit: return None; arguments = ...`. Every later size
-calls that. Only a size whose site gets other steps or other packed weights needs another template.
+calls that. Only a size whose site gets other steps needs another template.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -23,7 +23,7 @@ from cvdnn_onnx.planner.actions import Action, PlanNode, Wiring
 from cvdnn_onnx.planner.arena import ArenaOrder, Block, is_movable
 from cvdnn_onnx.planner.info import SegmentInfo
 from cvdnn_onnx.planner.keys import SpecKey, spec_of
-from cvdnn_onnx.planner.packing import Pack, Packing
+from cvdnn_onnx.planner.packing import Packing
 from cvdnn_onnx.planner.replay import Replayer
 
 
@@ -46,13 +46,20 @@ class _Numbers(NamedTuple):
     outputs: Sequence[TensorSpec]
 
 
+class Plan(NamedTuple):
+    schedule: Schedule
+    runner: Runner
+    packings: dict[Packing, int]  # that it keeps alive, with their bytes
+    value_bytes: int  # of what it has folded
+
+
 class PlanTemplate:
     """Made for one set of inputs, and good for any whose decisions have the same wiring."""
 
     def __init__(self, info: SegmentInfo, inputs: Sequence[SpecKey], options: PlanOptions) -> None:
-        draft, self.options = _Draft(info, inputs, options, info.decider.packed.get), options
+        draft, self.options = _Draft(info, inputs, options), options
         self._keys, self._decider = list(info.keys), info.decider
-        self._sites, self._calls = list(draft.sites.values()), draft.calls
+        self._sites, self._calls, self._packed = list(draft.sites.values()), draft.calls, draft.packed
         self._outputs = [draft.places[name] for name in info.segment.outputs]
         self._blocks, self._slices = draft.blocks, draft.slices
         self._folded = [(block.index, place) for place, block in draft.folded.items() if block.last >= 0]
@@ -61,9 +68,6 @@ class PlanTemplate:
         decided = [(key, site.wiring, site.repeats) for key, site in draft.sites.items()]
         alike = tuple(self._keys), tuple(decided), tuple(self._folded), tuple(self._outputs), options
         self._replayer = self._decider.replayers.setdefault(alike, Replayer())
-        # By their ids, the sizes of the packed weights that it keeps alive.
-        packings = [own for call in self._calls for own in call.buffers if isinstance(own, Packing)]
-        self.packings = {id(own): own.array.nbytes for own in packings if own.array is not None}
         self._link: Callable[[Schedule, PlanOptions], Runner] | None = None
 
     def _decided(self, rows: Sequence[SpecKey]) -> _Numbers | None:
@@ -80,7 +84,7 @@ class PlanTemplate:
         folded = [(index, spec_of(keys[place]).value) for index, place in self._folded]
         return _Numbers(sizes, steps, folded, [spec_of(keys[place]) for place in self._outputs])
 
-    def plan(self, inputs: Sequence[SpecKey], afresh: bool) -> tuple[Schedule, Runner] | None:
+    def plan(self, inputs: Sequence[SpecKey], afresh: bool) -> Plan | None:
         """From a recording or, `afresh`, by deciding each site. None if that does not serve these inputs."""
         if not (decided := self._replayer.run(self._decided, inputs) if afresh else self._replayer.replay(inputs)):
             return None
@@ -95,9 +99,12 @@ class PlanTemplate:
             need = beyond_plan_limit(total)
             raise error(f"{largest.node.label}: the tensors of this forward pass need {need}{TRY_TILES}")
         slots = FIRST_INPUT + len(inputs) + len(outputs)
-        schedule = Schedule(self._calls, steps, offsets, dict(folded), offsets[-1], slots, outputs)
+        packed = {index: self._decider.packed.get(array, steps[step].packer) for index, array, step in self._packed}
+        arrays = dict(folded) | {index: own.array for index, own in packed.items()}
+        schedule = Schedule(self._calls, steps, offsets, arrays, offsets[-1], slots, outputs)
         self._link = self._link or self._decider.backend.linker(schedule)
-        return schedule, self._link(schedule, self.options)
+        packings = {own: own.array.nbytes for own in packed.values() if own.array is not own.source}
+        return Plan(schedule, self._link(schedule, self.options), packings, sum([x.nbytes for _, x in folded]))
 
 
 def _picker(places: Sequence[int]) -> Callable[[Sequence[SpecKey]], tuple[SpecKey, ...]]:
@@ -107,8 +114,9 @@ def _picker(places: Sequence[int]) -> Callable[[Sequence[SpecKey]], tuple[SpecKe
 class _Draft:
     """The walk over a segment's nodes."""
 
-    def __init__(self, info: SegmentInfo, inputs: Sequence[SpecKey], options: PlanOptions, pack: Pack) -> None:
-        self.decider, self.options, self.pack = info.decider, options, pack
+    def __init__(self, info: SegmentInfo, inputs: Sequence[SpecKey], options: PlanOptions) -> None:
+        self.decider, self.options = info.decider, options
+        self.packed: list[tuple[int, Array, int]] = []  # a block, the weights that a plan packs for it, and the step
         self.keys, self.sizes, self.steps = list(info.keys), [0], list[SizedStep]()
         self.places, self.buffers = dict(info.places), dict(info.stored)
         self.calls, self.slices = list[Call](), list[Block]()
@@ -172,8 +180,11 @@ class _Draft:
         return self.folded.get(place) or self.folded.setdefault(place, self.new(0, STORED))
 
     def lower(self, node: Node, operands: Sequence[Buffer], site: _Site) -> None:
-        for step, (_, own) in enumerate(site.wiring.steps, site.step):
-            buffers = [operands[i] if isinstance(i, int) else self.pack(operands[i.operand], i) for i in own]
+        for step, (_, own, packed) in enumerate(site.wiring.steps, site.step):
+            buffers = [operands[i] for i in own]
+            if packed is not None and (weights := buffers[packed].array) is not None:
+                buffers[packed] = block = self.new(0, STORED)
+                self.packed.append((block.index, weights, step))
             for buffer in buffers:
                 self.blocks[buffer.index].last = len(self.calls)
             self.calls.append(Call(node, step, buffers))
@@ -206,4 +217,4 @@ class _Draft:
 
 def steps_for(info: SegmentInfo, inputs: Sequence[SpecKey], options: PlanOptions) -> list[SizedStep]:
     """Those that a plan would have. It packs no weights, and loads no kernels."""
-    return _Draft(info, inputs, options, pack=lambda stored, _: stored).steps
+    return _Draft(info, inputs, options).steps

@@ -150,6 +150,6 @@ def timings(trace: Trace) -> Iterator[Timing]:
     """What a run did, call by call. A node may take several calls, or none if it is folded or only a view."""
     for schedule, seconds in trace:
         for call, elapsed in zip(schedule.calls, seconds()):
-            algorithm, kernel, _ = schedule.steps[call.step]
+            algorithm, kernel, *_ = schedule.steps[call.step]
             assert isinstance(call.node, Node)
             yield Timing(call.node, algorithm, kernel.reason if isinstance(kernel, NumpyStep) else "", float(elapsed))

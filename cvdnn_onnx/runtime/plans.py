@@ -4,24 +4,24 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from itertools import product
-from typing import NamedTuple
 
 import numpy as np
 
 import cvdnn_layers.jit.background  # noqa: F401
 from cvdnn_layers.base import Array, Shape, TensorSpec
-from cvdnn_layers.lowering import Launch, PlanOptions, Runner, Schedule
+from cvdnn_layers.lowering import Launch, PlanOptions, Schedule
 from cvdnn_layers.recent import Recent
 from cvdnn_onnx.graph import Graph
 from cvdnn_onnx.planner.actions import Decider
 from cvdnn_onnx.planner.info import SegmentInfo
 from cvdnn_onnx.planner.keys import key_of
+from cvdnn_onnx.planner.packing import Packing
 from cvdnn_onnx.planner.segments import Segment
-from cvdnn_onnx.planner.template import PlanTemplate, steps_for
+from cvdnn_onnx.planner.template import Plan, PlanTemplate, steps_for
 
 # For each segment.
 MAX_PLANS, MAX_PLAN_BYTES, BYTES_FOR_A_STEP = 16, 32 << 20, 1500  # the last is an estimate
-MAX_TEMPLATES, SPARE_PACKED_BYTES = 8, 8 << 20  # beyond twice what one template needs
+MAX_TEMPLATES, SPARE_PACKED_BYTES = 8, 8 << 20  # beyond twice what one plan needs
 
 _Key = tuple[tuple[Shape, np.dtype, bytes | None], ...]
 # What ran: schedules, each with a way to get its calls' seconds.
@@ -34,12 +34,6 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=PLANNING.acquire, after_in_parent=PLANNING.release, after_in_child=PLANNING.release)
 
 
-class _Plan(NamedTuple):
-    schedule: Schedule
-    runner: Runner
-    template: PlanTemplate
-
-
 class Plans:
     """The most recently used ones. Safe from many threads."""
 
@@ -47,14 +41,14 @@ class Plans:
         self.inputs, self.outputs = segment.inputs, segment.outputs
         self._info, self._decider = SegmentInfo(segment, graph, decider), decider
         self._by_value = [name in segment.by_value for name in segment.inputs]
-        self._plans = Recent[_Plan](MAX_PLAN_BYTES, MAX_PLANS)
+        self._plans = Recent[Plan](MAX_PLAN_BYTES, MAX_PLANS)
         self._templates: list[PlanTemplate] = []
 
     def run(self, inputs: Sequence[Array], options: PlanOptions, trace: Trace) -> list[Array]:
         key: _Key = ()
         for index, x in enumerate(inputs):
             key += ((x.shape, x.dtype, x.tobytes() if self._by_value[index] else None),)
-        schedule, runner, _ = self._plans.get((key, options)) or self._plan(key, options)
+        schedule, runner, _, _ = self._plans.get((key, options)) or self._plan(key, options)
         results, seconds = runner(inputs)
         trace.append((schedule, seconds))
         return results
@@ -70,7 +64,7 @@ class Plans:
             self._decider.backend.load([kernel for kernel in kernels if isinstance(kernel, Launch)])
         return True
 
-    def _plan(self, key: _Key, options: PlanOptions) -> _Plan:
+    def _plan(self, key: _Key, options: PlanOptions) -> Plan:
         inputs = [
             key_of(TensorSpec(shape, dtype, data if data is None else np.frombuffer(data, dtype).reshape(shape)))
             for shape, dtype, data in key
@@ -84,22 +78,20 @@ class Plans:
             else:
                 found = (template := PlanTemplate(self._info, inputs, options)).plan(inputs, afresh=True)
                 assert found
-            values = [*[len(data or b"") for _, _, data in key], *[x.nbytes for x in found[0].folded.values()]]
-            nbytes = BYTES_FOR_A_STEP * len(found[0].steps) + sum(values)
-            plan = self._plans.put((key, options), _Plan(*found, template), nbytes)
+            self._templates = list(dict.fromkeys([template, *self._templates]))[:MAX_TEMPLATES]
+            values = found.value_bytes + sum([len(data or b"") for _, _, data in key])
+            self._plans.put((key, options), found, BYTES_FOR_A_STEP * len(found.schedule.steps) + values)
             self._evict()
-        return plan
+        return found
 
     def _evict(self) -> None:
-        """Templates hold packed weights, which other sizes may want packed in other ways."""
-        by_use = dict.fromkeys([*[plan.template for plan in self._plans.latest_first()], *self._templates])
-        if by_use.keys() == set(self._templates):
-            self._templates = list(by_use)
-            return self._plans.trim()
-        room = 2 * max([sum(template.packings.values()) for template in by_use]) + SPARE_PACKED_BYTES
-        templates, packings = list[PlanTemplate](), dict[int, int]()
-        for template in list(by_use)[:MAX_TEMPLATES]:
-            if sum((together := packings | template.packings).values()) <= room:
-                templates, packings = [*templates, template], together
-        self._templates = templates
-        return self._plans.trim(lambda plan: plan.template not in templates)
+        """Plans hold packed weights, which other sizes may want packed in other ways."""
+        room = 2 * max([sum(plan.packings.values()) for plan in self._plans.latest_first()]) + SPARE_PACKED_BYTES
+        kept = dict[Packing, int]()
+
+        def overflows(plan: Plan) -> bool:
+            if fits := sum((kept | plan.packings).values()) <= room:
+                kept.update(plan.packings)
+            return not fits
+
+        self._plans.trim(overflows)

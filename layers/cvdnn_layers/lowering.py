@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from cvdnn_layers.base import Array, Labelled, Layer, TensorSpec
+from cvdnn_layers.symbolic import DATA
 
 
 class PlanOptions(NamedTuple):
@@ -20,13 +21,16 @@ class PlanOptions(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Packed:
-    """An input rearranged for a kernel: once per Net if it is stored, and on every call if it is not."""
+class Packer:
+    """Rearranges an input for a kernel: once per Net if it is stored, and on every call if it is not."""
 
-    operand: int
     key: Hashable  # equal keys pack equal arrays equally
     pack: Callable[[Array], Array] = field(compare=False)
-    spec: TensorSpec = field(compare=False)  # of what `pack` returns
+    spec: TensorSpec | None = field(compare=False)  # of what `pack` returns
+
+
+AS_IT_IS = Packer(None, lambda array: array, None)
+DATA.add(Packer)  # it follows the algorithm, and so the size. As data, another one needs no new recording.
 
 
 class Launch(NamedTuple):
@@ -50,7 +54,9 @@ class NumpyStep(NamedTuple):
 
 class Step(NamedTuple):
     kernel: Launch | NumpyStep
-    operands: Sequence[int | Packed]  # indices into the layer's inputs, then outputs, then temporaries
+    operands: Sequence[int]  # indices into the layer's inputs, then outputs, then temporaries
+    packed: int | None = None  # the position among those of one that goes through `packer`
+    packer: Packer = AS_IT_IS
 
 
 class Lowering(NamedTuple):
@@ -89,6 +95,7 @@ class SizedStep(NamedTuple):
     algorithm: str
     kernel: Launch | NumpyStep
     specs: Sequence[TensorSpec | None] = ()  # of its operands, if it is a NumpyStep
+    packer: Packer = AS_IT_IS
 
 
 class Schedule(NamedTuple):
@@ -97,7 +104,7 @@ class Schedule(NamedTuple):
     calls: Sequence[Call]
     steps: Sequence[SizedStep]
     offsets: Sequence[int]
-    folded: Mapping[int, Array]
+    folded: Mapping[int, Array]  # and the packed weights
     arena_bytes: int
     slots: int
     outputs: Sequence[TensorSpec]

@@ -38,7 +38,10 @@ class Recent(Generic[Item]):
         return [kept.item for kept in sorted(self._kept.values(), key=lambda kept: -kept.used)]
 
     def trim(self, unwanted: Callable[[Item], bool] | None = None) -> None:
-        """Come within the bounds, with room to spare so that this is seldom needed. The latest item always stays."""
+        """Come within the bounds, with room to spare so that this is seldom needed. The latest item always stays.
+
+        `unwanted` is asked of each item, the latest first.
+        """
         if not unwanted and self._bytes <= self._max_bytes and len(self._kept) <= self._max_items:
             return
         staying, total = dict[Hashable, _Kept[Item]](), 0

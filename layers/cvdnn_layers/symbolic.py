@@ -16,10 +16,11 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
-DATA = int, float, str, bytes, array, np.ndarray  # what a Symbol can stand for
+DATA: set[type] = {int, float, str, bytes, array, np.ndarray}  # what a Symbol can stand for
 _TAPE: ContextVar[Tape | None] = ContextVar("tape", default=None)
 _NEW = tuple.__new__  # one object, so that equal calls are one line
 Function = TypeVar("Function", bound=Callable[..., object])
+Item = TypeVar("Item")
 Operator = Callable[["Symbol", object], "Symbol"]
 
 
@@ -210,10 +211,10 @@ def opaque(function: Function) -> Function:
 min_of, max_of = opaque(min), opaque(max)
 
 
-def pinned(size: int) -> int:
-    """A size as a real number. A replay must then meet the same."""
-    value = _value(size)
-    return value if size == value else size
+def pinned(x: Item) -> Item:
+    """The real value, such as a size's. A replay must then meet the same."""
+    value = _value(x)
+    return value if x == value else x
 
 
 def array_of(numbers: Sequence[object], dtype: np.dtype) -> np.ndarray:

@@ -11,7 +11,7 @@ from cvdnn_layers.base import TensorSpec
 from cvdnn_layers.cpu.backend import CpuBackend
 from cvdnn_layers.jit import compiler, loader
 from cvdnn_layers.jit.records import address
-from cvdnn_layers.lowering import NumpyStep, Packed, PlanOptions
+from cvdnn_layers.lowering import NumpyStep, PlanOptions
 from models import assert_close
 
 _KERNEL = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
@@ -64,10 +64,10 @@ def run_guarded(layer, *inputs, winograd=True, rounding=False, threads=2):
             for spec in (*outputs, *lowering.temporaries)
         ]
         arrays = [x if x is None else guarded(x, at_end) for x in (*inputs, *blank)]
-        for launch, operands in lowering.steps:
-            used = [
-                guarded(i.pack(inputs[i.operand]), at_end) if isinstance(i, Packed) else arrays[i] for i in operands
-            ]
+        for launch, operands, packed, packer in lowering.steps:
+            used = [arrays[i] for i in operands]
+            if packer.spec:
+                used[packed] = guarded(packer.pack(inputs[operands[packed]]), at_end)
             launch.function(*used) if isinstance(launch, NumpyStep) else launch_guarded(launch, used, at_end)
         for before, after in zip(inputs, arrays):
             np.testing.assert_array_equal(after, before)

@@ -13,7 +13,7 @@ from cvdnn_layers.base import TensorSpec, create
 from cvdnn_layers.cpu.backend import CpuBackend
 from cvdnn_layers.cpu.gemm import choice, convolution, launch
 from cvdnn_layers.jit.target import TARGET
-from cvdnn_layers.lowering import Packed, PlanOptions
+from cvdnn_layers.lowering import PlanOptions
 from geometries import Case, cases
 from models import randn
 
@@ -72,7 +72,7 @@ def upsampling(x, outputs, kernel=4, stride=2, pad=1, **more):
 def test_packed_weights_are_kept_only_where_they_pay(case, kept):
     specs = [None if x is None else TensorSpec.of(x) for x in case.arrays()]
     lowering = CpuBackend().lower(case.layer(), specs, case.layer().infer(*specs), PlanOptions())
-    assert any(isinstance(operand, Packed) for step in lowering.steps for operand in step.operands) == kept
+    assert any(step.packer.spec for step in lowering.steps) == kept
     check(case.layer(), *case.arrays())
 
 

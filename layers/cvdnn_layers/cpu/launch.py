@@ -16,7 +16,7 @@ from cvdnn_layers.jit.loader import kernel_for
 from cvdnn_layers.jit.records import Rows, address, flatten
 from cvdnn_layers.jit.target import LANES
 from cvdnn_layers.jit.vectors import LINE
-from cvdnn_layers.lowering import Launch, Packed, Step
+from cvdnn_layers.lowering import AS_IT_IS, Launch, Packer, Step
 from cvdnn_layers.symbolic import opaque
 
 TASK_CYCLES = 8_000  # enough to hide the cost of claiming a task, and little enough to balance
@@ -98,12 +98,10 @@ def launch(
     return Launch(kernels, _words("q", words), tasks, cycles, 4 * (LINE + scratch_floats), tables)
 
 
-def step(kernel: Launch, tensors: tuple[object, ...], packed: Packed | None = None) -> Step:
-    """With `packed`, the kernel is given that in place of the operand. An epilogue still reads the operand as it is."""
-    operands = list[int | Packed](flatten(tensors)[0])
-    if packed:
-        operands[operands.index(packed.operand)] = packed
-    return Step(kernel, tuple(operands))
+def step(kernel: Launch, tensors: tuple[object, ...], packed: int | None = None, packer: Packer = AS_IT_IS) -> Step:
+    """The input of the number `packed` goes through `packer`. An epilogue that reads it too gets it as it is."""
+    operands = flatten(tensors)[0]
+    return Step(kernel, operands, None if packed is None else operands.index(packed), packer)
 
 
 def ceil_div(a: int, b: int) -> int:

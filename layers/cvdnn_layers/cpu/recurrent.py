@@ -14,7 +14,7 @@ from cvdnn_layers.jit.ir import Pointer, Value, Variable, loop, min_, select, un
 from cvdnn_layers.jit.math import flushing_denormals, sigmoid, tanh
 from cvdnn_layers.jit.target import LANES, TARGET
 from cvdnn_layers.jit.vectors import LINE, first_lanes, load, prefetch, splat, store
-from cvdnn_layers.lowering import Declined, Lowering, Packed
+from cvdnn_layers.lowering import Declined, Lowering, Packer
 from cvdnn_layers.ops.matrix import Gemm
 from cvdnn_layers.ops.recurrent import GRU, LSTM, RNN
 
@@ -157,6 +157,6 @@ def recurrent(work: Work[RNN]) -> Lowering:
     arguments = RecurrentArgs(steps, batch, directions, hidden, pitch, reverse=layer.direction == "reverse")
     kernel = launch(recur, variant, arguments, tasks, tasks * steps * rows * pitch / LANES, 4 * variant.rows * pitch)
     weights = TensorSpec((directions, pitch, rows), FLOAT32)
-    packed = Packed(2, ("recurrent", layer.gates), partial(_pack, layer.gates), weights)
+    packer = Packer(("recurrent", layer.gates), partial(_pack, layer.gates), weights)
     tensors = RecurrentTensors(driven=work.temporary(), weights=2, y=work.result(), **optional)
-    return Lowering("gemm, then recurrence", [*first, step(kernel, tensors, packed)], [driven])
+    return Lowering("gemm, then recurrence", [*first, step(kernel, tensors, tensors.weights, packer)], [driven])

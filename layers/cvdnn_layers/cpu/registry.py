@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from cvdnn_layers.base import FLOAT32, Layer, TensorSpec
 from cvdnn_layers.fused import Epilogue
-from cvdnn_layers.lowering import Lowering, Packed, PlanOptions, Step
+from cvdnn_layers.lowering import Lowering, PlanOptions, Step
 
 L = TypeVar("L", bound=Layer, covariant=True)
 Lowered = TypeVar("Lowered", bound=Layer)
@@ -67,11 +66,7 @@ class Work(NamedTuple, Generic[L]):
         """The steps of another layer, in plain float32. `numbers` are ours, for its inputs and its output."""
         found = lowering(Work(layer, inputs, [output], Epilogue(), inputs, PlanOptions(self.options.threads)))
         assert not found.temporaries
-
-        def ours(i: int | Packed) -> int | Packed:
-            return numbers[i] if isinstance(i, int) else replace(i, operand=numbers[i.operand])
-
-        return [Step(kernel, tuple(map(ours, own))) for kernel, own in found.steps]
+        return [step._replace(operands=tuple([numbers[i] for i in step.operands])) for step in found.steps]
 
 
 Lower = Callable[[Work[Lowered]], Lowering]  # or else it raises Declined

@@ -61,11 +61,13 @@ def _fields(kind: type) -> dict[str, type]:
     return {f".{name}": hint for name, hint in hints.items()}
 
 
-def _leaves(kind: type, path: str = "record") -> Iterator[tuple[str, type]]:
-    if not _fields(kind):
+def _leaves(kind: type, path: str = "record", whole: bool = False) -> Iterator[tuple[str, type]]:
+    """`whole` leaves a record of nothing but integers in one piece."""
+    if not _fields(kind) or whole and hasattr(kind, "_fields") and set(_fields(kind).values()) == {int}:
         yield path, kind
+        return
     for part, hint in _fields(kind).items():
-        yield from _leaves(hint, path + part)
+        yield from _leaves(hint, path + part, whole)
 
 
 @cache
@@ -78,8 +80,10 @@ def size_of(kind: type) -> int:
 def _flattener(kind: type) -> Callable[[object], tuple[tuple[int, ...], tuple[Kernel, ...], tuple[Table, ...]]]:
     """Compiled to one expression, since every new size flattens a record for each layer."""
     words, kernels, tables = "", "", ""
-    for path, hint in _leaves(kind):
-        if get_origin(hint) is Rows:
+    for path, hint in _leaves(kind, whole=True):
+        if _fields(hint):
+            words += f"*{path},"
+        elif get_origin(hint) is Rows:
             words += f"*chain(*{path})," if _fields(get_args(hint)[0]) else f"*{path},"
         else:
             words += f"bits({path})," if hint is float else f"address({path})," if hint is Table else f"{path},"

@@ -62,7 +62,7 @@ class Linker:
             self._runs += [run[i : i + MAX_STEPS] for i in range(0, len(run), MAX_STEPS)] if is_native else run
 
     def __call__(self, schedule: Schedule, options: PlanOptions) -> CpuRunner:
-        numbers, launches = list(schedule.offsets), [own for _, own, _ in schedule.steps if type(own) is Launch]
+        numbers, launches = list(schedule.offsets), [own for _, own, _, _ in schedule.steps if type(own) is Launch]
         for index in self._folded:
             numbers[index] = address(schedule.folded[index])
         for kernels, arguments, tasks, cycles, _, _ in launches:
@@ -130,7 +130,7 @@ def _pieces(row: Array, starts: range) -> Iterator[int]:
 
 
 def _run_in_numpy(schedule: Schedule, call: Call, slots: Sequence[Array | None]) -> None:
-    _, kernel, specs = schedule.steps[call.step]
+    _, kernel, specs, _ = schedule.steps[call.step]
     assert isinstance(kernel, NumpyStep)
     views = list[Array | None]()
     for buffer, spec in zip(call.buffers, specs):

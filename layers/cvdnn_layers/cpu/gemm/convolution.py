@@ -1,6 +1,7 @@
 """Convolution and Deconvolution: which way to run one."""
 
 import math
+import operator
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -18,8 +19,9 @@ from cvdnn_layers.cpu.views import merge_axes, padded, strides_of
 from cvdnn_layers.cpu.window import check_range, sliding_window
 from cvdnn_layers.fused import Epilogue
 from cvdnn_layers.geometry import UNIT_AXIS, Axis
-from cvdnn_layers.lowering import Declined, Launch, Lowering
+from cvdnn_layers.lowering import AS_IT_IS, Declined, Launch, Lowering
 from cvdnn_layers.ops.convolution import Convolution, Deconvolution
+from cvdnn_layers.symbolic import opaque
 
 MAX_TABLE_ENTRIES = 1 << 20  # taps or phases
 MAX_PRODUCTS = 1 << 24  # floats between the two steps of an overlap-add
@@ -53,7 +55,7 @@ def check_size(axes: Sequence[Axis], transposed: bool) -> None:
 
 
 def cycles_of(lowering: Lowering) -> float:
-    return sum([kernel.cycles for kernel, _ in lowering.steps if isinstance(kernel, Launch)])
+    return sum([own.kernel.cycles for own in lowering.steps if isinstance(own.kernel, Launch)])
 
 
 def _is_one_window(axis: Axis, transposed: bool) -> bool:
@@ -82,8 +84,8 @@ def _over_the_batch(work: Work[Convolution]) -> Lowering:
         strides=strides,
     )
     tensors = Tensors(x=1, y=work.result(), weights=0, epilogue=work.epilogue.indices)
-    image = None if work.layer.transposed else packing.transposed(1, work.input(1))
-    return Lowering("gemm over the batch", [step(launch_matrices(shape, work.options), tensors, image)])
+    packer = AS_IT_IS if work.layer.transposed else packing.transposed(work.input(1))
+    return Lowering("gemm over the batch", [step(launch_matrices(shape, work.options), tensors, 1, packer)])
 
 
 def grid_shape(work: Work[Convolution], axes: Sequence[Axis]) -> tuple[GemmShape, Candidates]:
@@ -121,8 +123,9 @@ def _on_the_grid(work: Work[Convolution], axes: Sequence[Axis], result: int) -> 
     if work.options.rounding and work.layer.roundable and (offers := roundings(shape.channels)):
         shape = shape._replace(element=offers[0])
     options = work.options._replace(winograd=False) if work.layer.exact else work.options
-    name, found, packed = launch_convolution(shape, candidates, options)
-    return Lowering(name, [step(found, Tensors(x=0, y=result, weights=1, epilogue=work.epilogue.indices), packed)])
+    name, found, packer = launch_convolution(shape, candidates, options)
+    tensors = Tensors(x=0, y=result, weights=1, epilogue=work.epilogue.indices)
+    return Lowering(name, [step(found, tensors, tensors.weights, packer)])
 
 
 def _overlap_add(work: Work[Convolution], axes: Sequence[Axis]) -> Lowering | None:
@@ -137,4 +140,4 @@ def _overlap_add(work: Work[Convolution], axes: Sequence[Axis]) -> Lowering | No
     pixels = [Axis(axis.size, axis.size, 1, 1, 1, 0, 0) for axis in axes]
     multiply = _on_the_grid(work._replace(outputs=[products], epilogue=Epilogue()), pixels, work.temporary())
     steps = [*multiply.steps, add_up(work, axes, products)]
-    return Lowering(f"{multiply.algorithm}, then overlap-add", steps, [products])
+    return Lowering(opaque(operator.add)(multiply.algorithm, ", then overlap-add"), steps, [products])

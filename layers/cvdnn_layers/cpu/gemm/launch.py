@@ -19,7 +19,7 @@ from cvdnn_layers.jit.loader import kernel_for
 from cvdnn_layers.jit.records import Kernel
 from cvdnn_layers.jit.target import LANES, TARGET
 from cvdnn_layers.jit.vectors import MAX_SHUFFLED_STEP
-from cvdnn_layers.lowering import Launch, Packed, PlanOptions
+from cvdnn_layers.lowering import AS_IT_IS, Launch, Packer, PlanOptions
 from cvdnn_layers.symbolic import opaque
 
 MAX_INTERLEAVED = 16  # phases along W
@@ -149,11 +149,11 @@ def _launch(p: GemmShape, threads: int, a: Algorithm, best_box: Sequence[int], p
 
 
 @opaque
-def launch_convolution(p: GemmShape, candidates: Candidates, options: PlanOptions) -> tuple[str, Launch, Packed | None]:
-    """The algorithm's name, the launch, and how the weights are packed beforehand, if they are."""
+def launch_convolution(p: GemmShape, candidates: Candidates, options: PlanOptions) -> tuple[str, Launch, Packer]:
+    """The algorithm's name, the launch, and how the weights are packed beforehand."""
     a, box, cycles = choose(Request(candidates, p.channels, p.outputs, p.element, options.winograd), (p.batch, *p.outs))
-    packed = packing.prepacked(1, a, p.groups) if a.packing is Packing.PREPACKED else None
-    return a.name, _launch(p, options.threads, a, box, cycles), packed
+    packer = packing.prepacked(a, p.groups) if a.packing is Packing.PREPACKED else AS_IT_IS
+    return a.name, _launch(p, options.threads, a, box, cycles), packer
 
 
 @opaque

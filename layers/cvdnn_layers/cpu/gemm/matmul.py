@@ -15,7 +15,7 @@ from cvdnn_layers.cpu.launch import Tensors, step
 from cvdnn_layers.cpu.registry import Work, lowers
 from cvdnn_layers.cpu.views import merge_axes, padded, strides_of
 from cvdnn_layers.expression import Term
-from cvdnn_layers.lowering import Declined, Lowering, Packed
+from cvdnn_layers.lowering import AS_IT_IS, Declined, Lowering, Packer
 from cvdnn_layers.ops.matrix import Gemm, MatMul
 
 # With so few rows, fetching a stored B of this size takes longer than multiplying, unless it is packed.
@@ -27,7 +27,7 @@ def matrices(
     a: Shape,
     b: Shape,
     a_strides: Shape,
-    image: Packed | None = None,
+    image: Packer | None = None,
     element: Element = Element.FLOAT32,
     pairs: int = 0,
     in_panels: bool = False,
@@ -63,7 +63,8 @@ def matrices(
     in_words = element not in (Element.FLOAT32, Element.SPLIT)
     x, weights = work.temporary(1) if element.is_exact else 1, work.temporary() if in_words else 0
     tensors = Tensors(x, work.result(), weights, epilogue=work.epilogue.indices)
-    return Lowering("gemm" + SUFFIXES[element], [step(launch_matrices(shape, work.options), tensors, image)])
+    last = step(launch_matrices(shape, work.options), tensors, 1 if image else None, image or AS_IT_IS)
+    return Lowering("gemm" + SUFFIXES[element], [last])
 
 
 def _is_stored(work: Work[Layer]) -> bool:
@@ -75,17 +76,17 @@ def _in_float32(work: Work[Layer], a: Shape, a_strides: Shape, is_transposed: bo
     b = work.input(1)
     shape = b.shape[::-1] if is_transposed else b.shape
     if _is_stored(work) and b.size >= MANY_WEIGHTS and shape[1] >= PANEL and math.prod(a[:-1]) <= FEW_ROWS:
-        return matrices(work, a, shape, a_strides, packing.panels(1, shape[0], shape[1], is_transposed), in_panels=True)
-    return matrices(work, a, shape, a_strides, packing.transposed(1, b) if is_transposed else None)
+        return matrices(work, a, shape, a_strides, packing.panels(shape[0], shape[1], is_transposed), in_panels=True)
+    return matrices(work, a, shape, a_strides, packing.transposed(b) if is_transposed else None)
 
 
 def _in_16_bits(work: Work[Layer], a: Shape, is_transposed: bool, element: Element) -> Lowering:
     columns = work.output.shape[-1]
     if element == Element.SPLIT:  # a task splits both sides as it fetches them
-        image = packing.transposed(1, work.input(1)) if is_transposed else None
+        image = packing.transposed(work.input(1)) if is_transposed else None
         return matrices(work, a, (a[-1], columns), (a[-1], 1), image, element)
     first, rows = rounding.by_rows(Tensors(x=0, y=work.temporary()), math.prod(a[:-1]), a[-1])
-    words, image = rows.shape[1], packing.rounded_image(1, a[-1], columns, is_transposed)
+    words, image = rows.shape[1], packing.rounded_image(a[-1], columns, is_transposed)
     found = matrices(work, (*a[:-1], words), (words, columns), (words, 1), image, element)
     return Lowering(found.algorithm, [first, *found.steps], [rows])
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ from cvdnn_layers.jit.dots import INT16S
 from cvdnn_layers.jit.ir import VECTOR, Pointer, Value, ints, loop, min_
 from cvdnn_layers.jit.target import LANES
 from cvdnn_layers.jit.vectors import LINE, Mask, first_lanes, interleave, load, prefetch, store
-from cvdnn_layers.lowering import Packed
+from cvdnn_layers.lowering import Packer
 
 Factors = Sequence[Sequence[float]]  # for each of an axis's packed weights, a factor for every tap
 _PACKED_AT_ONCE = 1 << 18  # weights
@@ -31,35 +31,41 @@ def _floats(shape: Sequence[int]) -> Array:
     return aligned(4 * math.prod(shape)).view(np.float32).reshape(shape)
 
 
-def prepacked(operand: int, a: Algorithm, groups: int) -> Packed:
-    return Packed(operand, (a.key, groups), partial(_prepack, a), TensorSpec((groups, a.weights), FLOAT32))
+@lru_cache(2048)
+def prepacked(a: Algorithm, groups: int) -> Packer:
+    key = frozenset([(a.key, groups)])  # every plan looks it up, and a frozenset remembers its hash
+    return Packer(key, partial(_prepack, a), TensorSpec((groups, a.weights), FLOAT32))
 
 
-def transposed(operand: int, spec: TensorSpec) -> Packed:
-    """The first axis last."""
-    shape = spec.size // (rows := spec.shape[0]), rows
-    return Packed(operand, "transposed", lambda x: x.reshape(rows, -1).T.copy(), TensorSpec(shape, FLOAT32))
+def transposed(spec: TensorSpec) -> Packer:
+    """The first axis last. Like the next two, it takes its sizes from the array, since it serves other plans too."""
+    inner = spec.rank - 1  # an LSTM's array has one more axis before these, for its directions
+
+    def pack(x: Array) -> Array:
+        return x.reshape(-1, math.prod(x.shape[-inner:])).T.copy()
+
+    return Packer(("transposed", inner), pack, TensorSpec((spec.size // spec.shape[0], spec.shape[0]), FLOAT32))
 
 
-def panels(operand: int, channels: int, columns: int, is_transposed: bool) -> Packed:
+def panels(channels: int, columns: int, is_transposed: bool) -> Packer:
     """A MatMul's second matrix, in the order in which the micro-kernel reads it."""
-    count = ceil_div(columns, PANEL)
 
     def pack(b: Array) -> Array:
-        b = _zero_padded(b.T if is_transposed else b, 1, count * PANEL)
-        np.copyto(packed := _floats((count, channels, PANEL)), b.reshape(channels, count, PANEL).swapaxes(0, 1))
+        b = b.T if is_transposed else b
+        b = _zero_padded(b, 1, ceil_div(b.shape[1], PANEL) * PANEL).reshape(len(b), -1, PANEL).swapaxes(0, 1)
+        np.copyto(packed := _floats(b.shape), b)
         return packed
 
-    return Packed(operand, ("panels", is_transposed), pack, TensorSpec((count, channels, PANEL), FLOAT32))
+    return Packer(("panels", is_transposed), pack, TensorSpec((ceil_div(columns, PANEL), channels, PANEL), FLOAT32))
 
 
-def rounded_image(operand: int, channels: int, columns: int, is_transposed: bool) -> Packed:
+def rounded_image(channels: int, columns: int, is_transposed: bool) -> Packer:
     """A MatMul's second matrix, with each column rounded to 16 bits."""
 
     def pack(b: Array) -> Array:
-        return np.ascontiguousarray(rounded_vectors(b if is_transposed else b.reshape(channels, columns).T).T)
+        return np.ascontiguousarray(rounded_vectors(b if is_transposed else b.T).T)
 
-    return Packed(operand, ("rounded", is_transposed), pack, TensorSpec((words_for(channels), columns), FLOAT32))
+    return Packer(("rounded", is_transposed), pack, TensorSpec((words_for(channels), columns), FLOAT32))
 
 
 def _prepack(a: Algorithm, weights: Array) -> Array:
