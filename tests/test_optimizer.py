@@ -207,9 +207,10 @@ def test_a_dropped_net_frees_its_weights_without_the_garbage_collector():
         net = dnn.readNetFromONNX(model)
         net.forward(x)
         [schedule] = explain(net).schedules
-        stored = [b.array for call in schedule.calls for b in call.buffers if b.array is not None]
-        weights = [weakref.ref(array) for array in (*stored, *schedule.folded.values()) if array.size > 8]
-        del net, schedule, stored
+        holders = [*schedule.packings, *[buffer for call in schedule.calls for buffer in call.buffers]]
+        stored = [own.array for own in holders if own.array is not None]
+        weights = [weakref.ref(array) for array in stored if array.size > 8]
+        del net, schedule, holders, stored
         assert weights and all(array() is None for array in weights)
     finally:
         gc.enable()
@@ -222,7 +223,7 @@ def test_a_packing_goes_with_its_last_plan_and_is_made_again(monkeypatch):
     model.graph.input[0].type.tensor_type.ClearField("shape")
     net = dnn.readNetFromONNX(model)
     expected = net.forward(tiny)
-    [packed] = map(weakref.ref, explain(net).schedules[0].folded.values())
+    [packed] = [weakref.ref(own.array) for own in explain(net).schedules[0].packings]
     net.forward(large)
     assert packed() is None
     np.testing.assert_array_equal(net.forward(tiny), expected)

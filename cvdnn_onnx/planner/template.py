@@ -23,7 +23,6 @@ from cvdnn_onnx.planner.actions import Action, PlanNode, Wiring
 from cvdnn_onnx.planner.arena import ArenaOrder, Block, is_movable
 from cvdnn_onnx.planner.info import SegmentInfo
 from cvdnn_onnx.planner.keys import SpecKey, spec_of
-from cvdnn_onnx.planner.packing import Packing
 from cvdnn_onnx.planner.replay import Replayer
 
 
@@ -44,13 +43,6 @@ class _Numbers(NamedTuple):
     steps: Sequence[SizedStep]
     folded: Sequence[tuple[int, Array]]
     outputs: Sequence[TensorSpec]
-
-
-class Plan(NamedTuple):
-    schedule: Schedule
-    runner: Runner
-    packings: dict[Packing, int]  # that it keeps alive, with their bytes
-    value_bytes: int  # of what it has folded
 
 
 class PlanTemplate:
@@ -84,7 +76,7 @@ class PlanTemplate:
         folded = [(index, spec_of(keys[place]).value) for index, place in self._folded]
         return _Numbers(sizes, steps, folded, [spec_of(keys[place]) for place in self._outputs])
 
-    def plan(self, inputs: Sequence[SpecKey], afresh: bool) -> Plan | None:
+    def plan(self, inputs: Sequence[SpecKey], afresh: bool) -> tuple[Schedule, Runner] | None:
         """From a recording or, `afresh`, by deciding each site. None if that does not serve these inputs."""
         if not (decided := self._replayer.run(self._decided, inputs) if afresh else self._replayer.replay(inputs)):
             return None
@@ -99,12 +91,13 @@ class PlanTemplate:
             need = beyond_plan_limit(total)
             raise error(f"{largest.node.label}: the tensors of this forward pass need {need}{TRY_TILES}")
         slots = FIRST_INPUT + len(inputs) + len(outputs)
-        packed = {index: self._decider.packed.get(array, steps[step].packer) for index, array, step in self._packed}
-        arrays = dict(folded) | {index: own.array for index, own in packed.items()}
-        schedule = Schedule(self._calls, steps, offsets, arrays, offsets[-1], slots, outputs)
+        packings = {}
+        for index, weights, step in self._packed:
+            packed = self._decider.packed.get(weights, steps[step].packer)
+            offsets[index], packings[packed] = packed.address, packed.nbytes
+        schedule = Schedule(self._calls, steps, offsets, dict(folded), offsets[-1], slots, outputs, packings)
         self._link = self._link or self._decider.backend.linker(schedule)
-        packings = {own: own.array.nbytes for own in packed.values() if own.array is not own.source}
-        return Plan(schedule, self._link(schedule, self.options), packings, sum([x.nbytes for _, x in folded]))
+        return schedule, self._link(schedule, self.options)
 
 
 def _picker(places: Sequence[int]) -> Callable[[Sequence[SpecKey]], tuple[SpecKey, ...]]:

@@ -9,20 +9,20 @@ import numpy as np
 
 import cvdnn_layers.jit.background  # noqa: F401
 from cvdnn_layers.base import Array, Shape, TensorSpec
-from cvdnn_layers.lowering import Launch, PlanOptions, Schedule
+from cvdnn_layers.lowering import Launch, PackedArray, PlanOptions, Runner, Schedule
 from cvdnn_layers.recent import Recent
 from cvdnn_onnx.graph import Graph
 from cvdnn_onnx.planner.actions import Decider
 from cvdnn_onnx.planner.info import SegmentInfo
 from cvdnn_onnx.planner.keys import key_of
-from cvdnn_onnx.planner.packing import Packing
 from cvdnn_onnx.planner.segments import Segment
-from cvdnn_onnx.planner.template import Plan, PlanTemplate, steps_for
+from cvdnn_onnx.planner.template import PlanTemplate, steps_for
 
 # For each segment.
 MAX_PLANS, MAX_PLAN_BYTES, BYTES_FOR_A_STEP = 16, 32 << 20, 1500  # the last is an estimate
 MAX_TEMPLATES, SPARE_PACKED_BYTES = 8, 8 << 20  # beyond twice what one plan needs
 
+Plan = tuple[Schedule, Runner]
 _Key = tuple[tuple[Shape, np.dtype, bytes | None], ...]
 # What ran: schedules, each with a way to get its calls' seconds.
 Trace = list[tuple[Schedule, Callable[[], Sequence[float]]]]
@@ -48,7 +48,7 @@ class Plans:
         key: _Key = ()
         for index, x in enumerate(inputs):
             key += ((x.shape, x.dtype, x.tobytes() if self._by_value[index] else None),)
-        schedule, runner, _, _ = self._plans.get((key, options)) or self._plan(key, options)
+        schedule, runner = self._plans.get((key, options)) or self._plan(key, options)
         results, seconds = runner(inputs)
         trace.append((schedule, seconds))
         return results
@@ -79,19 +79,21 @@ class Plans:
                 found = (template := PlanTemplate(self._info, inputs, options)).plan(inputs, afresh=True)
                 assert found
             self._templates = list(dict.fromkeys([template, *self._templates]))[:MAX_TEMPLATES]
-            values = found.value_bytes + sum([len(data or b"") for _, _, data in key])
-            self._plans.put((key, options), found, BYTES_FOR_A_STEP * len(found.schedule.steps) + values)
+            values = [*[len(data or b"") for _, _, data in key], *[x.nbytes for x in found[0].folded.values()]]
+            self._plans.put((key, options), found, BYTES_FOR_A_STEP * len(found[0].steps) + sum(values))
             self._evict()
         return found
 
     def _evict(self) -> None:
         """Plans hold packed weights, which other sizes may want packed in other ways."""
-        room = 2 * max([sum(plan.packings.values()) for plan in self._plans.latest_first()]) + SPARE_PACKED_BYTES
-        kept = dict[Packing, int]()
+        packings = [schedule.packings for schedule, _ in self._plans.latest_first()]
+        if packings[0] in packings[1:]:
+            return self._plans.trim()
+        room, kept = 2 * max([sum(own.values()) for own in packings]) + SPARE_PACKED_BYTES, dict[PackedArray, int]()
 
         def overflows(plan: Plan) -> bool:
-            if fits := sum((kept | plan.packings).values()) <= room:
-                kept.update(plan.packings)
+            if fits := sum({**kept, **plan[0].packings}.values()) <= room:
+                kept.update(plan[0].packings)
             return not fits
 
-        self._plans.trim(overflows)
+        return self._plans.trim(overflows)

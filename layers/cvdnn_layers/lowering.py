@@ -33,6 +33,12 @@ AS_IT_IS = Packer(None, lambda array: array, None)
 DATA.add(Packer)  # it follows the algorithm, and so the size. As data, another one needs no new recording.
 
 
+class PackedArray:
+    def __init__(self, source: Array, packer: Packer) -> None:
+        self.source, self.array = source, packer.pack(source)  # the first is kept, so that its id stays its own
+        self.address, self.nbytes = self.array.ctypes.data, 0 if self.array is source else self.array.nbytes
+
+
 class Launch(NamedTuple):
     """A native kernel, with its arguments for one size."""
 
@@ -79,7 +85,7 @@ class Buffer:
     """Where a C-contiguous tensor lives. The slots are STORED, ARENA, and then the call's inputs and its outputs."""
 
     slot: int
-    index: int = 0  # of its offset into the slot or, if it is STORED, of its folded value. Offset 0 is always 0.
+    index: int = 0  # of its offset into the slot, and of its value if that is folded. Offset 0 is always 0.
     array: Array | None = None  # if it is STORED, and the same for any size. An omitted operand has no value at all.
 
 
@@ -103,11 +109,12 @@ class Schedule(NamedTuple):
 
     calls: Sequence[Call]
     steps: Sequence[SizedStep]
-    offsets: Sequence[int]
-    folded: Mapping[int, Array]  # and the packed weights
+    offsets: Sequence[int]  # that of packed weights is their address
+    folded: Mapping[int, Array]
     arena_bytes: int
     slots: int
     outputs: Sequence[TensorSpec]
+    packings: Mapping[PackedArray, int] = {}  # that it keeps alive, with the bytes that each adds
 
 
 class Runner(Protocol):

@@ -52,8 +52,8 @@ class Matrices(NamedTuple):
         return Pointer(address) + dot(head, (self.outer, self.middle, self.inner))
 
 
-class Block(NamedTuple):
-    """Of K or of V, as the left matrix of a product."""
+class Matrix(NamedTuple):
+    """A block of K or of V, as the left side of a product."""
 
     start: Pointer
     rows: Int
@@ -107,7 +107,7 @@ def state_rows(depth: int, width: int) -> int:
     return 2 + whole(depth) + whole(width + ROWS)  # the last tile of rows overshoots
 
 
-def _product(tile: _Tile, block: Block, source: Pointer, rounded: bool = False) -> Iterator[tuple[Value, int, Value]]:
+def _product(tile: _Tile, block: Matrix, source: Pointer, rounded: bool = False) -> Iterator[tuple[Value, int, Value]]:
     """A block times some of the tile's rows: each result's offset in scratch, its vector and its value."""
     scalars, rows, row_stride, depth, stride = block
     for row in loop(0, rows, ROWS):
@@ -128,7 +128,7 @@ def _product(tile: _Tile, block: Block, source: Pointer, rounded: bool = False) 
                 yield (row + r) * tile.pitch + v * LANES, v, value
 
 
-def _pack(block: Block, turned: bool, target: Pointer) -> None:
+def _pack(block: Matrix, turned: bool, target: Pointer) -> None:
     """As AMX's left matrix. Along the sum, its padding meets zeros. Surplus rows are never read."""
     source, rows, row_stride, depth, stride = block
     for row in loop(0, whole(rows), LANES):
@@ -195,7 +195,7 @@ def attend(
         for index in loop(min_(p.tiles, (p.queries - first + pitch - 1) // pitch)):
             yield _Tile(p, scratch, variant.vectors, first, index)
 
-    def meet(key: Value, keys: Block, values: Block) -> None:
+    def meet(key: Value, keys: Matrix, values: Matrix) -> None:
         for tile in tiles():
             for at, _, score in _product(tile, keys, tile.q, rounded=variant.element == Element.ROUNDED):
                 store(tile.scores + at, score)
@@ -203,7 +203,7 @@ def attend(
             for at, vector, part in _product(tile, values, tile.scores):
                 store(tile.sums + at, load(tile.sums + at) * fading[vector] + part)
 
-    def meet_on_amx(key: Value, keys: Block, values: Block) -> None:
+    def meet_on_amx(key: Value, keys: Matrix, values: Matrix) -> None:
         _pack(keys, variant.turned[0], packed_keys := scratch.floats + p.packed_at)
         _pack(values, variant.turned[1], packed_values := packed_keys + KEYS * whole(p.depth))
         parts = packed_values + KEYS * whole(p.width)
@@ -227,8 +227,8 @@ def attend(
     with amx.configured() if variant.element.on_amx else nullcontext():
         for key in loop(0, p.keys, KEYS):
             count = min_(KEYS, p.keys - key)
-            keys = Block(k + key * p.k.column, count, p.k.column, p.depth, p.k.row)
-            meet_block(key, keys, Block(v + key * p.v.row, p.width, p.v.column, count, p.v.row))
+            keys = Matrix(k + key * p.k.column, count, p.k.column, p.depth, p.k.row)
+            meet_block(key, keys, Matrix(v + key * p.v.row, p.width, p.v.column, count, p.v.row))
     for tile in tiles():
         for at in loop(0, min_(pitch, p.queries - tile.first), LANES):
             total = load(tile.totals + at)
