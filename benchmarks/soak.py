@@ -21,6 +21,7 @@ STORED = {
     **{f"gates{n}": random.normal(0, 0.1, (1, n * CHANNELS, CHANNELS)) for n in (1, 3, 4)},
     "bytes4": random.integers(0, 256, (CHANNELS, CHANNELS, 3, 3), np.uint8),
     "bytes2": random.integers(0, 256, (CHANNELS, CHANNELS), np.uint8),
+    "offsets": np.ones((1, CHANNELS, 1, 1), np.int32),
     "box": np.array([[0.0, 0, 50, 40]]),
     "step": np.array(0.5),
     "u0": np.array(0, np.uint8),
@@ -44,6 +45,7 @@ CASES = {
     "Einsum": 'y = Einsum<equation="kc,nchw->nkwh">(m, x)',
     "FusedAttention": "k = Transpose<perm=[0,1,3,2]>(x) s = MatMul(k, x) p = Softmax(s) y = MatMul(p, k)",
     "ConvInteger": "q = QuantizeLinear(x, step) y = ConvInteger(q, bytes4)",
+    "BiasedProduct": "q = QuantizeLinear(x, step) s = ConvInteger(q, bytes4) t = Add(s, offsets) y = Cast<to=1>(t)",
     "MatMulInteger": "r = Reshape(x, rows) q = QuantizeLinear(r, step) y = MatMulInteger(q, bytes2)",
     "QLinearConv": "q = QuantizeLinear(x, step) y = QLinearConv(q, step, u0, bytes4, step, u0, step, u0)",
     "QLinearMatMul": "r = Reshape(x, rows) q = QuantizeLinear(r, step) "
