@@ -263,6 +263,15 @@ def test_a_replay_gives_what_the_function_gives(function, replays):
     assert len(replays) > 20
 
 
+def test_a_recording_that_fails_its_own_conditions_is_reported(fallbacks):
+    replayer, calls = Replayer(), []
+    count = opaque(lambda size: calls.append(size) or len(calls))  # not pure: a replay takes the other branch
+    for size in 1, 2:
+        replayer.run(lambda rows: ["odd" if count(rows[0][0]) % 2 else "even"], [(size,)])
+    assert [str(fall.fault) for fall in fallbacks] == ["a recording fails its own conditions"]
+    fallbacks.clear()
+
+
 def test_what_cannot_be_recorded_is_counted_and_still_right(fallbacks):
     replayer, before = Replayer(), FALLBACKS["Unrecordable"]
     for a in range(9):

@@ -98,6 +98,8 @@ class Replayer(Generic[Result]):
         try:
             if known.tries:
                 known.record(function, rows)
+                if known.paths[0](inputs) is None:
+                    raise AssertionError("a recording fails its own conditions")
         except Exception as fault:
             known.tries //= 2  # what could not be recorded now will hardly be next time
             fell_back("a whole segment", fault)
