@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cvdnn_layers.base import Array, blaming
+from cvdnn_layers.base import FAULTS, Array, blame
 from cvdnn_layers.cpu.executor.loop import MAX_STEPS, Place, TableRow, run_table
 from cvdnn_layers.cpu.executor.pool import POOL
 from cvdnn_layers.cpu.executor.workspace import Needs, Workspaces, make_room
@@ -136,12 +136,14 @@ def _run_in_numpy(schedule: Schedule, call: Call, slots: Sequence[Array | None])
     for buffer, spec in zip(call.buffers, specs):
         memory = slots[buffer.slot] if buffer.slot else schedule.folded.get(buffer.index, buffer.array)
         views.append(spec and np.ndarray(spec.shape, spec.dtype, memory, schedule.offsets[buffer.index]))
-    with blaming(call.node):
+    try:  # `blaming` would add a microsecond to each step of each pass
         for view, result in zip(views[kernel.inputs :], kernel.function(*views[: kernel.inputs])):
             assert view is not None
             if result.shape != view.shape:
                 raise ValueError(f"it gave the shape {result.shape}, but had announced {view.shape}")
             view[...] = result
+    except FAULTS as fault:
+        raise blame(call.node.label, fault) from fault
 
 
 def _seconds(
