@@ -91,11 +91,10 @@ class PlanTemplate:
             need = beyond_plan_limit(total)
             raise error(f"{largest.node.label}: the tensors of this forward pass need {need}{TRY_TILES}")
         slots = FIRST_INPUT + len(inputs) + len(outputs)
-        packings = {}
-        for index, weights, step in self._packed:
-            packed = self._decider.packed.get(weights, steps[step].packer)
-            offsets[index], packings[packed] = packed.address, packed.nbytes
-        schedule = Schedule(self._calls, steps, offsets, dict(folded), offsets[-1], slots, outputs, packings)
+        packings = [self._decider.packed.get(weights, steps[step].packer) for _, weights, step in self._packed]
+        for (index, _, _), packed in zip(self._packed, packings):
+            offsets[index] = packed.address
+        schedule = Schedule(self._calls, steps, offsets, dict(folded), offsets[-1], slots, outputs, frozenset(packings))
         self._link = self._link or self._decider.backend.linker(schedule)
         return schedule, self._link(schedule, self.options)
 

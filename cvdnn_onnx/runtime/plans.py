@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import product
 
 import numpy as np
@@ -89,11 +89,15 @@ class Plans:
         packings = [schedule.packings for schedule, _ in self._plans.latest_first()]
         if packings[0] in packings[1:]:
             return self._plans.trim()
-        room, kept = 2 * max([sum(own.values()) for own in packings]) + SPARE_PACKED_BYTES, dict[PackedArray, int]()
+        room, kept = 2 * max(map(_nbytes, packings)) + SPARE_PACKED_BYTES, set[PackedArray]()
 
         def overflows(plan: Plan) -> bool:
-            if fits := sum({**kept, **plan[0].packings}.values()) <= room:
+            if fits := _nbytes(kept | plan[0].packings) <= room:
                 kept.update(plan[0].packings)
             return not fits
 
         return self._plans.trim(overflows)
+
+
+def _nbytes(packings: Iterable[PackedArray]) -> int:
+    return sum([packed.nbytes for packed in packings])

@@ -114,7 +114,7 @@ class Schedule(NamedTuple):
     arena_bytes: int
     slots: int
     outputs: Sequence[TensorSpec]
-    packings: Mapping[PackedArray, int] = {}  # that it keeps alive, with the bytes that each adds
+    packings: frozenset[PackedArray] = frozenset()  # that it keeps alive
 
 
 class Runner(Protocol):
