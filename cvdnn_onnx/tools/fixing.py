@@ -56,9 +56,8 @@ def fix(
         refuse_overwrite(output := Path(output).expanduser(), _files(model, inspected))
     inspected.require_runnable()
     flat = inspected
-    if any(
-        node.op_type == "ConvTranspose" for body in inspected.model.proto.functions for node in every_node(body.node)
-    ):
+    in_functions = [node for body in inspected.model.proto.functions for node in every_node(body.node)]
+    if any(node.op_type == "ConvTranspose" for node in in_functions):
         flat = InspectedModel(onnx.inliner.inline_local_functions(inspected.model.inlined()), shapes)
     fixer = _Fixer(flat, opencv4)
     fixer.other_changes += ["moved the external weights into the file"] * any(_external(inspected))

@@ -47,7 +47,7 @@ def blame(label: str, fault: BaseException) -> error:
 
 
 class Labelled(Protocol):
-    """All that a back end needs of the graph's nodes."""
+    """All that a refusal or a back end needs of the graph's nodes."""
 
     @property
     def label(self) -> str: ...

@@ -67,7 +67,8 @@ def one_pass(expression: Expression, dtypes: Sequence[np.dtype], tensors: Sequen
     strided = sum([operand.access == Access.STRIDED for operand in (*operands, output)])
     tasks = cut_rows(math.prod(sizes[:-1]), sizes[-1], len(expression) + 2 + 2 * LANES * strided)
     (*x, y), sizes = [padded(own, RANK, 0) for own in views], padded(sizes, RANK, 1)
-    arguments = ElementwiseArgs(tasks, sizes, tensors[0].offset, y_offset=tensors[-1].offset, y_strides=y, strides=x)
+    x_offset, y_offset = tensors[0].offset, tensors[-1].offset
+    arguments = ElementwiseArgs(tasks, sizes, x_offset=x_offset, y_offset=y_offset, y_strides=y, strides=x)
     return launch(elementwise, Ending(expression, tuple(operands), output), arguments, tasks.total, tasks.cycles)
 
 

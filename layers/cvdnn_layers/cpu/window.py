@@ -133,7 +133,12 @@ def check_range(axes: Sequence[Axis]) -> None:
 
 
 def sliding_window(
-    work: Work[Layer], operation: Operation, axes: Sequence[Axis], fill: float = 0.0, numbers: tuple[int, int] = (0, 1)
+    work: Work[Layer],
+    operation: Operation,
+    axes: Sequence[Axis],
+    fill: float = 0.0,
+    pads_count: int = 0,
+    numbers: tuple[int, int] = (0, 1),
 ) -> Lowering:
     """The input and the output are (batch, channels, *axes). `numbers` are those of the input and of any weights."""
     (d, h, w), (batch, channels, *_), x = padded(axes, 3, UNIT_AXIS), work.output.shape, work.input()
@@ -144,7 +149,6 @@ def sliding_window(
     bands, strides = ceil_div(h.out, rows), map_strides(work.epilogue)
     tasks = cut_rows(batch * channels * d.out * bands, w.out, rows * (d.kernel * h.kernel * w.kernel / 2 + 6))
     multiplier, stride_w = channels // x.shape[1], w.stride * (w.stride <= vectors.MAX_SHUFFLED_STEP)
-    pads_count = work.layer.params.get("count_include_pad", 0)
     arguments = WindowArgs(tasks, d, h, w, channels, multiplier, bands, fill, pads_count, strides)
     ending = Ending.of(work, strides)
     variant = WindowVariant(operation, Operand(x.dtype), rows, h.kernel, h.stride, h.dilation, stride_w, ending)
@@ -161,4 +165,6 @@ def pooling(work: Work[Pooling]) -> Lowering:
         raise Declined("its window is mostly padding")
     if len(work.outputs) > 1:
         raise Declined("its kernel gives no indices")
-    return sliding_window(work, "average" if isinstance(layer, AveragePool) else "max", axes)
+    if isinstance(layer, AveragePool):
+        return sliding_window(work, "average", axes, pads_count=layer.count_include_pad)
+    return sliding_window(work, "max", axes)

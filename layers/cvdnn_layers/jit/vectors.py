@@ -28,9 +28,9 @@ def splat(x: Number) -> Value:
     """A number in every lane, as a float32 or an int32."""
     if not isinstance(x, Value):
         return Value(raw(x, ir.VECTOR if isinstance(x, float) else INDICES))
-    return broadcast(
-        x.cast("trunc", INT32) if x.kind == ir.INT else x.cast("fptrunc", ir.FLOAT) if x.kind == ir.DOUBLE else x
-    )
+    if x.kind == ir.INT:
+        return broadcast(x.cast("trunc", INT32))
+    return broadcast(x.cast("fptrunc", ir.FLOAT) if x.kind == ir.DOUBLE else x)
 
 
 def lanes(start: Int = 0) -> Value:
@@ -84,16 +84,20 @@ def _narrowed(pointer: Pointer, x: Value) -> Value:
     return STORAGES[pointer.dtype].narrow(x) if pointer.dtype else x
 
 
+def _masked_name(operation: str, pointer: Pointer) -> str:
+    addresses = f"v{LANES}p0" if operation in ("gather", "scatter") else "p0"
+    return f"llvm.masked.{operation}.v{LANES}{pointer.element.intrinsic_name}.{addresses}"
+
+
 def _masked_read(operation: str, pointer: Pointer, where: llvm.Value, mask: Value, fill: Number) -> Value:
     kind, plain = _kind(pointer), pointer.element == ir.FLOAT
-    name = f"llvm.masked.{operation}.v{LANES}{pointer.element.intrinsic_name}.{f'v{LANES}' * (operation == 'gather')}p0"
+    name = _masked_name(operation, pointer)
     found = intrinsic(name, kind, where, INT32(_bytes(pointer)), mask.raw, raw(fill if plain else 0, kind))
     return found if plain else select(mask, _widened(pointer, found), fill)
 
 
 def _masked_write(operation: str, pointer: Pointer, where: llvm.Value, mask: Value, value: Value) -> None:
-    addresses = f"v{LANES}p0" if operation == "scatter" else "p0"
-    name = f"llvm.masked.{operation}.v{LANES}{pointer.element.intrinsic_name}.{addresses}"
+    name = _masked_name(operation, pointer)
     intrinsic(name, ir.VOID, _narrowed(pointer, value).raw, where, INT32(_bytes(pointer)), mask.raw)
 
 

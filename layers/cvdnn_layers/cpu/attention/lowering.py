@@ -85,7 +85,7 @@ def _rounded(work: Work[Attention], operand: int, view: View) -> tuple[list[Step
 
 @lowers(Attention, dtypes=None)
 def attention(work: Work[Attention]) -> Lowering:
-    layer, inputs = work.layer, work.given
+    layer, inputs = work.layer, [work.input(i) for i in range(len(work.inputs))]
     if work.output.dtype != FLOAT32 or any([x.dtype != FLOAT32 or x.rank < 2 for x in inputs[:3]]):
         raise Declined("it takes only matrices of float32")
     (*stack, queries, keys), epilogue = _chain(layer, inputs)

@@ -33,7 +33,7 @@ def convolution(work: Work[Convolution]) -> Lowering:
     axes: Sequence[Axis] = layer.axes(x.shape, work.input(1).shape)
     if bias := work.optional(2):
         work = work._replace(epilogue=work.epilogue.after_adding(2, (1, bias.size, *[1] * len(axes))))
-    check_size(axes, layer.transposed)
+    check_axes(axes, layer.transposed)
     if layer.group == x.shape[1] > 1 and not layer.transposed:
         with suppress(Declined):
             return sliding_window(work, "weigh", axes)
@@ -48,7 +48,7 @@ def convolution(work: Work[Convolution]) -> Lowering:
     return min(ways, key=cycles_of)
 
 
-def check_size(axes: Sequence[Axis], transposed: bool) -> None:
+def check_axes(axes: Sequence[Axis], transposed: bool) -> None:
     check_range(axes)
     if math.prod([max(axis.kernel, axis.stride * transposed) for axis in axes]) > MAX_TABLE_ENTRIES:
         raise Declined(f"it has more than {MAX_TABLE_ENTRIES:,} taps or phases")

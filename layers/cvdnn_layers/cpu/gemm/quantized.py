@@ -10,7 +10,7 @@ import numpy as np
 from cvdnn_layers.base import FLOAT32, Layer, Shape, TensorSpec
 from cvdnn_layers.cpu.copy import transposing
 from cvdnn_layers.cpu.elementwise import apply_epilogue
-from cvdnn_layers.cpu.gemm.convolution import check_size, cycles_of, grid_shape
+from cvdnn_layers.cpu.gemm.convolution import check_axes, cycles_of, grid_shape
 from cvdnn_layers.cpu.gemm.launch import launch_convolution
 from cvdnn_layers.cpu.gemm.matmul import matrices
 from cvdnn_layers.cpu.gemm.task import Element, InputStrides, WeightStrides
@@ -73,7 +73,7 @@ def _depthwise(work: Work[Layer], axes: Sequence[Axis], *factors: Factor) -> Low
 def _convolution(work: Work[Layer], layer: Convolution, x: Factor, weights: Factor) -> Lowering:
     image = work.input(x.data)
     axes = layer.axes(image.shape, work.input(weights.data).shape)
-    check_size(axes, layer.transposed)
+    check_axes(axes, layer.transposed)
     if math.prod([axis.kernel for axis in axes]) > quantized.MAX_INTEGER_TAPS:
         raise Declined(f"its kernel of bytes has more than {quantized.MAX_INTEGER_TAPS} taps")
     if layer.group == image.shape[1] > 1 and not layer.transposed:
