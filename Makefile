@@ -7,6 +7,7 @@ CONDA := micromamba create -q -y --override-channels -c conda-forge
 PIP_INSTALL := pip install -q --root-user-action=ignore
 PYTEST := hypothesis pytest pytest-xdist
 HOST_PYTHON = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_python_version())")
+KERNEL_TESTS := tests/cpu tests/jit/test_vectors.py
 OLDEST_PYTHON := 3.11
 NEWEST_PYTHON := 3.15
 
@@ -20,20 +21,20 @@ test: lint .venv/test.done
 	$(BIN)/pytest -q -n auto
 	PYTHONPATH=$(OPENCV4) $(BIN)/pytest -q -n auto tests/opencv
 	if grep -qs avx2 /proc/cpuinfo; then \
-		NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma $(BIN)/pytest -q -n auto tests/kernels; fi
-	NUMBA_CPU_NAME=generic $(BIN)/pytest -q -n auto tests/kernels
-	NUMBA_CPU_NAME=generic TEST_VECTOR_REGISTERS=32 $(BIN)/pytest -q -n auto tests/kernels/test_gemm.py
+		NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma $(BIN)/pytest -q -n auto $(KERNEL_TESTS); fi
+	NUMBA_CPU_NAME=generic $(BIN)/pytest -q -n auto $(KERNEL_TESTS)
+	NUMBA_CPU_NAME=generic TEST_VECTOR_REGISTERS=32 $(BIN)/pytest -q -n auto tests/cpu/test_gemm.py
 
 # On an emulated Neoverse N1. The next three targets need micromamba, and this one x86-64 Linux.
 test-arm: .venv/arm.done
-	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 scripts/arm_python.sh -m pytest -q -p xdist -n auto --sample 12 tests/kernels
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 scripts/arm_python.sh -m pytest -q -p xdist -n auto --sample 12 $(KERNEL_TESTS)
 
 # Every test, on a part of its cases: with the oldest versions that pyproject.toml admits, and on the newest Python.
 test-oldest: .venv/oldest.done
-	.venv/oldest/bin/pytest -q -n auto --sample 10 --ignore tests/test_fuzz.py
+	.venv/oldest/bin/pytest -q -n auto --sample 10 --ignore tests/fuzz
 
 test-newest: .venv/newest.done
-	.venv/newest/bin/pytest -q -n auto --sample 10 $(addprefix --ignore tests/test_,expansions.py fuzz.py)
+	.venv/newest/bin/pytest -q -n auto --sample 10 --ignore tests/fuzz --ignore tests/importer/test_expansions.py
 
 lint: .venv/test.done
 	$(BIN)/ruff check .

@@ -8,9 +8,9 @@ from onnx import helper
 from onnx.backend import base
 
 from cvdnn_layers.base import Array, error
+from cvdnn_onnx.guarded import guarded
 from cvdnn_onnx.importer import Source, import_graph, load_model
 from cvdnn_onnx.net import Net
-from cvdnn_onnx.net.exhaustion import guarded
 from cvdnn_onnx.problems import refuse_problems, stopped
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]

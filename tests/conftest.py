@@ -16,7 +16,7 @@ if registers := os.getenv("TEST_VECTOR_REGISTERS"):
     target.TARGET = target.TARGET._replace(registers=int(registers))
 
 # The fuzzer limits its children's address space, which only Linux enforces.
-collect_ignore = [] if sys.platform == "linux" else ["test_fuzz.py"]
+collect_ignore = [] if sys.platform == "linux" else ["fuzz/test_fuzz.py"]
 
 # Seeded, and without a deadline: an example may have to wait for a kernel to compile.
 settings.register_profile(

@@ -14,7 +14,7 @@ import cvdnn_onnx as dnn
 from cvdnn_onnx.tools import check, fix, peers
 from cvdnn_onnx.tools.checking import case_of
 from cvdnn_onnx.tools.dialects import DIALECTS
-from cvdnn_onnx.tools.inspected import InspectedModel
+from cvdnn_onnx.tools.subject import InspectedModel
 from models import assert_close, graph_model, randn
 
 examples = settings(max_examples=120)

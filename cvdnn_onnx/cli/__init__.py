@@ -9,7 +9,7 @@ from functools import lru_cache
 from cvdnn_layers.base import error
 from cvdnn_onnx.cli.commands import app
 from cvdnn_onnx.cli.terminal import tell
-from cvdnn_onnx.net.exhaustion import guarded
+from cvdnn_onnx.guarded import guarded
 
 __all__ = ["main"]
 

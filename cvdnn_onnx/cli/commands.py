@@ -23,7 +23,7 @@ from cvdnn_onnx.opencv import import_cv2
 from cvdnn_onnx.tools import profiling, warming
 from cvdnn_onnx.tools.describing import describe, halos
 from cvdnn_onnx.tools.editing import refuse_overwrite
-from cvdnn_onnx.tools.inspected import InspectedModel, count
+from cvdnn_onnx.tools.subject import InspectedModel, count
 
 app = typer.Typer(
     add_completion=False,

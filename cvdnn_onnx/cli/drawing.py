@@ -8,7 +8,7 @@ from cvdnn_layers.base import Array
 from cvdnn_onnx.opencv import import_cv2
 from cvdnn_onnx.tools.comparing import Comparison
 from cvdnn_onnx.tools.difference import deviation, overlap
-from cvdnn_onnx.tools.inspected import spell
+from cvdnn_onnx.tools.subject import spell
 
 MARGIN, CAPTION, PANEL = 12, 28, 340
 MISSING = (255, 0, 255)

@@ -12,9 +12,9 @@ from cvdnn_layers.base import Array, TensorSpec, error
 from cvdnn_onnx.cli import images
 from cvdnn_onnx.cli.images import Preprocessing
 from cvdnn_onnx.graph import check_size
-from cvdnn_onnx.net.exhaustion import guarded
+from cvdnn_onnx.guarded import guarded
 from cvdnn_onnx.tools.editing import read_tensor, write_whole
-from cvdnn_onnx.tools.inspected import InspectedModel, spell
+from cvdnn_onnx.tools.subject import InspectedModel, spell
 
 TENSORS = (".npy", ".npz", ".pb")
 WRITABLE = (".npy", ".npz", *images.SUFFIXES)

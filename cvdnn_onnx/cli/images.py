@@ -10,11 +10,11 @@ from cvdnn_layers.base import Array, Shape, TensorSpec, error
 from cvdnn_onnx.cli import options
 from cvdnn_onnx.cli.terminal import tell
 from cvdnn_onnx.graph import check_size
+from cvdnn_onnx.guarded import is_out_of_memory
 from cvdnn_onnx.net.blobs import COLOURS, find_channel_axis
-from cvdnn_onnx.net.exhaustion import is_out_of_memory
 from cvdnn_onnx.opencv import import_cv2
 from cvdnn_onnx.tools.editing import write_whole
-from cvdnn_onnx.tools.inspected import InspectedModel, spell
+from cvdnn_onnx.tools.subject import InspectedModel, spell
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".pnm", ".jp2", ".gif", ".avif")
 

@@ -11,8 +11,8 @@ from cvdnn_onnx.tools.comparing import Comparison
 from cvdnn_onnx.tools.describing import HaloRecord, LayerRecord
 from cvdnn_onnx.tools.dialects import BEYOND_OPENCV4
 from cvdnn_onnx.tools.fixing import Fix
-from cvdnn_onnx.tools.inspected import InspectedModel, count, spell
 from cvdnn_onnx.tools.profiling import Profile
+from cvdnn_onnx.tools.subject import InspectedModel, count, spell
 
 Layers = Sequence[LayerRecord]
 MAX_ROWS = 40  # of a table, unless all are asked for

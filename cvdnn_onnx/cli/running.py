@@ -13,7 +13,7 @@ from cvdnn_onnx.cli.images import Preprocessing
 from cvdnn_onnx.cli.terminal import progress, tell
 from cvdnn_onnx.optimize.fold import prune
 from cvdnn_onnx.tools.editing import refuse_overwrite
-from cvdnn_onnx.tools.inspected import InspectedModel, spell
+from cvdnn_onnx.tools.subject import InspectedModel, spell
 
 Passes = list[list[InputFile]]  # the files of each forward pass
 

@@ -16,9 +16,9 @@ import numpy as np
 
 from cvdnn_layers.base import Array, Params, Shape, TensorSpec, error
 from cvdnn_onnx.graph import Graph, Node
+from cvdnn_onnx.guarded import guarded_methods
 from cvdnn_onnx.net.blobs import Input, convert
 from cvdnn_onnx.net.custom import CustomLayer
-from cvdnn_onnx.net.exhaustion import guarded_methods
 from cvdnn_onnx.net.names import LayerNames, leader, listing, opencv_type
 from cvdnn_onnx.planner.shapes import infer_specs
 from cvdnn_onnx.problems import refuse_problems

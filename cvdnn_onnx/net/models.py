@@ -8,9 +8,9 @@ from numpy.typing import ArrayLike
 
 from cvdnn_layers.base import FLOAT32, Array, TensorSpec, error
 from cvdnn_onnx.graph import check_size
+from cvdnn_onnx.guarded import guarded_methods
 from cvdnn_onnx.importer import Source
 from cvdnn_onnx.net.blobs import COLOURS, convert
-from cvdnn_onnx.net.exhaustion import guarded_methods
 from cvdnn_onnx.net.inspection import as_shape
 from cvdnn_onnx.net.names import listing
 from cvdnn_onnx.net.net import Net

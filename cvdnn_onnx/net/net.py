@@ -14,9 +14,9 @@ from numpy.typing import ArrayLike
 
 from cvdnn_layers.base import Array, error
 from cvdnn_onnx.graph import Declared, Graph
+from cvdnn_onnx.guarded import guarded_methods
 from cvdnn_onnx.net import devices, pickling
 from cvdnn_onnx.net.blobs import Input, check_copy, convert
-from cvdnn_onnx.net.exhaustion import guarded_methods
 from cvdnn_onnx.net.fixed_sizes import SizeCheck
 from cvdnn_onnx.net.inspection import Inspection, PerThread, as_shape
 from cvdnn_onnx.net.names import listing

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from cvdnn_layers.base import FLOAT32, LAYERS, Params, create, error
 from cvdnn_onnx.graph import Declared, Graph, Node
+from cvdnn_onnx.guarded import guarded
 from cvdnn_onnx.importer import Source, import_graph, load_model
 from cvdnn_onnx.net import custom
 from cvdnn_onnx.net.blobs import check_copy, convert
-from cvdnn_onnx.net.exhaustion import guarded
 from cvdnn_onnx.net.names import CUSTOM, ONNX_OPS
 from cvdnn_onnx.net.net import Net
 

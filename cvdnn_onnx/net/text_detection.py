@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cvdnn_layers.base import FLOAT32, Array, error
+from cvdnn_onnx.guarded import guarded_methods
 from cvdnn_onnx.net.blobs import number
-from cvdnn_onnx.net.exhaustion import guarded_methods
 from cvdnn_onnx.net.models import ImageModel, picture, zoom
 from cvdnn_onnx.opencv import import_cv2
 

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cvdnn_layers.base import Array, error
+from cvdnn_onnx.guarded import guarded_methods
 from cvdnn_onnx.net.blobs import convert, number
-from cvdnn_onnx.net.exhaustion import guarded_methods
 from cvdnn_onnx.net.models import ImageModel, picture
 
 GREEDY, BEAM_SEARCH = "CTC-greedy", "CTC-prefix-beam-search"

@@ -1,4 +1,4 @@
-"""Files in QDQ form: a product of two dequantised tensors is a product of integers, scaled afterwards.
+"""Files in QDQ form: a product of two dequantized tensors is a product of integers, scaled afterwards.
 
 This comes before the weights are folded, which would leave a copy of them as floats.
 """
@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from cvdnn_layers.base import FLOAT32, Array
-from cvdnn_layers.ops.casting import DequantizeLinear, Quantising, QuantizeLinear
+from cvdnn_layers.ops.casting import DequantizeLinear, QuantizeLinear, Quantizing
 from cvdnn_layers.ops.convolution import Convolution, Deconvolution
 from cvdnn_layers.ops.matrix import Gemm, MatMul
 from cvdnn_layers.ops.movement import Concat
@@ -24,7 +24,7 @@ BYTES = np.dtype(np.int8), np.dtype(np.uint8)
 
 
 def keep_integers(graph: Graph, folded: MutableMapping[str, Array]) -> Graph:
-    if not any(isinstance(node.layer, Quantising | QLinearConv) for node in graph.nodes):
+    if not any(isinstance(node.layer, Quantizing | QLinearConv) for node in graph.nodes):
         return graph
     graph = _quantize_before_concat(fold_constants(graph, folded, but=DequantizeLinear))
     makers = {node.outputs[0]: node for node in graph.nodes if type(node.layer) is DequantizeLinear}
@@ -57,7 +57,7 @@ def _marked(node: Node, constants: Mapping[str, Array]) -> Node:
 
 
 def _quantize_before_concat(graph: Graph) -> Graph:
-    """Each piece is then quantised by the layer that makes it, and is written once, as bytes."""
+    """Each piece is then quantized by the layer that makes it, and is written once, as bytes."""
     concats = {node.outputs[0]: node for node in graph.nodes if type(node.layer) is Concat}
     readers = Counter([*graph.outputs, *(name for node in graph.nodes for name in node.inputs)])
     names = graph.names()

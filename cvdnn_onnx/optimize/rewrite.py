@@ -86,7 +86,7 @@ def _cast_like(m: _Match) -> Offer:
 
 
 def _biased_product(m: _Match) -> Offer:
-    """Dynamic quantisation adds the bias in int32, which no formula can."""
+    """Dynamic quantization adds the bias in int32, which no formula can."""
     for sums, bias in permutations(m.operands(m.node.inputs[0], "Add"), 2):
         product = m.maker(sums, "ConvInteger") or m.maker(sums, "MatMulInteger")
         if product and m.node.params["to"] == "float32":

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from cvdnn_layers.base import error
+from cvdnn_onnx.guarded import guarded
 from cvdnn_onnx.importer import Source, load_model
-from cvdnn_onnx.net.exhaustion import guarded
 from cvdnn_onnx.opencv import import_cv2
 from cvdnn_onnx.plugin.layer import LAYER_TYPE, OpenCVLayer, bind
 from cvdnn_onnx.plugin.rewrite import replace_deconvolutions

@@ -12,8 +12,8 @@ import numpy as np
 from cvdnn_layers.base import Array, TensorSpec, blaming
 from cvdnn_layers.ops.convolution import Deconvolution
 from cvdnn_onnx.graph import Graph
+from cvdnn_onnx.guarded import guarded
 from cvdnn_onnx.net import Net
-from cvdnn_onnx.net.exhaustion import guarded
 from cvdnn_onnx.opencv import import_cv2
 
 LAYER_TYPE = "CvdnnDeconvolution"

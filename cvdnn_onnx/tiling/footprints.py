@@ -11,7 +11,7 @@ import numpy as np
 from cvdnn_layers.base import Layer, TensorSpec
 from cvdnn_layers.geometry import Axis
 from cvdnn_layers.ops import normalization as norms
-from cvdnn_layers.ops.casting import BitCast, CastLike, Quantising
+from cvdnn_layers.ops.casting import BitCast, CastLike, Quantizing
 from cvdnn_layers.ops.control import Identity
 from cvdnn_layers.ops.convolution import Col2Im, Convolution
 from cvdnn_layers.ops.cumulative import CumSum, LogCumSumExp
@@ -125,7 +125,7 @@ def _spectrum(layer: DFT, edge: Edge) -> Footprint | None:
 
 
 @footprint.register
-def _quantising(layer: Quantising, edge: Edge) -> Footprint | None:
+def _quantizing(layer: Quantizing, edge: Edge) -> Footprint | None:
     return edge.point_unless(layer.axis) if layer.block_size else POINT
 
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from cvdnn_layers.base import TensorSpec, error
 from cvdnn_layers.ops.convolution import Convolution
 from cvdnn_onnx.graph import Graph, Node
+from cvdnn_onnx.guarded import guarded
 from cvdnn_onnx.importer import Source, load_model
-from cvdnn_onnx.net.exhaustion import guarded
 from cvdnn_onnx.tools.dialects import Case, misreadings
-from cvdnn_onnx.tools.inspected import GUESSES, InspectedModel, Shapes, fitting_input
+from cvdnn_onnx.tools.subject import GUESSES, InspectedModel, Shapes, fitting_input
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,14 @@ import numpy as np
 
 from cvdnn_layers.base import Array, error
 from cvdnn_onnx.graph import Node
+from cvdnn_onnx.guarded import guarded
 from cvdnn_onnx.importer import Source
-from cvdnn_onnx.net.exhaustion import guarded
 from cvdnn_onnx.tools import peers
 from cvdnn_onnx.tools.describing import LayerRecord, describe_layer
 from cvdnn_onnx.tools.dialects import spell_shift
 from cvdnn_onnx.tools.difference import find_shift, is_rounding, relative_error
-from cvdnn_onnx.tools.inspected import InspectedModel, Shapes, spell
 from cvdnn_onnx.tools.isolating import OURS, Pieces, Probe
+from cvdnn_onnx.tools.subject import InspectedModel, Shapes, spell
 
 Tensors = dict[str, Array]
 Makers = dict[str, Node]  # by tensor

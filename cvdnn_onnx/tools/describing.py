@@ -13,7 +13,7 @@ from cvdnn_onnx.tiling.axes import spatial_axes
 from cvdnn_onnx.tiling.fields import Obstacle
 from cvdnn_onnx.tiling.graphs import resolve
 from cvdnn_onnx.tiling.tiles import receptive_fields
-from cvdnn_onnx.tools.inspected import InspectedModel
+from cvdnn_onnx.tools.subject import InspectedModel
 
 
 class LayerRecord(TypedDict):

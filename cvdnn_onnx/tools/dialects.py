@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from cvdnn_layers.geometry import Axis, Geometry
-from cvdnn_onnx.tools.inspected import spell
+from cvdnn_onnx.tools.subject import spell
 
 Window = tuple[int, int]  # on one axis: the output's size, and where in the uncropped result it begins
 

@@ -13,18 +13,18 @@ import onnx.inliner
 
 from cvdnn_layers.base import Array, TensorSpec, blaming, error
 from cvdnn_onnx.graph import Graph, Node, UniqueNames
+from cvdnn_onnx.guarded import guarded
 from cvdnn_onnx.importer import Source, import_graph, load_model
 from cvdnn_onnx.importer.wiring import every_node, remove_inputs
 from cvdnn_onnx.net import Net
-from cvdnn_onnx.net.exhaustion import guarded
 from cvdnn_onnx.optimize import optimize
 from cvdnn_onnx.planner.shapes import infer_specs
 from cvdnn_onnx.tools.checking import case_of, with_constants
 from cvdnn_onnx.tools.dialects import BEYOND_OPENCV4, misreadings
 from cvdnn_onnx.tools.difference import relative_error
 from cvdnn_onnx.tools.editing import declaration, redeclare, refuse_overwrite, serialized, write_whole
-from cvdnn_onnx.tools.inspected import InspectedModel, Shapes, spell
 from cvdnn_onnx.tools.rewriting import Chain, rewrite
+from cvdnn_onnx.tools.subject import InspectedModel, Shapes, spell
 
 
 @dataclass(frozen=True)

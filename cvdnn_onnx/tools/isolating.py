@@ -15,7 +15,7 @@ from cvdnn_onnx.net import Net
 from cvdnn_onnx.tiling.graphs import between
 from cvdnn_onnx.tools import peers
 from cvdnn_onnx.tools.editing import declaration, redeclare, serialized
-from cvdnn_onnx.tools.inspected import InspectedModel
+from cvdnn_onnx.tools.subject import InspectedModel
 
 MAX_BATCH_BYTES = 96 << 20  # of one engine's tensors
 OURS = "float32"  # this package, on its default target

@@ -9,7 +9,7 @@ from cvdnn_layers.base import Array
 from cvdnn_onnx.graph import Node
 from cvdnn_onnx.net.explaining import explain
 from cvdnn_onnx.net.names import leader
-from cvdnn_onnx.tools.inspected import InspectedModel
+from cvdnn_onnx.tools.subject import InspectedModel
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from cvdnn_layers.base import FLOAT32, Array, Shape, TensorSpec, create, error
 from cvdnn_onnx.graph import Declared, Graph, Node
 from cvdnn_onnx.net import Net
 from cvdnn_onnx.net.devices import target_id
-from cvdnn_onnx.tools.inspected import InspectedModel, count, noise
+from cvdnn_onnx.tools.subject import InspectedModel, count, noise
 
 Ranges = Mapping[str, Sequence[range]]  # by input, the sizes of each axis
 SweptAxis = tuple[object, range]  # a label, and the sizes. Equal ones move together.

@@ -14,7 +14,7 @@ from cvdnn_layers.expression import Expression, Primitives, Term, Values
 from cvdnn_layers.lowering import Declined
 from cvdnn_layers.ops.activations import PRelu
 from cvdnn_layers.ops.elementwise import Elementwise, is_fusable
-from cvdnn_layers.ops.pointwise import Predicate
+from cvdnn_layers.ops.ufuncs import Predicate
 
 Member = tuple[Layer, tuple[int | None, ...]]
 Specs = Sequence[TensorSpec | None]

@@ -4,7 +4,7 @@ import numpy as np
 
 from cvdnn_onnx import error, readNetFromONNX
 from cvdnn_onnx.importer import import_graph, load_model
-from kernels.guarded import guarded
+from guarded import guarded
 
 TOLERANCE = 1e-4  # of a tensor's largest value
 ROUNDING = 2e-6  # likewise: the noise that shows which results hang on the last bits

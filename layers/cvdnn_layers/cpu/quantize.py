@@ -1,4 +1,4 @@
-"""DynamicQuantizeLinear: one pass finds the range of each piece, and another quantises."""
+"""DynamicQuantizeLinear: one pass finds the range of each piece, and another quantizes."""
 
 from typing import NamedTuple
 
@@ -69,4 +69,4 @@ def dynamic_quantize(work: Work[DynamicQuantizeLinear]) -> Lowering:
     arguments = QuantizeArgs(size, piece, pieces := ceil_div(size, piece))
     tensors = QuantizeTensors(0, work.result(0), work.result(1), work.result(2), ranges=work.temporary())
     steps = [step(launch(own, None, arguments, pieces, 4 * size / LANES), tensors) for own in (find_range, quantize)]
-    return Lowering("range, then quantise", steps, [TensorSpec((MAX_PIECES, 2, LANES), FLOAT32)])
+    return Lowering("range, then quantize", steps, [TensorSpec((MAX_PIECES, 2, LANES), FLOAT32)])

@@ -1,4 +1,4 @@
-"""Changing a tensor's type: casts, and linear quantisation."""
+"""Changing a tensor's type: casts, and linear quantization."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ from cvdnn_layers.ops.elementwise import Elementwise
 from cvdnn_layers.ops.operands import along, axis_index
 
 TYPE_PARAMS = ("to", "dtype", "output_dtype", "output_datatype", "precision")  # the parameters that name a type
-# The integers that are quantised to, with their ranges. The narrow ones come from ml_dtypes, which onnx brings.
+# The integers that are quantized to, with their ranges. The narrow ones come from ml_dtypes, which onnx brings.
 _RANGES = {f"uint{bits}": (0, 2**bits - 1) for bits in (2, 4, 8, 16)}
 _RANGES |= {f"int{bits}": (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) for bits in (2, 4, 8, 16)}
 
@@ -97,7 +97,7 @@ class Cast(CastLike, Elementwise):
         return as_type(operands[0], result)
 
 
-class Quantising(Retyping, Elementwise):
+class Quantizing(Retyping, Elementwise):
     """Operands: the input, the scale and optionally the zero point: one of each, one per slice, or one per block."""
 
     axis: int = 1
@@ -142,7 +142,7 @@ class Quantising(Retyping, Elementwise):
 
 
 @register("QuantizeLinear")
-class QuantizeLinear(Quantising):
+class QuantizeLinear(Quantizing):
     precision: str | None = None  # of the division; the scale's by default
 
     def result_type(self, *dtypes: np.dtype | None) -> np.dtype:
@@ -151,7 +151,7 @@ class QuantizeLinear(Quantising):
         if self.output_dtype not in (None, dtype.name):
             raise error(f"output_dtype is {self.output_dtype}, but the zero point is {dtype}")
         if dtype.name not in _RANGES:
-            raise error(f"quantising to {dtype} is not supported, only to {', '.join(_RANGES)}")
+            raise error(f"quantizing to {dtype} is not supported, only to {', '.join(_RANGES)}")
         return dtype
 
     def untraceable(self, dtypes: Sequence[np.dtype], result: np.dtype) -> np.dtype | None:
@@ -172,7 +172,7 @@ class QuantizeLinear(Quantising):
 
 
 @register("DequantizeLinear")
-class DequantizeLinear(Quantising):
+class DequantizeLinear(Quantizing):
     def result_type(self, *dtypes: np.dtype | None) -> np.dtype | None:
         return np.dtype(self.output_dtype) if self.output_dtype else dtypes[1]
 

@@ -185,7 +185,7 @@ class BiasedProduct(Layer):
 
 
 class Dequantized(Layer):
-    """`product` of two dequantised factors. Operands: each with its scale and zero point, and a float bias if any.
+    """`product` of two dequantized factors. Operands: each with its scale and zero point, and a float bias if any.
 
     Only the optimizer makes one, and checks the scales. Its parts are its reference.
     """

@@ -13,8 +13,8 @@ from cvdnn_layers.base import Array, Layer, TensorSpec, check_choice, error, reg
 from cvdnn_layers.ops import operands
 from cvdnn_layers.ops.casting import Retyping
 from cvdnn_layers.ops.operands import Flag, OptionalSpec, axis_index, check_floating, scalar, specs_of, widened
-from cvdnn_layers.ops.pointwise import Function
 from cvdnn_layers.ops.summation import blocks
+from cvdnn_layers.ops.ufuncs import Function
 
 
 def _numbers(parts: Array) -> Array:

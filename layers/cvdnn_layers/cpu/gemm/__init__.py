@@ -2,7 +2,7 @@
 
 convolution, matmul, overlap_add      the lowerings; quantized has those for 8 bits
 axis, algorithm, cost, choice         which algorithm, and which box
-launch, task                          the argument record, filled and read
+arguments, task                       the argument record, filled and read
 staging, packing, microkernel         the parts of a task; winograd has their transforms
 rounding, words                       from floats to pairs of int16, and from bytes to pairs or quads
 """

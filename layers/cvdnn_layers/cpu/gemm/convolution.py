@@ -8,9 +8,9 @@ from contextlib import suppress
 from cvdnn_layers.base import FLOAT32, TensorSpec
 from cvdnn_layers.cpu.epilogue import Ending, map_strides
 from cvdnn_layers.cpu.gemm import packing
+from cvdnn_layers.cpu.gemm.arguments import GemmShape, launch_convolution, launch_matrices
 from cvdnn_layers.cpu.gemm.axis import algorithms_for
 from cvdnn_layers.cpu.gemm.choice import Candidates, roundings
-from cvdnn_layers.cpu.gemm.launch import GemmShape, launch_convolution, launch_matrices
 from cvdnn_layers.cpu.gemm.overlap_add import add_up
 from cvdnn_layers.cpu.gemm.task import InputStrides, WeightStrides
 from cvdnn_layers.cpu.launch import Tensors, step

@@ -6,9 +6,9 @@ from cvdnn_layers.base import Layer, Shape
 from cvdnn_layers.cpu.epilogue import Ending
 from cvdnn_layers.cpu.gemm import packing, rounding
 from cvdnn_layers.cpu.gemm.algorithm import SUFFIXES
+from cvdnn_layers.cpu.gemm.arguments import GemmShape, launch_matrices
 from cvdnn_layers.cpu.gemm.choice import WORTH_ROUNDING, roundings
 from cvdnn_layers.cpu.gemm.convolution import cycles_of
-from cvdnn_layers.cpu.gemm.launch import GemmShape, launch_matrices
 from cvdnn_layers.cpu.gemm.microkernel import PANEL
 from cvdnn_layers.cpu.gemm.task import Element, InputStrides, WeightStrides
 from cvdnn_layers.cpu.launch import Tensors, step

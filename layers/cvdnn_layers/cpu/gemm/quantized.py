@@ -10,8 +10,8 @@ import numpy as np
 from cvdnn_layers.base import FLOAT32, Layer, Shape, TensorSpec
 from cvdnn_layers.cpu.copy import transposing
 from cvdnn_layers.cpu.elementwise import apply_epilogue
+from cvdnn_layers.cpu.gemm.arguments import launch_convolution
 from cvdnn_layers.cpu.gemm.convolution import check_axes, cycles_of, grid_shape
-from cvdnn_layers.cpu.gemm.launch import launch_convolution
 from cvdnn_layers.cpu.gemm.matmul import matrices
 from cvdnn_layers.cpu.gemm.task import Element, InputStrides, WeightStrides
 from cvdnn_layers.cpu.gemm.words import Bytes, WordTensors, by_columns, by_rows

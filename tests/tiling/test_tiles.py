@@ -114,7 +114,7 @@ def squeezed_by_an_if(c):
     return c("If", c("Equal", c("Gather", c("Shape", y), 1), 1), **arms)
 
 
-def quantised(c):
+def quantized(c):
     y = c("QuantizeLinear", c("Cast", c.conv("x"), to=TensorProto.FLOAT), np.float32([0.1, 0.2]), np.int8([0, 3]))
     return c("DequantizeLinear", y, np.float32([0.1, 0.2]), np.int8([0, 3]))
 
@@ -126,7 +126,7 @@ def resized_to_the_input(c, **attributes):
 LOCAL = {
     **{
         f.__name__: f
-        for f in (shuffle_by_reshapes, padded_to_a_multiple, pixels_as_tokens, squeezed_by_an_if, quantised)
+        for f in (shuffle_by_reshapes, padded_to_a_multiple, pixels_as_tokens, squeezed_by_an_if, quantized)
     },
     "resized to the input": lambda c: resized_to_the_input(c, mode="linear"),
     "a scale that float32 rounds": lambda c: c("Resize", c.conv("x"), "", np.float32([1, 1, 0.7, 1 / 3])),

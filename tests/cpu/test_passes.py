@@ -2,13 +2,13 @@
 
 import numpy as np
 import pytest
-from guarded import check, run_guarded
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cvdnn_layers.base import create
 from cvdnn_onnx.importer import import_graph, load_model
 from geometries import Case
+from guarded import check, run_guarded
 from models import assert_close, node_model, randn
 
 shapes = st.lists(st.sampled_from([1, 2, 3, 5, 16, 37]), min_size=3, max_size=4).map(tuple)
@@ -84,7 +84,7 @@ def test_comparisons_and_where(op, dtype):
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16])
 @pytest.mark.parametrize("slices", [(), (3,)])
-def test_quantisation(dtype, slices):
+def test_quantization(dtype, slices):
     x, scale, zero = (randn(2, 3, 37) * 200).round() / 4, np.full(slices, 0.5, np.float32), np.full(slices, 7, dtype)
     assert_same(create("QuantizeLinear", {}), x, scale, zero)
     assert_same(create("DequantizeLinear", {}), abs(x).astype(dtype), scale, zero)

@@ -51,8 +51,9 @@ def assert_all_right(results):
 def script(function):
     """Start one of this module's functions in a new interpreter."""
     command = [sys.executable, "-c", f"import {__name__}; {__name__}.{function.__name__}()"]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen(command, cwd=Path(__file__).parent, start_new_session=True, **pipes)
+    return subprocess.Popen(command, cwd=Path(__file__).parent, env=environment, start_new_session=True, **pipes)
 
 
 def finish(process):

@@ -3,7 +3,7 @@
 import runpy
 from pathlib import Path
 
-TABLE = runpy.run_path(str(Path(__file__).parent.parent / "scripts" / "op_table.py"))
+TABLE = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "op_table.py"))
 
 
 def test_the_page_is_current():

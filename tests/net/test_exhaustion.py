@@ -12,7 +12,7 @@ import cvdnn_onnx as dnn
 from cvdnn_onnx import backend, plugin
 from cvdnn_onnx.cli.files import InputFile, read_feeds
 from cvdnn_onnx.cli.images import Preprocessing
-from cvdnn_onnx.tools.inspected import InspectedModel
+from cvdnn_onnx.tools.subject import InspectedModel
 from models import node_model
 from small_nets import X, autoencoder
 

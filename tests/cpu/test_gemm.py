@@ -4,17 +4,17 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from guarded import check, run_guarded
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import cvdnn_layers.ops  # noqa: F401
 from cvdnn_layers.base import TensorSpec, create
 from cvdnn_layers.cpu.backend import CpuBackend
-from cvdnn_layers.cpu.gemm import choice, convolution, launch
+from cvdnn_layers.cpu.gemm import arguments, choice, convolution
 from cvdnn_layers.jit.target import TARGET
 from cvdnn_layers.lowering import PlanOptions
 from geometries import Case, cases
+from guarded import check, run_guarded
 from models import randn
 
 
@@ -33,7 +33,7 @@ def forcing(data):
         box = tuple(data.draw(st.integers(1, size), label="box") for size in sizes)
         return data.draw(st.sampled_from(found[::-1]), label="algorithm"), box, 1e-9
 
-    return mock.patch.object(launch, "choose", choose)
+    return mock.patch.object(arguments, "choose", choose)
 
 
 @settings(max_examples=70)

@@ -4,7 +4,6 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from guarded import run_guarded
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -13,6 +12,7 @@ from cvdnn_layers.base import create
 from cvdnn_layers.cpu.gemm import convolution
 from cvdnn_layers.fused import Fused
 from geometries import Case
+from guarded import run_guarded
 from models import assert_close, randn
 
 

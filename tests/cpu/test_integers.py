@@ -5,18 +5,18 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from guarded import run_guarded
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import cvdnn_layers.ops  # noqa: F401
 from cvdnn_layers.base import create
-from cvdnn_layers.cpu.gemm import choice, convolution, launch, matmul, quantized
+from cvdnn_layers.cpu.gemm import arguments, choice, convolution, matmul, quantized
 from cvdnn_layers.cpu.gemm.task import Element
 from cvdnn_layers.jit import amx
 from cvdnn_layers.jit.target import LANES
 from cvdnn_layers.ops.quantized import MAX_INTEGER_TAPS, Dequantized
 from geometries import Case, cases
+from guarded import run_guarded
 from models import assert_close, randn
 
 PADDED = Case("Conv", (1, 33, 19, 21), (14, 33, 3, 3), {"pads": [1] * 4})
@@ -41,7 +41,7 @@ def forced(pick, box=lambda size: size):
         found = [a for own in kept for a in choice.algorithms(request, packable, own)]
         return pick(found), tuple(map(box, sizes)), 1e-9
 
-    with mock.patch.object(launch, "choose", choose):
+    with mock.patch.object(arguments, "choose", choose):
         yield
 
 
@@ -223,7 +223,7 @@ def test_matmul_of_bytes(each_word, a, b):
 
 
 @pytest.mark.parametrize("kernel", [1, 3])
-def test_requantisation_rounds_halves_to_even_and_saturates(each_word, kernel):
+def test_requantization_rounds_halves_to_even_and_saturates(each_word, kernel):
     x, weights = random_bytes("uint8", 2, 6, 9, 21), random_bytes("int8", 10, 3, kernel, kernel) // 32
     one, zero, bias = np.array(1, np.float32), np.array(129, np.uint8), np.arange(10, dtype=np.int32)
     scales = np.float32([0.5, 0.25] * 5)
@@ -242,7 +242,7 @@ def test_a_depthwise_layer_is_exact_on_bytes(outputs):
 
 
 @pytest.mark.parametrize("x", [randn(3), abs(randn(7, 11)), np.zeros(20, np.float32), randn(100_003) - 3], ids=len)
-def test_dynamic_quantisation(x):
+def test_dynamic_quantization(x):
     layer = create("DynamicQuantizeLinear", {})
     for y, expected in zip(run_guarded(layer, x)[1], layer.evaluate(x), strict=True):
         np.testing.assert_array_equal(y, expected, strict=True)

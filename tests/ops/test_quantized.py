@@ -60,11 +60,11 @@ def test_zero_points_and_scales_by_row_and_by_column(rows, columns):
 
 
 @pytest.mark.parametrize("x", [randn(5, 7), abs(randn(9)), -abs(randn(9)), floats(0, 0), np.array(2, np.float32)])
-def test_dynamic_quantisation(x):
+def test_dynamic_quantization(x):
     assert_like_onnxruntime("DynamicQuantizeLinear", x, outputs=3)
 
 
-def test_dynamic_quantisation_of_nothing():
+def test_dynamic_quantization_of_nothing():
     assert [y.tolist() for y in run_all("DynamicQuantizeLinear", floats(), outputs=3)] == [[], 1, 0]
 
 

@@ -1,4 +1,4 @@
-"""What onnxruntime's quantisers write, as floating-point ops between DequantizeLinear and QuantizeLinear."""
+"""What onnxruntime's quantizers write, as floating-point ops between DequantizeLinear and QuantizeLinear."""
 
 import numpy as np
 
@@ -18,7 +18,7 @@ _NF4 = (
 _BNB_CODES = np.array([[*_FP4, *-_FP4], [*map(float, _NF4.split())]])  # by quant_type, what each 4 bits stand for
 
 
-def _quantised(op: Writer, y: str, like: str, scale: str, zero: str = "") -> str:
+def _quantized(op: Writer, y: str, like: str, scale: str, zero: str = "") -> str:
     return op.QuantizeLinear(y, scale, zero or op.CastLike(0, like))
 
 
@@ -37,20 +37,20 @@ def as_standard(op: Writer, *operands: str, **attributes: Value) -> str:
 @expansion(MICROSOFT, "QLinearSigmoid", "QLinearLeakyRelu", "QLinearAveragePool", "QLinearGlobalAveragePool")
 def unary(op: Writer, x: str, scale: str, zero: str, y_scale: str, y_zero: str = "", **attributes: Value) -> str:
     y = op.one(op.node.type.removeprefix("QLinear"), op.DequantizeLinear(x, scale, zero), **attributes)
-    return _quantised(op, y, x, y_scale, y_zero)
+    return _quantized(op, y, x, y_scale, y_zero)
 
 
 @expansion(MICROSOFT, "QLinearAdd", "QLinearMul")
 def binary(op: Writer, a: str, a_scale: str, a_zero: str, b: str, b_scale: str, b_zero: str, *result: str) -> str:
     operands = op.DequantizeLinear(a, a_scale, a_zero), op.DequantizeLinear(b, b_scale, b_zero)
-    return _quantised(op, op.one(op.node.type.removeprefix("QLinear"), *operands), a, *result)
+    return _quantized(op, op.one(op.node.type.removeprefix("QLinear"), *operands), a, *result)
 
 
 @expansion(MICROSOFT)
 def QLinearSoftmax(op: Writer, x: str, scale: str, zero: str, *result: str, opset: int, axis: int = -1) -> str:
     y = op.DequantizeLinear(x, scale, zero)
     y = op.Softmax(y, axis=axis) if opset >= 13 else op.Reshape(op.Softmax(op.Flatten(y, axis=axis)), op.Shape(x))
-    return _quantised(op, y, x, *result)
+    return _quantized(op, y, x, *result)
 
 
 @expansion(MICROSOFT)
@@ -71,7 +71,7 @@ def QGemm(op: Writer, *operands: str, alpha: float = 1.0, transA: int = 0, trans
     a, b = op.DequantizeLinear(a, a_scale, a_zero), op.DequantizeLinear(b, b_scale, b_zero, axis=int(not transB))
     c = c and op.Mul(op.Cast(c, to=FLOAT), op.Mul(a_scale, b_scale))
     y = op.Gemm(a, b, c, alpha=alpha, beta=alpha, transA=transA, transB=transB)
-    return _quantised(op, y, operands[0], y_scale, y_zero) if y_scale else y
+    return _quantized(op, y, operands[0], y_scale, y_zero) if y_scale else y
 
 
 @expansion(MICROSOFT)

@@ -165,7 +165,7 @@ def test_qdq_runs_on_integers_where_it_can(model, x, integers):
 
 
 @pytest.mark.parametrize(("group", "kernel"), [(1, 1), (1, 3), (8, 3)])
-def test_a_dynamically_quantised_layer_scales_in_its_epilogue_at_any_size(group, kernel):
+def test_a_dynamically_quantized_layer_scales_in_its_epilogue_at_any_size(group, kernel):
     weights = np.random.default_rng(0).integers(0, 256, (8, 8 // group, kernel, kernel), np.uint8)
     nodes = [
         helper.make_node("DynamicQuantizeLinear", ["x"], ["q", "scale", "zero"]),
@@ -218,7 +218,7 @@ def test_zero_points_that_need_no_correction(op, x, weights, zero, weights_zero)
 
 
 @pytest.mark.parametrize("outputs", [["y"], ["y", "both"]], ids=["alone", "with the floats"])
-def test_the_pieces_of_a_concat_are_quantised_by_their_makers(outputs):
+def test_the_pieces_of_a_concat_are_quantized_by_their_makers(outputs):
     nodes = [
         helper.make_node("Relu", ["x"], ["a"]),
         helper.make_node("Neg", ["x"], ["b"]),

@@ -7,12 +7,12 @@ import sys
 
 import numpy as np
 import pytest
-from guarded import guarded
 from llvmlite import binding
 
 from cvdnn_layers.jit import ir, loader, vectors
 from cvdnn_layers.jit.storage import tensor
 from cvdnn_layers.jit.target import LANES, TARGET
+from guarded import guarded
 
 DTYPES = ["float32", "uint8", "int16", "int64"]
 

@@ -14,7 +14,7 @@ from models import assert_close, graph_model, randn, run_onnxruntime
 from one_node import assert_all_close, assert_refused, ints
 
 X = randn(2, 3, 6, 5)
-STEP = "one step of the quantised result, since a tie may round either way"
+STEP = "one step of the quantized result, since a tie may round either way"
 
 
 def parse(inputs, body, outputs="float[?] y", opset=17, **stored):
@@ -204,19 +204,19 @@ def optimised(tmp_path):
 
 
 @pytest.fixture
-def quantised(tmp_path):
-    def quantise(model, feeds=None, **options):
+def quantized(tmp_path):
+    def quantize(model, feeds=None, **options):
         onnx.save(model, source := tmp_path / "float.onnx")
         if feeds:
             batches = iter([feeds])
             reader = type("Reader", (), {"get_next": lambda self: next(batches, None)})()
-            quantization.quantize_static(source, tmp_path / "quantised.onnx", reader, **options)
+            quantization.quantize_static(source, tmp_path / "quantized.onnx", reader, **options)
         else:
             options["extra_options"] = {"DefaultTensorType": onnx.TensorProto.FLOAT}
-            quantization.quantize_dynamic(source, tmp_path / "quantised.onnx", **options)
-        return onnx.load(tmp_path / "quantised.onnx")
+            quantization.quantize_dynamic(source, tmp_path / "quantized.onnx", **options)
+        return onnx.load(tmp_path / "quantized.onnx")
 
-    return quantise
+    return quantize
 
 
 @pytest.mark.parametrize(
@@ -237,29 +237,29 @@ NARROW = {"reduce_range": True}
 
 @pytest.mark.parametrize("per_channel", [False, True])
 @pytest.mark.parametrize("kind", [QuantType.QUInt8, QuantType.QInt8])
-def test_a_file_in_the_qoperator_format(kind, per_channel, quantised):
+def test_a_file_in_the_qoperator_format(kind, per_channel, quantized):
     options = {"quant_format": QuantFormat.QOperator, "extra_options": {"ForceQuantizeNoInputCheck": True}}
-    model = quantised(*CNN, activation_type=kind, per_channel=per_channel, **options, **NARROW)
+    model = quantized(*CNN, activation_type=kind, per_channel=per_channel, **options, **NARROW)
     ops = "Add Mul Sigmoid LeakyRelu Where Concat AveragePool GlobalAveragePool Softmax".split()
     assert_agrees(model, CNN[1], STEP, "QGemm QLinear" + " QLinear".join(ops))
 
 
-def test_a_file_in_the_qdq_format(quantised, optimised):
-    model = quantised(*CNN, activation_type=QuantType.QUInt8, **NARROW)
+def test_a_file_in_the_qdq_format(quantized, optimised):
+    model = quantized(*CNN, activation_type=QuantType.QUInt8, **NARROW)
     assert_agrees(model, CNN[1], STEP)
     assert_agrees(optimised(model), CNN[1], STEP, "QLinearAdd QGemm")
-    model = quantised(*CNN, activation_type=QuantType.QUInt16, extra_options={"UseQDQContribOps": True})
+    model = quantized(*CNN, activation_type=QuantType.QUInt16, extra_options={"UseQDQContribOps": True})
     assert "com.microsoft" in {node.domain for node in model.graph.node}
     assert_agrees(model, CNN[1], 1e-4)
 
 
 @pytest.mark.parametrize("per_channel", [False, True])
-def test_a_dynamically_quantised_file(per_channel, quantised, optimised):
+def test_a_dynamically_quantized_file(per_channel, quantized, optimised):
     options = {"per_channel": per_channel, **NARROW}
-    assert_agrees(optimised(quantised(MIXER[0], **options)), MIXER[1], 1e-4, "DynamicQuantizeMatMul")
-    assert_agrees(optimised(quantised(BERT[0], **options)), BERT[1], 1e-4, "MatMulIntegerToFloat")
-    assert_agrees(quantised(optimised(BERT[0]), **options), BERT[1], 1e-4, "QAttention QEmbedLayerNormalization")
-    assert_agrees(quantised(LSTM[0], **options), LSTM[1], 0.01, "DynamicQuantizeLSTM")
+    assert_agrees(optimised(quantized(MIXER[0], **options)), MIXER[1], 1e-4, "DynamicQuantizeMatMul")
+    assert_agrees(optimised(quantized(BERT[0], **options)), BERT[1], 1e-4, "MatMulIntegerToFloat")
+    assert_agrees(quantized(optimised(BERT[0]), **options), BERT[1], 1e-4, "QAttention QEmbedLayerNormalization")
+    assert_agrees(quantized(LSTM[0], **options), LSTM[1], 0.01, "DynamicQuantizeLSTM")
 
 
 @pytest.mark.parametrize("bits, symmetric", [(4, True), (4, False), (8, False), (2, False)])
@@ -271,16 +271,16 @@ def test_weights_in_blocks_of_a_few_bits(bits, symmetric):
     for (model, feeds), op, written in (MIXER, "MatMul", "MatMulNBits"), (lookup, "Gather", "GatherBlockQuantized"):
         if op == "MatMul" or bits == 4:
             config = DefaultWeightOnlyQuantConfig(16, symmetric, op_types_to_quantize=(op,), bits=bits)
-            quantiser = MatMulNBitsQuantizer(onnx.load_from_string(model.SerializeToString()), bits, algo_config=config)
-            quantiser.process()
-            assert_agrees(quantiser.model.model, feeds, holding=written)
+            quantizer = MatMulNBitsQuantizer(onnx.load_from_string(model.SerializeToString()), bits, algo_config=config)
+            quantizer.process()
+            assert_agrees(quantizer.model.model, feeds, holding=written)
 
 
 @pytest.mark.parametrize("kind", [MatMulBnb4Quantizer.FP4, MatMulBnb4Quantizer.NF4])
 def test_weights_in_bitsandbytes_formats(kind):
-    quantiser = MatMulBnb4Quantizer(onnx.load_from_string(MIXER[0].SerializeToString()), kind, 16)
-    quantiser.process()
-    assert_agrees(quantiser.model.model, MIXER[1], holding="MatMulBnb4")
+    quantizer = MatMulBnb4Quantizer(onnx.load_from_string(MIXER[0].SerializeToString()), kind, 16)
+    quantizer.process()
+    assert_agrees(quantizer.model.model, MIXER[1], holding="MatMulBnb4")
 
 
 @pytest.mark.parametrize(

@@ -3,13 +3,13 @@
 import numpy as np
 import onnx
 import pytest
-from guarded import run_guarded
 
 import cvdnn_onnx as dnn
 from cvdnn_layers.jit import amx
 from cvdnn_onnx.importer import import_graph, load_model
 from cvdnn_onnx.net.explaining import explain
 from cvdnn_onnx.optimize import optimize
+from guarded import run_guarded
 from models import assert_close, graph_model, randn
 
 HEADS = "a = Transpose<perm=[0,2,1,3]>(q) b = Transpose<perm=[0,2,3,1]>(k) c = Transpose<perm=[0,2,1,3]>(v)"
