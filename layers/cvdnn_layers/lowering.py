@@ -22,10 +22,10 @@ class PlanOptions(NamedTuple):
 
 @dataclass(frozen=True)
 class Packer:
-    """Rearranges an input for a kernel: once per Net if it is stored, and on every call if it is not."""
+    """Makes one array for a kernel of some inputs: once per Net if they are stored, and on every call if not."""
 
     key: Hashable  # equal keys pack equal arrays equally
-    pack: Callable[[Array], Array] = field(compare=False)
+    pack: Callable[..., Array] = field(compare=False)
     spec: TensorSpec | None = field(compare=False)  # of what `pack` returns
 
 
@@ -58,11 +58,20 @@ class NumpyStep(NamedTuple):
     reason: str  # why it is not native
 
 
+class PackedOperand(NamedTuple):
+    """An operand of a step that a packer makes, such as weights less their zero points."""
+
+    position: int  # among the step's operands, where the first source stands for it
+    sources: Sequence[int]  # the layer's inputs that the packer takes
+    packer: Packer
+
+
 class Step(NamedTuple):
     kernel: Launch | NumpyStep
     operands: Sequence[int]  # indices into the layer's inputs, then outputs, then temporaries
     packed: int | None = None  # the position among those of one that goes through `packer`
     packer: Packer = AS_IT_IS
+    packings: Sequence[PackedOperand] = ()
 
 
 class Lowering(NamedTuple):
