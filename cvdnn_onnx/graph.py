@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import cast
+from functools import cached_property
+from typing import TypeVar, cast
 
 import numpy as np
 
 from cvdnn_layers.base import Array, Layer, Params, TensorSpec, blaming, error
 from cvdnn_onnx.limits import LIMITS, TRY_TILES
 
+SMALL = 1024  # elements: larger values are computed only in a run, lest cached specs and plans hoard them
 NO_LAYER = cast(Layer, None)
+Item = TypeVar("Item")
 
 
 class UniqueNames:
     """Hands out names that nothing else has."""
 
     def __init__(self, taken: Iterable[str] = ()) -> None:
-        self.taken, self._clashes = {"", *taken}, Counter[str]()
+        self.taken = {"", *taken}
+        self._clashes = Counter[str]()
 
     def fresh(self, wish: str) -> str:
         name = wish
@@ -60,12 +64,16 @@ class Node:
 
     def stored(self, graph: Graph) -> set[str]:
         """The constants that it reads, or that its parts would."""
-        own = {name for name in self.inputs if name in graph.constants}
-        return own.union(*[part.stored(graph) for part in self.parts])
+        constants = {name for name in self.inputs if name in graph.constants}
+        return constants.union(*[part.stored(graph) for part in self.parts])
 
     def operands(self, specs: Mapping[str, TensorSpec]) -> list[TensorSpec]:
         """As a layer takes them: an omitted one is None, which only the layer itself looks at."""
         return cast(list[TensorSpec], [specs[name] if name else None for name in self.inputs])
+
+    def named(self, results: Iterable[Item]) -> dict[str, Item]:
+        """Its results, or their specs, by name. Those of omitted outputs are left out."""
+        return {name: result for name, result in zip(self.outputs, results) if name}
 
     def value_inputs(self) -> list[str]:
         """The operands whose values decide a shape or a branch."""
@@ -124,6 +132,8 @@ class Declared:
 
 @dataclass(frozen=True, eq=False)
 class Graph:
+    """It never changes, so `makers` and `readers` are worked out once. They leave out its nodes' branches and parts."""
+
     nodes: tuple[Node, ...]  # in an order in which they can run
     inputs: dict[str, Declared]
     outputs: tuple[str, ...]
@@ -132,6 +142,36 @@ class Graph:
     metadata: dict[str, str] = field(default_factory=dict)
     feedable: dict[str, Declared] = field(default_factory=dict)  # constants that a call may give other values
     dtypes: dict[str, np.dtype] = field(default_factory=dict)  # the tensors' types, as far as the import could tell
+
+    @cached_property
+    def makers(self) -> Mapping[str, Node]:
+        """The node that makes each tensor. Inputs and constants have none."""
+        return {name: node for node in self.nodes for name in node.outputs if name}
+
+    @cached_property
+    def _readers(self) -> Mapping[str, Sequence[Node]]:
+        readers = defaultdict[str, list[Node]](list)
+        for node in self.nodes:
+            for name in filter(None, node.inputs):
+                readers[name].append(node)
+        return readers
+
+    @cached_property
+    def positions(self) -> Mapping[Node, int]:
+        """Each node's index in `nodes`."""
+        return {node: index for index, node in enumerate(self.nodes)}
+
+    def readers(self, tensor: str) -> Sequence[Node]:
+        """The nodes that read it, in order. One that reads it twice is listed twice."""
+        return self._readers.get(tensor, ())
+
+    def uses(self, tensor: str) -> int:
+        """How often it is read. Being an output of the graph counts as once."""
+        return len(self.readers(tensor)) + (tensor in self.outputs)
+
+    def in_order(self, nodes: Iterable[Node]) -> tuple[Node, ...]:
+        """Some of its nodes, each once, in the order in which they run."""
+        return tuple(sorted(set(nodes), key=self.positions.__getitem__))
 
     def names(self) -> UniqueNames:
         """For new tensors."""
@@ -152,8 +192,30 @@ class Graph:
         """The graph with these of its constants as its last inputs."""
         nodes = []
         for node in self.nodes:
-            if read := {name: inputs[name] for branch in node.branches for name in inputs if name in branch.constants}:
-                node = replace(node, inputs=(*node.inputs, *read), branches=tuple(b.fed(read) for b in node.branches))
+            read = {name: inputs[name] for branch in node.branches for name in inputs if name in branch.constants}
+            if read:
+                branches = tuple(branch.fed(read) for branch in node.branches)
+                node = replace(node, inputs=(*node.inputs, *read), branches=branches)
             nodes.append(node)
         constants = {name: array for name, array in self.constants.items() if name not in inputs}
         return replace(self, nodes=tuple(nodes), inputs=self.inputs | inputs, constants=constants)
+
+
+def prune(graph: Graph, outputs: Sequence[str]) -> Graph:
+    """The part of the graph that these outputs need."""
+    needed = set(outputs)
+    nodes = []
+    for node in reversed(graph.nodes):
+        if not needed.isdisjoint(filter(None, node.outputs)):
+            needed.update(node.inputs, node.stored(graph))
+            nodes.append(node)
+    inputs = {name: declared for name, declared in graph.inputs.items() if name in needed}
+    constants = {name: array for name, array in graph.constants.items() if name in needed}
+    return replace(graph, nodes=tuple(reversed(nodes)), inputs=inputs, outputs=tuple(outputs), constants=constants)
+
+
+def between(graph: Graph, inputs: Mapping[str, np.dtype], outputs: Sequence[str]) -> Graph:
+    """The part of the graph that computes `outputs`, if these tensors are given besides its own inputs."""
+    nodes = [replace(node, outputs=tuple("" if y in inputs else y for y in node.outputs)) for node in graph.nodes]
+    declared = {name: Declared(dtype, None) for name, dtype in inputs.items()}
+    return prune(replace(graph, nodes=tuple(nodes), inputs=declared | graph.inputs), outputs)

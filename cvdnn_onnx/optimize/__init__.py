@@ -3,10 +3,10 @@
 from collections.abc import MutableMapping, Sequence
 
 from cvdnn_layers.base import Array
-from cvdnn_onnx.graph import Graph
+from cvdnn_onnx.graph import Graph, prune
 from cvdnn_onnx.optimize.attention import find_attention
-from cvdnn_onnx.optimize.filters import mark_designed
-from cvdnn_onnx.optimize.fold import fold_constants, merge_duplicates, prune
+from cvdnn_onnx.optimize.facts import note_facts
+from cvdnn_onnx.optimize.fold import fold_constants, merge_duplicates
 from cvdnn_onnx.optimize.fuse import fuse
 from cvdnn_onnx.optimize.quantized import keep_integers
 from cvdnn_onnx.optimize.rewrite import rewrite
@@ -19,7 +19,7 @@ def optimize(graph: Graph, outputs: Sequence[str], fusion: bool, folded: Mutable
     graph = prune(widen(graph), outputs)
     refuse_problems(graph.nodes)
     if not fusion:
-        return mark_designed(fold_constants(graph, folded))
+        return note_facts(fold_constants(graph, folded))
     graph = fold_constants(keep_integers(graph, folded), folded)
     graph = prune(rewrite(merge_duplicates(graph)), outputs)
-    return fuse(mark_designed(prune(find_attention(graph), outputs)))
+    return fuse(note_facts(prune(find_attention(graph), outputs)))

@@ -1,4 +1,4 @@
-"""Computing what needs no input, and dropping what no output needs."""
+"""Computing what needs no input, and computing nothing twice."""
 
 from collections import Counter
 from collections.abc import Hashable, MutableMapping, Sequence
@@ -9,22 +9,11 @@ import numpy as np
 from cvdnn_layers.base import Array, Layer, TensorSpec, error
 from cvdnn_layers.ops.control import Control
 from cvdnn_layers.ops.sequences import ContainerLayer
-from cvdnn_onnx.graph import Graph, Node
+from cvdnn_onnx.graph import Graph, Node, prune
 from cvdnn_onnx.limits import LIMITS, beyond_plan_limit
+from cvdnn_onnx.specs import can_infer, measure, stored_specs
 
 AT_ONCE = 4096  # bytes: smaller constants may be shapes, which later nodes need in order to be measured
-
-
-def prune(graph: Graph, outputs: Sequence[str]) -> Graph:
-    """The part of the graph that these outputs need."""
-    needed, nodes = set(outputs), []
-    for node in reversed(graph.nodes):
-        if not needed.isdisjoint(filter(None, node.outputs)):
-            needed.update(node.inputs, node.stored(graph))
-            nodes.append(node)
-    inputs = {name: declared for name, declared in graph.inputs.items() if name in needed}
-    constants = {name: array for name, array in graph.constants.items() if name in needed}
-    return replace(graph, nodes=tuple(reversed(nodes)), inputs=inputs, outputs=tuple(outputs), constants=constants)
 
 
 def fold_constants(graph: Graph, folded: MutableMapping[str, Array], but: type[Layer] | None = None) -> Graph:
@@ -36,40 +25,43 @@ def fold_constants(graph: Graph, folded: MutableMapping[str, Array], but: type[L
     made = {"", *earlier}
     left = [node for node in graph.nodes if type(node.layer) is but or not made.issuperset(node.outputs)]
     graph = prune(replace(graph, nodes=tuple(left), constants=graph.constants | earlier), graph.outputs)
-    specs = {name: TensorSpec.of(array) for name, array in graph.constants.items()}
-    readers = Counter([*graph.outputs, *(name for node in graph.nodes for name in node.inputs)])
-    nodes, total = [], 0
+    specs = stored_specs(graph)
+    reads_done = Counter[str]()
     waiting: list[Node] = []  # measured but not yet run, so that a refusal comes before the allocations
 
     def run(node: Node) -> None:
         results = node.evaluate([specs[name].value if name else None for name in node.inputs])
-        for name, y in zip(node.outputs, results):
-            if name:
-                folded[name] = array = np.asarray(y, order="C")
-                specs[name] = TensorSpec.of(array)
-        readers.subtract(node.inputs)
-        specs.update((name, specs[name]._replace(value=None)) for name in node.inputs if name and not readers[name])
+        for name, y in node.named(results).items():
+            folded[name] = array = np.asarray(y, order="C")
+            specs[name] = TensorSpec.of(array)
+        reads_done.update(node.inputs)
+        for name in filter(None, node.inputs):
+            if reads_done[name] == graph.uses(name):
+                specs[name] = specs[name]._replace(value=None)
 
     def catch_up() -> None:
         for node in waiting:
             run(node)
         waiting.clear()
 
+    nodes = []
+    total = 0
     for node in graph.nodes:
         stays = isinstance(node.layer, Control | ContainerLayer) or type(node.layer) is but
-        if stays or not node.layer.deterministic or any(n and n not in specs for n in node.inputs):
+        if stays or not node.layer.deterministic or any(name and name not in specs for name in node.inputs):
             nodes.append(node)
             continue
-        unknown = {i for i, name in enumerate(node.inputs) if name and specs[name].value is None}
-        if node.layer.data_dependent:
+        if not can_infer(node, specs):
             catch_up()
+        if node.layer.data_dependent:
             run(node)
         else:
-            if not unknown.isdisjoint(node.layer.value_inputs):
-                catch_up()
-            outputs = node.infer(node.operands(specs))
-            specs.update((name, spec) for name, spec in zip(node.outputs, outputs) if name)
-            (waiting.append if unknown or any(spec.nbytes > AT_ONCE for spec in outputs) else run)(node)
+            measure(node, specs, limited=True)
+            has_operands = all(specs[name].value is not None for name in node.inputs if name)
+            if has_operands and all(specs[name].nbytes <= AT_ONCE for name in node.outputs if name):
+                run(node)
+            else:
+                waiting.append(node)
         total += sum(specs[name].nbytes for name in node.outputs if name)
         if total > LIMITS.plan_bytes:
             raise error(f"{node.label}: constants reach {beyond_plan_limit(total)}")
@@ -86,7 +78,8 @@ def merge_duplicates(graph: Graph) -> Graph:
         for name, array in graph.constants.items()
         if array.size <= 8
     }
-    nodes, outputs = [], set(graph.outputs)
+    outputs = set(graph.outputs)
+    nodes = []
     for node in graph.nodes:
         inputs = tuple(same.get(name, name) for name in node.inputs)
         key = node if node.branches else (node.layer.signature, inputs, tuple(map(bool, node.outputs)))

@@ -19,9 +19,9 @@ from cvdnn_layers.ops.control import Identity
 from cvdnn_layers.ops.movement import Concat
 from cvdnn_layers.recent import Recent
 from cvdnn_layers.symbolic import Unrecordable, is_symbolic, opaque, pinned
-from cvdnn_onnx.graph import Node
+from cvdnn_onnx.graph import SMALL, Node
 from cvdnn_onnx.planner.arena import end_to_end, piece_offsets
-from cvdnn_onnx.planner.keys import SMALL, SpecKey, is_listed, key_of, spec_of, value_bytes
+from cvdnn_onnx.planner.keys import SpecKey, is_listed, key_of, spec_of, value_bytes
 from cvdnn_onnx.planner.packing import PackedWeights
 from cvdnn_onnx.planner.replay import Replayer, fell_back
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from cvdnn_layers.base import Array, TensorSpec
 from cvdnn_layers.symbolic import Unrecordable, array_of, is_symbolic, opaque, pinned
+from cvdnn_onnx.graph import SMALL
 
-SMALL = 1024  # elements: larger results are computed in the run, lest cached plans hoard them
 MAX_LISTED = 16
 _WHOLE = -1
 

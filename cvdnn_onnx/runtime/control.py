@@ -11,8 +11,8 @@ from cvdnn_layers.ops.control import Loop, Scan
 from cvdnn_layers.ops.operands import axis_index, scalar
 from cvdnn_onnx.graph import Graph, Node, check_size
 from cvdnn_onnx.limits import LIMITS, beyond_plan_limit
-from cvdnn_onnx.planner.shapes import infer_specs
 from cvdnn_onnx.runtime.plans import Trace
+from cvdnn_onnx.specs import infer_specs
 
 TIDY_EVERY = 64  # trips
 Run = Callable[[Graph, Sequence[Array]], list[Array]]  # runs a branch on its inputs, and adds to the trace

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import sys
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, cached_property
 from inspect import get_annotations
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Protocol, TypeVar, get_args, get_origin
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Protocol, Self, TypeVar, get_args, get_origin
 
 import numpy as np
 
@@ -93,6 +94,15 @@ class TensorSpec(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
+class OperandFacts(NamedTuple):
+    """What the optimizer has seen of a product's operands, beyond their specs. See optimize/facts.py."""
+
+    stored: frozenset[int] = frozenset()  # the positions of those that are constants, and so can be packed once
+    trained_weights: bool = False  # they are stored and look trained, so 16 bits will do if the user asks for them
+    designed_weights: bool = False  # as a mask's are, so they must be summed plainly: no Winograd
+    neutral_zero_points: bool = False  # the input's is the lowest byte, as after a Relu, and the weights' the middle
+
+
 class Layer:
     """An immutable operation, built from its parameter dict alone.
 
@@ -108,9 +118,8 @@ class Layer:
     shape_only = False  # it reads no data: `infer` returns specs with their values
     recordable = True  # `infer` may be given Symbols for sizes
     symbolic = False  # `reference` is right for object arrays of whole numbers, so shape arithmetic can be recorded
-    exact = False  # its weights are designed, as a mask's are, so it must sum them plainly: see optimize/filters.py
-    roundable = False  # its weights are stored and trained, so 16 bits will do if the user asks for them
-    rectified = False  # its input's zero point is the lowest byte, as after a Relu, and its weights' the middle one
+    facts = OperandFacts()  # `knowing` gives the layer with others
+    exact = roundable = rectified = False  # superseded by `facts`
     takes_epilogue = False  # elementwise layers that follow it may be fused into it
     flops_per_element = 1  # of its outputs
     keys: ClassVar[Collection[str]] = ()  # parameters that it takes straight from `params`, without declaring them
@@ -128,6 +137,14 @@ class Layer:
         for key, value in params.items():
             if options := declared.get(key):
                 check_choice(key, value, options)
+
+    def knowing(self, facts: OperandFacts) -> Self:
+        """The same layer, for operands of which these facts hold."""
+        layer = copy.copy(self)
+        layer.facts = facts
+        layer.signature = self.signature, facts
+        layer.roundable, layer.exact, layer.rectified = facts[1:]
+        return layer
 
     def infer(self, *inputs: Any, **_: Any) -> Sequence[TensorSpec]:
         """The outputs' specs. All validation happens here, since kernels check no bounds."""
@@ -169,8 +186,8 @@ def _frozen(value: object) -> Hashable:
 @cache
 def _declared(lineage: tuple[type, ...]) -> dict[str, Collection[object]]:
     """Each parameter, with the values that it may take. With none, it may take any."""
-    own = [base for base in reversed(lineage) if base is not Layer]
-    hints = {key: hint for base in own for key, hint in get_annotations(base, eval_str=True).items()}
+    bases = [base for base in reversed(lineage) if base is not Layer]
+    hints = {key: hint for base in bases for key, hint in get_annotations(base, eval_str=True).items()}
     keys = [key for key in hints if key not in Layer.__annotations__ and get_origin(hints[key]) is not ClassVar]
     return {key: _options(hints[key]) for key in keys}
 
