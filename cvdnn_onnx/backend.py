@@ -10,8 +10,8 @@ from onnx.backend import base
 from cvdnn_layers.base import Array, error
 from cvdnn_onnx.guarded import guarded
 from cvdnn_onnx.importer import Source, import_graph, load_model
-from cvdnn_onnx.net import Net
 from cvdnn_onnx.problems import refuse_problems, stopped
+from cvdnn_onnx.runtime.session import Session
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 Inputs = Array | list[Array] | tuple[Array, ...] | Mapping[str, Array]
@@ -22,9 +22,11 @@ class _Prepared(base.BackendRep):
         graph = import_graph(load_model(model))
         if any(stopped(graph)):  # a run gives every output
             refuse_problems(graph.nodes)
-        self.net, self._inputs, self._outputs = Net(graph), list(graph.inputs), list(graph.outputs)
-        self._results = base.namedtupledict("Outputs", self._outputs)
+        self.session = Session(graph)
+        self._inputs = list(graph.inputs)
+        self._results = base.namedtupledict("Outputs", graph.outputs)
 
+    @guarded
     def run(self, inputs: Inputs, **_: object) -> tuple[Array, ...]:
         """Takes one array, a list in the model's order or a dict. The results go by position or by name."""
         if not isinstance(inputs, Mapping):
@@ -32,7 +34,7 @@ class _Prepared(base.BackendRep):
             if len(arrays) != len(self._inputs):
                 raise error(f"{len(arrays)} inputs were given, but the model takes {self._inputs}")
             inputs = dict(zip(self._inputs, arrays))
-        return self._results(*self.net.forward(inputs, self._outputs))
+        return self._results(*self.session.run(inputs))
 
 
 def supports_device(device: str) -> bool:

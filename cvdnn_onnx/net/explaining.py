@@ -17,4 +17,4 @@ class Explanation(NamedTuple):
 def explain(net: Net) -> Explanation:
     """How this thread's latest forward pass ran."""
     trace = net._thread.trace
-    return Explanation(net._engine.settings, [schedule for schedule, _ in trace], list(timings(trace)))
+    return Explanation(net.session.settings, [schedule for schedule, _ in trace], list(timings(trace)))

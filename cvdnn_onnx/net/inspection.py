@@ -17,13 +17,15 @@ import numpy as np
 from cvdnn_layers.base import Array, Params, Shape, TensorSpec, error
 from cvdnn_onnx.graph import Graph, Node
 from cvdnn_onnx.guarded import guarded_methods
-from cvdnn_onnx.net.blobs import Input, convert
-from cvdnn_onnx.net.custom import CustomLayer
-from cvdnn_onnx.net.names import LayerNames, leader, listing, opencv_type
+from cvdnn_onnx.listing import listing
+from cvdnn_onnx.net.names import LayerNames, leader, opencv_type
 from cvdnn_onnx.planner.shapes import infer_specs
 from cvdnn_onnx.problems import refuse_problems
-from cvdnn_onnx.runtime.engine import Engine, timings
+from cvdnn_onnx.runtime.blobs import convert
+from cvdnn_onnx.runtime.custom import CustomLayer
+from cvdnn_onnx.runtime.engine import timings
 from cvdnn_onnx.runtime.plans import Trace
+from cvdnn_onnx.runtime.session import Session
 
 SHAPE_KEYWORDS = "netInputShape", "netInputShapes"
 PerLayer = tuple[tuple[Array, ...], ...]
@@ -77,19 +79,21 @@ class NetLayer:
     def blobs(self, blobs: Sequence[object]) -> None:
         net = self._net
         with net._editing:
-            net._engine = Engine(_with_blobs(net._graph, net._node(self._id), blobs), net._engine.settings)
+            net._use(net.session.with_graph(_with_blobs(net._graph, net._node(self._id), blobs)))
 
 
 class Inspection:
-    _engine: Engine
-    _inputs: dict[str, Input]
+    session: Session
     _editing: threading.RLock
     _thread: PerThread
     _named: tuple[Graph, LayerNames] | None = None
 
     @property
     def _graph(self) -> Graph:
-        return self._engine.graph
+        return self.session.graph
+
+    def _use(self, session: Session) -> None:
+        raise NotImplementedError
 
     @property
     def _names(self) -> LayerNames:
@@ -207,14 +211,14 @@ class Inspection:
         layerId = named.get("layerId")
         if args and isinstance(args[0], int | np.integer | str):
             layerId, args = args[0], args[1:]
-        declared = [wanted.declared for wanted in self._inputs.values()]
+        declared = [wanted.declared for wanted in self.session.inputs.values()]
         shapes = next(s for s in (*args[:1], *map(named.get, SHAPE_KEYWORDS), declared) if s is not None)
         shapes = [shapes] if len(shapes) and isinstance(shapes[0], Integral) else shapes
-        if len(shapes) != len(self._inputs):
-            raise error(f"{len(shapes)} shapes are given, but the inputs are {listing(self._inputs)}")
-        inputs = {name: TensorSpec(as_shape(s), x.dtype) for (name, x), s in zip(self._inputs.items(), shapes)}
+        if len(shapes) != len(self.session.inputs):
+            raise error(f"{len(shapes)} shapes are given, but the inputs are {listing(self.session.inputs)}")
+        inputs = {name: TensorSpec(as_shape(s), x.dtype) for (name, x), s in zip(self.session.inputs.items(), shapes)}
         for name, spec in inputs.items():
-            self._inputs[name].check(spec.shape)
+            self.session.inputs[name].check(spec.shape)
         specs, refusals = infer_specs(self._graph, inputs)
         if refusals:
             raise error(next(iter(refusals.values())))
@@ -264,7 +268,7 @@ def _with_blobs(graph: Graph, node: Node, blobs: Sequence[object]) -> Graph:
         constants[inputs[i]] = new.reshape(old.shape).copy()
     edited = replace(node, inputs=tuple(inputs))
     if isinstance(node.layer, CustomLayer):
-        edited = replace(edited, layer=CustomLayer(node.layer.user_class, node.params, edited, constants))
+        edited = replace(edited, layer=CustomLayer(node.layer.user_class, edited, constants))
     return replace(graph, nodes=tuple(edited if n is node else n for n in graph.nodes), constants=constants)
 
 

@@ -1,12 +1,13 @@
 """Layers and tensors under the ids, names and types that OpenCV 4 gives them."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from numbers import Integral
 
 from cvdnn_layers.base import Params, error
 from cvdnn_layers.ops.convolution import Convolution
 from cvdnn_onnx.graph import Graph, Node
+from cvdnn_onnx.listing import listing
 
 # OpenCV 4.14's type for each of ours that it calls otherwise.
 OPENCV_TYPES = {
@@ -57,7 +58,6 @@ IMPLIED: dict[str, Params] = {
 }
 ONNX_OPS = {"Convolution": "Conv", "Deconvolution": "ConvTranspose"}  # our other types are named as in ONNX
 CUSTOM = "custom "  # starts the type of a user's layer, lest a rewrite or a fast path take it for ours of that name
-MAX_LISTED = 12
 
 
 def opencv_type(node: Node) -> str:
@@ -83,11 +83,6 @@ def leader(node: Node) -> Node:
     """The layer of a fused group that its time is charged to: its convolution, or else its first."""
     members = node.members()
     return next((member for member in members if isinstance(member.layer, Convolution)), members[0])
-
-
-def listing(names: Collection[str]) -> str:
-    shown = ", ".join(map(repr, list(names)[:MAX_LISTED])) or "none"
-    return shown + (f" and {len(names) - MAX_LISTED} more" if len(names) > MAX_LISTED else "")
 
 
 class LayerNames:

@@ -4,28 +4,27 @@ from __future__ import annotations
 
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
-from weakref import WeakKeyDictionary
 
 from numpy.typing import ArrayLike
 
 from cvdnn_layers.base import Array, error
+from cvdnn_layers.recent import Recent
 from cvdnn_onnx.graph import Declared, Graph
 from cvdnn_onnx.guarded import guarded_methods
-from cvdnn_onnx.net import devices, pickling
-from cvdnn_onnx.net.blobs import Input, check_copy, convert
-from cvdnn_onnx.net.fixed_sizes import SizeCheck
+from cvdnn_onnx.net import devices
 from cvdnn_onnx.net.inspection import Inspection, PerThread, as_shape
-from cvdnn_onnx.net.names import listing
 from cvdnn_onnx.optimize.fold import prune
 from cvdnn_onnx.planner.keys import SMALL
 from cvdnn_onnx.problems import refuse_problems
-from cvdnn_onnx.runtime.engine import Engine, Settings
+from cvdnn_onnx.runtime import pickling
+from cvdnn_onnx.runtime.blobs import Input, check_copy, convert
+from cvdnn_onnx.runtime.engine import Settings
 from cvdnn_onnx.runtime.plans import Trace
-from cvdnn_onnx.tiling.graphs import Spawn, remember
+from cvdnn_onnx.runtime.session import Session
+from cvdnn_onnx.tiling.graphs import Spawn
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -33,12 +32,11 @@ if TYPE_CHECKING:
     from cvdnn_onnx.tiling.streams import Stream
 
 MAX_REQUESTS = 256
+MAX_HELPERS = 8
 Blobs = ArrayLike | Mapping[str, ArrayLike]
 OutputNames = str | Sequence[str] | None
 Results = Array | tuple[Array, ...]
 Helper = TypeVar("Helper")
-# What has been worked out about a graph. An edit or a new setting replaces the engine, and so drops it.
-_HELPERS: WeakKeyDictionary[Engine, dict[Hashable, object]] = WeakKeyDictionary()
 
 
 @guarded_methods
@@ -51,37 +49,55 @@ class Net(Inspection):
         self._start(graph or Graph((), {}, ()), Settings())
 
     def _start(self, graph: Graph, settings: Settings) -> None:
-        self._engine = Engine(graph, settings)
-        self._inputs = {name: Input(graph, name) for name in graph.inputs}
-        self._size_check = SizeCheck(graph)
+        self._use(Session(graph, settings))
         self._first_input = next(iter(graph.inputs), "")
-        self._requests: dict[object, tuple[str, ...]] = {}
+        self._requests = Recent[tuple[str, ...]](max_items=MAX_REQUESTS)
         self._thread = PerThread()
         self._latest_blobs: dict[str, Array] = {}
         self._backend, self._target = "DEFAULT", "CPU"
         self._warned: set[str] = set()
         self._editing = threading.RLock()
 
+    def _use(self, session: Session) -> None:
+        self.session = session
+        self._helpers = Recent[object](max_items=MAX_HELPERS)  # what tiling has worked out about its graph
+
+    @property
+    def _engine(self) -> Session:
+        return self.session
+
+    @property
+    def _inputs(self) -> dict[str, Input]:
+        return self.session.inputs
+
+    def _kept(self) -> dict[str, Array]:
+        return self.kept_blobs()
+
     def setInput(self, blob: ArrayLike, name: str = "", scalefactor: float = 1.0, mean: ArrayLike = 0) -> None:
         """Keep a copy of `(blob - mean) * scalefactor`: for this thread, and for any thread that has set none."""
         name = name or self._first_input
-        wanted = self._input(name)
+        wanted = self.session.input(name)
         exact = wanted.dtype.kind in "biu"  # only the result need fit an integer input
         blob = wanted.normalize(convert(wanted.label, blob) if exact else wanted.take(blob), scalefactor, mean)
         check_copy(wanted.label, blob.shape, wanted.dtype)
         self._thread.blobs[name] = self._latest_blobs[name] = wanted.take(blob).copy()
 
-    def _kept(self) -> dict[str, Array]:
+    def kept_blobs(self) -> dict[str, Array]:
+        """What `setInput` has kept, as this thread sees it. For the Model classes."""
         return self._latest_blobs | self._thread.blobs
+
+    def tensor_name(self, name: str) -> str:
+        """The tensor that an output's or a layer's name stands for. For the Model classes."""
+        return self._names.tensor(name)
 
     def setInputShape(self, inputName: str, shape: Sequence[int]) -> None:
         """Declare an input's shape anew. No forward pass needs this: each takes its sizes from its blobs."""
-        declared = Declared(self._input(inputName).dtype, as_shape(shape))
-        if inputName not in self._inputs:  # an initializer has its shape
+        declared = Declared(self.session.input(inputName).dtype, as_shape(shape))
+        if inputName not in self.session.inputs:  # an initializer has its shape
             return
         with self._editing:
             graph = replace(self._graph, inputs=self._graph.inputs | {inputName: declared})
-            self._engine, self._inputs[inputName] = Engine(graph, self._engine.settings), Input(graph, inputName)
+            self._use(self.session.with_graph(graph))
 
     @overload
     def forward(self, blob: list[str] | tuple[str, ...], outputs: object = ...) -> tuple[Array, ...]: ...  # type: ignore[overload-overlap]
@@ -123,9 +139,9 @@ class Net(Inspection):
                 "Here the blobs come first: forward(feeds, names), or forward(feeds, []) for every output"
             )
         elif _are_names(blob) and (outputs is None or len(blob) and _are_blobs(outputs)):
-            given, outputs = self._kept(), blob
+            given, outputs = self.kept_blobs(), blob
         elif blob is ... or blob is None or isinstance(blob, list | tuple) and not blob:
-            given = self._kept()
+            given = self.kept_blobs()
             # OpenCV's forward(outputBlobs, outputName) gives a tuple.
             has_output_blobs = outputBlobs is not ... or blob is not ... and (outputs or second is not ...)
             if has_output_blobs and isinstance(outputs, str | None):
@@ -133,44 +149,16 @@ class Net(Inspection):
         else:
             given = {self._first_input: blob}
 
-        engine, many = self._engine, isinstance(outputs, (list, tuple))
+        many = isinstance(outputs, (list, tuple)) or getattr(outputs, "ndim", 0) > 0
+        asked = tuple(outputs) if many else outputs
         try:
-            tensors = self._requests[tuple(outputs) if many else outputs]
-        except (KeyError, TypeError):
-            many = many or getattr(outputs, "ndim", 0) > 0
-            tensors = self._resolve(tuple(outputs) if many else outputs)
-        inputs, feeds, usual = self._inputs, {}, True
-        for name in given:
-            if (wanted := inputs.get(name)) is None:
-                wanted, usual = self._input(name), False
-            feeds[name] = wanted.take(given[name])
-        if not usual:
-            engine = engine.feeding(frozenset(feeds.keys() - inputs.keys()))
-        program = engine.program(tensors)
-        complete = usual and len(feeds) == len(inputs)
-        if not complete and (unset := [name for name in program.graph.inputs if name not in feeds]):
-            raise error(
-                f"input {unset[0]!r} is not set, or its blob is None: call setInput before forward(), "
-                f"or give forward a dict with a blob for each of {listing(program.graph.inputs)}"
-            )
-
+            tensors = self._requests.get(asked)
+        except TypeError:  # it cannot be hashed, so it is no name
+            tensors = None
         trace: Trace = []
-        try:
-            results = engine.run(program, feeds, trace)
-        except error as refusal:
-            for name, x in feeds.items():  # without declared channels, a layer is the first to meet a wrong layout
-                wanted = self._input(name)
-                if not wanted.channels and str(x.shape) in str(refusal) and (hint := wanted.hint(x.shape)):
-                    raise error(f"{refusal}{hint}") from refusal.__cause__
-            raise
+        results = self.session.run(given, tensors or self._resolve(asked), trace)
         self._thread.trace = trace
-        if self._size_check.needed:
-            self._size_check(engine.graph, tensors, feeds)
-        if not many:
-            return results[0]
-        if len(results) == 1:
-            return (results[0],)
-        return tuple([y.copy() if name in tensors[:i] else y for i, (name, y) in enumerate(zip(tensors, results))])
+        return tuple(results) if many else results[0]
 
     def forwardAndRetrieve(self, outBlobNames: Sequence[str]) -> tuple[tuple[Array, ...], ...]:
         """For each of these layers, all of its outputs."""
@@ -223,27 +211,26 @@ class Net(Inspection):
 
     def _taken(self, blob: object, lazily: bool = False) -> dict[str, Array]:
         """`lazily`, a large array is left as it is, so that a memory map is read and converted a tile at a time."""
-        given = self._kept() if blob is None else blob
+        given = self.kept_blobs() if blob is None else blob
         named, blobs = given if isinstance(given, Mapping) else {self._first_input: given}, {}
         for name, x in named.items():
             if lazily and isinstance(x, Array) and x.size > SMALL:
-                self._input(name).check(x.shape)
+                self.session.input(name).check(x.shape)
                 blobs[name] = x
             else:
-                blobs[name] = self._input(name).take(x)
+                blobs[name] = self.session.input(name).take(x)
         return blobs
 
     def _helper(self, kind: Callable[[Graph, Spawn], Helper], tensors: Sequence[str], fed: Iterable[str]) -> Helper:
-        engine, outputs = self._engine, tuple(dict.fromkeys(tensors))
-        if initializers := frozenset(fed).difference(engine.graph.inputs):
-            engine = engine.feeding(initializers)
+        session = self.session.feeding(fed)
+        outputs = tuple(dict.fromkeys(tensors))
 
         def make() -> Helper:
-            graph = replace(prune(engine.graph, outputs), feedable={})
+            graph = replace(prune(session.graph, outputs), feedable={})
             refuse_problems(graph.nodes)
-            return kind(graph, partial(_spawn, engine.settings))
+            return kind(graph, session.with_graph)
 
-        return cast(Helper, remember(_HELPERS.setdefault(engine, {}), (kind, outputs), make))
+        return cast(Helper, self._helpers.remember((kind, session, outputs), make))
 
     def _resolve(self, asked: object) -> tuple[str, ...]:
         if self.empty():
@@ -254,16 +241,7 @@ class Net(Inspection):
             tensors = self._graph.outputs[:1] if asked in (None, "") else (self._names.tensor(asked),)
         # Scripts set the two one after the other, so half a wish shows only now.
         self._warn(devices.complaint(self._backend, self._target, final=True))
-        if len(self._requests) < MAX_REQUESTS:
-            self._requests[asked] = tensors
-        return tensors
-
-    def _input(self, name: object) -> Input:
-        if isinstance(name, str) and name in (graph := self._graph).feedable:
-            return Input(Graph((), {name: graph.feedable[name]}, ()), name)
-        if not isinstance(name, str) or name not in self._inputs:
-            raise error(f"there is no input {name!r}; the inputs are {listing(self._inputs)}")
-        return self._inputs[name]
+        return self._requests.remember(asked, lambda: tensors)
 
     def enableFusion(self, fusion: bool) -> None:
         self._configure(fusion=bool(fusion))
@@ -278,14 +256,16 @@ class Net(Inspection):
         self._prefer(self._backend, devices.named("TARGET", devices.TARGETS, targetId))
 
     def _prefer(self, backend: str, target: str) -> None:
-        self._backend, self._target, self._requests = backend, target, {}
+        self._backend, self._target = backend, target
+        self._requests = Recent(max_items=MAX_REQUESTS)
         self._configure(rounding=target == "CPU_16BIT")
         self._warn(devices.complaint(backend, target, final=False))
 
     def _configure(self, **changes: bool) -> None:
         with self._editing:
-            if (settings := replace(self._engine.settings, **changes)) != self._engine.settings:
-                self._engine = Engine(self._graph, settings)
+            session = self.session.configured(**changes)
+            if session is not self.session:
+                self._use(session)
 
     def _warn(self, complaint: str | None) -> None:
         if complaint and complaint not in self._warned:
@@ -293,18 +273,12 @@ class Net(Inspection):
             warnings.warn(f"{complaint}, so the model runs on the CPU", stacklevel=5)
 
     def __getstate__(self) -> pickling.Stored:
-        return pickling.store(self._graph, self._engine.settings, self._backend, self._target)
+        return pickling.store(self._graph, self.session.settings, self._backend, self._target)
 
     def __setstate__(self, state: pickling.Stored) -> None:
         graph, settings, backend, target = pickling.restore(state)
         self._start(graph, settings)
         self._prefer(backend, target)
-
-
-def _spawn(settings: Settings, graph: Graph) -> Net:
-    net = Net()
-    net._start(graph, settings)
-    return net
 
 
 def _are_blobs(value: object) -> bool:

@@ -9,9 +9,10 @@ from cvdnn_onnx.graph import Declared, Graph, Node
 from cvdnn_onnx.guarded import guarded
 from cvdnn_onnx.importer import Source, import_graph, load_model
 from cvdnn_onnx.net import custom
-from cvdnn_onnx.net.blobs import check_copy, convert
 from cvdnn_onnx.net.names import CUSTOM, ONNX_OPS
 from cvdnn_onnx.net.net import Net
+from cvdnn_onnx.runtime.blobs import check_copy, convert
+from cvdnn_onnx.runtime.custom import CustomLayer
 
 OTHER_FORMATS = (".caffemodel", ".prototxt", ".pb", ".pbtxt", ".tflite", ".t7", ".net", ".weights", ".cfg", ".xml")
 # What OpenCV adds to a layer's dict for its own use.
@@ -68,5 +69,5 @@ def createLayer(type: str, params: Params | None = None, blobs: Sequence[object]
     if "auto_pad" in params and "adj" in params:  # only OpenCV 5 writes both, and its adj is ONNX's attribute
         params["output_padding"] = params.pop("adj")
     node = Node("layer", type, params, ("input", *constants), ("output",))
-    layer = custom.CustomLayer(user_class, params, node, constants) if user_class else create(type, params)
+    layer = CustomLayer(user_class, node, constants) if user_class else create(type, params)
     return Net(Graph((replace(node, layer=layer),), {"input": Declared(FLOAT32, None)}, ("output",), constants))

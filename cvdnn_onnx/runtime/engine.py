@@ -1,33 +1,23 @@
-"""A graph and its settings, ready to run. Net is the face on it, and makes a new one when either changes."""
+"""Programs: some outputs of a graph, optimized and cut into segments, and the record of what they ran."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache, partial
+from functools import partial
 from typing import NamedTuple
-from weakref import WeakValueDictionary
 
 import numpy as np
 
-from cvdnn_layers import threads
 from cvdnn_layers.base import Array, TensorSpec
-from cvdnn_layers.jit.background import Background
-from cvdnn_layers.lowering import Backend, Call, NumpyStep, PlanOptions, Schedule, SizedStep
-from cvdnn_layers.recent import Recent
+from cvdnn_layers.lowering import Call, NumpyStep, PlanOptions, Schedule, SizedStep
 from cvdnn_onnx.graph import Graph, Node
-from cvdnn_onnx.limits import LIMITS
 from cvdnn_onnx.optimize import optimize
 from cvdnn_onnx.planner.actions import Decider
-from cvdnn_onnx.planner.packing import PackedWeights
 from cvdnn_onnx.planner.segments import cut
 from cvdnn_onnx.runtime.control import run_control
 from cvdnn_onnx.runtime.plans import PLANNING, Plans, Trace
-
-MAX_FEEDINGS = 4
-MAX_PROGRAM_BYTES, BYTES_FOR_A_NODE = 128 << 20, 4000  # the second is an estimate, with its plans
-_options = lru_cache(16)(PlanOptions)  # quicker than making one, which a tiny layer would feel
 
 
 @dataclass(frozen=True)
@@ -35,57 +25,13 @@ class Settings:
     fusion: bool = True
     winograd: bool = True
     rounding: bool = False
-
-
-def _cpu_backend() -> Backend:
-    from cvdnn_layers.cpu.backend import CpuBackend  # it may have to compile, and only a run needs it
-
-    return CpuBackend()
-
-
-class Engine:
-    def __init__(self, graph: Graph, settings: Settings) -> None:
-        self.graph, self.settings = graph, settings
-        self._folded = WeakValueDictionary[str, Array]()  # as long as a program reads them
-        self._packed = PackedWeights()
-        self._feeding: dict[frozenset[str], Engine] = {}
-        self._programs = Recent[Program](MAX_PROGRAM_BYTES)
-
-    @cached_property
-    def backend(self) -> Backend:
-        return Background(_cpu_backend).result()
-
-    def feeding(self, names: frozenset[str]) -> Engine:
-        """The engine for calls that give these constants other values. This one goes on folding and packing them."""
-        if (engine := self._feeding.get(names)) is None:
-            engine = Engine(self.graph.fed({name: self.graph.feedable[name] for name in sorted(names)}), self.settings)
-            self._feeding = dict([*self._feeding.items(), (names, engine)][-MAX_FEEDINGS:])
-        return engine
-
-    def program(self, outputs: tuple[str, ...]) -> Program:
-        """The program that computes these tensors, inner ones too. It needs the inputs of its own `graph` only."""
-        if (program := self._programs.get(outputs)) is None:
-            with PLANNING:
-                decider = Decider(self.backend, self._packed)
-                program = Program(self.graph, outputs, self.settings.fusion, decider, self._folded)
-                self._programs.put(outputs, program, BYTES_FOR_A_NODE * (len(program.graph.nodes) + 25))
-                self._programs.trim()
-        return program
-
-    def options(self) -> PlanOptions:
-        return _options(threads.count, self.settings.winograd, LIMITS.tensor_bytes, self.settings.rounding)
-
-    def run(self, program: Program, feeds: Mapping[str, Array], trace: Trace) -> list[Array]:
-        try:
-            return program.run(feeds, self.options(), trace)
-        finally:
-            self.backend.end_pass()
+    threads: int | None = None  # None follows setNumThreads
 
 
 class Program:
     """Some outputs of a graph: the segments that compute them, each planned per input shape, and the nodes between.
 
-    It is safe from many threads. It does not refer back to its engine, so that a dropped Net is freed at once.
+    It is safe from many threads. It does not refer back to its session, so that a dropped Net is freed at once.
     """
 
     def __init__(

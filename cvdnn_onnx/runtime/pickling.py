@@ -8,7 +8,7 @@ import numpy as np
 from cvdnn_layers.base import Array, create, error
 from cvdnn_layers.ops.casting import named_type
 from cvdnn_onnx.graph import Declared, Graph, Node
-from cvdnn_onnx.net.custom import CustomLayer
+from cvdnn_onnx.runtime.custom import CustomLayer
 from cvdnn_onnx.runtime.engine import Settings
 
 VERSION = 1
@@ -19,7 +19,7 @@ Stored = dict[str, Any]  # a Net, a graph or a node, as the functions below lay 
 
 def store(graph: Graph, settings: Settings, backend: str, target: str) -> Stored:
     chosen = {"fusion": settings.fusion, "winograd": settings.winograd, "backend": backend, "target": target}
-    return {"version": VERSION, "graph": _store_graph(graph), "settings": chosen}
+    return {"version": VERSION, "graph": store_graph(graph), "settings": chosen}
 
 
 def restore(state: Stored) -> tuple[Graph, Settings, str, str]:
@@ -30,13 +30,13 @@ def restore(state: Stored) -> tuple[Graph, Settings, str, str]:
         )
     chosen = state["settings"]
     settings = Settings(fusion=chosen["fusion"], winograd=chosen["winograd"])
-    return _restore_graph(state["graph"]), settings, chosen["backend"], chosen["target"]
+    return restore_graph(state["graph"]), settings, chosen["backend"], chosen["target"]
 
 
-def _store_graph(graph: Graph) -> Stored:
+def store_graph(graph: Graph) -> Stored:
     nodes: list[Stored] = [{key: getattr(node, key) for key in (*_OF_A_NODE, "problem")} for node in graph.nodes]
     for stored, node in zip(nodes, graph.nodes):
-        stored["branches"] = [_store_graph(branch) for branch in node.branches]
+        stored["branches"] = [store_graph(branch) for branch in node.branches]
         stored["custom"] = node.layer.user_class if isinstance(node.layer, CustomLayer) else None
     data: Stored = {
         side: {name: {"dtype": found.dtype.name, "shape": found.shape} for name, found in getattr(graph, side).items()}
@@ -46,7 +46,7 @@ def _store_graph(graph: Graph) -> Stored:
     return data | {"dtypes": {name: dtype.name for name, dtype in graph.dtypes.items()}}
 
 
-def _restore_graph(data: Stored) -> Graph:
+def restore_graph(data: Stored) -> Graph:
     # Out-of-band buffers, as Dask sends them, can arrive at any address.
     constants = {name: np.require(array, requirements=("C", "A")) for name, array in data["constants"].items()}
     inputs, declared, feedable = (
@@ -59,8 +59,8 @@ def _restore_graph(data: Stored) -> Graph:
 
 
 def _restore_node(data: Stored, constants: dict[str, Array]) -> Node:
-    branches, problem = tuple(map(_restore_graph, data["branches"])), data.get("problem", "")
+    branches, problem = tuple(map(restore_graph, data["branches"])), data.get("problem", "")
     node = Node(**{key: data[key] for key in _OF_A_NODE}, problem=problem, branches=branches)
     if cls := data["custom"]:
-        return replace(node, layer=CustomLayer(cls, node.params, node, constants))
+        return replace(node, layer=CustomLayer(cls, node, constants))
     return node if problem else replace(node, layer=create(node.type, node.params))

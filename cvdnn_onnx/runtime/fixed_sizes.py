@@ -18,19 +18,20 @@ import numpy as np
 
 from cvdnn_layers.base import Array, Shape, TensorSpec
 from cvdnn_layers.ops.shape import Reshape, Reshaping
-from cvdnn_onnx.graph import Declared, Graph, Node
+from cvdnn_onnx.graph import Graph, Node
 from cvdnn_onnx.optimize.fold import prune
 from cvdnn_onnx.planner.shapes import infer_specs
 
 MAX_SEEN = 1024
+Exported = Mapping[str, tuple[int | str | None, ...] | None]  # by input, the shape that the file declared
 Pair = tuple[int, int]  # a size or a cut: as declared, and as given
 
 
 class SizeCheck:
     """Looks once at each set of input shapes, against those that the graph declared when the Net was made."""
 
-    def __init__(self, graph: Graph) -> None:
-        self._declared, self._seen = graph.inputs, set[Hashable]()
+    def __init__(self, graph: Graph, exported: Exported) -> None:
+        self._declared, self._seen = exported, set[Hashable]()
         self.needed = any(isinstance(node.layer, Reshape) for node in graph.nodes)
         self._reshaping, self._specs = lru_cache(2)(_reshaping), lru_cache(4)(_specs)
 
@@ -47,7 +48,7 @@ class SizeCheck:
                     f"{node.label} seems to hold the size that the input {name!r} declares, {declared}. Given {shape}, "
                     f"it makes {now[node.inputs[0]].shape} into {now[node.outputs[0]].shape}, which scrambles the "
                     "result: use the declared size, or export the model with dynamic axes",
-                    stacklevel=4,
+                    stacklevel=5,
                 )
         if len(self._seen) >= MAX_SEEN:
             self._seen.clear()
@@ -82,10 +83,10 @@ def _scrambler(graph: Graph, before: Mapping[str, TensorSpec], now: Mapping[str,
     return None
 
 
-def _as_declared(declared: Declared | None, shape: Shape) -> Shape:
-    if not declared or len(declared.shape or ()) != len(shape):
+def _as_declared(declared: Sequence[object] | None, shape: Shape) -> Shape:
+    if not declared or len(declared) != len(shape):
         return shape
-    return tuple([fixed if isinstance(fixed, int) else size for fixed, size in zip(declared.shape or (), shape)])
+    return tuple([fixed if isinstance(fixed, int) else size for fixed, size in zip(declared, shape)])
 
 
 def _starts(sizes: Sequence[Pair]) -> Iterator[Pair]:

@@ -1,0 +1,160 @@
+"""Running a graph: feeds and names in, arrays out. Net, the backend adapter and the tiles all sit on this."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import cached_property, lru_cache
+from weakref import WeakValueDictionary
+
+from cvdnn_layers import threads
+from cvdnn_layers.base import Array, TensorSpec, error
+from cvdnn_layers.jit.background import Background
+from cvdnn_layers.lowering import Backend, PlanOptions
+from cvdnn_layers.recent import Recent
+from cvdnn_onnx.graph import Graph
+from cvdnn_onnx.limits import LIMITS
+from cvdnn_onnx.listing import listing
+from cvdnn_onnx.planner.actions import Decider
+from cvdnn_onnx.planner.packing import PackedWeights
+from cvdnn_onnx.runtime import pickling
+from cvdnn_onnx.runtime.blobs import Input, layout_hint
+from cvdnn_onnx.runtime.engine import Program, Settings
+from cvdnn_onnx.runtime.fixed_sizes import Exported, SizeCheck
+from cvdnn_onnx.runtime.plans import PLANNING, Trace
+
+MAX_FEEDINGS = 4
+MAX_PROGRAM_BYTES = 128 << 20
+BYTES_FOR_A_NODE = 4000  # an estimate, with its plans
+_options = lru_cache(16)(PlanOptions)  # quicker than making one, which a tiny layer would feel
+
+
+class Session:
+    """A graph and its settings, ready to run from any number of threads. Neither changes: make another Session."""
+
+    def __init__(self, graph: Graph, settings: Settings | None = None, exported: Exported | None = None) -> None:
+        """`exported` has the shapes that the file declared, if the graph's inputs have been declared anew."""
+        self.graph = graph
+        self.settings = settings or Settings()
+        self.exported = {name: x.shape for name, x in graph.inputs.items()} if exported is None else exported
+        self.inputs = {name: Input(graph, name) for name in graph.inputs}
+        self._folded = WeakValueDictionary[str, Array]()  # as long as a program reads them
+        self._packed = PackedWeights()
+        self._programs = Recent[Program](MAX_PROGRAM_BYTES)
+        self._feedings = Recent[Session](max_items=MAX_FEEDINGS)
+        self._size_check = SizeCheck(graph, self.exported)
+
+    def run(
+        self, feeds: Mapping[str, object], outputs: tuple[str, ...] = (), trace: Trace | None = None
+    ) -> list[Array]:
+        """These tensors, or else the graph's outputs, as fresh arrays. `trace` is told what ran.
+
+        Only the inputs that they need must be fed. A feed is anything that `Input.take` converts.
+        """
+        inputs = self.inputs
+        blobs = {}
+        for name in feeds:
+            if name not in inputs:
+                return self.feeding(feeds).run(feeds, outputs, trace)
+            blobs[name] = inputs[name].take(feeds[name])
+        outputs = outputs or self.graph.outputs
+        program = self._programs.get(outputs) or self.program(outputs)
+        if len(blobs) < len(inputs):
+            _check_fed(program.graph, blobs)
+        try:
+            results = program.run(blobs, self.options(), [] if trace is None else trace)
+        except error as refusal:
+            if hint := layout_hint(program.graph, inputs, blobs):
+                raise error(f"{refusal}{hint}") from refusal.__cause__
+            raise
+        finally:
+            self._backend.end_pass()
+        if self._size_check.needed:
+            self._size_check(self.graph, outputs, blobs)
+        if len(results) == 1:
+            return results
+        return [y.copy() if outputs[i] in outputs[:i] else y for i, y in enumerate(results)]
+
+    def forward(self, feeds: Mapping[str, Array], outputs: list[str]) -> list[Array]:
+        return self.run(feeds, tuple(outputs))
+
+    def input(self, name: object) -> Input:
+        """An input of the graph, or an initializer that a call may give another value."""
+        if isinstance(name, str) and name in self.inputs:
+            return self.inputs[name]
+        if isinstance(name, str) and name in self.graph.feedable:
+            return Input(Graph((), {name: self.graph.feedable[name]}, ()), name)
+        raise error(f"there is no input {name!r}; the inputs are {listing(self.inputs)}")
+
+    def feeding(self, names: Iterable[str]) -> Session:
+        """The Session for calls that feed these names. This one goes on folding the initializers among them."""
+        initializers = [name for name in names if name not in self.inputs]
+        for name in initializers:
+            self.input(name)
+        if not initializers:
+            return self
+        declared = {name: self.graph.feedable[name] for name in sorted(initializers)}
+        return self._feedings.remember(tuple(declared), lambda: self.with_graph(self.graph.fed(declared)))
+
+    def with_graph(self, graph: Graph) -> Session:
+        """A Session with the same settings, for an edited graph or a part of this one."""
+        return Session(graph, self.settings, self.exported)
+
+    def configured(self, **changes: bool | int | None) -> Session:
+        """A Session of the same graph with these of its settings changed. It is this one if none does."""
+        settings = replace(self.settings, **changes)  # type: ignore[arg-type]
+        return self if settings == self.settings else Session(self.graph, settings, self.exported)
+
+    def program(self, outputs: tuple[str, ...]) -> Program:
+        """The program that computes these tensors, inner ones too. It needs the inputs of its own `graph` only."""
+        with PLANNING:
+            program = self._programs.get(outputs)
+            if program is None:
+                _check_known(self.graph, outputs)
+                decider = Decider(self._backend, self._packed)
+                program = Program(self.graph, outputs, self.settings.fusion, decider, self._folded)
+                self._programs.put(outputs, program, BYTES_FOR_A_NODE * (len(program.graph.nodes) + 25))
+                self._programs.trim()
+        return program
+
+    def options(self) -> PlanOptions:
+        settings = self.settings
+        return _options(settings.threads or threads.count, settings.winograd, LIMITS.tensor_bytes, settings.rounding)
+
+    def load_kernels(self, inputs: Mapping[str, TensorSpec], outputs: tuple[str, ...] = ()) -> bool:
+        """Those that a run would need. False if only a run can tell, since some shape depends on data."""
+        return self.program(outputs or self.graph.outputs).load_kernels(inputs, self.options())
+
+    @cached_property
+    def _backend(self) -> Backend:
+        return Background(_cpu_backend).result()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """For the workers of an executor, which run the same release. What must last is a pickled Net."""
+        return _restored, (pickling.store_graph(self.graph), self.settings, self.exported)
+
+
+def _restored(graph: pickling.Stored, settings: Settings, exported: Exported) -> Session:
+    return Session(pickling.restore_graph(graph), settings, exported)
+
+
+def _cpu_backend() -> Backend:
+    from cvdnn_layers.cpu.backend import CpuBackend  # it may have to compile, and only a run needs it
+
+    return CpuBackend()
+
+
+def _check_known(graph: Graph, outputs: Iterable[str]) -> None:
+    tensors = graph.names().taken
+    for name in outputs:
+        if not name or name not in tensors:
+            raise error(f"there is no output {name!r}; the outputs are {listing(graph.outputs)}")
+
+
+def _check_fed(graph: Graph, blobs: Mapping[str, Array]) -> None:
+    for name in graph.inputs:
+        if name not in blobs:
+            raise error(
+                f"input {name!r} is not set, or its blob is None: call setInput before forward(), "
+                f"or give a dict with a blob for each of {listing(graph.inputs)}"
+            )
