@@ -14,7 +14,18 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from cvdnn_layers.base import Array, Layer, TensorSpec, blaming, error
-from cvdnn_layers.lowering import Backend, Declined, Lowering, NumpyStep, PlanOptions, SizedStep, Step
+from cvdnn_layers.lowering import (
+    Backend,
+    Declined,
+    Launch,
+    Lowering,
+    NumpyStep,
+    PackedOperand,
+    Packer,
+    PlanOptions,
+    SizedStep,
+    Step,
+)
 from cvdnn_layers.ops.control import Identity
 from cvdnn_layers.ops.movement import Concat
 from cvdnn_layers.recent import Recent
@@ -25,7 +36,8 @@ from cvdnn_onnx.planner.keys import SpecKey, is_listed, key_of, spec_of, value_b
 from cvdnn_onnx.planner.packing import PackedWeights
 from cvdnn_onnx.planner.replay import Replayer, fell_back
 
-MAX_DECISION_BYTES, BYTES_FOR_A_DECISION = 2 << 20, 3000  # the second is an estimate, without its values
+MAX_DECISION_BYTES = 2 << 20
+BYTES_FOR_A_DECISION = 3000  # an estimate, without its values
 _reshaped = opaque(np.reshape)
 Specs = Sequence[TensorSpec]
 
@@ -53,7 +65,10 @@ class PlanNode:
     unread: bool = False  # but for its outputs' shapes
 
 
-StepWiring = tuple[bool, Sequence[int], int | None]  # whether it runs in NumPy, and a Step's `operands` and `packed`
+class StepWiring(NamedTuple):
+    in_numpy: bool
+    operands: Sequence[int]
+    packings: Sequence[tuple[int, Sequence[int]]]  # the position and the sources of each operand that is packed once
 
 
 class Wiring(NamedTuple):
@@ -70,12 +85,21 @@ class Decision(NamedTuple):
     sizes: Sequence[int] = ()  # bytes: of the outputs and temporaries; or of a JOIN's or CUT's whole, and its offsets
     steps: Sequence[SizedStep] = ()
 
+    @property
+    def outline(self) -> Hashable:
+        """All that a template relies on. It finds every number by its position, so the counts are part of that."""
+        return self.wiring, len(self.outputs), len(self.sizes), len(self.steps)
+
+
+_RUN_THE_PARTS = Decision(Wiring(Action.PARTS))
+
 
 class Decider:
     """What the segments of one program share, those of its branches too."""
 
     def __init__(self, backend: Backend, packed: PackedWeights) -> None:
-        self.backend, self.packed = backend, packed
+        self.backend = backend
+        self.packed = packed
         self.decisions = Recent[Decision](MAX_DECISION_BYTES)  # trimmed between plans
         self._kinds: dict[Hashable, int] = {}
         self.replayers: WeakValueDictionary[Hashable, Replayer] = WeakValueDictionary()
@@ -92,27 +116,32 @@ class Decider:
         except Exception as fault:
             decision = opaque(self.decide)(planned, keys, options)  # a true refusal leaves here
             if decision.wiring.action is not Action.PARTS:
-                fell_back(planned.node.label, fault, native=not all([own[0] for own in decision.wiring.steps]))
+                is_native = not all([step.in_numpy for step in decision.wiring.steps])
+                fell_back(planned.node.label, fault, is_native)
             return decision
 
     def decide(self, planned: PlanNode, keys: tuple[SpecKey, ...], options: PlanOptions) -> Decision:
-        if (decision := self.decisions.get(key := (planned.kind, keys, options))) is None:
+        key = planned.kind, keys, options
+        decision = self.decisions.get(key)
+        if decision is None:
             try:
                 decision = self._work_out(planned, keys, options)
             except error:
                 if not planned.parts:
                     raise
-                decision = Decision(Wiring(Action.PARTS))  # one of them will refuse, under its own name
+                decision = _RUN_THE_PARTS  # one of them will refuse, under its own name
             self.decisions.put(key, decision, BYTES_FOR_A_DECISION + sum(map(value_bytes, (*keys, *decision.outputs))))
         return decision
 
     def _work_out(self, planned: PlanNode, keys: Sequence[SpecKey], options: PlanOptions) -> Decision:
-        node, layer, inputs = planned.node, planned.node.layer, [spec_of(key) for key in keys]
+        node = planned.node
+        layer = node.layer
+        inputs = [spec_of(key) for key in keys]
         if not layer:
             return self._lower(planned, Identity({}), inputs, inputs, options)
         known = layer.deterministic and all([spec.value is not None for spec in inputs if spec])
         if node.parts and known:
-            return Decision(Wiring(Action.PARTS))
+            return _RUN_THE_PARTS
         outputs = node.infer(inputs)
         with blaming(node):
             if layer.shape_only:
@@ -120,7 +149,7 @@ class Decider:
             is_view = len(outputs) == 1 and layer.is_view(inputs, outputs)
             if known and (planned.must_fold or all([spec.size <= SMALL for spec in outputs])):
                 return Decision(Wiring(Action.FOLD), _folded(layer, inputs, outputs, is_view))
-            made = tuple([key_of(TensorSpec(shape, dtype)) for shape, dtype, _ in outputs])
+            made = _without_values(outputs)
             if planned.unread:
                 return Decision(Wiring(Action.SKIP), made)
             if is_view:
@@ -129,14 +158,14 @@ class Decider:
                 return Decision(Wiring(Action.JOIN), made, (outputs[0].nbytes, *offsets))
             if offsets := piece_offsets(layer, inputs, outputs):
                 return Decision(Wiring(Action.CUT), made, (inputs[0].nbytes, *offsets))
-            return self._lower(planned, layer, inputs, outputs, options)._replace(outputs=made)
+            return self._lower(planned, layer, inputs, outputs, options)
 
     def _lower(self, planned: PlanNode, layer: Layer, inputs: Specs, outputs: Specs, options: PlanOptions) -> Decision:
         try:
             lowering = self.backend.lower(layer, inputs, outputs, options)
         except Declined as reason:
             if planned.parts:
-                return Decision(Wiring(Action.PARTS))
+                return _RUN_THE_PARTS
             in_numpy = NumpyStep(layer.evaluate, len(inputs), str(reason))
             lowering = Lowering("numpy", [Step(in_numpy, range(len(inputs) + len(outputs)))])
         return _wired(planned, lowering, inputs, outputs)
@@ -162,28 +191,46 @@ def _only_result(layer: Layer, values: Sequence[Array], dtype: np.dtype) -> list
     return [layer.evaluate(*values)[0].astype(dtype, copy=False)]
 
 
+def _without_values(specs: Specs) -> Sequence[SpecKey]:
+    return tuple([key_of(TensorSpec(shape, dtype)) for shape, dtype, _ in specs])
+
+
 def _wired(planned: PlanNode, lowering: Lowering, inputs: Specs, outputs: Specs) -> Decision:
+    """The decision to take these steps. An operand that cannot be packed once gets a step that packs it."""
     specs = [spec and TensorSpec(spec.shape, spec.dtype) for spec in (*inputs, *outputs, *lowering.temporaries)]
-    steps, wiring = list[SizedStep](), list[StepWiring]()
+    steps: list[SizedStep] = []
+    wiring: list[StepWiring] = []
 
-    def add(algorithm: str, step: Step) -> None:
-        in_numpy = isinstance(step.kernel, NumpyStep)
-        own = tuple([specs[i] for i in step.operands]) if in_numpy else ()
-        steps.append(SizedStep(algorithm, step.kernel, own, step.packer))
-        wiring.append((in_numpy, tuple(step.operands), step.packed))
-
-    def packing_in_the_run(step: Step, position: int) -> Step:
-        operands, packer = list(step.operands), pinned(step.packer)
-        if packer.spec:
-            kernel = NumpyStep(lambda x: [packer.pack(x)], 1, "its weights are not stored, so each pass packs them")
-            specs.append(packer.spec)
-            add("pack weights", Step(kernel, (operands[position], len(specs) - 1)))
-            operands[position] = len(specs) - 1
-        return Step(step.kernel, operands)
+    def add(
+        algorithm: str, kernel: Launch | NumpyStep, operands: Sequence[int], packings: Sequence[PackedOperand] = ()
+    ) -> None:
+        in_numpy = isinstance(kernel, NumpyStep)
+        operand_specs = tuple([specs[i] for i in operands]) if in_numpy else ()
+        steps.append(SizedStep(algorithm, kernel, operand_specs, tuple([packing.packer for packing in packings])))
+        places = tuple([(packing.position, tuple(packing.sources)) for packing in packings])
+        wiring.append(StepWiring(in_numpy, tuple(operands), places))
 
     for step in lowering.steps:
-        if step.packed is not None and not planned.stored[step.operands[step.packed]]:
-            step = packing_in_the_run(step, step.packed)
-        add(lowering.algorithm, step)
+        operands = list(step.operands)
+        packed_once = []
+        packings = step.packings
+        if not packings and step.packed is not None:
+            packings = [PackedOperand(step.packed, [operands[step.packed]], step.packer)]
+        for packing in packings:
+            if all([planned.stored[source] for source in packing.sources]):
+                packed_once.append(packing)
+                continue
+            packer = pinned(packing.packer)
+            if packer.spec:
+                temporary = operands[packing.position] = len(specs)
+                specs.append(packer.spec)
+                add("pack weights", _packing_step(packer, len(packing.sources)), [*packing.sources, temporary])
+        add(lowering.algorithm, step.kernel, operands, packed_once)
     sizes = tuple([spec.nbytes for spec in specs[len(inputs) :]])
-    return Decision(Wiring(Action.LOWER, len(sizes) - len(outputs), tuple(wiring)), (), sizes, tuple(steps))
+    temporaries = len(sizes) - len(outputs)
+    return Decision(Wiring(Action.LOWER, temporaries, tuple(wiring)), _without_values(outputs), sizes, tuple(steps))
+
+
+def _packing_step(packer: Packer, sources: int) -> NumpyStep:
+    reason = "its weights are not stored, so each pass packs them"
+    return NumpyStep(lambda *arrays: [packer.pack(*arrays)], sources, reason)

@@ -1,6 +1,6 @@
 """A Net's packed weights. Other input sizes get other algorithms, so one array may be packed in several ways."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from weakref import WeakValueDictionary
 
 from cvdnn_layers.base import Array
@@ -13,7 +13,9 @@ class PackedWeights:
     def __init__(self) -> None:
         self._packings: WeakValueDictionary[Hashable, PackedArray] = WeakValueDictionary()
 
-    def get(self, source: Array, packer: Packer) -> PackedArray:
-        if not (packing := self._packings.get(key := (id(source), packer.key))):
-            packing = self._packings[key] = PackedArray(source, packer)
+    def get(self, sources: Sequence[Array | None], packer: Packer) -> PackedArray:
+        key = packer.key, *map(id, sources)
+        packing = self._packings.get(key)
+        if packing is None:
+            packing = self._packings[key] = PackedArray(sources, packer)
         return packing

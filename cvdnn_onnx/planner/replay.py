@@ -1,7 +1,6 @@
 """Recording a function on Symbols, and replaying it with other values."""
 
 import operator
-from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import Generic, NamedTuple, TypeVar
@@ -23,14 +22,12 @@ class Fallback(NamedTuple):
     native: bool  # whether a kernel waits for it
 
 
-FALLBACKS: Counter[str] = Counter()  # by the kind of fault
 fallback_observers: list[Callable[[Fallback], None]] = []  # the tests turn some into errors
 
 
 def fell_back(where: str, fault: BaseException, native: bool = True) -> None:
     while fault.__cause__:
         fault = fault.__cause__
-    FALLBACKS[type(fault).__name__] += 1
     for observer in fallback_observers:
         observer(Fallback(where, fault, native))
 
@@ -39,12 +36,16 @@ class _Recordings(Generic[Result]):
     """Those for inputs that differ from `example` only at the `free` places."""
 
     def __init__(self, example: tuple[object, ...], free: set[int]) -> None:
-        self.example, self.free, self.tries = example, free, MAX_RECORDINGS if free else 0
+        self.example = example
+        self.free = free
+        self.tries = MAX_RECORDINGS if free else 0
         self.fixed = operator.itemgetter(slice(0), *[i for i in range(len(example)) if i not in free])
-        self.expected, self.paths = self.fixed(example), list[Callable[[Sequence[object]], Result | None]]()
+        self.expected = self.fixed(example)
+        self.paths: list[Callable[[Sequence[object]], Result | None]] = []
 
     def record(self, function: Callable[[Inputs], Result | None], rows: Inputs) -> None:
-        tape = Tape(inputs := list(sum(rows, ())))
+        inputs = list(sum(rows, ()))
+        tape = Tape(inputs)
         first: dict[int, Symbol] = {}
         for i in sorted(self.free):
             inputs[i] = symbol = tape.inputs[i]
@@ -77,7 +78,8 @@ class Replayer(Generic[Result]):
         """None unless a recording serves these rows."""
         if self._latest and rows == self._latest[0]:
             return self._latest[1]
-        inputs, known = sum(rows, ()), self._recordings
+        inputs = sum(rows, ())
+        known = self._recordings
         if len(inputs) != len(known.example) or known.fixed(inputs) != known.expected:
             return None
         if (result := known.replay(inputs)) is not None:
@@ -88,12 +90,14 @@ class Replayer(Generic[Result]):
         """The function itself. It is then recorded for later rows, unless it refuses these or gives None."""
         if (result := function(rows)) is None:
             return None
-        self._latest, inputs, known = (rows, result), sum(rows, ()), self._recordings
+        self._latest = rows, result
+        inputs = sum(rows, ())
+        known = self._recordings
         if len(inputs) != len(known.example):
             known = self._recordings = _Recordings(inputs, set())
         elif known.fixed(inputs) != known.expected:
             changed = {i for i, (new, old) in enumerate(zip(inputs, known.example)) if new != old}
-            alike = all(type(inputs[i]) is type(known.example[i]) in DATA for i in changed)
+            alike = all(type(inputs[i]) in DATA and type(inputs[i]) is type(known.example[i]) for i in changed)
             known = self._recordings = _Recordings(inputs, known.free | changed if alike else set())
         try:
             if known.tries:

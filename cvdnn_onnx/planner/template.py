@@ -7,7 +7,7 @@ the step's arguments, a size of 32,768 bytes, and so the offsets 0 and 32,768.
 
 At 40 x 32 the height has changed, so the site is decided once more with a Symbol `h` in its place. That leaves a
 Python function, in essence `size = 8 * h * 32 * 4; if size > limit: return None; arguments = ...`. Every later size
-calls that. Only a size whose site gets other steps needs another template.
+calls that. Only a size at which a decision has another outline, such as other steps, needs another template.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -32,10 +32,20 @@ class _Site(NamedTuple):
     planned: PlanNode
     operands: Callable[[Sequence[SpecKey]], tuple[SpecKey, ...]]
     wiring: Wiring
+    outline: Hashable
     repeats: Sequence[tuple[int, int]]  # its outputs that equal earlier keys, which later sites read instead
     outputs: Sequence[int]  # where its results lie in those lists, as do `size` and `step`
     size: int
     step: int
+
+
+class _Packing(NamedTuple):
+    """Stored operands that a plan packs, as its step's packer says."""
+
+    block: int
+    sources: Sequence[Array | None]
+    step: int
+    packer: int  # which of the step's
 
 
 class _Numbers(NamedTuple):
@@ -46,78 +56,109 @@ class _Numbers(NamedTuple):
 
 
 class PlanTemplate:
-    """Made for one set of inputs, and good for any whose decisions have the same wiring."""
+    """Made for one set of inputs, and good for any whose decisions have the same outlines."""
 
     def __init__(self, info: SegmentInfo, inputs: Sequence[SpecKey], options: PlanOptions) -> None:
-        draft, self.options = _Draft(info, inputs, options), options
-        self._keys, self._decider = list(info.keys), info.decider
-        self._sites, self._calls, self._packed = list(draft.sites.values()), draft.calls, draft.packed
+        draft = _Draft(info, inputs, options)
+        self.options = options
+        self._keys = list(info.keys)
+        self._decider = info.decider
+        self._sites = list(draft.sites.values())
+        self._calls = draft.calls
+        self._packings = draft.packings
+        self._blocks = draft.blocks
+        self._slices = draft.slices
+        self._counts = len(draft.sizes), len(draft.steps)
         self._outputs = [draft.places[name] for name in info.segment.outputs]
-        self._blocks, self._slices = draft.blocks, draft.slices
         self._folded = [(block.index, place) for place, block in draft.folded.items() if block.last >= 0]
-        self._order, self._ordered_for = ArenaOrder(self._blocks, self._slices, draft.sizes), sum(draft.sizes)
+        self._arrange(draft.sizes)
         # Segments that repeat a block share their recordings.
-        decided = [(key, site.wiring, site.repeats) for key, site in draft.sites.items()]
+        decided = [(key, site.outline, site.repeats) for key, site in draft.sites.items()]
         alike = tuple(self._keys), tuple(decided), tuple(self._folded), tuple(self._outputs), options
         self._replayer = self._decider.replayers.setdefault(alike, Replayer())
         self._link: Callable[[Schedule, PlanOptions], Runner] | None = None
 
-    def _decided(self, rows: Sequence[SpecKey]) -> _Numbers | None:
+    def plan(self, inputs: Sequence[SpecKey], afresh: bool) -> tuple[Schedule, Runner] | None:
+        """From a recording or, `afresh`, by deciding each site. None if that does not serve these inputs."""
+        numbers = self._replayer.run(self._decided, inputs) if afresh else self._replayer.replay(inputs)
+        if not numbers or (len(numbers.sizes), len(numbers.steps)) != self._counts:
+            return None
+        sizes, steps, folded, outputs = numbers
+        offsets = self._offsets(sizes, sum([spec.nbytes for spec in outputs]))
+        packings = []
+        for block, sources, step, packer in self._packings:
+            packed = self._decider.packed.get(sources, steps[step].packers[packer])
+            offsets[block] = packed.address
+            packings.append(packed)
+        slots = FIRST_INPUT + len(inputs) + len(outputs)
+        schedule = Schedule(self._calls, steps, offsets, dict(folded), offsets[-1], slots, outputs, frozenset(packings))
+        self._link = self._link or self._decider.backend.linker(schedule)
+        return schedule, self._link(schedule, self.options)
+
+    def _decided(self, inputs: Sequence[SpecKey]) -> _Numbers | None:
         """None if these inputs need another template."""
-        keys, sizes, steps = [*self._keys, *rows], [0], list[SizedStep]()
+        keys = [*self._keys, *inputs]
+        sizes = [0]
+        steps: list[SizedStep] = []
         decide = self._decider.record if is_recording() else self._decider.decide
         for site in self._sites:
             decision = decide(site.planned, site.operands(keys), self.options)
+            if decision.outline != site.outline:
+                return None
             keys += decision.outputs
-            if decision.wiring != site.wiring or any([keys[place] != keys[earlier] for place, earlier in site.repeats]):
+            if any([keys[place] != keys[earlier] for place, earlier in site.repeats]):
                 return None
             sizes += decision.sizes
             steps += decision.steps
         folded = [(index, spec_of(keys[place]).value) for index, place in self._folded]
         return _Numbers(sizes, steps, folded, [spec_of(keys[place]) for place in self._outputs])
 
-    def plan(self, inputs: Sequence[SpecKey], afresh: bool) -> tuple[Schedule, Runner] | None:
-        """From a recording or, `afresh`, by deciding each site. None if that does not serve these inputs."""
-        if not (decided := self._replayer.run(self._decided, inputs) if afresh else self._replayer.replay(inputs)):
-            return None
-        sizes, steps, folded, outputs = decided
-        offsets, results = self._order.offsets(sizes), sum([spec.nbytes for spec in outputs])
+    def _arrange(self, sizes: Sequence[int]) -> None:
+        self._order = ArenaOrder(self._blocks, self._slices, sizes)
+        self._arranged_bytes = sum(sizes)
+
+    def _offsets(self, sizes: Sequence[int], output_bytes: int) -> list[int]:
+        """For each block, and last the arena's size. Refuses what is beyond the limit."""
+        offsets = self._order.offsets(sizes)
         # An order found for other proportions may waste room.
-        if sum(sizes) > 2 * self._ordered_for or offsets[-1] + results > LIMITS.plan_bytes:
-            self._order, self._ordered_for = ArenaOrder(self._blocks, self._slices, sizes), sum(sizes)
+        if sum(sizes) > 2 * self._arranged_bytes or offsets[-1] + output_bytes > LIMITS.plan_bytes:
+            self._arrange(sizes)
             offsets = self._order.offsets(sizes)
-        if (total := offsets[-1] + results) > LIMITS.plan_bytes:
+        total = offsets[-1] + output_bytes
+        if total > LIMITS.plan_bytes:
             largest = max(self._calls, key=lambda call: max(sizes[self._blocks[b.index].size] for b in call.buffers))
             need = beyond_plan_limit(total)
             raise error(f"{largest.node.label}: the tensors of this forward pass need {need}{TRY_TILES}")
-        slots = FIRST_INPUT + len(inputs) + len(outputs)
-        packings = [self._decider.packed.get(weights, steps[step].packer) for _, weights, step in self._packed]
-        for (index, _, _), packed in zip(self._packed, packings):
-            offsets[index] = packed.address
-        schedule = Schedule(self._calls, steps, offsets, dict(folded), offsets[-1], slots, outputs, frozenset(packings))
-        self._link = self._link or self._decider.backend.linker(schedule)
-        return schedule, self._link(schedule, self.options)
+        return offsets
 
 
 def _picker(places: Sequence[int]) -> Callable[[Sequence[SpecKey]], tuple[SpecKey, ...]]:
-    return itemgetter(*places) if len(places) > 1 else lambda found: (found[places[0]],) if places else ()
+    if len(places) > 1:
+        return itemgetter(*places)
+    return lambda keys: tuple([keys[place] for place in places])  # itemgetter would give no tuple
 
 
 class _Draft:
     """The walk over a segment's nodes."""
 
     def __init__(self, info: SegmentInfo, inputs: Sequence[SpecKey], options: PlanOptions) -> None:
-        self.decider, self.options = info.decider, options
-        self.packed: list[tuple[int, Array, int]] = []  # a block, the weights that a plan packs for it, and the step
-        self.keys, self.sizes, self.steps = list(info.keys), [0], list[SizedStep]()
-        self.places, self.buffers = dict(info.places), dict(info.stored)
-        self.calls, self.slices = list[Call](), list[Block]()
-        self.blocks = [Block(STORED)]  # the first stands for the inputs and all that is stored
-        self.folded: dict[int, Block] = {}
-        self._first_places: dict[SpecKey, int] = {}
+        self.decider = info.decider
+        self.options = options
         self.sites: dict[Hashable, _Site] = {}
+        self.keys = list(info.keys)
+        self.sizes = [0]
+        self.steps: list[SizedStep] = []
+        self.places = dict(info.places)  # of each tensor's key
+        self._first_places: dict[SpecKey, int] = {}
+        self.buffers = dict(info.stored)
+        self.blocks = [Block(STORED)]  # the first stands for the inputs and all that is stored
+        self.slices: list[Block] = []
+        self.folded: dict[int, Block] = {}
+        self.packings: list[_Packing] = []
+        self.calls: list[Call] = []
         for slot, (name, key) in enumerate(zip(info.segment.inputs, inputs), FIRST_INPUT):
-            self.places[name], self.buffers[name] = len(self.keys), Buffer(slot)
+            self.places[name] = len(self.keys)
+            self.buffers[name] = Buffer(slot)
             self.keys.append(key)
         self.add(info.nodes)
         for slot, name in enumerate(info.segment.outputs, FIRST_INPUT + len(inputs)):
@@ -127,56 +168,70 @@ class _Draft:
                 self.copy(Node(name, "Output", {}, (), ()), name, Buffer(slot))
 
     def site(self, planned: PlanNode, operands: tuple[int, ...]) -> _Site:
-        if (site := self.sites.get(key := (planned.kind, operands))) is None:
-            pick = _picker(operands)
-            wiring, outputs, sizes, steps = self.decider.decide(planned, pick(self.keys), self.options)
-            pairs = [(at, self._first_places.setdefault(y, at)) for at, y in enumerate(outputs, len(self.keys))]
-            repeats, places = tuple([(at, first) for at, first in pairs if at != first]), [first for _, first in pairs]
-            site = self.sites[key] = _Site(planned, pick, wiring, repeats, places, len(self.sizes), len(self.steps))
-            self.keys += outputs
-            self.sizes += sizes
-            self.steps += steps
+        key = planned.kind, operands
+        if key in self.sites:
+            return self.sites[key]
+        pick = _picker(operands)
+        decision = self.decider.decide(planned, pick(self.keys), self.options)
+        outputs = []
+        repeats = []
+        for place, output in enumerate(decision.outputs, len(self.keys)):
+            first = self._first_places.setdefault(output, place)
+            outputs.append(first)
+            if first != place:
+                repeats.append((place, first))
+        self.sites[key] = site = _Site(
+            planned, pick, decision.wiring, decision.outline, tuple(repeats), outputs, len(self.sizes), len(self.steps)
+        )
+        self.keys += decision.outputs
+        self.sizes += decision.sizes
+        self.steps += decision.steps
         return site
 
     def add(self, nodes: Sequence[PlanNode]) -> None:
-        places, buffers = self.places, self.buffers
         for planned in nodes:
-            node, site = planned.node, self.site(planned, tuple([places[name] for name in planned.reads]))
-            wiring, outputs, size = site.wiring, site.outputs, site.size
-            if wiring.action is Action.PARTS:
+            site = self.site(planned, tuple([self.places[name] for name in planned.reads]))
+            if site.wiring.action is Action.PARTS:
                 self.add(planned.parts)
                 continue
-            if wiring.action is Action.FOLD:
-                results: list[Buffer] = [self.value(place) for place in outputs]
-            elif wiring.action is Action.SKIP:
-                results = [buffers[""]] * len(outputs)
-            elif wiring.action is Action.VIEW:
-                results = [buffers[node.inputs[0]]]
-            elif wiring.action is Action.JOIN:
-                results = [self.join(node, size)]
-            elif wiring.action is Action.CUT:
-                results = self.cut(node, size, len(outputs))
-            else:
-                results = [self.new(size + i) for i in range(len(outputs) + wiring.temporaries)]
-                self.lower(node, [*[buffers[name] for name in node.inputs], *results], site)
-            for name, place, buffer in zip(node.outputs, outputs, results):
+            for name, place, buffer in zip(planned.node.outputs, site.outputs, self.results(planned.node, site)):
                 if name:
-                    places[name], buffers[name] = place, buffer
+                    self.places[name] = place
+                    self.buffers[name] = buffer
+
+    def results(self, node: Node, site: _Site) -> Sequence[Buffer]:
+        """Where the node's outputs lie. The calls that put them there are added."""
+        count = len(site.outputs)
+        match site.wiring.action:
+            case Action.FOLD:
+                return [self.value(place) for place in site.outputs]
+            case Action.SKIP:
+                return [self.buffers[""]] * count
+            case Action.VIEW:
+                return [self.buffers[node.inputs[0]]]
+            case Action.JOIN:
+                return [self.join(node, site.size)]
+            case Action.CUT:
+                return self.cut(node, site.size, count)
+        blocks = [self.new(site.size + i) for i in range(count + site.wiring.temporaries)]
+        self.lower(node, [*[self.buffers[name] for name in node.inputs], *blocks], site)
+        return blocks[:count]
 
     def new(self, size: int, slot: int = ARENA) -> Block:
         now = len(self.calls)
-        self.blocks.append(block := Block(slot, len(self.blocks), None, size, now, now if slot == ARENA else -1))
+        block = Block(slot, index=len(self.blocks), size=size, first=now, last=now if slot == ARENA else -1)
+        self.blocks.append(block)
         return block
 
     def value(self, place: int) -> Block:
         return self.folded.get(place) or self.folded.setdefault(place, self.new(0, STORED))
 
     def lower(self, node: Node, operands: Sequence[Buffer], site: _Site) -> None:
-        for step, (_, own, packed) in enumerate(site.wiring.steps, site.step):
-            buffers = [operands[i] for i in own]
-            if packed is not None and (weights := buffers[packed].array) is not None:
-                buffers[packed] = block = self.new(0, STORED)
-                self.packed.append((block.index, weights, step))
+        for step, wiring in enumerate(site.wiring.steps, site.step):
+            buffers = [operands[i] for i in wiring.operands]
+            for packer, (position, sources) in enumerate(wiring.packings):
+                buffers[position] = block = self.new(0, STORED)
+                self.packings.append(_Packing(block.index, [operands[i].array for i in sources], step, packer))
             for buffer in buffers:
                 self.blocks[buffer.index].last = len(self.calls)
             self.calls.append(Call(node, step, buffers))
@@ -186,23 +241,30 @@ class _Draft:
         site = self.site(planned, (self.places.get((name, "spec")) or self.places[name],))
         self.lower(node, [self.buffers[name], target], site)
 
-    def cut(self, node: Node, size: int, count: int) -> list[Buffer]:
-        if (whole := self.buffers[node.inputs[0]]).slot == STORED:
-            self.copy(node, node.inputs[0], whole := self.new(size))
+    def cut(self, node: Node, size: int, count: int) -> Sequence[Buffer]:
+        whole = self.buffers[node.inputs[0]]
+        if whole.slot == STORED:
+            whole = self.new(size)
+            self.copy(node, node.inputs[0], whole)
         pieces = [self.new(0) for _ in range(count)]
         for start, piece in enumerate(pieces, size + 1):
-            piece.parent, piece.start = whole if isinstance(whole, Block) else Block(whole.slot), start
+            piece.parent = whole if isinstance(whole, Block) else Block(whole.slot)
+            piece.start = start
         self.slices[:0] = pieces
-        return [*pieces]
+        return pieces
 
     def join(self, node: Node, size: int) -> Block:
         """Have the producers write straight into their slices, and copy what is already elsewhere."""
         whole = self.new(size)
         for start, name in enumerate(node.inputs, size + 1):
-            piece = source if is_movable(source := self.buffers[name]) else self.new(0)
-            if piece is not source:
+            source = self.buffers[name]
+            if is_movable(source):
+                piece = source
+            else:
+                piece = self.new(0)
                 self.copy(node, name, piece)
-            piece.parent, piece.start = whole, start
+            piece.parent = whole
+            piece.start = start
             self.slices.append(piece)
         return whole
 

@@ -17,7 +17,7 @@ class PlanOptions(NamedTuple):
     threads: int = 1
     winograd: bool = True
     tensor_bytes: int = 0  # the limit under which the tensors were checked
-    rounding: bool = False  # whether a `roundable` layer may multiply in 16 bits
+    rounding: bool = False  # whether a layer with trained weights may multiply in 16 bits
 
 
 @dataclass(frozen=True)
@@ -29,14 +29,16 @@ class Packer:
     spec: TensorSpec | None = field(compare=False)  # of what `pack` returns
 
 
-AS_IT_IS = Packer(None, lambda array: array, None)
+AS_IT_IS = Packer(None, lambda array, *others: array, None)
 DATA.add(Packer)  # it follows the algorithm, and so the size. As data, another one needs no new recording.
 
 
 class PackedArray:
-    def __init__(self, source: Array, packer: Packer) -> None:
-        self.source, self.array = source, packer.pack(source)  # the first is kept, so that its id stays its own
-        self.address, self.nbytes = self.array.ctypes.data, 0 if self.array is source else self.array.nbytes
+    def __init__(self, sources: Sequence[Array | None], packer: Packer) -> None:
+        self.sources = sources  # kept, so that their ids stay their own
+        self.array = packer.pack(*sources)
+        self.address = self.array.ctypes.data
+        self.nbytes = 0 if self.array is sources[0] else self.array.nbytes
 
 
 class Launch(NamedTuple):
@@ -110,7 +112,7 @@ class SizedStep(NamedTuple):
     algorithm: str
     kernel: Launch | NumpyStep
     specs: Sequence[TensorSpec | None] = ()  # of its operands, if it is a NumpyStep
-    packer: Packer = AS_IT_IS
+    packers: Sequence[Packer] = ()  # for each of its operands that is packed once
 
 
 class Schedule(NamedTuple):

@@ -13,6 +13,7 @@ from cvdnn_onnx.limits import setLimits
 from fuzz.mutations import damaged
 from fuzz.oracle import judge
 from fuzz.seeds import Seed
+from fuzz.sizes import judge_sizes
 
 MEMORY = 6 << 30  # of address space
 SECONDS = 20  # of processor time, for a case and again for each kernel that it compiles
@@ -26,11 +27,19 @@ def build(case):
 
 
 def examine(case):
+    return _verdict(case, lambda: judge(*build(case)))
+
+
+def examine_sizes(case):
+    return _verdict(case, lambda: judge_sizes(case))
+
+
+def _verdict(case, judging):
     setLimits(tensor_bytes=4 << 20, plan_bytes=64 << 20)
     cvdnn_onnx.setNumThreads(1 + case % 3)
     try:
         with warnings.catch_warnings(action="ignore"):
-            return judge(*build(case))
+            return judging()
     except Exception as fault:
         place = traceback.extract_tb(fault.__traceback__)[-1]
         return "fault", f"{type(fault).__name__}: {fault} (in {place.name}, line {place.lineno})"

@@ -8,7 +8,7 @@ import pytest
 
 from cvdnn_onnx import Net
 from fuzz.oracle import judge
-from fuzz.runner import FAULTS, run
+from fuzz.runner import FAULTS, examine_sizes, run
 from models import node_model, randn
 
 
@@ -17,6 +17,10 @@ def test_damaged_models_give_the_right_result_or_our_error():
     assert [outcome for outcome in outcomes if outcome[1] in FAULTS] == []
     counts = Counter(verdict for _, verdict, _ in outcomes)
     assert counts["matched"] > 40 and counts["refused"] > 40
+
+
+def test_a_net_that_has_met_other_sizes_gives_the_bits_of_a_fresh_one():
+    assert list(run(range(8), examine_sizes)) == [(case, "matched", "") for case in range(8)]
 
 
 def misbehave(case):

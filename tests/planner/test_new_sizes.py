@@ -7,10 +7,10 @@ import pytest
 from onnx import helper
 
 import cvdnn_onnx as dnn
-from cvdnn_layers.symbolic import opaque
+from cvdnn_layers.symbolic import Unrecordable, opaque
 from cvdnn_onnx.net.explaining import explain
 from cvdnn_onnx.planner.actions import Decider
-from cvdnn_onnx.planner.replay import FALLBACKS, Replayer, _Recordings
+from cvdnn_onnx.planner.replay import Replayer, _Recordings
 from fuzz.seeds import Seed
 from models import assert_close, graph_model, randn, run_onnxruntime
 
@@ -104,6 +104,45 @@ def test_attention_at_every_length(replays):
     assert len(replays) > 20
 
 
+def cosine_attention():
+    """The fused node is declined at 1 query, and refuses its operands at 4, where the norm is not one number."""
+    nodes = [
+        *[("ReduceSumSquare", "q", "squares", {"axes": [-1]}), ("Sqrt", "squares", "norm"), ("Div", "q norm", "unit")],
+        *[("MatMul", "unit k", "scores"), ("Softmax", "scores", "shares"), ("MatMul", "shares k", "mixed")],
+        *[("Relu", "k", "positive"), ("Concat", "mixed positive", "y", {"axis": 1})],
+    ]
+    return sizeless(nodes, {}, "q k")
+
+
+@pytest.mark.parametrize("lengths", [(4, 1), (1, 4), (4, 0, 1, 5, 1)], ids=str)
+def test_a_fused_node_may_run_its_parts_for_another_reason_at_each_size(lengths):
+    model = cosine_attention()
+    net = dnn.readNetFromONNX(model)
+    for length in lengths:
+        feeds = {"q": randn(1, length, 16), "k": randn(1, 16, 16)}
+        np.testing.assert_array_equal(net.forward(feeds), dnn.readNetFromONNX(model).forward(feeds), strict=True)
+
+
+@pytest.mark.parametrize("field", ["outputs", "sizes", "steps"])
+def test_a_template_is_not_used_for_decisions_that_it_does_not_fit(field, monkeypatch):
+    net = dnn.readNetFromONNX(sizeless([("Softmax", "x", "a"), ("Transpose", "a", "b"), ("Exp", "b", "y")], {}))
+    net.forward(randn(3, 5))
+    [first] = explain(net).schedules
+    work_out = Decider._work_out
+
+    def with_one_too_many(self, planned, keys, options):
+        decision = work_out(self, planned, keys, options)
+        if planned.node.type != "Softmax":
+            return decision
+        listed = getattr(decision, field)
+        return decision._replace(**{field: (*listed, listed[-1])})
+
+    monkeypatch.setattr(Decider, "_work_out", with_one_too_many)
+    x = randn(4, 7)
+    assert_close(net.forward(x), np.exp(np.exp(x) / np.exp(x).sum(1, keepdims=True)).T)
+    assert explain(net).schedules[0].calls is not first.calls
+
+
 def test_a_ramp_made_from_the_length_follows_it(replays):
     nodes = [
         ("Shape", "x", "shape"),
@@ -141,15 +180,15 @@ def test_no_layer_is_decided_afresh_for_a_similar_size(monkeypatch):
     ],
     ids=str,
 )
-def test_a_native_layer_is_recorded_whole(node, monkeypatch):
+def test_a_native_layer_is_recorded_whole(node, monkeypatch, fallbacks):
     stored = {"roi": np.float32([]), "scales": np.float32([1, 1, 1.5, 2]), "pads": np.array([0, 0, 1, 2] * 2)}
-    net, before = dnn.readNetFromONNX(model := sizeless([node], stored)), FALLBACKS.total()
+    net = dnn.readNetFromONNX(model := sizeless([node], stored))
     for size in 100, 104:
         net.forward(randn(1, 4, size, size + 20))
     monkeypatch.setattr(Decider, "_work_out", lambda _, planned, *rest: pytest.fail(planned.node.label))
     x = randn(1, 4, 108, 130)
     assert_close(net.forward(x), run_onnxruntime(model, {"x": x})[0], 1e-4)
-    assert FALLBACKS.total() == before
+    assert not fallbacks
 
 
 @pytest.mark.parametrize(
@@ -272,9 +311,9 @@ def test_a_recording_that_fails_its_own_conditions_is_reported(fallbacks):
     fallbacks.clear()
 
 
-def test_what_cannot_be_recorded_is_counted_and_still_right(fallbacks):
-    replayer, before = Replayer(), FALLBACKS["Unrecordable"]
+def test_what_cannot_be_recorded_is_reported_and_still_right(fallbacks):
+    replayer = Replayer()
     for a in range(9):
         assert replayer.run(lambda rows: [len(range(rows[0][0]))], [(a,)]) == [a]
-    assert FALLBACKS["Unrecordable"] - before == len(fallbacks) > 0
+    assert {type(fall.fault) for fall in fallbacks} == {Unrecordable}
     fallbacks.clear()
