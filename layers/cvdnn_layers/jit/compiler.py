@@ -17,14 +17,20 @@ def _host_features() -> str:
     return ",".join(filter(None, [get_host_cpu_features(), "+dotprod" * __cpu_features__.get("ASIMDDP", False)]))
 
 
-def optimized(text: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
+def optimized(text: str, machine: llvm.TargetMachine, scalar: bool = False) -> llvm.ModuleRef:
     module = llvm.parse_assembly(text)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
-    tuning = llvm.create_pipeline_tuning_options(speed_level=1)  # more compiles longer, and runs no faster
-    tuning.loop_vectorization = tuning.slp_vectorization = False
+    tuning = llvm.create_pipeline_tuning_options(
+        speed_level=2 if scalar else 1
+    )  # more compiles longer, and runs no faster
+    tuning.loop_vectorization = scalar
+    tuning.slp_vectorization = False
     passes = llvm.create_pass_builder(machine, tuning)
     passes.getModulePassManager().run(module, passes)
+    for symbol in module.functions:
+        if symbol.is_declaration and symbol.name.startswith(("NRT_", "Py", "numba_")):
+            raise TypeError(f"a kernel may not allocate or raise, but this one calls {symbol.name}")
     return module
 
 
@@ -38,8 +44,8 @@ class _Codegen(JITCPUCodegen):
         super()._customize_tm_options(options)
         options["opt"] = 3
 
-    def object_code(self, text: str) -> bytes:
-        return self._tm.emit_object(optimized(text, self._tm))
+    def object_code(self, text: str, scalar: bool) -> bytes:
+        return self._tm.emit_object(optimized(text, self._tm, scalar))
 
     def load(self, name: str, code: bytes) -> int:
         engine = self._engine._ee
@@ -67,9 +73,9 @@ def obeys(name: str | None, features: str | None, avx: str | None) -> bool:
 
 
 @global_compiler_lock
-def object_code(text: str) -> bytes:
+def object_code(text: str, scalar: bool = False) -> bytes:
     """Of a module of LLVM IR."""
-    return _codegen().object_code(text)
+    return _codegen().object_code(text, scalar)
 
 
 @global_compiler_lock

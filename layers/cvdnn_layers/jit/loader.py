@@ -12,7 +12,7 @@ from llvmlite.ir import Module
 
 from cvdnn_layers import cache as disk
 from cvdnn_layers import compiling
-from cvdnn_layers.jit import elf, ir, records
+from cvdnn_layers.jit import elf, ir, records, scalar
 from cvdnn_layers.jit.background import Background
 from cvdnn_layers.jit.records import Kernel
 from cvdnn_layers.jit.target import SOURCES, TARGET
@@ -50,7 +50,8 @@ def load(kernels: Iterable[int]) -> None:
             continue
         for observer in () if code else compiling.observers:
             observer(function.__name__)
-        pending.append(Background(partial(_through_numba, name, code or llvm_ir(function, variant, name), cell)))
+        source = code or llvm_ir(function, variant, name)
+        pending.append(Background(partial(_through_numba, name, source, function in scalar.FUNCTIONS, cell)))
     for work in pending:
         work.result()
 
@@ -62,18 +63,29 @@ def entry_point(function: Function) -> Callable[[int, int, int, int], None]:
 
 
 def llvm_ir(function: Function, variant: Hashable, name: str) -> str:
+    if function in scalar.FUNCTIONS:
+        return Background(partial(_scalar_ir, function, variant, name)).result()
     with ir.function(module := Module(name), name) as words:
         function(*records.received(function, words), **{} if variant is None else {"variant": variant})
     return str(module)
 
 
-def _through_numba(name: str, source: bytes | str, cell: c_int64) -> None:
+def _scalar_ir(function: Function, variant: Hashable, name: str) -> str:
+    from cvdnn_layers.jit import frontend
+
+    return frontend.llvm_ir(function, variant, name)
+
+
+def _through_numba(name: str, source: bytes | str, is_scalar: bool, cell: c_int64) -> None:
     """From IR, or from object code that elf.py declines."""
     from cvdnn_layers.jit import compiler
 
     if cell.value:  # an interrupted call had asked for it too
         return
-    code = source if isinstance(source, bytes) else compiler.object_code(source)
+    if isinstance(source, bytes):
+        code = source
+    else:
+        code = compiler.object_code(source, True) if is_scalar else compiler.object_code(source)
     # If the program has changed Numba's settings, the name would lie.
     if code is not source and compiler.cpu() == (TARGET.triple, TARGET.model, TARGET.features):
         disk.write(name, code)

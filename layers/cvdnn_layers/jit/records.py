@@ -52,7 +52,7 @@ def _bits(value: float) -> int:
 
 
 @cache
-def _fields(kind: type) -> dict[str, type]:
+def fields(kind: type) -> dict[str, type]:
     """The parts of a record or of a sequence of fixed length, by how Python spells them. Empty for anything else."""
     if get_origin(kind) is Annotated:
         sequence, length = get_args(kind)
@@ -63,10 +63,10 @@ def _fields(kind: type) -> dict[str, type]:
 
 def _leaves(kind: type, path: str = "record", whole: bool = False) -> Iterator[tuple[str, type]]:
     """`whole` leaves a record of nothing but integers in one piece."""
-    if not _fields(kind) or whole and hasattr(kind, "_fields") and set(_fields(kind).values()) == {int}:
+    if not fields(kind) or whole and hasattr(kind, "_fields") and set(fields(kind).values()) == {int}:
         yield path, kind
         return
-    for part, hint in _fields(kind).items():
+    for part, hint in fields(kind).items():
         yield from _leaves(hint, path + part, whole)
 
 
@@ -81,10 +81,10 @@ def _flattener(kind: type) -> Callable[[object], tuple[tuple[int, ...], tuple[Ke
     """Compiled to one expression, since every new size flattens a record for each layer."""
     words, kernels, tables = "", "", ""
     for path, hint in _leaves(kind, whole=True):
-        if _fields(hint):
+        if fields(hint):
             words += f"*{path},"
         elif get_origin(hint) is Rows:
-            words += f"*chain(*{path})," if _fields(get_args(hint)[0]) else f"*{path},"
+            words += f"*chain(*{path})," if fields(get_args(hint)[0]) else f"*{path},"
         else:
             words += f"bits({path})," if hint is float else f"address({path})," if hint is Table else f"{path},"
         kernels += f"{path}," * (hint is Kernel)
@@ -109,10 +109,10 @@ class _RowsAt:
 def _read(kind: type, words: Pointer) -> Any:
     if get_origin(kind) is Rows:
         return _RowsAt(get_args(kind)[0], words)
-    if not _fields(kind):
+    if not fields(kind):
         return words[0].cast("bitcast", DOUBLE) if kind is float else words[0]
     parts = []
-    for hint in _fields(kind).values():
+    for hint in fields(kind).values():
         parts.append(_read(hint, words))
         words += size_of(hint)
     return parts if get_origin(kind) is Annotated else kind(*parts)
@@ -150,4 +150,4 @@ def call(kernel: Int, *arguments: Int | Pointer | tuple[object, ...]) -> None:
 def received(kernel: Callable[..., None], words: Sequence[Value]) -> list[object]:
     """A kernel's arguments, as its annotations ask: a record is read, and any other class is made from the word."""
     kinds = [hint for name, hint in get_type_hints(kernel).items() if name not in ("variant", "return")]
-    return [read(kind, x) if _fields(kind) else x if kind is Value else kind(x) for kind, x in zip(kinds, words)]
+    return [read(kind, x) if fields(kind) else x if kind is Value else kind(x) for kind, x in zip(kinds, words)]

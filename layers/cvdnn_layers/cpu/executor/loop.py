@@ -2,6 +2,7 @@
 
 A step is a kernel and a range of tasks. Each thread starts on its own share of the range, which keeps its data in
 its own cache from layer to layer, and then takes what the others have left. The caller can always finish alone.
+Threads meet after each step that they share. The small steps between those are the caller's, and cost no meeting.
 """
 
 from collections.abc import Callable
@@ -9,8 +10,9 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from cvdnn_layers.cpu.launch import Scratch
+from cvdnn_layers.cpu.status import Breach, breach_in
 from cvdnn_layers.jit import ir
-from cvdnn_layers.jit.ir import Int, Pointer, Value, Variable, emit, ints, loop, raw, repeat, select, stack, when
+from cvdnn_layers.jit.ir import Int, Pointer, Value, Variable, emit, ints, loop, raw, repeat, stack, when
 from cvdnn_layers.jit.records import Kernel, Rows, Table, address_of, call, read, size_of, stored
 from cvdnn_layers.jit.target import TARGET
 
@@ -52,6 +54,7 @@ class WorkspaceArgs(NamedTuple):
     counters: Table  # MAX_STEPS words for finished tasks, and as many for each thread's claimed ones
     ticks: int  # the address of the cycle counter at the start of each step, and at the end
     slots: int  # the address of the slots' addresses
+    status: int  # the address of 1 + the step that refused a value, or of 0, and then of its Breach
 
 
 class _Dispatch(NamedTuple):
@@ -97,31 +100,50 @@ def _claimed(counter: Pointer, first: Value, stop: Value, run: Callable[[Value],
         run(task.get())
 
 
-def _run_step(row: TableRow, step: Value, threads: Int, space: WorkspaceArgs, mailbox: Pointer, me: Int) -> None:
-    """The caller's `me` is the constant 0, and it alone runs what is not shared."""
-    operands, counters, finished = stack(MAX_OPERANDS), ints(space.counters) + step, Variable(0)
+def _replace_zero(word: Pointer, value: Value) -> Value:
+    """Tells whether the word was 0."""
+    outcome = emit().cmpxchg(word.raw, ir.INT(0), value.raw, "seq_cst")
+    return Value(emit().extract_value(outcome, 1))
+
+
+def _task_runner(row: TableRow, step: Value, space: WorkspaceArgs, me: Int) -> Callable[[Value], None]:
+    """Once a value has been refused, all tasks are skipped. The threads still meet, so none waits in vain."""
+    operands = stack(MAX_OPERANDS)
     for i in loop(row.operands):
         operands[i] = ints(space.slots)[row.places[i].slot] + row.places[i].offset
     scratch = Scratch(ints(space.scratch).address + me * space.scratch_bytes)
     scratch.forget()
+    status = ints(space.status)
+    breach = breach_in(scratch)
+    breach[0] = 0
 
     def run(task: Value) -> None:
-        call(row.kernel, row.arguments, operands, task, scratch.address)
+        with when(_peek(status) == 0, likely=True):
+            call(row.kernel, row.arguments, operands, task, scratch.address)
+            with when(breach[0] != 0, likely=False), when(_replace_zero(status, step + 1)):
+                for i in range(size_of(Breach)):
+                    status[1 + i] = breach[i]
+
+    return run
+
+
+def _share(row: TableRow, step: Value, threads: Int, space: WorkspaceArgs, mailbox: Pointer, me: Int) -> None:
+    run = _task_runner(row, step, space, me)
+    counters = ints(space.counters) + step
+    tasks = row.stop - row.first
+    finished = Variable(0)
+
+    def run_and_count(task: Value) -> None:
+        run(task)
         finished.set(finished + 1)
 
-    tasks, together = row.stop - row.first, (threads > 1) & (row.shared != 0)
-    if isinstance(me, int):
-        ints(space.ticks)[step] = _ticks()
-        for task in loop(row.first, select(together, 0, row.stop)):
-            run(task)
-    for turn in loop(select(together, threads, 0)):
+    for turn in loop(threads):
         owner = (turn + me) % threads
         first, stop = (row.first + tasks * (owner + i) // threads for i in (0, 1))
-        _claimed(counters + (owner + 1) * MAX_STEPS, first, stop, run)
-    with when(threads > 1):
-        with when(finished > 0):
-            _update("add", counters, finished)
-        _wait(mailbox, counters, Value.__lt__, tasks)
+        _claimed(counters + (owner + 1) * MAX_STEPS, first, stop, run_and_count)
+    with when(finished > 0):
+        _update("add", counters, finished)
+    _wait(mailbox, counters, Value.__lt__, tasks)
 
 
 def _ticks() -> Value:
@@ -129,23 +151,43 @@ def _ticks() -> Value:
 
 
 def _run_steps(dispatch: _Dispatch, mailbox: Pointer, me: Int) -> None:
-    space, cursor = read(WorkspaceArgs, dispatch.workspace), Variable(dispatch.table)
+    """The caller's `me` is the constant 0."""
+    is_caller = isinstance(me, int)
+    space = read(WorkspaceArgs, dispatch.workspace)
+    cursor = Variable(dispatch.table)
+    next_shared = Variable(0)  # the step after the latest shared one
     for step in loop(dispatch.steps):
         row = read(TableRow, cursor.get())
         cursor.set((ints(cursor) + size_of(TableRow) + size_of(Place) * row.operands).address)
-        _run_step(row, step, dispatch.threads, space, mailbox, me)
+        if is_caller:
+            ints(space.ticks)[step] = _ticks()
+        for together in ir.either((dispatch.threads > 1) & (row.shared != 0)):
+            if together:
+                with when(next_shared != step):  # the caller tells that the step before, its own, is finished
+                    previous = ints(space.counters) + (step - 1)
+                    if is_caller:
+                        _update("xchg", previous, 1)
+                    else:
+                        _wait(mailbox, previous, Value.__lt__, 1)
+                _share(row, step, dispatch.threads, space, mailbox, me)
+                next_shared.set(step + 1)
+            elif is_caller:
+                run = _task_runner(row, step, space, me)
+                for task in loop(row.first, row.stop):
+                    run(task)
 
 
 def run_table(space: WorkspaceArgs, table: Value, steps: Value, mailbox_address: Value) -> None:
     """Helpers may join if there is a mailbox, and no other caller has it."""
-    mailbox, threads = ints(mailbox_address), Variable(1)
+    mailbox = ints(mailbox_address)
+    threads = Variable(1)
+    ints(space.status)[0] = 0
     posted = stored(_Dispatch(address_of(space), table, steps, space.threads))
     with when(mailbox_address != 0):
         for thread in loop(space.threads + 1):
             for step in loop(steps):
                 ints(space.counters)[thread * MAX_STEPS + step] = 0
-        outcome = emit().cmpxchg((mailbox + Mailbox.POSTED).raw, ir.INT(0), address_of(posted).raw, "seq_cst")
-        with when(Value(emit().extract_value(outcome, 1))):
+        with when(_replace_zero(mailbox + Mailbox.POSTED, address_of(posted))):
             _update("add", mailbox + Mailbox.GENERATION, 1)
             threads.set(space.threads)
     _run_steps(posted._replace(threads=threads.get()), mailbox, 0)
@@ -159,7 +201,9 @@ def run_table(space: WorkspaceArgs, table: Value, steps: Value, mailbox_address:
 
 def worker_loop(mailbox_address: Value, me: Value) -> None:
     """Help with posted tables, and return once there has been none for a while."""
-    mailbox, seen, idle = ints(mailbox_address), Variable(-1), Variable(0)
+    mailbox = ints(mailbox_address)
+    seen = Variable(-1)
+    idle = Variable(0)
     with repeat(lambda: idle < _peek(mailbox + Mailbox.PATIENCE)):
         _relax(mailbox, idle)
         generation = _peek(mailbox + Mailbox.GENERATION)

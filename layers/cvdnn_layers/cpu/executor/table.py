@@ -12,11 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cvdnn_layers.base import FAULTS, Array, blame
+from cvdnn_layers.base import FAULTS, Array, blame, error
 from cvdnn_layers.cpu.executor.loop import MAX_STEPS, Place, TableRow, run_table
 from cvdnn_layers.cpu.executor.pool import POOL
 from cvdnn_layers.cpu.executor.workspace import Needs, Workspaces, make_room
 from cvdnn_layers.cpu.launch import LINE_BYTES
+from cvdnn_layers.cpu.status import Breach
 from cvdnn_layers.jit import loader
 from cvdnn_layers.jit.records import Kernel, address, flatten
 from cvdnn_layers.lowering import FIRST_INPUT, Call, Launch, NumpyStep, PlanOptions, Schedule
@@ -116,11 +117,18 @@ class CpuRunner:
                 else:
                     for rows in _pieces(work.rows.copy(), work.pieces) if work.pieces else (work.address,):
                         _run_table(workspace.address, rows, len(work.calls), self.helpers and POOL.wake(self.helpers))
+                        if workspace.status[0]:
+                            raise self._refusal(work, workspace.status)
                     ticks.append(workspace.ticks[: len(work.calls) + 1])
                 clock.append(perf_counter())
         finally:
             self.workspaces.idle.append(workspace)
         return outputs, partial(_seconds, len(schedule.calls), self.work, clock, ticks)
+
+    def _refusal(self, table: StepTable, status: Sequence[int]) -> error:
+        step_after, *breach = status
+        call = self.schedule.calls[table.calls[step_after - 1]]
+        return error(f"{call.node.label}: {Breach(*breach)}")
 
 
 def _pieces(row: Array, starts: range) -> Iterator[int]:

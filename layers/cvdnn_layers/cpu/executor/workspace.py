@@ -12,7 +12,8 @@ import numpy as np
 
 from cvdnn_layers.cpu.executor.loop import MAX_STEPS, WorkspaceArgs
 from cvdnn_layers.cpu.launch import aligned
-from cvdnn_layers.jit.records import address, flatten
+from cvdnn_layers.cpu.status import Breach
+from cvdnn_layers.jit.records import address, flatten, size_of
 from cvdnn_layers.lowering import ARENA
 
 LARGE_BYTES = 32 << 20  # a smaller workspace is kept as long as its Net
@@ -44,6 +45,7 @@ class Workspace:
         self.needed_in = 0  # the latest pass that used a good part of it
         self.holds, self.arena = needs, aligned(needs.arena_bytes)
         self.ticks, self.slots = array("q", [0] * (MAX_STEPS + 1)), array("q", [0] * needs.slots)
+        self.status = array("q", [0] * (1 + size_of(Breach)))
         self.slots[ARENA] = address(self.arena)
         arguments = WorkspaceArgs(
             threads=needs.threads,
@@ -52,6 +54,7 @@ class Workspace:
             counters=np.empty((needs.threads + 1) * MAX_STEPS, np.int64),
             ticks=self.ticks.buffer_info()[0],
             slots=self.slots.buffer_info()[0],
+            status=self.status.buffer_info()[0],
         )
         words, _, self._tables = flatten(arguments)
         self._words = array("q", words)
