@@ -7,14 +7,12 @@ from typing import NamedTuple
 
 from cvdnn_layers.base import error
 from cvdnn_layers.ops.convolution import Windowed
-from cvdnn_onnx.graph import Graph
+from cvdnn_onnx.graph import Graph, prune
 from cvdnn_onnx.limits import LIMITS
-from cvdnn_onnx.optimize.fold import prune
-from cvdnn_onnx.planner.shapes import Specs
+from cvdnn_onnx.runtime.channels import takes_channels_last
+from cvdnn_onnx.specs import Specs
 from cvdnn_onnx.tiling.fields import Track
 from cvdnn_onnx.tiling.graphs import resolve
-
-MAX_COLOURS = 4
 
 
 class SpatialAxis(NamedTuple):
@@ -33,7 +31,7 @@ def likely_scale(out: int, size: int) -> Fraction:
 
 
 def spatial_axes(graph: Graph, inputs: Specs) -> list[SpatialAxis]:
-    channels_last = {name for name, x in inputs.items() if x.rank > 3 and x.shape[-1] <= MAX_COLOURS < x.shape[1]}
+    channels_last = {name for name, x in inputs.items() if takes_channels_last(graph, name, x.shape)}
 
     def usual(name: str) -> range:
         rank = inputs[name].rank
@@ -52,8 +50,13 @@ def spatial_axes(graph: Graph, inputs: Specs) -> list[SpatialAxis]:
     axes = [SpatialAxis(lead, dim, inputs[lead].shape[dim], {lead: Track(dim)}) for dim in dims]
     for name, x in inputs.items():
         alike = x.rank == inputs[lead].rank and (name in channels_last) == (lead in channels_last)
-        own = dims if alike else usual(name) if len(usual(name)) == len(dims) else range(x.rank)
-        for axis, dim in zip(reversed(axes), reversed(own)):
+        if alike:
+            matching = dims
+        elif len(usual(name)) == len(dims):
+            matching = usual(name)
+        else:
+            matching = range(x.rank)
+        for axis, dim in zip(reversed(axes), reversed(matching)):
             if x.shape[dim] > 1 or x.shape[dim] == axis.size:
                 axis.tracks[name] = Track(dim, likely_scale(x.shape[dim], axis.size))
     return axes
@@ -62,31 +65,37 @@ def spatial_axes(graph: Graph, inputs: Specs) -> list[SpatialAxis]:
 def _windowed_dims(graph: Graph, inputs: Specs, lead: str, usual: Sequence[int]) -> Sequence[int]:
     """The usual ones, unless others reach the first window's axes, as in (batch, time, channels)."""
     first = next((node.inputs[0] for node in graph.nodes if isinstance(node.layer, Windowed)), "")
-    head, shape = prune(graph, [first or graph.outputs[0]]), inputs[lead].shape
+    head = prune(graph, [first or graph.outputs[0]])
+    shape = inputs[lead].shape
 
     def seen(dim: int, factor: int) -> tuple[int, ...] | None:
         alike = [name for name, x in inputs.items() if x.rank == len(shape) and x.shape[dim] == shape[dim]]
         longer = {name: Track(dim).resized(inputs[name], factor * shape[dim]) for name in alike}
         try:
-            return resolve(head, inputs | longer)[1][head.outputs[0]].shape[2 if first else 1 :]
+            _, specs = resolve(head, inputs | longer)
+            return specs[head.outputs[0]].shape[2 if first else 1 :]
         except (error, KeyError):
             return None
 
     unchanged = seen(0, 1)
-    found = [dim for dim in range(len(shape)) if seen(dim, 2) not in (None, unchanged)]
-    if set(usual) <= set(found):
+    reaching = [dim for dim in range(len(shape)) if seen(dim, 2) not in (None, unchanged)]
+    if set(usual) <= set(reaching):
         declared = graph.inputs[lead].shape or shape
-        return [dim for dim in found if dim in usual or first and not isinstance(declared[dim], int)]
-    return usual if set(found) <= set(usual) or not first and len(found) != len(usual) else found
+        return [dim for dim in reaching if dim in usual or first and not isinstance(declared[dim], int)]
+    if set(reaching) <= set(usual) or not first and len(reaching) != len(usual):
+        return usual
+    return reaching
 
 
 def share_that_fits(graph: Graph, specs: Specs, budget: float = math.inf) -> float:
     """How much of this input one pass can take, within the limits and a budget in bytes."""
     last = {name: i for i, node in enumerate(graph.nodes) for name in node.inputs}
-    live, peak, largest = dict[str, int](), 1, 1
+    live: dict[str, int] = {}
+    peak = largest = 1
     for i, node in enumerate(graph.nodes):
         live |= {name: specs[name].nbytes for name in node.outputs if name in specs}
-        peak, largest = max(peak, sum(live.values())), max([largest, *live.values()])
+        peak = max(peak, sum(live.values()))
+        largest = max([largest, *live.values()])
         live = {name: size for name, size in live.items() if last.get(name, 0) > i or name in graph.outputs}
     # The halves leave room for gaps in the arena, for temporaries, and for pads that do not shrink with the tile.
     return min(budget / peak, LIMITS.plan_bytes / 2 / peak, LIMITS.tensor_bytes / 2 / largest)

@@ -1,14 +1,14 @@
 """Which pixels of an operand a layer's output reads, along one axis. A layer without a rule reads them all."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from fractions import Fraction
 from functools import singledispatch
 from typing import NamedTuple
 
 import numpy as np
 
-from cvdnn_layers.base import Layer, TensorSpec
+from cvdnn_layers.base import Layer, Shape, TensorSpec
 from cvdnn_layers.geometry import Axis
 from cvdnn_layers.ops import normalization as norms
 from cvdnn_layers.ops.casting import BitCast, CastLike, Quantizing
@@ -110,8 +110,10 @@ def _lookup(layer: Gather | GatherElements, edge: Edge) -> Footprint | None:
 @footprint.register
 def _assignment(layer: ScatterND, edge: Edge) -> Footprint | None:
     """As in `y[:, :1] = z`, where the indices name only axes before this one."""
-    named, indices = edge.inputs[1].shape[-1], edge.inputs[1].rank - 1
-    return POINT if edge.out_dim >= named and edge.dim >= (named, math.inf, indices)[edge.operand] else None
+    indices = edge.inputs[1]
+    named = indices.shape[-1]
+    first_free_dim = {0: named, 1: math.inf, 2: indices.rank - 1}  # in the data, the indices and the updates
+    return POINT if edge.out_dim >= named and edge.dim >= first_free_dim[edge.operand] else None
 
 
 @footprint.register
@@ -171,7 +173,8 @@ def _sliding(layer: Convolution | Pooling, edge: Edge) -> Footprint | None:
 
 @footprint.register
 def _in_integers(layer: IntegerProduct | Requantizing, edge: Edge) -> Footprint | None:
-    factors, product = ((0, 1), layer.product) if isinstance(layer, IntegerProduct) else ((0, 3), layer.integer.product)
+    factors = (0, 1) if isinstance(layer, IntegerProduct) else (0, 3)
+    product = layer.product if isinstance(layer, IntegerProduct) else layer.integer.product
     if edge.operand not in factors:
         return None
     return footprint(product, edge._replace(inputs=[edge.inputs[i] for i in factors], operand=min(edge.operand, 1)))
@@ -197,14 +200,20 @@ def _pad(layer: Pad, edge: Edge) -> Footprint | None:
         return None
 
     def reads(pad: int, other: int) -> int:  # a negative pad at the other end crops first
-        return 0 if pad <= 0 or layer.mode == "constant" else 1 + pad * (layer.mode == "reflect") - min(other, 0)
+        if pad <= 0 or layer.mode == "constant":
+            return 0
+        return (pad + 1 if layer.mode == "reflect" else 1) - min(other, 0)
 
     return Footprint(-begin, -begin, mirrored=(reads(begin, end), reads(end, begin)))
 
 
+def _ranges(layer: Slice, edge: Edge) -> list[Shape]:
+    return layer.ranges(edge.x.shape, *[spec and spec.value for spec in edge.inputs[1:]])
+
+
 @footprint.register
 def _slice(layer: Slice, edge: Edge) -> Footprint | None:
-    first, count, step = layer.ranges(edge.x.shape, *[spec and spec.value for spec in edge.inputs[1:]])[edge.dim]
+    first, count, step = _ranges(layer, edge)[edge.dim]
     return Footprint(first, first, step if count > 1 else edge.growth.denominator) if step > 0 else None
 
 
@@ -216,14 +225,15 @@ def _concat(layer: Concat, edge: Edge) -> Footprint:
 
 @footprint.register
 def _shuffle(layer: Blocks, edge: Edge) -> Footprint | None:
-    down, up = edge.growth.denominator, edge.growth.numerator
+    up, down = edge.growth.as_integer_ratio()
     return None if edge.dim == 1 else Footprint(0, down - 1, down, up)
 
 
 @footprint.register
 def _reshape(layer: Reshaping, edge: Edge) -> Footprint | None:
     """In memory the axis is a number of rows, which stay as they are. Only the elements to a pixel may change."""
-    x, y = edge.x.shape, edge.output.shape
+    x = edge.x.shape
+    y = edge.output.shape
     if 0 in x:
         return None
     rows, rest = divmod(math.prod(x[: edge.dim]) * edge.rows, math.prod(y[: edge.out_dim]))
@@ -233,9 +243,11 @@ def _reshape(layer: Reshaping, edge: Edge) -> Footprint | None:
 
 @footprint.register
 def _resize(layer: Resize, edge: Edge) -> Footprint | None:
-    if not (axis := layer.stretches(*edge.inputs)[edge.dim]):
+    axis = layer.stretches(*edge.inputs)[edge.dim]
+    if not axis:
         return POINT
-    mode, (up, down) = layer.coordinate_transformation_mode, edge.growth.as_integer_ratio()
+    mode = layer.coordinate_transformation_mode
+    up, down = edge.growth.as_integer_ratio()
     periodic = (
         (axis.scale == edge.growth if layer.mode == "nearest" else axis.scale == up / down)  # a tie must stay a tie
         and (mode != "half_pixel_symmetric" or axis.out == axis.size * edge.growth)
@@ -251,3 +263,18 @@ def _resize(layer: Resize, edge: Edge) -> Footprint | None:
     indices, weights = layer.taps(axis._replace(size=8 * down, out=8 * up) if periodic else axis)
     reached = (indices * up - np.arange(len(indices))[:, None] * down)[weights != 0]
     return Footprint(int(reached.min()) + up - 1, int(reached.max()), down, up, drifts=not periodic)
+
+
+def side_effects(layer: Layer, edge: Edge) -> Hashable:
+    """What else the layer's operands decide: its work on the other axes, and a Pad's fill. They may follow a size."""
+
+    def on_other_axes(per_axis: Sequence[Hashable]) -> tuple[Hashable, ...]:
+        return *per_axis[: edge.dim], *per_axis[edge.dim + 1 :]
+
+    if isinstance(layer, Pad):
+        return on_other_axes(layer.widths(*edge.inputs)), layer.fill(*edge.inputs).tobytes()
+    if isinstance(layer, Slice):
+        return on_other_axes(_ranges(layer, edge))
+    if isinstance(layer, Resize):
+        return on_other_axes(layer.stretches(*edge.inputs))
+    return None

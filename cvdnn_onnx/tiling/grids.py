@@ -11,9 +11,8 @@ import numpy as np
 from cvdnn_layers.base import Array, Layer, create, error
 from cvdnn_layers.ops.operands import along
 from cvdnn_layers.ops.resize import Resize
-from cvdnn_onnx.graph import Declared, Graph, Node
-from cvdnn_onnx.optimize.fold import prune
-from cvdnn_onnx.planner.shapes import Specs
+from cvdnn_onnx.graph import Declared, Graph, Node, prune
+from cvdnn_onnx.specs import Specs
 from cvdnn_onnx.tiling.fields import Obstacle, ReceptiveField, Track
 
 
@@ -36,7 +35,8 @@ class Grid(NamedTuple):
         """The pixels of the whole output that come from this tile, and their weights."""
         if name in self.bounds:
             return slice(*self.bounds[name][tile : tile + 2]), None
-        (fade, total), span = self.fades[name], self.span(name, tile)
+        fade, total = self.fades[name]
+        span = self.span(name, tile)
         total = total[span]
         return slice(span.start, span.start + len(total)), (fade[: len(total)] / total).astype(np.float32)
 
@@ -49,7 +49,9 @@ def overlap_of(field: ReceptiveField) -> int:
 
 def exact_grid(field: ReceptiveField, tile: int) -> Grid:
     """The fewest crops of at most `tile` pixels and both halos. The outer ones use their spare halo as picture."""
-    length, period, overlap = field.length, field.period, overlap_of(field)
+    length = field.length
+    period = field.period
+    overlap = overlap_of(field)
     periods = max((length - overlap) // period, 1)
     step = math.ceil(periods / math.ceil(periods / max(tile // period, 1))) * period
     while step + overlap < length and not is_long_enough(field, step + overlap):
@@ -68,7 +70,8 @@ def exact_grid(field: ReceptiveField, tile: int) -> Grid:
 def is_long_enough(field: ReceptiveField, length: int) -> bool:
     """A very short crop may be refused, or have too few sound pixels to reflect."""
     with suppress(error, Obstacle):
-        return all(found[:2] == field.margins[name][:2] for name, found in field.crop(length).items())
+        pairs = [(margins, field.margins[name]) for name, margins in field.crop(length).items()]
+        return all(crop.before == whole.before and crop.after == whole.after for crop, whole in pairs)
     return False
 
 
@@ -82,7 +85,9 @@ class TapTable(NamedTuple):
     weights: Array | None
 
     def feeds(self, grids: Sequence[Grid], tile: Sequence[int]) -> dict[str, Array]:
-        indices, span, x = self.indices, slice(None), self.node.inputs[0]
+        indices = self.indices
+        span = slice(None)
+        x = self.node.inputs[0]
         for grid, k in zip(grids, tile):
             if x in grid.tracks and grid.tracks[x].dim == self.dim:
                 span = grid.span(self.node.outputs[0], k)
@@ -93,7 +98,9 @@ class TapTable(NamedTuple):
 
 def with_tap_tables(graph: Graph, specs: Specs, drifting: set[Node]) -> tuple[Graph, list[TapTable]]:
     """Spell these Resizes out as sums of Gathers. From 19 pixels to 150, no crop would have the whole's taps."""
-    nodes, tables, inputs = list[Node](), list[TapTable](), dict(graph.inputs)
+    nodes: list[Node] = []
+    tables: list[TapTable] = []
+    inputs = dict(graph.inputs)
 
     def add(layer: Layer, *operands: str) -> str:
         name = f"{node.name}/{len(nodes)}"
@@ -104,11 +111,16 @@ def with_tap_tables(graph: Graph, specs: Specs, drifting: set[Node]) -> tuple[Gr
         if node not in drifting or not isinstance(node.layer, Resize):
             nodes.append(node)
             continue
-        x, dtype = node.inputs[0], specs[node.inputs[0]].dtype
+        x = node.inputs[0]
+        dtype = specs[x].dtype
+        weighted = node.layer.mode != "nearest"
         for dim, axis in reversed(list(enumerate(node.layer.stretches(*node.operands(specs))))):
-            terms, taps = [], axis and node.layer.taps(axis)
-            for indices, weights in zip(taps[0].T, taps[1].T) if taps else ():
-                name, weighted = f"{node.name}/tap {len(tables)}", node.layer.mode != "nearest"
+            if not axis:
+                continue
+            terms = []
+            all_indices, all_weights = node.layer.taps(axis)
+            for indices, weights in zip(all_indices.T, all_weights.T):
+                name = f"{node.name}/tap {len(tables)}"
                 column = along(weights.astype(dtype), dim, specs[node.inputs[0]].rank)
                 tables.append(TapTable(name, node, dim, indices, column if weighted else None))
                 inputs |= {f"{name}/indices": Declared(indices.dtype, None), f"{name}/weights": Declared(dtype, None)}

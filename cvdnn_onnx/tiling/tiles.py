@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import closing, suppress
 from functools import partial
@@ -12,22 +12,25 @@ import numpy as np
 
 from cvdnn_layers.base import Array, TensorSpec, error
 from cvdnn_layers.ops.operands import along
+from cvdnn_layers.recent import Recent
 from cvdnn_onnx.graph import Graph
 from cvdnn_onnx.limits import LIMITS
-from cvdnn_onnx.planner.shapes import Specs
+from cvdnn_onnx.runtime.session import Session
+from cvdnn_onnx.specs import Specs
 from cvdnn_onnx.tiling.axes import SpatialAxis, share_that_fits, spatial_axes
 from cvdnn_onnx.tiling.blending import Blending
 from cvdnn_onnx.tiling.executors import run_tiles
 from cvdnn_onnx.tiling.fields import Obstacle, ReceptiveField, with_companions
-from cvdnn_onnx.tiling.graphs import Runnable, Spawn, input_specs, key_of, remember, resolve
+from cvdnn_onnx.tiling.graphs import Spawn, input_specs, key_of, resolve
 from cvdnn_onnx.tiling.grids import Grid, TapTable, exact_grid, overlap_of, with_tap_tables
 
-DEFAULT_BYTES = 1 << 30  # for a tile's tensors. The limits are ceilings, and by default beyond many machines.
+DEFAULT_BYTES = 1 << 30  # for a tile's tensors. The limits are only ceilings.
+MAX_TILINGS = 8
 PerAxis = int | Sequence[int] | None
 
 
 class Tiling(NamedTuple):
-    net: Runnable
+    session: Session
     grids: Sequence[Grid]
     outputs: Specs
     tables: Sequence[TapTable] = ()
@@ -47,8 +50,9 @@ class Tiler:
     """A graph, pruned to the outputs that were asked for, and its latest tilings."""
 
     def __init__(self, graph: Graph, spawn: Spawn) -> None:
-        self._graph, self._spawn = graph, spawn
-        self._net, self._tilings = spawn(graph), dict[Hashable, Tiling]()
+        self._graph = graph
+        self._session = spawn(graph)
+        self._tilings = Recent[Tiling](max_items=MAX_TILINGS)
 
     def forward(
         self,
@@ -66,7 +70,7 @@ class Tiler:
         inputs = input_specs(self._graph, blobs)
         sizes = _whole_numbers("tileSize", tile, 1), _whole_numbers("overlap", overlap, 0)
         key = key_of(inputs), sizes, LIMITS.plan_bytes, LIMITS.tensor_bytes
-        net, grids, outputs, tables = remember(self._tilings, key, partial(self._plan, inputs, *sizes))
+        session, grids, outputs, tables = self._tilings.remember(key, partial(self._plan, inputs, *sizes))
         results = _results(outputs, out, blobs)
         for name, y in results.items():
             if out is not None and any(name in grid.fades for grid in grids):
@@ -82,7 +86,7 @@ class Tiler:
             return f"tile {number} of {total} (input pixels {', '.join(spans)})", feeds
 
         tiles = itertools.starmap(cut, enumerate(np.ndindex(*counts), 1))
-        with closing(run_tiles(net, tiles, executor)) as done:
+        with closing(run_tiles(session, tiles, executor)) as done:
             for number, (place, pieces) in enumerate(zip(np.ndindex(*counts), done), 1):
                 for (name, y), piece in zip(results.items(), pieces):
                     _paste(name, piece, y, grids, place)
@@ -92,38 +96,64 @@ class Tiler:
 
     def _plan(self, inputs: Specs, tile: Sequence[int], overlap: Sequence[int]) -> Tiling:
         if not any(x.size for x in inputs.values()):  # such as a batch of none, which is one tile
-            results = self._net.forward({name: np.empty(x.shape, x.dtype) for name, x in inputs.items()}, [])
-            return Tiling(self._net, [], dict(zip(self._graph.outputs, map(TensorSpec.of, results))))
+            results = self._session.run({name: np.empty(x.shape, x.dtype) for name, x in inputs.items()})
+            return Tiling(self._session, [], dict(zip(self._graph.outputs, map(TensorSpec.of, results))))
         axes = spatial_axes(self._graph, inputs)
-        tile, overlap = _per_axis("tileSize", tile, axes), _per_axis("overlap", overlap, axes)
+        tile = _per_axis("tileSize", tile, axes)
+        overlap = _per_axis("overlap", overlap, axes)
         if overlap:
-            return Tiling(self._net, *Blending(self._graph, inputs, axes).plan(self._net, tile, overlap))
+            return Tiling(self._session, *Blending(self._graph, inputs, axes).plan(self._session, tile, overlap))
+        return self._plan_exact(inputs, axes, tile)
+
+    def _plan_exact(self, inputs: Specs, axes: Sequence[SpatialAxis], tile: Sequence[int]) -> Tiling:
         graph, specs = resolve(self._graph, inputs)
-        found = receptive_fields(graph, specs, axes)
-        fields = [field for field in found if isinstance(field, ReceptiveField)]
-        for i, (axis, field) in enumerate(zip(axes, found)):
+        per_axis = receptive_fields(graph, specs, axes)
+        fields = [field for field in per_axis if isinstance(field, ReceptiveField)]
+        for i, (axis, field) in enumerate(zip(axes, per_axis)):
             if isinstance(field, Obstacle) and (not fields or tile and tile[i] < axis.size):
-                raise error(
-                    f"no tiling of axis {axis.dim} of input {axis.lead!r} is exact, since {field}. "
-                    "Pass overlap= (--overlap) to blend tiles instead"
-                )
-        sizes = [size for size, field in zip(tile, found) if field in fields] or _default_tile(graph, specs, fields)
-        grids = [exact_grid(field, size) for field, size in zip(fields, sizes)]
+                raise _inexact(axis.lead, axis.dim, field)
+        sizes = [size for size, field in zip(tile, per_axis) if field in fields] or _default_tile(graph, specs, fields)
+        grids = _exact_grids(graph, inputs, fields, sizes)
         cut = [field for field, grid in zip(fields, grids) if len(grid.starts) > 1]
         drifting = {node for field in cut for node, edges in field.edges.items() if edges[0][1].drifts}
         tiled, tables = with_tap_tables(graph, specs, drifting)
-        net = self._net if tiled.nodes == self._graph.nodes else self._spawn(tiled)
-        return Tiling(net, grids, {name: specs[name] for name in graph.outputs}, tables)
+        session = self._session if tiled.nodes == self._graph.nodes else self._session.with_graph(tiled)
+        return Tiling(session, grids, {name: specs[name] for name in graph.outputs}, tables)
+
+
+def _exact_grids(graph: Graph, inputs: Specs, fields: Sequence[ReceptiveField], sizes: Sequence[int]) -> list[Grid]:
+    """Each axis is cut with the earlier ones already cut, since what a node does may depend on several sizes."""
+    grids: list[Grid] = []
+    cropped = dict(inputs)
+    for field, size in zip(fields, sizes):
+        if any(len(grid.starts) > 1 for grid in grids):
+            try:
+                field = ReceptiveField(*resolve(graph, cropped), field.cut)
+            except Obstacle as obstacle:
+                raise _inexact(field.lead, field.cut[field.lead].dim, obstacle) from None
+        grid = exact_grid(field, size)
+        cropped |= {name: track.resized(cropped[name], grid.sizes[name]) for name, track in field.cut.items()}
+        grids.append(grid)
+    return grids
+
+
+def _inexact(name: str, dim: int, obstacle: Obstacle) -> error:
+    return error(
+        f"no tiling of axis {dim} of input {name!r} is exact, since {obstacle}. "
+        "Pass overlap= (--overlap) to blend tiles instead"
+    )
 
 
 def _default_tile(graph: Graph, specs: Specs, fields: Sequence[ReceptiveField]) -> list[int]:
     """Halve the longest side until a crop fits. Only the limits can make a tile smaller than its halos."""
-    tile, overlaps = [field.length for field in fields], [overlap_of(field) for field in fields]
+    tile = [field.length for field in fields]
+    overlaps = [overlap_of(field) for field in fields]
     periods = [field.period for field in fields]
     for budget, floors in (DEFAULT_BYTES, list(map(max, overlaps, periods))), (math.inf, periods):
         share = share_that_fits(graph, specs, budget)
         while math.prod(min((size + o) / f.length, 1) for size, o, f in zip(tile, overlaps, fields)) > share:
-            if not (sides := [i for i, size in enumerate(tile) if size > floors[i]]):
+            sides = [i for i, size in enumerate(tile) if size > floors[i]]
+            if not sides:
                 break
             longest = max(sides, key=tile.__getitem__)
             tile[longest] = -(-tile[longest] // 2)
@@ -144,7 +174,7 @@ def _whole_numbers(name: str, value: PerAxis, minimum: int) -> tuple[int, ...]:
 def _per_axis(name: str, values: Sequence[int], axes: Sequence[SpatialAxis]) -> list[int]:
     if len(values) not in (0, 1, len(axes)):
         raise error(f"{name} is {list(values)}, but input {axes[0].lead!r} has {len(axes)} spatial axes")
-    return list(values) * (len(axes) if len(values) == 1 else 1)
+    return [values[0]] * len(axes) if len(values) == 1 else list(values)
 
 
 def _results(outputs: Specs, out: Sequence[Array] | None, blobs: Mapping[str, Array]) -> dict[str, Array]:
@@ -161,32 +191,38 @@ def _results(outputs: Specs, out: Sequence[Array] | None, blobs: Mapping[str, Ar
     for i, ((name, y), array) in enumerate(zip(outputs.items(), out)):
         usable = isinstance(array, Array) and array.flags.writeable
         if not usable or array.shape != y.shape or array.dtype != y.dtype:
-            found = f"{array.dtype} {array.shape}" if usable else "not a writeable array"
-            raise error(f"out is {found}, but output {name!r} needs a writeable array of {y.dtype} {y.shape}")
+            given = f"{array.dtype} {array.shape}" if usable else "not a writeable array"
+            raise error(f"out is {given}, but output {name!r} needs a writeable array of {y.dtype} {y.shape}")
         if any(np.shares_memory(array, other) for other in (*blobs.values(), *out[:i])):
             raise error("out shares memory with an input or another output, but tiles read beyond what they write")
     return dict(zip(outputs, out))
 
 
 def _crop(name: str, x: Array, grids: Sequence[Grid], place: Sequence[int]) -> Array:
-    index, shape = [slice(None)] * x.ndim, list(x.shape)
+    index = [slice(None)] * x.ndim
+    shape = list(x.shape)
     for grid, k in zip(grids, place):
         if track := grid.tracks.get(name):
-            span, shape[track.dim] = grid.span(name, k), grid.sizes[name]
+            span = grid.span(name, k)
+            shape[track.dim] = grid.sizes[name]
             index[track.dim] = slice(min(span.start, x.shape[track.dim] - 1), span.stop)
     crop = np.asarray(x[tuple(index)])
-    missing = [(0, size - found) for size, found in zip(shape, crop.shape)]
+    missing = [(0, size - present) for size, present in zip(shape, crop.shape)]
     return crop if list(crop.shape) == shape else np.pad(crop, missing, "reflect")
 
 
 def _paste(name: str, piece: Array, y: Array, grids: Sequence[Grid], place: Sequence[int]) -> None:
-    index, weights = [slice(None)] * y.ndim, []
+    index = [slice(None)] * y.ndim
+    weights = []
     sizes = dict(enumerate(y.shape)) | {g.tracks[name].dim: g.sizes[name] for g in grids if name in g.tracks}
     if piece.shape != tuple(sizes.values()):
         raise error(f"the size of output {name!r} depends on data, so its tiles cannot be joined")
     for grid, k in zip(grids, place):
         if track := grid.tracks.get(name):
-            (share, fade), origin = grid.share(name, k), grid.span(name, k).start
-            index[track.dim], piece = share, piece[track.part(share.start - origin, share.stop - origin)]
-            weights += [] if fade is None else [along(fade, track.dim, y.ndim)]
+            share, fade = grid.share(name, k)
+            origin = grid.span(name, k).start
+            index[track.dim] = share
+            piece = piece[track.part(share.start - origin, share.stop - origin)]
+            if fade is not None:
+                weights.append(along(fade, track.dim, y.ndim))
     y[*index] = y[*index] + math.prod(weights, start=piece) if weights else piece

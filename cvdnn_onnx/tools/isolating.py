@@ -9,10 +9,9 @@ from pathlib import Path
 import onnx
 
 from cvdnn_layers.base import Array, TensorSpec, create, error
-from cvdnn_onnx.graph import Node
+from cvdnn_onnx.graph import Node, between
 from cvdnn_onnx.importer.wiring import drop_unread, remove_inputs
 from cvdnn_onnx.net import Net
-from cvdnn_onnx.tiling.graphs import between
 from cvdnn_onnx.tools import peers
 from cvdnn_onnx.tools.editing import declaration, redeclare, serialized
 from cvdnn_onnx.tools.subject import InspectedModel

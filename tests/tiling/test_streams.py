@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from onnx import TensorProto
+from onnx import TensorProto, ValueInfoProto, helper
 
 import cvdnn_onnx as dnn
-from chains import Chain, random_chain
+from chains import END, Chain, random_chain
 from models import assert_close, randn
 
 X = randn(1, 2, 90, dtype=np.float64)
@@ -112,6 +112,60 @@ def test_a_model_that_cannot_stream_is_refused_at_once(layer, op):
     layer(c := Chain(1))
     with pytest.raises(dnn.error, match=rf"cannot stream.*\({op}\)"):
         c.net(X).createStream()
+
+
+def length(c):
+    return c("Shape", "x", start=2)
+
+
+def negated_if(c, condition):
+    arms = {
+        f"{arm}_branch": helper.make_graph([helper.make_node(op, ["x"], [arm])], arm, [], [ValueInfoProto(name=arm)])
+        for arm, op in (("then", "Neg"), ("else", "Abs"))
+    }
+    return c("If", condition, **arms)
+
+
+BOUNDED = {
+    "the first samples": lambda c, n: c("Slice", "x", [0], [n], [2]),
+    "the last samples": lambda c, n: c("Slice", "x", [-n], [END], [2]),
+    "a computed end": lambda c, n: c("Slice", "x", [0], c("Min", length(c), [n]), [2]),
+    "a gain": lambda c, n: c("Mul", "x", c("Cast", c("Less", length(c), [n]), to=TensorProto.DOUBLE)),
+    "a branch": lambda c, n: negated_if(c, c("Less", length(c), [n])),
+}
+
+
+@pytest.mark.parametrize("bound", [16_000, 100_000_000])
+@pytest.mark.parametrize("name", BOUNDED)
+def test_a_model_that_treats_a_long_input_otherwise_is_refused_at_once(name, bound):
+    c = Chain(1)
+    c.conv(BOUNDED[name](c, bound))
+    with pytest.raises(dnn.error, match="cannot stream.*depends on the axis' length"):
+        c.net(X).createStream()
+
+
+@pytest.mark.parametrize("name", BOUNDED)
+def test_such_a_bound_goes_into_the_head_of_an_input_that_passes_it(name):
+    c = Chain(1)
+    c.conv(BOUNDED[name](c, 16_000))
+    for x in X, randn(1, 2, 20_000, dtype=np.float64):
+        assert_close(np.concatenate(list(c.net(X).forwardStream(x)), -1), c.net(X).forward(x), 1e-12)
+
+
+@pytest.mark.parametrize("end", [10**9, 2**31 - 1])
+def test_an_exporters_end_of_the_axis_is_no_bound(end):
+    c = Chain(1)
+    c.conv(c("Slice", "x", [1], [end], [2]))
+    assert_close(np.concatenate(streamed(c.net(X).createStream(), X, [20]), -1), c.net(X).forward(X), 1e-12)
+
+
+@pytest.mark.parametrize("as_branch", [False, True])
+def test_the_final_length_is_checked_too(as_branch):
+    c = Chain(1)
+    special = c("Equal", length(c), [X.shape[-1]])
+    c.conv(negated_if(c, special) if as_branch else c("Add", "x", c("Cast", special, to=TensorProto.DOUBLE)))
+    with pytest.raises(dnn.error, match="cannot stream"):
+        streamed(c.net(X).createStream(), X, [20])
 
 
 def voice():

@@ -1,7 +1,10 @@
 """forwardTiled: exact tiles against the whole pass, and blended ones."""
 
 import gc
+import logging
+import os
 import tracemalloc
+import warnings
 import weakref
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 
@@ -178,6 +181,28 @@ def test_a_global_layer_is_named(op):
         c.net(X).forwardTiled(X, 8)
 
 
+def capped(c, sizes):
+    """A number that follows a small picture's size, and no longer a large one's."""
+    return c("Cast", c("Min", c("ReduceMax", sizes, keepdims=0), 30), to=TensorProto.DOUBLE)
+
+
+CAPPED = {
+    "through a large tensor": lambda c: c("Mul", "x", c("ReduceSum", c("Mul", np.ones(2000), capped(c, width(c))))),
+    "as a fill": lambda c: c("Pad", "x", [0, 0, 1, 1] * 2, capped(c, width(c))),
+    "of either axis": lambda c: c("Mul", "x", capped(c, c.sizes("x"))),
+}
+
+
+def width(c):
+    return c("Shape", "x", start=3)
+
+
+@pytest.mark.parametrize("name", CAPPED)
+def test_a_tile_is_large_enough_to_see_the_sizes_that_the_whole_does(name):
+    CAPPED[name](c := Chain())
+    assert_exact(c.net(X), X)
+
+
 def test_a_window_across_flattened_rows_is_refused():
     c = Chain(1)
     c.reshaped(c.conv(c("Reshape", "x", [1, 2, -1])), "x", 1, 2, [2], [3])
@@ -226,9 +251,10 @@ def test_an_initializer_may_be_fed():
     assert_close(net.forwardTiled(feeds, 8), -net.forwardTiled(X, 8))
 
 
-def test_float32_tiles_have_one_shape_and_few_are_in_flight():
+def test_float32_tiles_have_one_shape_and_few_are_in_flight(monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 3)
     x, executor = X.astype(np.float32), Counting()
-    net, executor._max_workers = convolutions(x, dtype=np.float32), 3
+    net = convolutions(x, dtype=np.float32)
     assert_close(net.forwardTiled(x, 8, executor=executor), net.forward(x))
     assert (executor.shapes, executor.max_waiting) == ([(1, 2, 14, 14)] * 20, 6)
 
@@ -250,12 +276,49 @@ def test_dask_gets_the_weights_once_for_each_worker():
     net, x = convolutions(), X[..., :18, :22]
     with distributed.Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as client:
         submit, sent = client.submit, []
-        client.submit = lambda *arguments, **options: sent.append(arguments[1]) or submit(*arguments, **options)
+        client.submit = lambda *arguments, **options: sent.append(arguments[1:]) or submit(*arguments, **options)
         assert_close(net.forwardTiled(x, 4, executor=client.get_executor()), net.forward(x))
-        assert len(sent) == 12
-        assert len({future.key for future in sent}) == 1  # each task only names what the workers hold
+        tiles = [arguments for arguments in sent if len(arguments) == 2]
+        assert len(tiles) == 12
+        assert len({weights.key for weights, _ in tiles}) == 1  # each task only names what the workers hold
         with pytest.raises(dnn.error, match="get_executor"):
             net.forwardTiled(x, 4, executor=client)
+
+
+def cluster_in_this_process(workers):
+    distributed = pytest.importorskip("dask.distributed")
+    local = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": "127.0.0.1:0", "processes": False}
+    return distributed.LocalCluster(n_workers=workers, threads_per_worker=1, silence_logs=logging.CRITICAL, **local)
+
+
+def test_a_dask_cluster_may_start_with_no_workers():
+    net = convolutions()
+    with cluster_in_this_process(0) as cluster, cluster.get_client() as client:
+        cluster.adapt(minimum=0, maximum=1, interval="100ms", wait_count=50)
+        assert_close(net.forwardTiled(X, 16, executor=client.get_executor()), net.forward(X))
+
+
+def test_tiles_survive_the_loss_of_every_dask_worker():
+    net = convolutions()
+    with cluster_in_this_process(1) as cluster, cluster.get_client() as client:
+
+        def replace_the_worker(done, total):
+            if done == 3:
+                cluster.sync(cluster.workers[0].close)
+                cluster.scale(2)
+
+        tiled = net.forwardTiled(X, 8, executor=client.get_executor(), progress=replace_the_worker)
+        assert_close(tiled, net.forward(X))
+
+
+def test_the_executor_of_another_dask_client_works_and_says_what_it_costs():
+    net = convolutions()
+    with cluster_in_this_process(1) as first, first.get_client() as client:  # noqa: SIM117
+        with cluster_in_this_process(0) as second, second.get_client():
+            with pytest.warns(UserWarning, match="as_current"):
+                assert_close(net.forwardTiled(X, 32, executor=client.get_executor()), net.forward(X))
+            with client.as_current(), warnings.catch_warnings(action="error", category=UserWarning):
+                assert_close(net.forwardTiled(X, 32, executor=client.get_executor()), net.forward(X))
 
 
 def test_memory_maps_are_read_and_written_a_tile_at_a_time(tmp_path, limits):
@@ -344,6 +407,20 @@ def test_blended_tiles_stay_in_place_when_the_picture_shrinks(window):
     c = Chain()
     c.conv("x", **window)
     assert_close(c.net(X).forwardTiled(X, 16, 3), c.net(X).forward(X), 1e-6)
+
+
+@pytest.mark.parametrize("end", [100, 1000, 60_000, 10**9])
+def test_blending_is_not_misled_by_a_slice_that_ends_beyond_the_picture(end):
+    c = Chain()
+    c("Slice", c("Resize", "x", "", np.float32([1, 1, 1, 2])), [0], [end], [3])
+    assert_close(c.net(X).forwardTiled(X, 16, 4), c.net(X).forward(X), 1e-6)
+
+
+def test_a_slice_that_ends_within_the_picture_is_not_blended():
+    c = Chain()
+    c("Slice", c.conv("x"), [-33], [END], [3])
+    with pytest.raises(dnn.error, match="does not grow in step with axis 3"):
+        c.net(X).forwardTiled(X, 16, 4)
 
 
 def test_a_picture_that_fits_one_blended_tile_gets_the_whole_pass():
