@@ -64,10 +64,13 @@ def run_guarded(layer, *inputs, winograd=True, rounding=False, threads=2):
             for spec in (*outputs, *lowering.temporaries)
         ]
         arrays = [x if x is None else guarded(x, at_end) for x in (*inputs, *blank)]
-        for launch, operands, packed, packer in lowering.steps:
-            used = [arrays[i] for i in operands]
-            if packer.spec:
-                used[packed] = guarded(packer.pack(inputs[operands[packed]]), at_end)
+        for step in lowering.steps:
+            launch = step.kernel
+            used = [arrays[i] for i in step.operands]
+            for position, sources, packer in step.packings:
+                packed = packer.pack(*[inputs[i] for i in sources])
+                assert not packer.spec or (packed.shape, packed.dtype) == packer.spec[:2]
+                used[position] = guarded(packed, at_end)
             launch.function(*used) if isinstance(launch, NumpyStep) else launch_guarded(launch, used, at_end)
         for before, after in zip(inputs, arrays):
             np.testing.assert_array_equal(after, before)

@@ -8,7 +8,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import cvdnn_layers.ops  # noqa: F401
-from cvdnn_layers.base import TensorSpec, create
+from cvdnn_layers.base import OperandFacts, TensorSpec, create
 from cvdnn_layers.cpu.backend import CpuBackend
 from cvdnn_layers.cpu.gemm import arguments, choice, convolution
 from cvdnn_layers.jit.target import TARGET
@@ -72,7 +72,7 @@ def upsampling(x, outputs, kernel=4, stride=2, pad=1, **more):
 def test_packed_weights_are_kept_only_where_they_pay(case, kept):
     specs = [None if x is None else TensorSpec.of(x) for x in case.arrays()]
     lowering = CpuBackend().lower(case.layer(), specs, case.layer().infer(*specs), PlanOptions())
-    assert any(step.packer.spec for step in lowering.steps) == kept
+    assert any(packing.packer.spec for step in lowering.steps for packing in step.packings) == kept
     check(case.layer(), *case.arrays())
 
 
@@ -177,8 +177,8 @@ def test_gemm(trans_a, trans_b, c):
 @pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 700, 201), (41, 17_000, 67), (70, 17_000, 67)])
 @pytest.mark.parametrize("transposed", [0, 1])
 def test_a_large_stored_matrix_with_few_rows(rows, depth, columns, transposed):
-    layer, b = create("Gemm", {"transB": transposed}), randn(depth, columns)
-    layer.roundable = True
+    layer = create("Gemm", {"transB": transposed}).knowing(OperandFacts(stored=frozenset([1])))
+    b = randn(depth, columns)
     check(layer, randn(rows, depth), b.T.copy() if transposed else b)
 
 

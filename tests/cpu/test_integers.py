@@ -9,7 +9,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import cvdnn_layers.ops  # noqa: F401
-from cvdnn_layers.base import create
+from cvdnn_layers.base import OperandFacts, create
 from cvdnn_layers.cpu.gemm import arguments, choice, convolution, matmul, quantized
 from cvdnn_layers.cpu.gemm.task import Element
 from cvdnn_layers.jit import amx
@@ -54,7 +54,7 @@ def named(start, box=lambda size: size):
 
 
 def rounded(layer, *inputs, **options):
-    layer.roundable = True
+    layer = layer.knowing(OperandFacts(stored=frozenset([1]), trained_weights=True))
     algorithm, (y,) = run_guarded(layer, *inputs, rounding=True, **options)
     return algorithm, y
 

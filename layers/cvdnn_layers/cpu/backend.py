@@ -1,22 +1,24 @@
 """The CPU's side of the lowering contract. Importing it registers every lowering."""
 
-# ruff: noqa: F401, I001
+import importlib
+import pkgutil
 from collections.abc import Iterable, Sequence
 
+from cvdnn_layers import cpu
 from cvdnn_layers.base import Layer, TensorSpec
-from cvdnn_layers.cpu import copy, einsum, elementwise, gather, normalization, quantize, recurrent, reduce
-from cvdnn_layers.cpu import resample, sampling, window
-from cvdnn_layers.cpu.attention import lowering as attention
 from cvdnn_layers.cpu.epilogue import check_storable
 from cvdnn_layers.cpu.executor.loop import MAX_OPERANDS
 from cvdnn_layers.cpu.executor.pool import POOL
 from cvdnn_layers.cpu.executor.table import Linker
 from cvdnn_layers.cpu.executor.workspace import Workspaces
-from cvdnn_layers.cpu.gemm import convolution, matmul, quantized
-from cvdnn_layers.cpu.registry import LOWERINGS, Work
+from cvdnn_layers.cpu.registry import LOWERINGS, BoundEpilogue, Work
+from cvdnn_layers.cpu.tensors import Tensor, numbered
 from cvdnn_layers.fused import split
 from cvdnn_layers.jit import loader
 from cvdnn_layers.lowering import Declined, Launch, Lowering, PlanOptions, Schedule
+
+for module in pkgutil.walk_packages(cpu.__path__, f"{cpu.__name__}."):
+    importlib.import_module(module.name)
 
 
 class CpuBackend:
@@ -36,8 +38,11 @@ class CpuBackend:
         for spec in data:
             if dtypes is not None and spec.dtype not in dtypes:
                 raise Declined(f"its kernel takes no {spec.dtype}")
-        check_storable(epilogue, inputs)
-        lowering = function(Work(head, inputs[:count], outputs, epilogue, inputs, options))
+        given = [Tensor(spec) if spec else None for spec in inputs]
+        results = [Tensor(spec) for spec in outputs]
+        work = Work(head, given[:count], results, BoundEpilogue.of(epilogue, given), options)
+        check_storable(work.epilogue)
+        lowering = numbered(function(work), given, results)
         if any([len(step.operands) > MAX_OPERANDS for step in lowering.steps]):
             raise Declined(f"a kernel takes at most {MAX_OPERANDS} operands")
         return lowering

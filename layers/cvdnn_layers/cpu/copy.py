@@ -7,16 +7,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cvdnn_layers.base import FLOAT32, Layer, TensorSpec
+from cvdnn_layers.base import FLOAT32, Layer
 from cvdnn_layers.cpu.elementwise import one_pass
 from cvdnn_layers.cpu.epilogue import Operand
-from cvdnn_layers.cpu.launch import RowTasks, Scratch, Tensors, ceil_div, cut_rows, launch, step
+from cvdnn_layers.cpu.launch import RowTasks, Scratch, Tensors, ceil_div, cut_rows, launch
 from cvdnn_layers.cpu.registry import Work, lowers
+from cvdnn_layers.cpu.tensors import NamedStep, Tensor, Way, step
 from cvdnn_layers.cpu.views import RANK, Dims, View, merge_axes, padded, strides_of
 from cvdnn_layers.jit.ir import Pointer, Value, dot, loop, min_, unravel
 from cvdnn_layers.jit.target import LANES
 from cvdnn_layers.jit.vectors import LINE, first_lanes, interleave, load, load_columns, prefetch, store, store_rows
-from cvdnn_layers.lowering import Declined, Launch, Lowering, Step
+from cvdnn_layers.lowering import Declined, Launch
 from cvdnn_layers.ops.control import Identity
 from cvdnn_layers.ops.movement import (
     Concat,
@@ -35,6 +36,7 @@ from cvdnn_layers.symbolic import min_of
 MAX_INTERLEAVED = 4  # rows that are interleaved whole, as in a pixel shuffle or an RGB image
 BAND = 64  # rows of the source. Each row of the target then gets some cache lines at a time.
 BYTES = {size: FLOAT32 if size == 4 else np.dtype(f"V{size}") for size in (1, 2, 4, 8)}
+STRIDED_COPY = "strided copy"
 _COPY = (("input", 1),)
 
 
@@ -90,84 +92,83 @@ def _transposition(dtype: np.dtype, source: View, target: View) -> Launch | None
     interleaved = next((n for n in range(2, MAX_INTERLEAVED + 1) if sizes[-1] == n == y[dense]), 0)
     if sizes[dense] < LANES // 2 or (sizes[-1] < LANES // 2 and not interleaved):
         return None
-    order = [*range(dense), *range(dense + 1, len(sizes) - 1), len(sizes) - 1, dense]
-    sizes, x, y = ([own[i] for i in order] for own in (sizes, x, y))
+    order = [*range(dense), *range(dense + 1, len(sizes)), dense]
+    sizes, x, y = ([by_axis[i] for i in order] for by_axis in (sizes, x, y))
     *outer, across, along = sizes
     tasks = cut_rows(math.prod(outer) * ceil_div(across, BAND), along, 6 * min_of(across, BAND))
-    sizes, x, y = padded(sizes, RANK, 1), padded(x, RANK, 0), padded(y, RANK, 0)
-    arguments = TransposeArgs(tasks, sizes, x_offset=source.offset, x_strides=x, y_offset=target.offset, y_strides=y)
+    arguments = TransposeArgs(
+        tasks,
+        sizes=padded(sizes, RANK, 1),
+        x_offset=source.offset,
+        x_strides=padded(x, RANK, 0),
+        y_offset=target.offset,
+        y_strides=padded(y, RANK, 0),
+    )
     return launch(transpose, TransposeVariant(Operand(dtype), interleaved), arguments, tasks.total, tasks.cycles)
 
 
-class Move(NamedTuple):
-    x: int
-    source: View
-    y: int
-    target: View
+def copying(x: Tensor, source: View, y: Tensor, target: View | None = None) -> NamedStep:
+    """From a view of x to a view of y, or else to all of y in C order."""
+    if y.dtype.hasobject or y.dtype.itemsize not in BYTES:
+        raise Declined(f"its kernel takes no {y.dtype}")
+    element = BYTES[y.dtype.itemsize]
+    target = target or View.of(source.shape)
+    kernel = _transposition(element, source, target) or one_pass(_COPY, [element] * 2, [source, target])
+    return step(kernel, Tensors(x, y, epilogue=[x]))
 
 
-def copies(dtype: np.dtype, moves: Sequence[Move]) -> Lowering:
-    if dtype.hasobject or dtype.itemsize not in BYTES:
-        raise Declined(f"its kernel takes no {dtype}")
-    element, steps = BYTES[dtype.itemsize], []
-    for x, source, y, target in moves:
-        found = _transposition(element, source, target) or one_pass(_COPY, [element] * 2, [source, target])
-        steps.append(step(found, Tensors(x, y, epilogue=[x])))
-    return Lowering("strided copy", steps)
-
-
-def flat(x: int, y: int, spec: TensorSpec) -> Lowering:
-    return copies(spec.dtype, [Move(x, View.of([spec.size]), y, View.of([spec.size]))])
+def copying_all(x: Tensor, y: Tensor) -> NamedStep:
+    return copying(x, View.of([y.size]), y)
 
 
 @lowers(Identity, dtypes=None)
-def identity(work: Work[Identity]) -> Lowering:
-    return flat(0, work.result(), work.output)
+def identity(work: Work[Identity]) -> Way:
+    return Way(STRIDED_COPY, [copying_all(work.input(), work.output)])
 
 
-def transposing(x: int, y: int, shape: Sequence[int], dtype: np.dtype = FLOAT32) -> Sequence[Step]:
-    """A step for other lowerings: a tensor of this shape gets its last two axes swapped."""
-    source = View.of([math.prod(shape[:-2]), *shape[-2:]]).transposed([0, 2, 1])
-    return copies(dtype, [Move(x, source, y, View.of(source.shape))]).steps
+def transposing(x: Tensor, y: Tensor) -> NamedStep:
+    """y is x with its last two axes swapped."""
+    return copying(x, View.of([math.prod(x.shape[:-2]), *x.shape[-2:]]).transposed([0, 2, 1]), y)
 
 
-def _gathered(work: Work[Layer], *views: View) -> Lowering:
+def _gathered(work: Work[Layer], *views: View) -> Way:
     """Each output is a view of the input, read in C order."""
-    return copies(work.output.dtype, [Move(0, x, work.result(i), View.of(x.shape)) for i, x in enumerate(views)])
+    return Way(STRIDED_COPY, [copying(work.input(), view, y) for view, y in zip(views, work.outputs)])
 
 
 @lowers(Transpose, DepthToSpace, SpaceToDepth, dtypes=None)
-def permutation(work: Work[Permuting]) -> Lowering:
+def permutation(work: Work[Permuting]) -> Way:
     return _gathered(work, View.of(work.layer.parts(work.input().shape)).transposed(work.layer.order(work.output.rank)))
 
 
 @lowers(Slice, dtypes=None)
-def slicing(work: Work[Slice]) -> Lowering:
-    view = View.of(shape := work.input().shape)
-    for axis, kept in enumerate(work.layer.ranges(shape, *values(work.inputs[1:]))):
+def slicing(work: Work[Slice]) -> Way:
+    shape = work.input().shape
+    view = View.of(shape)
+    for axis, kept in enumerate(work.layer.ranges(shape, *values(work.specs[1:]))):
         view = view.sliced(axis, *kept)
     return _gathered(work, view)
 
 
 @lowers(Expand, dtypes=None)
-def expansion(work: Work[Expand]) -> Lowering:
+def expansion(work: Work[Expand]) -> Way:
     return _gathered(work, View(work.output.shape, padded(strides_of(work.input().shape), work.output.rank, 0)))
 
 
 @lowers(Tile, dtypes=None)
-def repetition(work: Work[Tile]) -> Lowering:
+def repetition(work: Work[Tile]) -> Way:
     shape, strides, _ = View.of(work.input().shape)
     sizes = [size for whole, part in zip(work.output.shape, shape) for size in (whole // part, part)]
-    return _gathered(work, View(sizes, [own for stride in strides for own in (0, stride)]))
+    return _gathered(work, View(sizes, [each for stride in strides for each in (0, stride)]))
 
 
-def _slices(whole: TensorSpec, axis: int, parts: Sequence[TensorSpec]) -> list[View]:
+def _slices(whole: Tensor, axis: int, parts: Sequence[Tensor]) -> list[View]:
     sizes = [part.shape[axis] for part in parts]
     return [View.of(whole.shape).sliced(axis, *kept) for kept in zip(accumulate(sizes, initial=0), sizes)]
 
 
 @lowers(Split, dtypes=None)
-def split(work: Work[Split]) -> Lowering:
+def split(work: Work[Split]) -> Way:
     return _gathered(work, *_slices(work.input(), work.layer.axis, work.outputs))
 
 
@@ -187,13 +188,14 @@ def stack_runs(p: RowTasks, tensors: Tensors, task: Value, _: Scratch, variant: 
 
 
 @lowers(Concat, dtypes=None)
-def concat(work: Work[Concat]) -> Lowering:
-    x, count = work.input(), len(work.inputs)
-    run = next((n for n in (1, 2, 4, 8) if n < LANES and n == math.prod(x.shape[work.layer.axis :])), 0)
-    alike = all([own.size == x.size for own in work.given])
-    if run and alike and count <= MAX_INTERLEAVED and x.dtype == FLOAT32:
-        tasks = cut_rows(1, x.size, 3 * count)
-        kernel = launch(stack_runs, StackVariant(Operand(x.dtype), count, run), tasks, tasks.total, tasks.cycles)
-        return Lowering("interleave", [step(kernel, Tensors(x=0, y=work.result(), epilogue=range(count)))])
-    slices = _slices(work.output, work.layer.axis, work.given)
-    return copies(work.output.dtype, [Move(i, View.of(y.shape), work.result(), y) for i, y in enumerate(slices)])
+def concat(work: Work[Concat]) -> Way:
+    parts, first = work.given, work.input()
+    run = next((n for n in (1, 2, 4, 8) if n < LANES and n == math.prod(first.shape[work.layer.axis :])), 0)
+    alike = all([part.size == first.size for part in parts])
+    if run and alike and len(parts) <= MAX_INTERLEAVED and first.dtype == FLOAT32:
+        tasks = cut_rows(1, first.size, 3 * len(parts))
+        variant = StackVariant(Operand(first.dtype), len(parts), run)
+        kernel = launch(stack_runs, variant, tasks, tasks.total, tasks.cycles)
+        return Way("interleave", [step(kernel, Tensors(x=None, y=work.output, epilogue=parts))])
+    slices = _slices(work.output, work.layer.axis, parts)
+    return Way(STRIDED_COPY, [copying(x, View.of(x.shape), work.output, place) for x, place in zip(parts, slices)])

@@ -8,11 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cvdnn_layers.base import FLOAT32, Layer, TensorSpec
-from cvdnn_layers.cpu.registry import Work
+from cvdnn_layers.base import FLOAT32, Layer
+from cvdnn_layers.cpu.registry import BoundEpilogue, Work
 from cvdnn_layers.cpu.views import Dims, padded, strides_of
 from cvdnn_layers.expression import Expression
-from cvdnn_layers.fused import Epilogue
 from cvdnn_layers.jit.ir import Address, Int, Pointer, Value, dot
 from cvdnn_layers.jit.math import evaluate
 from cvdnn_layers.jit.records import Rows
@@ -53,22 +52,23 @@ class Ending(NamedTuple):
 
     @classmethod
     def of(cls, work: Work[Layer], strides: Sequence[Sequence[int]]) -> Ending:
-        operands = [Operand(work.dtype(i), Access.of(own)) for i, own in zip(work.epilogue.indices, strides)]
+        """`strides` are those of each of the epilogue's operands."""
+        operands = [Operand(x.dtype, Access.of(steps)) for x, steps in zip(work.epilogue.operands, strides)]
         return cls(work.epilogue.expression, tuple(operands), Operand(work.output.dtype))
 
 
-def check_storable(epilogue: Epilogue, inputs: Sequence[TensorSpec | None]) -> None:
+def check_storable(epilogue: BoundEpilogue) -> None:
     """An epilogue may read or cast to a type that this CPU's kernels do not know."""
-    names = [spec.dtype.name for i in epilogue.indices if (spec := inputs[i]) and spec.dtype != FLOAT32]
+    names = [x.dtype.name for x in epilogue.operands if x.dtype != FLOAT32]
     names += [term[0].removeprefix("as_") for term in epilogue.expression if term[0].startswith("as_")]
     if unknown := [name for name in names if name not in STORAGES]:
         raise Declined(f"its kernel takes no {unknown[0]}")
 
 
-def map_strides(epilogue: Epilogue, group_size: int = 0) -> list[list[int]]:
+def map_strides(epilogue: BoundEpilogue, group_size: int = 0) -> list[list[int]]:
     """Each operand's strides over (batch, group, channel, d, h, w), where the output is a batch of feature maps."""
-    found = [strides_of(shape) for _, shape in epilogue.operands]
-    return [[own[0], own[1] * group_size, own[1], *padded(own[2:], 3, 0)] for own in found]
+    plain = [strides_of(x.shape) for x in epilogue.operands]
+    return [[batch, channel * group_size, channel, *padded(inner, 3, 0)] for batch, channel, *inner in plain]
 
 
 Row = Callable[[Value, Int, Mask], Value]  # from the head's result, its offset in the row and a mask to the output

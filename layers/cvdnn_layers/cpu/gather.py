@@ -5,15 +5,16 @@ from functools import partial
 from typing import NamedTuple
 
 from cvdnn_layers.base import FLOAT32, Array
-from cvdnn_layers.cpu.copy import BYTES, Move, copies, flat
+from cvdnn_layers.cpu.copy import BYTES, STRIDED_COPY, copying, copying_all
 from cvdnn_layers.cpu.epilogue import Operand
-from cvdnn_layers.cpu.launch import RowTasks, Scratch, cut_rows, launch, step
+from cvdnn_layers.cpu.launch import RowTasks, Scratch, cut_rows, launch
 from cvdnn_layers.cpu.registry import Work, lowers
+from cvdnn_layers.cpu.tensors import NamedStep, TensorField, Way, numpy_step, step
 from cvdnn_layers.cpu.views import View
 from cvdnn_layers.jit.ir import INT, INT32, Pointer, Value, loop, select
 from cvdnn_layers.jit.target import LANES
 from cvdnn_layers.jit.vectors import load, span, store
-from cvdnn_layers.lowering import Declined, Lowering, NumpyStep, Step
+from cvdnn_layers.lowering import Declined
 from cvdnn_layers.ops.indexing import Gather, GatherElements, ScatterElements
 
 MIN_GATHERED = 2048  # elements; NumPy gathers fewer in the time that it takes to check the indices
@@ -21,9 +22,9 @@ _SMALL = "it is small, or of a rare type"
 
 
 class GatherTensors(NamedTuple):
-    x: int
-    y: int
-    indices: int
+    x: TensorField
+    y: TensorField
+    indices: TensorField
 
 
 class GatherArgs(NamedTuple):
@@ -59,25 +60,27 @@ def _check(layer: Gather | GatherElements, x: Array, indices: Array, *updates: A
     return []
 
 
-def _checking(work: Work[Gather | GatherElements]) -> Step:
-    count = len(work.inputs)
-    return Step(NumpyStep(partial(_check, work.layer), count, "its indices are checked first"), tuple(range(count)))
+def _checking(work: Work[Gather | GatherElements]) -> NamedStep:
+    return numpy_step(partial(_check, work.layer), work.given, "its indices are checked first")
 
 
 @lowers(Gather, dtypes=None)
-def gathering(work: Work[Gather]) -> Lowering:
-    x, indices, axis = work.input(0), work.input(1), work.layer.axis % work.input(0).rank
-    size, inner = x.shape[axis], math.prod(x.shape[axis + 1 :])
-    if indices.size == 1 and indices.value is not None and -size <= (index := indices.value.item()) < size:
-        source = View.of(x.shape).sliced(axis, index % size, 1)
-        return copies(x.dtype, [Move(0, source, work.result(), View.of(source.shape))])
+def gathering(work: Work[Gather]) -> Way:
+    x, indices = work.given
+    axis = work.layer.axis % x.rank
+    size = x.shape[axis]
+    if indices.size == 1 and indices.value is not None:
+        index = indices.value.item()
+        if -size <= index < size:
+            return Way(STRIDED_COPY, [copying(x, View.of(x.shape).sliced(axis, index % size, 1), work.output)])
     is_rare = x.dtype.hasobject or x.dtype.itemsize not in BYTES or indices.dtype.itemsize < 4
     if work.output.size < MIN_GATHERED or is_rare:
         raise Declined(_SMALL)
+    inner = math.prod(x.shape[axis + 1 :])
     tasks = cut_rows(work.output.size // inner, inner, 2)
     variant = GatherVariant(Operand(BYTES[x.dtype.itemsize]), indices.dtype.itemsize)
     kernel = launch(take, variant, GatherArgs(tasks, size=size, indices=indices.size), tasks.total, tasks.cycles)
-    return Lowering("gather", [_checking(work), step(kernel, GatherTensors(x=0, y=work.result(), indices=1))])
+    return Way("gather", [_checking(work), step(kernel, GatherTensors(x, work.output, indices))])
 
 
 class ElementsVariant(NamedTuple):
@@ -100,9 +103,10 @@ def elements(p: GatherArgs, tensors: GatherTensors, task: Value, _: Scratch, var
 
 
 @lowers(GatherElements, ScatterElements, dtypes=None)
-def by_elements(work: Work[GatherElements]) -> Lowering:
-    layer, x, indices = work.layer, work.input(0), work.input(1)
-    axis, scatters = layer.axis % x.rank, isinstance(layer, ScatterElements)
+def by_elements(work: Work[GatherElements]) -> Way:
+    layer = work.layer
+    x, indices = work.given[:2]
+    axis = layer.axis % x.rank
     if indices.size < MIN_GATHERED or x.dtype != FLOAT32 or indices.dtype.itemsize < 4:
         raise Declined(_SMALL)
     if x.shape[:axis] + x.shape[axis + 1 :] != indices.shape[:axis] + indices.shape[axis + 1 :]:
@@ -111,7 +115,9 @@ def by_elements(work: Work[GatherElements]) -> Lowering:
         raise Declined("its kernel has no reduction")
     tasks = cut_rows(math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :]), 3 * LANES * indices.shape[axis])
     arguments = GatherArgs(tasks, size=x.shape[axis], indices=indices.shape[axis])
-    kernel = launch(elements, ElementsVariant(indices.dtype.itemsize, scatters), arguments, tasks.total, tasks.cycles)
-    copy = flat(0, work.result(), x).steps if scatters else []
-    last = step(kernel, GatherTensors(x=2 if scatters else 0, y=work.result(), indices=1))
-    return Lowering("scatter" if scatters else "gather", [_checking(work), *copy, last])
+    variant = ElementsVariant(indices.dtype.itemsize, scatters=isinstance(layer, ScatterElements))
+    kernel = launch(elements, variant, arguments, tasks.total, tasks.cycles)
+    if not variant.scatters:
+        return Way("gather", [_checking(work), step(kernel, GatherTensors(x, work.output, indices))])
+    updating = step(kernel, GatherTensors(work.input(2), work.output, indices))
+    return Way("scatter", [_checking(work), copying_all(x, work.output), updating])

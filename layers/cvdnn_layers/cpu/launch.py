@@ -11,12 +11,13 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from cvdnn_layers.base import Array
+from cvdnn_layers.cpu.tensors import TensorField
 from cvdnn_layers.jit.ir import Int, Pointer, Value, ints, min_, unravel, when
 from cvdnn_layers.jit.loader import kernel_for
 from cvdnn_layers.jit.records import Rows, address, flatten
 from cvdnn_layers.jit.target import LANES
 from cvdnn_layers.jit.vectors import LINE
-from cvdnn_layers.lowering import AS_IT_IS, Launch, Packer, Step
+from cvdnn_layers.lowering import Launch
 from cvdnn_layers.symbolic import opaque
 
 TASK_CYCLES = 8_000  # enough to hide the cost of claiming a task, and little enough to balance
@@ -29,12 +30,12 @@ Variant = TypeVar("Variant", bound=Hashable)
 
 
 class Tensors(NamedTuple):
-    """Most kernels' operands. A lowering gives their numbers (see Work), and the kernel is given their addresses."""
+    """Most kernels' operands."""
 
-    x: int
-    y: int
-    weights: int = 0  # if there are any
-    epilogue: Rows[int] = ()
+    x: TensorField
+    y: TensorField
+    weights: TensorField = None
+    epilogue: Rows[TensorField] = ()
 
 
 class Scratch:
@@ -96,12 +97,6 @@ def launch(
     words, called, tables = flatten(arguments)
     kernels = kernel_for(kernel, variant), *called
     return Launch(kernels, _words("q", words), tasks, cycles, 4 * (LINE + scratch_floats), tables)
-
-
-def step(kernel: Launch, tensors: tuple[object, ...], packed: int | None = None, packer: Packer = AS_IT_IS) -> Step:
-    """The input of the number `packed` goes through `packer`. An epilogue that reads it too gets it as it is."""
-    operands = flatten(tensors)[0]
-    return Step(kernel, operands, None if packed is None else operands.index(packed), packer)
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -4,25 +4,26 @@ import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
-from cvdnn_layers.base import FLOAT32, Shape, TensorSpec
+from cvdnn_layers.base import Shape
 from cvdnn_layers.cpu.elementwise import apply_epilogue
-from cvdnn_layers.cpu.launch import Scratch, Tensors, launch, step
+from cvdnn_layers.cpu.launch import Scratch, Tensors, launch
 from cvdnn_layers.cpu.reduce import Fold, Loaded, ReduceArgs, folds, largest, over_axes, total
 from cvdnn_layers.cpu.registry import Work, lowers
+from cvdnn_layers.cpu.tensors import Tensor, TensorField, Way, step, temporary
 from cvdnn_layers.cpu.views import padded
 from cvdnn_layers.expression import Term
 from cvdnn_layers.fused import Standardize
 from cvdnn_layers.jit.ir import Pointer, Value, select
 from cvdnn_layers.jit.math import builtin, flushing_denormals, log, normal_exp
 from cvdnn_layers.jit.vectors import load, splat, store
-from cvdnn_layers.lowering import Declined, Lowering
+from cvdnn_layers.lowering import Declined
 from cvdnn_layers.ops import normalization as norms
 
 
 class MomentTensors(NamedTuple):
-    x: int
-    mean: int
-    inverse: int  # of the standard deviation
+    x: TensorField
+    mean: TensorField
+    inverse: TensorField  # of the standard deviation
 
 
 def _moments(fold: Fold, p: ReduceArgs) -> tuple[Value, Value]:
@@ -45,47 +46,51 @@ def _normalized(_: Term, x: Term, mean: Term, inverse: Term, scale: Term | float
 Normalization = norms.InstanceNormalization | norms.LayerNormalization | Standardize
 
 
-def _two_passes(work: Work[Normalization], shape: Shape, axes: range, *scale_and_bias: tuple[int, Shape]) -> Lowering:
+def _two_passes(work: Work[Normalization], shape: Shape, axes: range, *scale_and_bias: Tensor) -> Way:
     """Over these axes of the input, seen in this shape."""
+    x = work.input().reshaped(shape)
     reduced = shape[: axes.start] + (1,) * len(axes) + shape[axes.stop :]
-    tensors = MomentTensors(x=0, mean=work.temporary(0), inverse=work.temporary(1))
-    operands = (tensors.x, shape), (tensors.mean, reduced), (tensors.inverse, reduced), *scale_and_bias
-    last = apply_epilogue(work._replace(epilogue=work.epilogue.after(_normalized, *operands)), shape)
+    mean, inverse = temporary(reduced), temporary(reduced)
     p = over_axes(shape, axes.start, axes.stop, 3, work.layer.epsilon)
-    first = step(launch(moments, p.tasks.width == 1, p, p.tasks.total, p.tasks.cycles), tensors)
-    return Lowering("moments, then elementwise", [first, last], [TensorSpec(reduced, FLOAT32)] * 2)
+    measuring = step(
+        launch(moments, p.tasks.width == 1, p, p.tasks.total, p.tasks.cycles), MomentTensors(x, mean, inverse)
+    )
+    formula = work.after(_normalized, x, mean, inverse, *scale_and_bias).epilogue
+    return Way("moments, then elementwise", [measuring, apply_epilogue(formula, work.output.reshaped(shape))])
 
 
 @lowers(norms.InstanceNormalization, norms.GroupNormalization)
-def group_normalization(work: Work[norms.InstanceNormalization]) -> Lowering:
+def group_normalization(work: Work[norms.InstanceNormalization]) -> Way:
     shape = work.output.shape
     groups = work.layer.groups(shape[1])
 
-    def grouped(own: Shape) -> Shape:
+    def grouped(plain: Shape) -> Shape:
         """The channels as (group, channel within it)."""
-        return own[0], *((groups, own[1] // groups) if own[1] > 1 else (1, 1)), *own[2:]
+        batch, channels, *sizes = plain
+        return (batch, groups, channels // groups, *sizes) if channels > 1 else (batch, 1, 1, *sizes)
 
-    stored = [(i, grouped((1, work.input(i).size, *[1] * (len(shape) - 2)))) for i in (1, 2)]
+    scale_and_bias = [x.reshaped(grouped((1, x.size, *[1] * (len(shape) - 2)))) for x in work.given[1:]]
     work = work._replace(epilogue=work.epilogue.viewed(grouped))
-    return _two_passes(work, grouped(shape), range(2, len(shape) + 1), *stored)
+    return _two_passes(work, grouped(shape), range(2, len(shape) + 1), *scale_and_bias)
 
 
 @lowers(norms.LayerNormalization)
-def layer_normalization(work: Work[norms.LayerNormalization]) -> Lowering:
+def layer_normalization(work: Work[norms.LayerNormalization]) -> Way:
     if len(work.outputs) > 1:
         raise Declined("its kernel does not give the statistics as outputs")
-    shape, rank = work.output.shape, work.output.rank
-    stored = [(i, tuple(padded(spec.shape, rank, 1))) for i, spec in enumerate(work.inputs) if i and spec]
-    return _two_passes(work, shape, range(work.layer.axis % rank, rank), *stored)
+    rank = work.output.rank
+    scale_and_bias = [x.reshaped(padded(x.shape, rank, 1)) for x in work.given[1:]]
+    return _two_passes(work, work.output.shape, range(work.layer.axis % rank, rank), *scale_and_bias)
 
 
 @lowers(Standardize)
-def standardization(work: Work[Standardize]) -> Lowering:
-    shape = work.output.shape
-    axes = sorted(axis + len(shape) * (axis < 0) for axis in work.layer.axes)
-    if axes != list(run := range(len(shape))[axes[0] : axes[-1] + 1]):
+def standardization(work: Work[Standardize]) -> Way:
+    rank = work.output.rank
+    axes = sorted(axis + rank if axis < 0 else axis for axis in work.layer.axes)
+    run = range(rank)[axes[0] : axes[-1] + 1]
+    if axes != list(run):
         raise Declined("its axes are not one run of neighbours")
-    return _two_passes(work, shape, run)
+    return _two_passes(work, work.output.shape, run)
 
 
 class SoftmaxVariant(NamedTuple):
@@ -119,7 +124,7 @@ def softmax(p: ReduceArgs, tensors: Tensors, task: Value, _: Scratch, variant: S
 
 
 @lowers(norms.Softmax, norms.LogSoftmax)
-def lower_softmax(work: Work[norms.Softmax]) -> Lowering:
+def lower_softmax(work: Work[norms.Softmax]) -> Way:
     p = over_axes(work.layer.extents(work.output.shape), 1, 2, 16)
-    found = launch(softmax, SoftmaxVariant(p.tasks.width == 1, work.layer.logarithm), p, p.tasks.total, p.tasks.cycles)
-    return Lowering("softmax", [step(found, Tensors(x=0, y=work.result()))])
+    kernel = launch(softmax, SoftmaxVariant(p.tasks.width == 1, work.layer.logarithm), p, p.tasks.total, p.tasks.cycles)
+    return Way("softmax", [step(kernel, Tensors(work.input(), work.output))])

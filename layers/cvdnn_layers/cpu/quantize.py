@@ -2,15 +2,15 @@
 
 from typing import NamedTuple
 
-from cvdnn_layers.base import FLOAT32, TensorSpec
-from cvdnn_layers.cpu.launch import TASK_CYCLES, Scratch, ceil_div, launch, step
+from cvdnn_layers.cpu.launch import TASK_CYCLES, Scratch, ceil_div, launch
 from cvdnn_layers.cpu.registry import Work, lowers
+from cvdnn_layers.cpu.tensors import TensorField, Way, step, temporary
 from cvdnn_layers.jit.ir import Pointer, Value, Variable, loop, min_, select, when
 from cvdnn_layers.jit.math import builtin, maximum
 from cvdnn_layers.jit.storage import tensor
 from cvdnn_layers.jit.target import LANES
 from cvdnn_layers.jit.vectors import across, load, span, store, store_first
-from cvdnn_layers.lowering import Declined, Lowering
+from cvdnn_layers.lowering import Declined
 from cvdnn_layers.ops.quantized import DynamicQuantizeLinear
 from cvdnn_layers.symbolic import max_of
 
@@ -24,11 +24,11 @@ class QuantizeArgs(NamedTuple):
 
 
 class QuantizeTensors(NamedTuple):
-    x: int
-    y: int
-    scale: int
-    zero: int
-    ranges: int  # for each piece, a vector of minima and one of maxima
+    x: TensorField
+    y: TensorField
+    scale: TensorField
+    zero: TensorField
+    ranges: TensorField  # for each piece, a vector of minima and one of maxima
 
 
 def find_range(p: QuantizeArgs, tensors: QuantizeTensors, task: Value, scratch: Scratch, variant: None = None) -> None:
@@ -61,12 +61,13 @@ def quantize(p: QuantizeArgs, tensors: QuantizeTensors, task: Value, scratch: Sc
 
 
 @lowers(DynamicQuantizeLinear)
-def dynamic_quantize(work: Work[DynamicQuantizeLinear]) -> Lowering:
+def dynamic_quantize(work: Work[DynamicQuantizeLinear]) -> Way:
     if len(work.outputs) < 3:
         raise Declined("it lists too few outputs")
-    size = work.input().size
-    piece = max_of(ceil_div(size, MAX_PIECES * LANES), TASK_CYCLES // 4) * LANES
-    arguments = QuantizeArgs(size, piece, pieces := ceil_div(size, piece))
-    tensors = QuantizeTensors(0, work.result(0), work.result(1), work.result(2), ranges=work.temporary())
-    steps = [step(launch(own, None, arguments, pieces, 4 * size / LANES), tensors) for own in (find_range, quantize)]
-    return Lowering("range, then quantize", steps, [TensorSpec((MAX_PIECES, 2, LANES), FLOAT32)])
+    x = work.input()
+    piece = max_of(ceil_div(x.size, MAX_PIECES * LANES), TASK_CYCLES // 4) * LANES
+    arguments = QuantizeArgs(x.size, piece, pieces=ceil_div(x.size, piece))
+    y, scale, zero = work.outputs
+    tensors = QuantizeTensors(x, y, scale, zero, ranges=temporary((MAX_PIECES, 2, LANES)))
+    kernels = [launch(each, None, arguments, arguments.pieces, 4 * x.size / LANES) for each in (find_range, quantize)]
+    return Way("range, then quantize", [step(kernel, tensors) for kernel in kernels])

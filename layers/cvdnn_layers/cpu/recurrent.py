@@ -8,28 +8,27 @@ import numpy as np
 
 from cvdnn_layers.base import FLOAT32, Array, TensorSpec
 from cvdnn_layers.cpu.gemm.matmul import gemm
-from cvdnn_layers.cpu.launch import Scratch, ceil_div, launch, step
+from cvdnn_layers.cpu.launch import Scratch, ceil_div, launch
 from cvdnn_layers.cpu.registry import Work, lowers
+from cvdnn_layers.cpu.tensors import Packed, TensorField, Way, step, temporary
 from cvdnn_layers.jit.ir import Pointer, Value, Variable, loop, min_, select, unravel
 from cvdnn_layers.jit.math import flushing_denormals, sigmoid, tanh
 from cvdnn_layers.jit.target import LANES, TARGET
 from cvdnn_layers.jit.vectors import LINE, first_lanes, load, prefetch, splat, store
-from cvdnn_layers.lowering import Declined, Lowering, Packer
+from cvdnn_layers.lowering import Declined, Packer
 from cvdnn_layers.ops.matrix import Gemm
 from cvdnn_layers.ops.recurrent import GRU, LSTM, RNN
 
 
 class RecurrentTensors(NamedTuple):
-    """An omitted one is 0, and the variant says so."""
-
-    driven: int  # the inputs' part of each gate: (steps, batch, directions, gates, hidden)
-    weights: int  # (directions, vectors of units, hidden, gates, lanes)
-    bias: int
-    initial_h: int
-    initial_c: int
-    y: int
-    final_h: int
-    final_c: int
+    driven: TensorField  # the inputs' part of each gate: (steps, batch, directions, gates, hidden)
+    weights: TensorField  # (directions, vectors of units, hidden, gates, lanes)
+    bias: TensorField
+    initial_h: TensorField
+    initial_c: TensorField
+    y: TensorField
+    final_h: TensorField
+    final_c: TensorField
 
 
 class RecurrentArgs(NamedTuple):
@@ -133,30 +132,49 @@ def _pack(gates: int, weights: Array) -> Array:
     return np.ascontiguousarray(by_vector).reshape(directions, -1, gates * hidden)
 
 
+def _rows(batch: int, threads: int) -> int:
+    """The items that share a task, where `threads` serve each direction."""
+    if batch <= threads:
+        return 1
+    return 2 if batch < 6 else TARGET.registers // 5
+
+
 @lowers(RNN, GRU, LSTM, dtypes=None)
-def recurrent(work: Work[RNN]) -> Lowering:
-    layer, (steps, batch, inputs), (directions, rows, hidden) = work.layer, work.input().shape, work.input(2).shape
-    usual = [name.lower() for name in layer.usual_activations] * 2
-    has_other_types = any([spec and spec.dtype != FLOAT32 for spec in work.inputs])
+def recurrent(work: Work[RNN]) -> Way:
+    layer = work.layer
+    has_other_types = any([x.dtype != FLOAT32 for x in work.given])
     if has_other_types or work.optional(7) or layer.params.get("input_forget"):
         raise Declined("its kernel takes only float32, and no sequence_lens, peepholes or input_forget")
+    usual = [name.lower() for name in layer.usual_activations] * 2
     if layer.layout or layer.clip or any([a.lower() != b for a, b in zip(layer.activations, usual)]):
         raise Declined("its kernel has only the usual activations and layout, and no clip")
-    matrices = TensorSpec((steps * batch, inputs), FLOAT32), TensorSpec((directions * rows, inputs), FLOAT32)
-    driven = TensorSpec((steps * batch, directions * rows), FLOAT32)
-    first = work.nested(gemm, Gemm({"transB": 1}), matrices, driven, [0, 1, work.temporary()])
-    optional = {name: i * bool(work.optional(i)) for name, i in {"bias": 3, "initial_h": 5, "initial_c": 6}.items()}
-    optional |= {name: work.result(i) * (i < len(work.outputs)) for i, name in enumerate(["final_h", "final_c"], 1)}
+    x, input_weights, state_weights = work.given[:3]
+    steps, batch, inputs = x.shape
+    directions, units, hidden = state_weights.shape
+
+    driven = temporary((steps * batch, directions * units))
+    matrices = x.reshaped((steps * batch, inputs)), input_weights.reshaped((directions * units, inputs))
+    driving = work.nested(gemm, Gemm({"transB": 1}), matrices, driven)
+
+    pitch = ceil_div(hidden, LANES) * LANES
+    packed = TensorSpec((directions, pitch, units), FLOAT32)
+    tensors = RecurrentTensors(
+        driven,
+        weights=Packed(Packer(("recurrent", layer.gates), partial(_pack, layer.gates), packed), state_weights),
+        bias=work.optional(3),
+        initial_h=work.optional(5),
+        initial_c=work.optional(6),
+        y=work.output,
+        final_h=work.optional_output(1),
+        final_c=work.optional_output(2),
+    )
     variant = RecurrentVariant(
         layer.gates,
         reset_first=isinstance(layer, GRU) and not layer.linear_before_reset,
-        rows=1 if batch <= work.options.threads // directions else 2 if batch < 6 else TARGET.registers // 5,
-        given=tuple(filter(optional.get, optional)),
+        rows=_rows(batch, work.options.threads // directions),
+        given=tuple([name for name, tensor in tensors._asdict().items() if tensor]),
     )
-    pitch, tasks = ceil_div(hidden, LANES) * LANES, directions * ceil_div(batch, variant.rows)
+    tasks = directions * ceil_div(batch, variant.rows)
     arguments = RecurrentArgs(steps, batch, directions, hidden, pitch, reverse=layer.direction == "reverse")
-    kernel = launch(recur, variant, arguments, tasks, tasks * steps * rows * pitch / LANES, 4 * variant.rows * pitch)
-    weights = TensorSpec((directions, pitch, rows), FLOAT32)
-    packer = Packer(("recurrent", layer.gates), partial(_pack, layer.gates), weights)
-    tensors = RecurrentTensors(driven=work.temporary(), weights=2, y=work.result(), **optional)
-    return Lowering("gemm, then recurrence", [*first, step(kernel, tensors, tensors.weights, packer)], [driven])
+    kernel = launch(recur, variant, arguments, tasks, tasks * steps * units * pitch / LANES, 4 * variant.rows * pitch)
+    return Way("gemm, then recurrence", [*driving, step(kernel, tensors)])

@@ -7,14 +7,15 @@ from functools import reduce
 from typing import NamedTuple
 
 from cvdnn_layers.base import LAYERS, Layer, Shape
-from cvdnn_layers.cpu.launch import RowTasks, Scratch, Tensors, cut_rows, launch, step
+from cvdnn_layers.cpu.launch import RowTasks, Scratch, Tensors, cut_rows, launch
 from cvdnn_layers.cpu.registry import Work, lowers
+from cvdnn_layers.cpu.tensors import Way, step
 from cvdnn_layers.jit.ir import VECTOR, Int, Pointer, Value, Variable, loop, min_, select
 from cvdnn_layers.jit.math import builtin, exp, log, maximum, minimum
 from cvdnn_layers.jit.storage import tensor
 from cvdnn_layers.jit.target import LANES
 from cvdnn_layers.jit.vectors import Mask, across, first_lanes, lanes, load, splat, store
-from cvdnn_layers.lowering import Declined, Lowering
+from cvdnn_layers.lowering import Declined
 from cvdnn_layers.ops.reduction import ArgExtreme, Reduce
 
 _RUN = 4096  # elements that are summed apart, which keeps the rounding error of a long sum small
@@ -149,11 +150,12 @@ def reduction(p: ReduceArgs, tensors: Tensors, task: Value, _: Scratch, variant:
 
 
 @lowers(*[LAYERS[name] for name in (*_REDUCTIONS, *_GLOBAL_POOLS)])
-def reducing(work: Work[Layer]) -> Lowering:
-    layer, x = work.layer, work.input()
+def reducing(work: Work[Layer]) -> Way:
+    layer = work.layer
+    x = work.input()
     axes: Sequence[int] = range(2, x.rank)
     if isinstance(layer, Reduce):
-        axes = layer.reduced_axes(x, work.optional(1))
+        axes = layer.reduced_axes(x.spec, *work.specs[1:])
     elif isinstance(layer, ArgExtreme):
         axes = [layer.axis % x.rank]
         if layer.select_last_index or x.shape[axes[0]] > 2**24:
@@ -163,4 +165,4 @@ def reducing(work: Work[Layer]) -> Lowering:
     p = over_axes(x.shape, axes[0], axes[-1] + 1, 2)
     variant = ReduceVariant(_GLOBAL_POOLS.get(layer.type, layer.type), p.tasks.width == 1, work.output.dtype.name)
     kernel = launch(reduction, variant, p, p.tasks.total, p.tasks.cycles)
-    return Lowering("reduction", [step(kernel, Tensors(x=0, y=work.result()))])
+    return Way("reduction", [step(kernel, Tensors(x, work.output))])

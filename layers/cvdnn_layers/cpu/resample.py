@@ -1,10 +1,9 @@
-"""Resize and Pad: each output is picked or blended from a few inputs.
+"""Resize, and a Pad that repeats its input: each output is picked or blended from a few inputs.
 
 A task works out which, for one piece of a row, and then serves many rows. So no table is as long as the output.
 The arithmetic is that of ops/resize.py, in the same order and precision.
 """
 
-import math
 import operator
 from collections.abc import Sequence
 from functools import reduce
@@ -12,22 +11,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cvdnn_layers.base import FLOAT32, Layer, TensorSpec
+from cvdnn_layers.base import FLOAT32, Layer
 from cvdnn_layers.cpu.epilogue import Ending, Finisher, Operand, map_strides
-from cvdnn_layers.cpu.launch import MAX_AXIS, TASK_CYCLES, Scratch, Tensors, ceil_div, launch, step
+from cvdnn_layers.cpu.interpolation import Filter, SampledAxis, tap_weight
+from cvdnn_layers.cpu.launch import MAX_AXIS, TASK_CYCLES, Scratch, Tensors, ceil_div, launch
 from cvdnn_layers.cpu.registry import Work, lowers
+from cvdnn_layers.cpu.tensors import Way, step
 from cvdnn_layers.cpu.views import Dims, padded
-from cvdnn_layers.cpu.window import TOO_LONG, sliding_window
-from cvdnn_layers.geometry import Axis
+from cvdnn_layers.cpu.window import TOO_LONG
 from cvdnn_layers.jit import ir
 from cvdnn_layers.jit.ir import Pointer, Value, Variable, dot, either, loop, max_, min_, select, unravel
 from cvdnn_layers.jit.math import builtin
 from cvdnn_layers.jit.records import Rows
 from cvdnn_layers.jit.target import LANES
 from cvdnn_layers.jit.vectors import across, broadcast, first_lanes, gather, lane, lanes, load, permute, splat, store
-from cvdnn_layers.lowering import Declined, Lowering
-from cvdnn_layers.ops.padding import Pad
-from cvdnn_layers.ops.resize import HALF, Line, Resize, Stretch
+from cvdnn_layers.lowering import Declined
+from cvdnn_layers.ops.resize import HALF, Resize, Stretch
 from cvdnn_layers.symbolic import max_of, min_of
 
 MAX_TAPS = 16  # along W, or along D and H together
@@ -35,33 +34,12 @@ _MOVED = tuple(map(np.dtype, ("float32", "uint8", "int8", "uint16", "int16", "bo
 MAX_PIECE = 1024  # columns, whose tables then stay in the L1 cache
 
 
-class Sampling(NamedTuple):
-    """One axis. Its outputs lie on the `line`, and read from `first` up to `stop`."""
-
-    size: int
-    out: int
-    first: int
-    stop: int
-    line: Line = Line()
-    squeeze: float = 1.0  # of the filter, against aliasing
-
-
-class Filter(NamedTuple):
-    """How one axis turns a coordinate into taps."""
-
-    mode: str = "same"  # a filter or a rounding of Resize, or a mode of Pad
-    taps: int = 1
-    coarse: bool = False  # coordinates are float32
-    cubic_a: float = 0.0
-    exclude_outside: bool = False
-
-
 class ResampleArgs(NamedTuple):
     """The output is (batch, channels, d, h, w). A task is one piece of W, of one band of lines, in some planes."""
 
-    d: Sampling
-    h: Sampling
-    w: Sampling
+    d: SampledAxis
+    h: SampledAxis
+    w: SampledAxis
     channels: int
     planes: int
     planes_each: int
@@ -79,14 +57,7 @@ class ResampleVariant(NamedTuple):
     ending: Ending
 
 
-def tap_weight(filter: Filter, distance: Value) -> Value:
-    if filter.mode == "linear":
-        return max_(1 - distance, 0)
-    a, d = filter.cubic_a, min_(distance, 2)
-    return select(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, a * (d - 1) * ((d - 2) * (d - 2)))
-
-
-def _picked(axis: Sampling, mode: str, at: Value) -> Value:
+def _picked(axis: SampledAxis, mode: str, at: Value) -> Value:
     if mode in ("wrap", "reflect"):
         kept = broadcast(_value(axis.stop - axis.first).cast("sitofp", ir.DOUBLES.element))
         period = kept if mode == "wrap" else max_(2 * kept - 2, 1)
@@ -101,7 +72,7 @@ def _value(field: float) -> Value:
     return field
 
 
-def _taps(axis: Sampling, filter: Filter, outputs: Value) -> list[tuple[Value, Value]]:
+def _taps(axis: SampledAxis, filter: Filter, outputs: Value) -> list[tuple[Value, Value]]:
     """For each tap of these outputs, its input and its weight."""
     if filter.mode == "same":
         return [(outputs, splat(1.0))]
@@ -188,67 +159,57 @@ def resample(p: ResampleArgs, tensors: Tensors, task: Value, scratch: Scratch, v
                 store(target + j, finish(value.get(), j, mask), mask)
 
 
-def _resampled(work: Work[Layer], axes: Sequence[tuple[Sampling, Filter] | None]) -> Lowering:
+def resampled(work: Work[Layer], axes: Sequence[tuple[SampledAxis, Filter] | None]) -> Way:
     """`axes` has None for each that does not change."""
     if len(axes) > 5 or any(axes[:-3]):
         raise Declined("it changes more than the last three axes")
-    (batch, channels, *_), sizes = padded(work.output.shape, 5, 1), padded(work.input().shape, 3, 1)[-3:]
+    x = work.input()
+    batch, channels = padded(work.output.shape, 5, 1)[:2]
     (d, along_d), (h, along_h), (w, along_w) = (
-        own or (Sampling(size, size, 0, size), Filter()) for own, size in zip(padded(axes, 3, None)[-3:], sizes)
+        changed or (SampledAxis(size, size, 0, size), Filter())
+        for changed, size in zip(padded(axes, 3, None)[-3:], padded(x.shape, 3, 1)[-3:])
     )
-    down, lines, planes = along_d.taps * along_h.taps, d.out * h.out, batch * channels
-    if max(down, along_w.taps) > MAX_TAPS:
+    line_taps = along_d.taps * along_h.taps
+    lines = d.out * h.out
+    planes = batch * channels
+    if max(line_taps, along_w.taps) > MAX_TAPS:
         raise Declined(f"it blends more than {MAX_TAPS} rows or columns")
     if max_of(w.size, w.out, d.size * h.size, lines) >= MAX_AXIS:
         raise Declined(TOO_LONG)
+
     piece = ceil_div(w.out, ceil_div(w.out, MAX_PIECE) * LANES) * LANES
-    line_cycles = piece // LANES * (down + along_w.taps + 2) * (1 if w.size <= w.out else LANES) + 10
+    pieces = ceil_div(w.out, piece)
+    line_cycles = piece // LANES * (line_taps + along_w.taps + 2) * (1 if w.size <= w.out else LANES) + 10
     # Working out the taps costs as much as several lines, so a task has at least four vectors of them.
     band = min_of(max_of(TASK_CYCLES // (line_cycles * LANES), 4), ceil_div(lines, LANES)) * LANES
-    planes_each, bands = ceil_div(TASK_CYCLES, line_cycles * min_of(band, lines)), ceil_div(lines, band)
-    strides = map_strides(work.epilogue.viewed(lambda own: tuple(padded(own, 5, 1))))
-    arguments = ResampleArgs(d, h, w, channels, planes, planes_each, band, bands, piece, strides)
-    variant = ResampleVariant(Operand(work.input().dtype), along_d, along_h, along_w, Ending.of(work, strides))
-    pieces, scratch = ceil_div(w.out, piece), 2 * (along_w.taps * piece + down * band) + piece
-    tasks, cycles = pieces * bands * ceil_div(planes, planes_each), pieces * planes * lines * line_cycles
-    tensors = Tensors(x=0, y=work.result(), epilogue=work.epilogue.indices)
-    return Lowering("resample", [step(launch(resample, variant, arguments, tasks, cycles, scratch), tensors)])
+    bands = ceil_div(lines, band)
+    planes_each = ceil_div(TASK_CYCLES, line_cycles * min_of(band, lines))
+
+    strides = map_strides(work.epilogue.viewed(lambda shape: padded(shape, 5, 1)))
+    kernel = launch(
+        resample,
+        ResampleVariant(Operand(x.dtype), along_d, along_h, along_w, Ending.of(work, strides)),
+        ResampleArgs(d, h, w, channels, planes, planes_each, band, bands, piece, strides),
+        tasks=pieces * bands * ceil_div(planes, planes_each),
+        cycles=pieces * planes * lines * line_cycles,
+        scratch_floats=2 * (along_w.taps * piece + line_taps * band) + piece,
+    )
+    return Way("resample", [step(kernel, Tensors(x, work.output, epilogue=work.epilogue.operands))])
 
 
-def _stretched(layer: Resize, axis: Stretch) -> tuple[Sampling, Filter]:
-    sampling = Sampling(axis.size, axis.out, 0, axis.size, layer.line(axis), layer.squeeze(axis))
+def _stretched(layer: Resize, axis: Stretch) -> tuple[SampledAxis, Filter]:
+    sampled = SampledAxis(axis.size, axis.out, 0, axis.size, layer.line(axis), layer.squeeze(axis))
     if layer.mode == "nearest":
-        return sampling, Filter(layer.rounding(axis), coarse=layer.is_coarse(axis))
+        return sampled, Filter(layer.rounding(axis), coarse=layer.is_coarse(axis))
     taps = next((taps for taps in range(2, MAX_TAPS + 1, 2) if taps >= 2 * layer.reach(axis)), MAX_TAPS + 2)
-    return sampling, Filter(layer.mode, taps, False, layer.cubic_coeff_a, bool(layer.exclude_outside))
+    return sampled, Filter(layer.mode, taps, cubic_a=layer.cubic_coeff_a, exclude_outside=bool(layer.exclude_outside))
 
 
 @lowers(Resize, dtypes=_MOVED)
-def resize(work: Work[Resize]) -> Lowering:
+def resize(work: Work[Resize]) -> Way:
     if work.layer.mode != "nearest" and work.input().dtype != FLOAT32:
         raise Declined(f"its kernel blends no {work.input().dtype}")
     if work.layer.extrapolates:
         raise Declined("its kernel does not extrapolate")
-    stretches = work.layer.stretches(work.input(), *work.inputs[1:])
-    return _resampled(work, [axis and _stretched(work.layer, axis) for axis in stretches])
-
-
-@lowers(Pad)
-def pad(work: Work[Pad]) -> Lowering:
-    layer, x = work.layer, work.input()
-    widths = layer.widths(x, work.input(1), *work.inputs[2:])
-    axes = [Axis(size, out, 1, 1, 1, *width) for size, out, width in zip(x.shape, work.output.shape, widths)]
-    if layer.mode != "constant":
-        return _resampled(work, [_repeated(layer, axis) if axis.begin or axis.end else None for axis in axes])
-    if any([axis.begin or axis.end for axis in axes[:-3]]):
-        raise Declined("it changes more than the last three axes")
-    planes, axes = math.prod(x.shape[:-3]), axes[-3:]
-    before = TensorSpec((1, planes, *x.shape[-3:]), x.dtype)
-    as_maps = work._replace(inputs=[before], outputs=[before])
-    return sliding_window(as_maps, "pad", axes, fill=float(layer.fill(x, *work.inputs[1:])))
-
-
-def _repeated(layer: Pad, axis: Axis) -> tuple[Sampling, Filter]:
-    """Negative pads crop, before any padding."""
-    first, stop = max(-axis.begin, 0), axis.size + min(axis.end, 0)
-    return Sampling(axis.size, axis.out, first, stop, Line(shift=-max(axis.begin, 0))), Filter(layer.mode)
+    stretches = work.layer.stretches(work.input().spec, *work.specs[1:])
+    return resampled(work, [axis and _stretched(work.layer, axis) for axis in stretches])

@@ -10,11 +10,12 @@ from functools import partial
 from itertools import product
 from typing import NamedTuple
 
-from cvdnn_layers.base import FLOAT32, Array, Layer, TensorSpec
+from cvdnn_layers.base import FLOAT32, Array
 from cvdnn_layers.cpu.copy import transposing
-from cvdnn_layers.cpu.launch import MAX_AXIS, RowTasks, Scratch, Tensors, ceil_div, cut_rows, launch, step
+from cvdnn_layers.cpu.interpolation import Filter, tap_weight
+from cvdnn_layers.cpu.launch import MAX_AXIS, RowTasks, Scratch, ceil_div, cut_rows, launch
 from cvdnn_layers.cpu.registry import Work, lowers
-from cvdnn_layers.cpu.resample import Filter, tap_weight
+from cvdnn_layers.cpu.tensors import NamedStep, Tensor, TensorField, Way, numpy_step, step, temporary
 from cvdnn_layers.cpu.views import RANK, Dims, padded
 from cvdnn_layers.cpu.window import TOO_LONG
 from cvdnn_layers.jit import ir, vectors
@@ -22,13 +23,19 @@ from cvdnn_layers.jit.ir import Int, Pointer, Value, dot, loop, max_, min_, sele
 from cvdnn_layers.jit.math import builtin
 from cvdnn_layers.jit.target import LANES
 from cvdnn_layers.jit.vectors import across, first_lanes, gather, lane, lanes, load, span, splat, store
-from cvdnn_layers.lowering import Declined, Launch, Lowering, NumpyStep, Step
+from cvdnn_layers.lowering import Declined
 from cvdnn_layers.ops.regions import RoiAlign
 from cvdnn_layers.ops.resize import FILTERS
 from cvdnn_layers.ops.sampling import GridSample
 from cvdnn_layers.symbolic import max_of
 
 Taps = Sequence[tuple[Value, Value]]  # for a vector of points: pixels, and their weights
+
+
+class GridTensors(NamedTuple):
+    x: TensorField
+    y: TensorField
+    grid: TensorField
 
 
 class GridArgs(NamedTuple):
@@ -112,13 +119,12 @@ def _blend(values: Taps) -> Value:
     return dot([select(weight != 0, value, 0) for value, weight in values], [weight for _, weight in values])
 
 
-def sample(p: GridArgs, tensors: Tensors, task: Value, scratch: Scratch, variant: GridVariant) -> None:
-    """The `weights` are the grid."""
+def sample(p: GridArgs, tensors: GridTensors, task: Value, scratch: Scratch, variant: GridVariant) -> None:
     (first, stop, left, width), points, rank = p.tasks.bounds(task), p.tasks.width, variant.rank
     for n in loop(first, stop):
         x, y = Pointer(tensors.x) + n * p.channels * p.plane, Pointer(tensors.y) + n * p.channels * points
         for point in loop(left, left + width, LANES):
-            count, grid = left + width - point, Pointer(tensors.weights) + (n * points + point) * rank
+            count, grid = left + width - point, Pointer(tensors.grid) + (n * points + point) * rank
             parts = [load(grid + i, first_lanes(count * rank - i)) for i in range(0, rank * LANES, LANES)]
             axes = zip(vectors.deinterleave(parts, rank, rank)[::-1], sizes := p.sizes[-rank:])
             corners = _corners([_grid_taps(variant, *axis) for axis in axes], sizes)
@@ -131,11 +137,10 @@ def sample(p: GridArgs, tensors: Tensors, task: Value, scratch: Scratch, variant
                 store(y + (channel * points + point), _blend(values), first_lanes(count))
 
 
-def _channels_last(work: Work[Layer], name: str, kernel: Launch, tensors: Tensors) -> Lowering:
-    batch, channels, *sizes = work.input().shape
-    first = transposing(0, work.temporary(), (batch, channels, math.prod(sizes)))
-    last = step(kernel, tensors._replace(x=work.temporary()))
-    return Lowering(name, [*first, last], [TensorSpec(work.input().shape, FLOAT32)])
+def _channels_last(x: Tensor) -> tuple[NamedStep, Tensor]:
+    batch, channels, *sizes = x.shape
+    turned = temporary((batch, *sizes, channels))
+    return transposing(x.reshaped((batch, channels, math.prod(sizes))), turned), turned
 
 
 def _scratch_floats(channels: int) -> int:
@@ -143,17 +148,30 @@ def _scratch_floats(channels: int) -> int:
 
 
 @lowers(GridSample)
-def grid_sample(work: Work[GridSample]) -> Lowering:
-    layer, (batch, channels, *sizes), points = work.layer, work.input().shape, math.prod(work.output.shape[2:])
-    if (plane := math.prod(sizes)) >= MAX_AXIS or channels * LANES >= MAX_AXIS:
+def grid_sample(work: Work[GridSample]) -> Way:
+    layer = work.layer
+    x, grid = work.given
+    batch, channels, *sizes = x.shape
+    plane = math.prod(sizes)
+    points = math.prod(work.output.shape[2:])
+    if plane >= MAX_AXIS or channels * LANES >= MAX_AXIS:
         raise Declined(TOO_LONG)
-    turns = bool(channels >= LANES // 2 and 8 * points >= plane)
-    tasks = cut_rows(batch, points, 60 + channels * 2 ** len(sizes) * (3 if turns else LANES))
+    channels_last = bool(channels >= LANES // 2 and 8 * points >= plane)
+    tasks = cut_rows(batch, points, 60 + channels * 2 ** len(sizes) * (3 if channels_last else LANES))
     arguments = GridArgs(tasks, channels=channels, plane=plane, sizes=padded(sizes, RANK, 1))
-    variant = GridVariant(len(sizes), layer.mode, layer.padding_mode, layer.align_corners, turns)
+    variant = GridVariant(len(sizes), layer.mode, layer.padding_mode, layer.align_corners, channels_last)
     kernel = launch(sample, variant, arguments, tasks.total, tasks.cycles, _scratch_floats(channels))
-    tensors = Tensors(x=0, y=work.result(), weights=1)
-    return _channels_last(work, "sample", kernel, tensors) if turns else Lowering("sample", [step(kernel, tensors)])
+    if not channels_last:
+        return Way("sample", [step(kernel, GridTensors(x, work.output, grid))])
+    turning, turned = _channels_last(x)
+    return Way("sample", [turning, step(kernel, GridTensors(turned, work.output, grid))])
+
+
+class RoiTensors(NamedTuple):
+    x: TensorField  # with its channels last
+    y: TensorField
+    boxes: TensorField
+    images: TensorField  # the index of each box's
 
 
 class RoiArgs(NamedTuple):
@@ -179,12 +197,12 @@ def _roi_taps(at: Value, pixels: int) -> Taps:
     return [(min_(below + i, splat(pixels - 1)), weight * inside) for i, weight in enumerate((1 - share, share))]
 
 
-def align(p: RoiArgs, tensors: Tensors, task: Value, scratch: Scratch, variant: RoiVariant) -> None:
-    """A task is a vector of one box's bins. The `weights` are the boxes, and the `epilogue` their images."""
+def align(p: RoiArgs, tensors: RoiTensors, task: Value, scratch: Scratch, variant: RoiVariant) -> None:
+    """A task is a vector of one box's bins."""
     bins = p.rows * p.columns
     box, band = unravel(task, [(bins + LANES - 1) // LANES])
-    image = Pointer(tensors.epilogue[0], ir.INT if variant.index_bytes == 8 else ir.INT32)[box].cast("sext", ir.INT)
-    edges = [splat(Pointer(tensors.weights)[4 * box + i]) * splat(p.scale) - 0.5 * variant.aligned for i in range(4)]
+    image = Pointer(tensors.images, ir.INT if variant.index_bytes == 8 else ir.INT32)[box].cast("sext", ir.INT)
+    edges = [splat(Pointer(tensors.boxes)[4 * box + i]) * splat(p.scale) - 0.5 * variant.aligned for i in range(4)]
     places, axes = min_(lanes(band * LANES), splat(bins - 1)), []
     for i, count, place in (1, p.rows, places // splat(p.columns)), (0, p.columns, places % splat(p.columns)):
         side = edges[i + 2] - edges[i]
@@ -211,18 +229,20 @@ def _check(layer: RoiAlign, x: Array, boxes: Array, images: Array) -> list[Array
 
 
 @lowers(RoiAlign, dtypes=None)
-def roi_align(work: Work[RoiAlign]) -> Lowering:
-    layer, (x, boxes, images) = work.layer, map(work.input, range(3))
+def roi_align(work: Work[RoiAlign]) -> Way:
+    layer = work.layer
+    x, boxes, images = work.given
     if layer.mode != "avg" or x.dtype != FLOAT32 or boxes.dtype != FLOAT32 or images.dtype.itemsize < 4:
         raise Declined("its kernel only averages float32")
-    (_, channels, height, width), bins = x.shape, layer.output_height * layer.output_width
-    if max_of(height * width, bins, channels * LANES) >= MAX_AXIS:
+    _, channels, height, width = x.shape
+    rows, columns = layer.output_height, layer.output_width
+    if max_of(height * width, rows * columns, channels * LANES) >= MAX_AXIS:
         raise Declined(TOO_LONG)
-    rows, columns, samples = layer.output_height, layer.output_width, layer.sampling_ratio
-    arguments = RoiArgs(channels, height, width, rows, columns, samples=samples, scale=layer.spatial_scale)
+    arguments = RoiArgs(channels, height, width, rows, columns, samples=layer.sampling_ratio, scale=layer.spatial_scale)
     variant = RoiVariant(layer.coordinate_transformation_mode == "half_pixel", images.dtype.itemsize)
-    tasks, cycles = boxes.shape[0] * ceil_div(bins, LANES), 8 * channels * (samples or 2) ** 2
-    kernel = launch(align, variant, arguments, tasks, tasks * cycles, _scratch_floats(channels))
-    found = _channels_last(work, "sample", kernel, Tensors(x=0, y=work.result(), weights=1, epilogue=[2]))
-    check = Step(NumpyStep(partial(_check, layer), 3, "its boxes are checked first"), (0, 1, 2))
-    return found._replace(steps=[check, *found.steps])
+    tasks = boxes.shape[0] * ceil_div(rows * columns, LANES)
+    task_cycles = 8 * channels * (layer.sampling_ratio or 2) ** 2
+    kernel = launch(align, variant, arguments, tasks, tasks * task_cycles, _scratch_floats(channels))
+    checking = numpy_step(partial(_check, layer), work.given, "its boxes are checked first")
+    turning, turned = _channels_last(x)
+    return Way("sample", [checking, turning, step(kernel, RoiTensors(turned, work.output, boxes, images))])

@@ -9,8 +9,9 @@ import numpy as np
 
 from cvdnn_layers.base import FLOAT32, Layer
 from cvdnn_layers.cpu.epilogue import Ending, Finisher, Operand, map_strides
-from cvdnn_layers.cpu.launch import MAX_AXIS, RowTasks, Scratch, Tensors, ceil_div, cut_rows, launch, step
+from cvdnn_layers.cpu.launch import MAX_AXIS, RowTasks, Scratch, Tensors, ceil_div, cut_rows, launch
 from cvdnn_layers.cpu.registry import Work, lowers
+from cvdnn_layers.cpu.tensors import Way, step
 from cvdnn_layers.cpu.views import Dims, padded
 from cvdnn_layers.geometry import UNIT_AXIS, Axis
 from cvdnn_layers.jit import vectors
@@ -19,7 +20,7 @@ from cvdnn_layers.jit.math import flushing_denormals, maximum
 from cvdnn_layers.jit.records import Rows
 from cvdnn_layers.jit.target import LANES, TARGET
 from cvdnn_layers.jit.vectors import first_lanes, lanes, load, prefetch, row_reader, splat, store
-from cvdnn_layers.lowering import Declined, Lowering
+from cvdnn_layers.lowering import Declined
 from cvdnn_layers.ops.pooling import AveragePool, MaxPool, Pooling
 from cvdnn_layers.symbolic import max_of
 
@@ -133,34 +134,34 @@ def check_range(axes: Sequence[Axis]) -> None:
 
 
 def sliding_window(
-    work: Work[Layer],
-    operation: Operation,
-    axes: Sequence[Axis],
-    fill: float = 0.0,
-    pads_count: int = 0,
-    numbers: tuple[int, int] = (0, 1),
-) -> Lowering:
-    """The input and the output are (batch, channels, *axes). `numbers` are those of the input and of any weights."""
-    (d, h, w), (batch, channels, *_), x = padded(axes, 3, UNIT_AXIS), work.output.shape, work.input()
+    work: Work[Layer], operation: Operation, axes: Sequence[Axis], fill: float = 0.0, pads_count: int = 0
+) -> Way:
+    """The input and the output are (batch, channels, *axes). Any weights are the second input."""
+    x = work.input()
+    d, h, w = padded(axes, 3, UNIT_AXIS)
+    batch, channels = work.output.shape[:2]
     check_range(axes)
     if h.kernel > MAX_HEIGHT:
         raise Declined(f"its window is more than {MAX_HEIGHT} rows tall")
     rows = next((rows for rows in (1, 2, 4) if rows >= h.out), TARGET.registers // 4)
-    bands, strides = ceil_div(h.out, rows), map_strides(work.epilogue)
+    bands = ceil_div(h.out, rows)
+    strides = map_strides(work.epilogue)
     tasks = cut_rows(batch * channels * d.out * bands, w.out, rows * (d.kernel * h.kernel * w.kernel / 2 + 6))
-    multiplier, stride_w = channels // x.shape[1], w.stride * (w.stride <= vectors.MAX_SHUFFLED_STEP)
+    multiplier = channels // x.shape[1]
     arguments = WindowArgs(tasks, d, h, w, channels, multiplier, bands, fill, pads_count, strides)
+    stride_w = w.stride if w.stride <= vectors.MAX_SHUFFLED_STEP else 0
     ending = Ending.of(work, strides)
     variant = WindowVariant(operation, Operand(x.dtype), rows, h.kernel, h.stride, h.dilation, stride_w, ending)
-    weighs = operation == "weigh"
-    tensors = Tensors(x=numbers[0], y=work.result(), weights=numbers[weighs], epilogue=work.epilogue.indices)
-    found = launch(slide, variant, arguments, tasks.total, tasks.cycles)
-    return Lowering("depthwise" if weighs else "sliding window", [step(found, tensors)])
+    weights = work.input(1) if operation == "weigh" else None
+    kernel = launch(slide, variant, arguments, tasks.total, tasks.cycles)
+    tensors = Tensors(x, work.output, weights, work.epilogue.operands)
+    return Way("depthwise" if weights else "sliding window", [step(kernel, tensors)])
 
 
 @lowers(MaxPool, AveragePool, dtypes=(FLOAT32, np.dtype(np.uint8), np.dtype(np.int8)))
-def pooling(work: Work[Pooling]) -> Lowering:
-    layer, axes = work.layer, work.layer.axes(work.input().shape)
+def pooling(work: Work[Pooling]) -> Way:
+    layer = work.layer
+    axes = layer.axes(work.input().shape)
     if max([axis.kernel for axis in axes]) > 4 * max_of([axis.size for axis in axes]):
         raise Declined("its window is mostly padding")
     if len(work.outputs) > 1:

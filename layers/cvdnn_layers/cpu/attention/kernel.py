@@ -16,6 +16,7 @@ from cvdnn_layers.cpu.epilogue import Ending, Finisher, Plane
 from cvdnn_layers.cpu.gemm.splitting import split_input, split_weight
 from cvdnn_layers.cpu.gemm.task import Element
 from cvdnn_layers.cpu.launch import Scratch
+from cvdnn_layers.cpu.tensors import TensorField
 from cvdnn_layers.cpu.views import Dims
 from cvdnn_layers.jit import amx, vectors
 from cvdnn_layers.jit.dots import add_dots
@@ -32,11 +33,11 @@ _LOWEST = -3e38  # a peak to start from. -inf would make NaN of a block that is 
 
 
 class AttentionTensors(NamedTuple):
-    q: int
-    k: int
-    v: int
-    y: int
-    epilogue: Rows[int]
+    q: TensorField
+    k: TensorField
+    v: TensorField
+    y: TensorField
+    epilogue: Rows[TensorField]
 
 
 class Matrices(NamedTuple):

@@ -7,18 +7,19 @@ from cvdnn_layers.attention import Attention
 from cvdnn_layers.base import FLOAT32, Shape, TensorSpec
 from cvdnn_layers.cpu.attention import kernel
 from cvdnn_layers.cpu.attention.kernel import KEYS, AttentionArgs, AttentionTensors, AttentionVariant, Matrices, whole
-from cvdnn_layers.cpu.copy import Move, copies, transposing
+from cvdnn_layers.cpu.copy import copying, transposing
 from cvdnn_layers.cpu.epilogue import Ending, check_storable
 from cvdnn_layers.cpu.gemm import choice, rounding
 from cvdnn_layers.cpu.gemm.algorithm import SUFFIXES
 from cvdnn_layers.cpu.gemm.task import Element
-from cvdnn_layers.cpu.launch import MAX_AXIS, Tensors, ceil_div, launch, step
-from cvdnn_layers.cpu.registry import Work, lowers
+from cvdnn_layers.cpu.launch import MAX_AXIS, ceil_div, launch
+from cvdnn_layers.cpu.registry import BoundEpilogue, Work, lowers
+from cvdnn_layers.cpu.tensors import NamedStep, Tensor, Way, step, temporary
 from cvdnn_layers.cpu.views import RANK, View, merge_axes, padded, strides_of
 from cvdnn_layers.fused import Epilogue, analyse
 from cvdnn_layers.jit import amx
 from cvdnn_layers.jit.target import LANES, TARGET
-from cvdnn_layers.lowering import Declined, Lowering, Step
+from cvdnn_layers.lowering import Declined, Launch
 from cvdnn_layers.ops.elementwise import Elementwise
 from cvdnn_layers.symbolic import max_of, min_of, opaque
 
@@ -28,9 +29,11 @@ MAX_TILES, MAX_AMX_TILES = 4, 8  # in a task
 def _chain(layer: Attention, inputs: Sequence[TensorSpec]) -> tuple[Shape, Epilogue]:
     """The scores' shape, and their epilogue. Swin splits the first axis in two, to add a mask for each window."""
     scores = layer.scores(inputs)
-    plain, shape = scores[0].shape, max([own.shape for own in scores], key=len)
+    plain = scores[0].shape
+    shape = max([spec.shape for spec in scores], key=len)
     is_split = len(shape) == len(plain) + 1 > 3 and shape[2:] == plain[1:]
-    members, numbers = [], list(range(len(inputs) + 1))
+    members = []
+    renumbered = list(range(len(inputs) + 1))  # the chain's operands, once its Reshapes are left out
     for (member, operands), result in zip(layer.chain, scores[1:]):
         if result.shape != plain and not (is_split and result.shape == shape):
             raise Declined("its scores change their shape")
@@ -38,14 +41,13 @@ def _chain(layer: Attention, inputs: Sequence[TensorSpec]) -> tuple[Shape, Epilo
             others = [inputs[i] for i in operands if i is not None and i < len(inputs)]
             if result.rank < len(shape) and any([x.rank == result.rank and x.shape[0] > 1 for x in others]):
                 raise Declined("its scores change their shape")
-            members.append((member, tuple([i and numbers[i] for i in operands])))
-        numbers.append(len(inputs) + len(members))
+            members.append((member, tuple([None if i is None else renumbered[i] for i in operands])))
+        renumbered.append(len(inputs) + len(members))
     if scores[-1].shape != plain or layer.form.softmax.axis % len(plain) != len(plain) - 1:
         raise Declined("its softmax is not over the keys")
     epilogue = analyse(tuple(members), inputs, [scores[0]._replace(shape=shape)])[1] if members else Epilogue()
     if isinstance(epilogue, str):
         raise Declined(epilogue)
-    check_storable(epilogue, inputs)
     return shape, epilogue
 
 
@@ -73,70 +75,103 @@ def _is_worth_splitting(queries: int, keys: int, depth: int, width: int) -> bool
     return plain > 1.5 * (whole(keys) * for_each_key + 800 * tasks) and amx.available()
 
 
-def _rounded(work: Work[Attention], operand: int, view: View) -> tuple[list[Step], list[TensorSpec], View]:
-    """The rows of Q, or the columns of K, as words. Each takes two temporaries: a plain copy, and the words."""
-    order = [*range(len(view.shape) - 2), *((-1, -2) if operand else (-2, -1))]
-    view, plain = view.transposed(order), work.temporary(2 * operand)
-    copy = copies(FLOAT32, [Move(operand, view, plain, View.of(view.shape))])
-    last, words = rounding.by_rows(Tensors(plain, plain + 1), math.prod(view.shape[:-1]), view.shape[-1])
-    found = View.of([*view.shape[:-1], words.shape[1]]).transposed(order)
-    return [*copy.steps, last], [TensorSpec(tuple(view.shape), FLOAT32), words], found
+def _swapped(view: View) -> View:
+    return view.transposed([*range(len(view.shape) - 2), -1, -2])
+
+
+def _rounded_rows(x: Tensor, view: View) -> tuple[list[NamedStep], Tensor, View]:
+    """The steps that put the rows of this view into words, and the words with their view."""
+    plain = temporary(tuple(view.shape))
+    rounding_them, words = rounding.by_rows(plain)
+    return [copying(x, view, plain), rounding_them], words, View.of(words.shape)
+
+
+def _element(work: Work[Attention], q: View, k: View, v: View) -> Element:
+    if not work.options.rounding:
+        return Element.FLOAT32
+    queries, depth = q.shape[-2:]
+    keys, width = v.shape[-2:]
+    dense = q.strides[-1] == 1 and 1 in k.strides[-2:] and 1 in v.strides[-2:]
+    if dense and _is_worth_splitting(queries, keys, depth, width):
+        return Element.SPLIT
+    copyable = work.output.rank <= RANK and max_of(work.input(0).size, work.input(1).size) * LANES < MAX_AXIS
+    return Element.ROUNDED if copyable and _is_worth_rounding(queries, keys, depth) else Element.FLOAT32
+
+
+def _along_queries(operand: Tensor) -> tuple[list[NamedStep], Tensor, Sequence[int]]:
+    """An operand of the epilogue, and its strides. A mask or a bias would take gathers, unless it is transposed."""
+    *stack, queries, keys = operand.shape
+    if min_of(queries, keys) == 1:
+        return [], operand, strides_of(operand.shape)
+    turned = temporary((*stack, keys, queries), operand.dtype)
+    return [transposing(operand, turned)], turned, _swapped(View.of(turned.shape)).strides
+
+
+def _launch(
+    work: Work[Attention], element: Element, scores: Shape, depth: int, strides: Sequence[Sequence[int]]
+) -> Launch:
+    """`strides` are those of Q, K, V, the output and the epilogue's operands, with the rank of the scores."""
+    *stack, queries, keys = scores
+    width = work.output.shape[-1]
+    sizes, merged = merge_axes(stack, [steps[:-2] for steps in strides])
+    if len(sizes) > 3:
+        raise Declined("its leading axes broadcast in more than three ways")
+    q, k, v, y, *others = [Matrices(*padded(outer, 3, 0), *steps[-2:]) for outer, steps in zip(merged, strides)]
+    operands = [[x.outer, x.middle, x.inner, 0, x.column, x.row] for x in others]
+
+    vectors = 2 if element.on_amx else _tile_vectors(queries)
+    heads = math.prod(sizes)
+    tiles = ceil_div(queries, vectors * LANES)  # of a head
+    most = MAX_AMX_TILES if element.on_amx else MAX_TILES
+    tiles_each = max_of(min_of(most, tiles, heads * tiles // (4 * work.options.threads)), 1)
+    scratch = (KEYS + tiles_each * kernel.state_rows(depth, width)) * vectors * LANES
+    _, middle, inner = padded(sizes, 3, 1)
+    arguments = AttentionArgs(
+        middle, inner, queries, depth, keys, width, tiles_each, scratch, q=q, k=k, v=v, y=y, strides=operands
+    )
+    if element.on_amx:
+        scratch += KEYS * whole(depth) + (KEYS + vectors * LANES) * whole(width)
+    turned = (element.on_amx and k.row != 1, element.on_amx and v.row != 1)
+    ending = Ending.of(work, operands)
+    variant = AttentionVariant(vectors, q.column == 1, work.layer.form.zeroes_nan, element, turned, ending)
+    cycles = heads * tiles * vectors * keys * ((depth + width) / (12 if element.on_amx else 2) + 16)
+    return launch(kernel.attend, variant, arguments, heads * ceil_div(tiles, tiles_each), cycles, scratch)
 
 
 @lowers(Attention, dtypes=None)
-def attention(work: Work[Attention]) -> Lowering:
-    layer, inputs = work.layer, [work.input(i) for i in range(len(work.inputs))]
-    if work.output.dtype != FLOAT32 or any([x.dtype != FLOAT32 or x.rank < 2 for x in inputs[:3]]):
+def attention(work: Work[Attention]) -> Way:
+    q, k, v = work.given[:3]
+    y = work.output
+    if y.dtype != FLOAT32 or any([x.dtype != FLOAT32 or x.rank < 2 for x in (q, k, v)]):
         raise Declined("it takes only matrices of float32")
-    (*stack, queries, keys), epilogue = _chain(layer, inputs)
-    views = [View.of(x.shape) for x in (*inputs[:3], work.output)]
-    views[:3] = [x.transposed(own.order(len(x.shape))) if own else x for own, x in zip(layer.form.transposes, views)]
-    if queries < LANES // 2 or math.prod(stack) != math.prod(work.output.shape[:-2]):
+    scores, epilogue = _chain(work.layer, [x.spec for x in work.given])
+    work = work._replace(epilogue=BoundEpilogue.of(epilogue, work.inputs))
+    check_storable(work.epilogue)
+    *stack, queries, _ = scores
+    if queries < LANES // 2 or math.prod(stack) != math.prod(y.shape[:-2]):
         raise Declined("it has too few queries to fill a vector, or V broadcasts its scores")
-    if max_of([x.size for x in inputs]) >= MAX_AXIS:
+    if max_of([x.size for x in work.given]) >= MAX_AXIS:
         raise Declined("its elements lie too far apart for 32-bit offsets")
-    steps, temporaries = list[Step](), list[TensorSpec]()
-    copyable = work.output.rank <= RANK and max_of(inputs[0].size, inputs[1].size) * LANES < MAX_AXIS
-    dense = views[0].strides[-1] == 1 and all([1 in own.strides[-2:] for own in views[1:3]])
-    element = Element.FLOAT32
-    if work.options.rounding and dense and _is_worth_splitting(queries, keys, views[0].shape[-1], views[2].shape[-1]):
-        element = Element.SPLIT
-    elif work.options.rounding and copyable and _is_worth_rounding(queries, keys, views[0].shape[-1]):
-        element = Element.ROUNDED
-    rounded = element == Element.ROUNDED
-    for i in range(2 * rounded):
-        passes, specs, views[i] = _rounded(work, i, views[i])
-        steps, temporaries = steps + passes, temporaries + specs
-    strides = [padded(own.strides, work.output.rank, 0) for own in views]
-    if len(stack) + 2 > work.output.rank:
-        strides = [[own[0] * stack[1], *own] for own in strides]
-    numbers = list(epilogue.indices)
-    for i, (number, shape) in enumerate(epilogue.operands):
-        strides.append(list(strides_of(shape)))
-        if min_of(shape[-2:]) > 1:  # a mask or a bias, which would take gathers along the queries, unless transposed
-            numbers[i], strides[-1][-2:] = work.temporary(len(temporaries)), (1, queries)
-            steps += transposing(number, numbers[i], shape, inputs[number].dtype)
-            temporaries.append(TensorSpec(shape, inputs[number].dtype))
-    sizes, merged = merge_axes(stack, [own[:-2] for own in strides])
-    if len(sizes) > 3:
-        raise Declined("its leading axes broadcast in more than three ways")
-    q, k, v, y, *others = [Matrices(*padded(own, 3, 0), *full[-2:]) for own, full in zip(merged, strides)]
-    operands = [[own.outer, own.middle, own.inner, 0, own.column, own.row] for own in others]
-    vectors, most = (2, MAX_AMX_TILES) if element.on_amx else (_tile_vectors(queries), MAX_TILES)
-    heads, depth, width = math.prod(sizes), views[0].shape[-1], work.output.shape[-1]
-    count = ceil_div(queries, vectors * LANES)
-    tiles = max_of(min_of(most, count, heads * count // (4 * work.options.threads)), 1)
-    _, middle, inner = padded(sizes, 3, 1)
-    scratch = (KEYS + tiles * kernel.state_rows(depth, width)) * vectors * LANES
-    arguments = AttentionArgs(
-        middle, inner, queries, depth, keys, width, tiles, scratch, q=q, k=k, v=v, y=y, strides=operands
-    )
-    ending = Ending.of(work._replace(epilogue=epilogue), operands)
-    turned = (element.on_amx and k.row != 1, element.on_amx and v.row != 1)
-    variant = AttentionVariant(vectors, q.column == 1, layer.form.zeroes_nan, element, turned, ending)
-    cycles = heads * count * vectors * keys * ((depth + width) / (12 if element.on_amx else 2) + 16)
-    scratch += element.on_amx * (KEYS * whole(depth) + (KEYS + vectors * LANES) * whole(width))
-    found = launch(kernel.attend, variant, arguments, heads * ceil_div(count, tiles), cycles, scratch)
-    factors = (work.temporary(1), work.temporary(3)) if rounded else (0, 1)
-    tensors = AttentionTensors(*factors, v=2, y=work.result(), epilogue=numbers)
-    return Lowering("attention" + SUFFIXES[element], [*steps, step(found, tensors)], temporaries)
+    q_view, k_view, v_view = [
+        View.of(x.shape).transposed(transpose.order(x.rank)) if transpose else View.of(x.shape)
+        for x, transpose in zip((q, k, v), work.layer.form.transposes)
+    ]
+
+    steps: list[NamedStep] = []
+    element = _element(work, q_view, k_view, v_view)
+    if element == Element.ROUNDED:
+        q_steps, q, q_view = _rounded_rows(q, q_view)
+        k_steps, k, k_rows = _rounded_rows(k, _swapped(k_view))
+        k_view = _swapped(k_rows)
+        steps += q_steps + k_steps
+    strides: list[Sequence[int]] = [padded(x.strides, y.rank, 0) for x in (q_view, k_view, v_view, View.of(y.shape))]
+    if len(scores) > y.rank:  # the first axis is split in two
+        strides = [[steps[0] * stack[1], *steps] for steps in strides]
+    operands = []
+    for operand in work.epilogue.operands:
+        turning, operand, operand_strides = _along_queries(operand)
+        steps += turning
+        operands.append(operand)
+        strides.append(operand_strides)
+    attending = step(_launch(work, element, scores, q_view.shape[-1], strides), AttentionTensors(q, k, v, y, operands))
+    return Way("attention" + SUFFIXES[element], [*steps, attending])

@@ -7,18 +7,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cvdnn_layers.base import Array, Layer, TensorSpec
+from cvdnn_layers.base import Array, Layer
 from cvdnn_layers.cpu.epilogue import Ending, Finisher, map_strides
 from cvdnn_layers.cpu.gemm.axis import phases_of
-from cvdnn_layers.cpu.launch import RowTasks, Scratch, Tensors, cut_rows, launch, step
+from cvdnn_layers.cpu.launch import RowTasks, Scratch, Tensors, cut_rows, launch
 from cvdnn_layers.cpu.registry import Work
+from cvdnn_layers.cpu.tensors import NamedStep, Tensor, step
 from cvdnn_layers.cpu.views import Dims
 from cvdnn_layers.geometry import Axis
 from cvdnn_layers.jit.ir import INT32, Pointer, Value, Variable, ints, loop, min_, unravel, when
 from cvdnn_layers.jit.records import Rows, Table, read
 from cvdnn_layers.jit.target import LANES, TARGET
 from cvdnn_layers.jit.vectors import gather, load, row_reader, span, store
-from cvdnn_layers.lowering import Step
 from cvdnn_layers.symbolic import min_of, opaque
 
 
@@ -88,15 +88,16 @@ def _tap_tables(kernel: int, stride: int, dilation: int, begin: int) -> tuple[Ar
     return np.array([*accumulate(map(len, phases), initial=0)], np.int64), np.array([*chain(*phases)], np.int64)
 
 
-def add_up(work: Work[Layer], axes: Sequence[Axis], products: TensorSpec) -> Step:
-    """From the work's first temporary."""
-    (d, h, w), (batch, channels), strides = axes, work.output.shape[:2], map_strides(work.epilogue)
+def add_up(work: Work[Layer], axes: Sequence[Axis], products: Tensor) -> NamedStep:
+    d, h, w = axes
+    batch, channels = work.output.shape[:2]
+    strides = map_strides(work.epilogue)
     order = np.arange(w.stride * LANES, dtype=np.int32).reshape(w.stride, LANES).T.copy()
     loads = d.kernel * h.kernel * w.kernel / (d.stride * h.stride)
     per_run = loads * 5 + w.kernel * 12 + w.stride * 10 + min_of(w.out, w.stride * LANES) * 3 + 60
     tasks = cut_rows(batch * channels * d.out * h.out, w.out, per_run, w.stride * LANES)
     along_d, along_h, along_w = (PhasedAxis(a, *_tap_tables(a.kernel, a.stride, a.dilation, a.begin)) for a in axes)
     arguments = OverlapArgs(tasks, channels=channels, order=order, d=along_d, h=along_h, w=along_w, strides=strides)
-    cycles = tasks.cycles + products.nbytes / TARGET.costs.far_bytes_per_cycle / 2
-    found = launch(overlap, Ending.of(work, strides), arguments, tasks.total, cycles, order.size)
-    return step(found, Tensors(x=work.temporary(), y=work.result(), epilogue=work.epilogue.indices))
+    cycles = tasks.cycles + products.spec.nbytes / TARGET.costs.far_bytes_per_cycle / 2
+    kernel = launch(overlap, Ending.of(work, strides), arguments, tasks.total, cycles, order.size)
+    return step(kernel, Tensors(products, work.output, epilogue=work.epilogue.operands))

@@ -9,20 +9,21 @@ No pixel's step depends on another pixel, so neither does a result on the box or
 step one too, and so reaches the sums.
 """
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from cvdnn_layers.base import FLOAT32, Array, TensorSpec
+from cvdnn_layers.base import Array
 from cvdnn_layers.cpu.gemm.task import Box, GemmArgs
-from cvdnn_layers.cpu.launch import RowTasks, Scratch, Tensors, cut_rows, launch, step
+from cvdnn_layers.cpu.launch import RowTasks, Scratch, Tensors, cut_rows, launch
+from cvdnn_layers.cpu.tensors import WORD, NamedStep, Tensor, step, temporary
 from cvdnn_layers.jit.dots import paired
 from cvdnn_layers.jit.ir import VECTOR, Int, Pointer, Value, Variable, dot, loop, max_, select, when
 from cvdnn_layers.jit.math import builtin
 from cvdnn_layers.jit.target import LANES, TARGET
 from cvdnn_layers.jit.vectors import Mask, across, deinterleave, first_lanes, lane, load, splat, store
-from cvdnn_layers.lowering import Step
 
 MAX_NORM, MAX_PEAK = 46_000, 32_000  # in steps, with room for rounding
 # The error grows with the square root of the channels times Winograd's gain. Here it reaches a third of bfloat16's,
@@ -121,8 +122,10 @@ def row_tasks(rows: int, channels: int) -> RowTasks:
     return cut_rows(rows, 1, channels / LANES * TARGET.costs.rounding + 50, 1)
 
 
-def by_rows(tensors: Tensors, rows: int, channels: int) -> tuple[Step, TensorSpec]:
-    """A pass of its own, from (rows, channels) to (rows, words)."""
-    tasks = row_tasks(rows, channels)
-    found = launch(round_rows, None, RoundingArgs(tasks, channels), tasks.total, tasks.cycles)
-    return step(found, tensors), TensorSpec((rows, words_for(channels)), FLOAT32)
+def by_rows(x: Tensor) -> tuple[NamedStep, Tensor]:
+    """A pass of its own, from (..., channels) to (..., words)."""
+    *outer, channels = x.shape
+    tasks = row_tasks(math.prod(outer), channels)
+    words = temporary((*outer, words_for(channels)), WORD)
+    kernel = launch(round_rows, None, RoundingArgs(tasks, channels), tasks.total, tasks.cycles)
+    return step(kernel, Tensors(x, words)), words

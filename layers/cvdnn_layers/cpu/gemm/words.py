@@ -7,6 +7,7 @@ Take the pixel (7, 9) with the zero point 5, and the weights (3, 4) with 1. Thei
 If a and b are both 0, as in a `rectified` convolution on x86, the pairs are left out.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import reduce
 from operator import or_
@@ -14,17 +15,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cvdnn_layers.base import FLOAT32, TensorSpec
 from cvdnn_layers.cpu.gemm.rounding import row_tasks
 from cvdnn_layers.cpu.gemm.task import Element, WeightStrides
-from cvdnn_layers.cpu.launch import RowTasks, Scratch, ceil_div, cut_rows, launch, step
+from cvdnn_layers.cpu.launch import RowTasks, Scratch, ceil_div, cut_rows, launch
+from cvdnn_layers.cpu.tensors import WORD, NamedStep, Tensor, TensorField, step, temporary
 from cvdnn_layers.jit import amx, vectors
 from cvdnn_layers.jit.dots import FIRST_IS_SIGNED, INT16S, add_quads
 from cvdnn_layers.jit.ir import INDICES, INT32, Int, Pointer, Value, Variable, dot, loop, max_, min_, select, unravel
 from cvdnn_layers.jit.storage import tensor
 from cvdnn_layers.jit.target import LANES, TARGET
 from cvdnn_layers.jit.vectors import Mask, across, deinterleave, first_lanes, lane, lanes, load, prefetch, splat, store
-from cvdnn_layers.lowering import Step
 from cvdnn_layers.symbolic import min_of
 
 BLOCK = 128  # channels, whose sum fits an int16
@@ -33,9 +33,9 @@ _BYTES_AHEAD = 2048
 
 
 class WordTensors(NamedTuple):
-    x: int
-    y: int
-    zeros: int
+    x: TensorField
+    y: TensorField
+    zeros: TensorField
 
 
 class WordArgs(NamedTuple):
@@ -163,23 +163,31 @@ def along_columns(p: WordArgs, tensors: WordTensors, task: Value, scratch: Scrat
                 store(target + ((p.padded // 4 + block) * pitch + i), variant.correction(total, count, zero), mask)
 
 
-def by_rows(tensors: WordTensors, source: Bytes, rows: int, channels: int) -> tuple[Step, TensorSpec]:
-    """From (rows, channels) to (rows, words)."""
-    tasks, words = row_tasks(rows, channels), source.words(channels)
+def by_rows(x: Tensor, zeros: Tensor | None, source: Bytes) -> tuple[NamedStep, Tensor]:
+    """From (..., channels) to (..., words)."""
+    *outer, channels = x.shape
+    tasks = row_tasks(math.prod(outer), channels)
+    words = source.words(channels)
     arguments = WordArgs(tasks, channels=channels, padded=source.padded(channels), words=words)
-    found = launch(along_rows, source, arguments, tasks.total, tasks.cycles)
-    return step(found, tensors), TensorSpec((rows, words), FLOAT32)
+    y = temporary((*outer, words), WORD)
+    return step(launch(along_rows, source, arguments, tasks.total, tasks.cycles), WordTensors(x, y, zeros)), y
 
 
-def by_columns(
-    tensors: WordTensors, source: Bytes, shape: Sequence[int], strides: WeightStrides | None = None
-) -> tuple[Step, TensorSpec]:
-    """From (groups, matrices, channels, columns) to (groups * matrices, words, columns)."""
-    groups, matrices, channels, columns = shape
-    strides = strides or WeightStrides(0, matrices * channels * columns, channels * columns, columns)
-    blocks, words = ceil_div(channels, BLOCK), source.words(channels)
+def by_columns(x: Tensor, zeros: Tensor | None, source: Bytes, transposed: bool = False) -> tuple[NamedStep, Tensor]:
+    """From (groups, matrices, channels, columns) to (groups, matrices, words, columns).
+
+    A `transposed` x, as a deconvolution's weights are, has its channels before its matrices.
+    """
+    if transposed:
+        groups, channels, matrices, columns = x.shape
+        strides = WeightStrides(n=0, group=channels * matrices * columns, row=columns, column=matrices * columns)
+    else:
+        groups, matrices, channels, columns = x.shape
+        strides = WeightStrides(n=0, group=matrices * channels * columns, row=channels * columns, column=columns)
+    blocks = ceil_div(channels, BLOCK)
+    words = source.words(channels)
     cycles = words / blocks * TARGET.costs.rounding * ceil_div(min_of(columns, _STRIP), LANES)
     tasks = cut_rows(groups * matrices * blocks, columns, cycles, _STRIP)
     arguments = WordArgs(tasks, channels, source.padded(channels), words=words, matrices=matrices, strides=strides)
-    found = launch(along_columns, source, arguments, tasks.total, tasks.cycles)
-    return step(found, tensors), TensorSpec((groups * matrices, words, columns), FLOAT32)
+    y = temporary((groups, matrices, words, columns), WORD)
+    return step(launch(along_columns, source, arguments, tasks.total, tasks.cycles), WordTensors(x, y, zeros)), y
