@@ -1,7 +1,7 @@
 """Nodes that cannot run. They stop only what needs them."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from cvdnn_layers.base import error
 from cvdnn_onnx.graph import Graph, Node
@@ -10,11 +10,28 @@ MAX_NAMES = 20  # of the nodes that share one problem, in a refusal
 UNSUPPORTED = "unsupported op"
 
 
+class Lines(str):
+    """A refusal's message that has several lines. `parts` tells them apart from a line break within a model's name."""
+
+    parts: tuple[str, ...] = ()
+
+    @classmethod
+    def joined(cls, parts: Sequence[str]) -> "Lines":
+        message = cls("\n".join(parts))
+        message.parts = tuple(parts)
+        return message
+
+
+def lines_of(refusal: BaseException) -> Sequence[str]:
+    message = refusal.args[0] if refusal.args else None
+    return message.parts if isinstance(message, Lines) else [str(refusal)]
+
+
 def stopped(graph: Graph) -> list[bool]:
     """For each output, whether it needs a node that cannot run."""
     lost: set[str] = set()
     for node in graph.nodes:
-        if node.problem or lost and not lost.isdisjoint(node.inputs):
+        if node.problem or not lost.isdisjoint(node.inputs):
             lost.update(filter(None, node.outputs))
     return [name in lost for name in graph.outputs]
 
@@ -30,6 +47,7 @@ def refuse_problems(nodes: Iterable[Node]) -> None:
     lines = []
     for (op, problem), names in sorted(alike.items()):
         more = f" and {len(names) - MAX_NAMES} more" if len(names) > MAX_NAMES else ""
-        lines.append(f"{op} (node{'s' * (len(names) > 1)} {', '.join(names[:MAX_NAMES])}{more}): {problem}")
+        noun = "nodes" if len(names) > 1 else "node"
+        lines.append(f"{op} ({noun} {', '.join(names[:MAX_NAMES])}{more}): {problem}")
     if lines:
-        raise error("\n".join(lines))
+        raise error(Lines.joined(lines))

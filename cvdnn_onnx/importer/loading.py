@@ -92,6 +92,16 @@ class Model(NamedTuple):
                 tensor.CopyFrom(numpy_helper.from_array(self.array(tensor), tensor.name))
         return proto
 
+    def external_files(self) -> set[Path]:
+        """The files that hold its external data, but for those that are missing or may not be read."""
+        tensors = [message for message in _messages(self.proto) if isinstance(message, pb.TensorProto)]
+        locations = {entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"}
+        files = set()
+        for location in locations:
+            with suppress(*FAULTS, OSError):
+                files.add(self._locate(location))
+        return files
+
     def _external(self, tensor: pb.TensorProto, spec: TensorSpec) -> bytes:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         path = self._locate(entries.get("location", ""))
