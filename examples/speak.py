@@ -23,7 +23,8 @@ import cvdnn_onnx as dnn
 
 def phonemes(text: str, language: str) -> str:
     """espeak-ng drops the punctuation, from which the voice takes its pauses, so it gets one clause at a time."""
-    command, spoken = ["espeak-ng", "-q", "--ipa", "-v", language, "--stdin"], []
+    command = ["espeak-ng", "-q", "--ipa", "-v", language, "--stdin"]
+    spoken = []
     for clause, mark in re.findall(r"(.+?)([,.;:!?]?)(?:(?<=[,.;:!?])\s+|$)", " ".join(text.split())):
         result = subprocess.run(command, input=clause, capture_output=True, encoding="utf-8", check=True)
         spoken.append(" ".join(result.stdout.split()) + mark)

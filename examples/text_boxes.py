@@ -13,7 +13,9 @@ from hub import locate
 
 import cvdnn_onnx as dnn
 
-LONGEST_SIDE, STRIDE, LINE_HEIGHT = 960, 32, 48  # the detector's sizes are multiples of STRIDE
+LONGEST_SIDE = 960
+STRIDE = 32  # the detector's sizes are multiples of it
+LINE_HEIGHT = 48
 PIXELS = {"scale": 1 / 127.5, "mean": (127.5, 127.5, 127.5)}
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)

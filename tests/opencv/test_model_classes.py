@@ -8,11 +8,11 @@ import onnx
 import pytest
 
 import cvdnn_onnx as dnn
-from models import assert_close, node_model, randn
+from models import assert_close, graph_model, node_model, randn
 from small_nets import X, as_buffer, autoencoder, difference
 
 FRAME = np.random.default_rng(0).integers(0, 256, (21, 34, 3), np.uint8)
-CLASSES = ["Model", "SegmentationModel", "KeypointsModel", "TextDetectionModel_DB", "TextRecognitionModel"]
+CLASSES = [name for name in dnn.__all__ if "Model" in name]
 
 
 def both(kind, model):
@@ -78,6 +78,22 @@ def test_further_inputs_come_from_the_net():
     assert_close(dnn.Model(network=net).predict(FRAME)[0], dnn.blobFromImage(FRAME, size=(5, 6)) - X)
 
 
+def test_a_half_output_comes_as_float32():
+    nodes = [onnx.helper.make_node("Cast", ["x"], ["y"], to=onnx.TensorProto.FLOAT16)]
+    (y,) = dnn.Model(graph_model(nodes, {"x": X})).predict(FRAME)
+    assert_same(y, dnn.blobFromImage(FRAME, size=(5, 6)))
+
+
+@pytest.mark.parametrize("softmax", [False, True])
+@pytest.mark.parametrize("shape", [(1, 30), (1, 30, 1, 1)])
+def test_classification_gives_the_first_of_the_best_classes(softmax, shape):
+    ours, theirs = both("ClassificationModel", reshaping(6, 5, *shape))
+    for model in ours, theirs:
+        assert model.setEnableSoftmaxPostProcessing(softmax).getEnableSoftmaxPostProcessing() is softmax
+    for scores in randn(6, 5), randn(6, 5).round(), randn(6, 5) * 1000:
+        assert_same(ours.classify(scores), theirs.classify(scores), 1e-6)
+
+
 @pytest.mark.parametrize("classes", [1, 2, 21])
 def test_segmentation_gives_the_first_of_the_best_classes(classes):
     ours, theirs = both("SegmentationModel", reshaping(classes * 6, 5, 1, classes, 6, 5))
@@ -103,11 +119,12 @@ def test_keypoints_from_heat_maps_or_as_given(shape):
 
 def text_map(seed):
     """Slanted, upright, faint, tiny and hollow lines, some cut by the edge."""
-    draw, found = np.random.default_rng(seed), np.zeros((96, 128), np.float32)
+    draw = np.random.default_rng(seed)
+    lines = np.zeros((96, 128), np.float32)
     for _ in range(9):
         box = draw.uniform(0, (128, 96)), draw.uniform(1, (40, 12)), draw.choice([0, 90, draw.uniform(-90, 90)])
-        cv2.fillPoly(found, [np.int32(cv2.boxPoints(box))], draw.choice([0.1, 0.4, 0.8, 1]))
-    return found
+        cv2.fillPoly(lines, [np.int32(cv2.boxPoints(box))], draw.choice([0.1, 0.4, 0.8, 1]))
+    return lines
 
 
 @pytest.mark.parametrize("size", [(128, 96), (256, 192), (301, 170)])
