@@ -4,7 +4,7 @@ from collections.abc import MutableMapping, Sequence
 
 from cvdnn_layers.base import Array
 from cvdnn_onnx.graph import Graph, prune
-from cvdnn_onnx.optimize.attention import find_attention
+from cvdnn_onnx.optimize.attention import find_attention, guard_after_product
 from cvdnn_onnx.optimize.facts import note_facts
 from cvdnn_onnx.optimize.fold import fold_constants, merge_duplicates
 from cvdnn_onnx.optimize.fuse import fuse
@@ -21,5 +21,5 @@ def optimize(graph: Graph, outputs: Sequence[str], fusion: bool, folded: Mutable
     if not fusion:
         return note_facts(fold_constants(graph, folded))
     graph = fold_constants(keep_integers(graph, folded), folded)
-    graph = prune(rewrite(merge_duplicates(graph)), outputs)
+    graph = prune(guard_after_product(rewrite(merge_duplicates(graph))), outputs)
     return fuse(note_facts(prune(find_attention(graph), outputs)))

@@ -7,7 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from cvdnn_layers.base import Array, Layer, TensorSpec, error
-from cvdnn_layers.ops.control import Control
+from cvdnn_layers.ops.casting import CastLike
+from cvdnn_layers.ops.control import Control, Identity
 from cvdnn_layers.ops.sequences import ContainerLayer
 from cvdnn_onnx.graph import Graph, Node, prune
 from cvdnn_onnx.limits import LIMITS, beyond_plan_limit
@@ -71,7 +72,7 @@ def fold_constants(graph: Graph, folded: MutableMapping[str, Array], but: type[L
 
 
 def merge_duplicates(graph: Graph) -> Graph:
-    """Drop identities, and compute equal things once. Exporters repeat their shape arithmetic a great deal."""
+    """Drop identities and idle casts, and compute equal things once. Exporters repeat their shape arithmetic."""
     first: dict[Hashable, Sequence[str]] = {}
     same = {
         name: first.setdefault((array.dtype, array.shape, array.tobytes()), [name])[0]
@@ -83,9 +84,16 @@ def merge_duplicates(graph: Graph) -> Graph:
     for node in graph.nodes:
         inputs = tuple(same.get(name, name) for name in node.inputs)
         key = node if node.branches else (node.layer.signature, inputs, tuple(map(bool, node.outputs)))
-        earlier = inputs[:1] if node.type == "Identity" else first.setdefault(key, node.outputs)
+        earlier = inputs[:1] if _changes_nothing(node, graph) else first.setdefault(key, node.outputs)
         if earlier is node.outputs or not outputs.isdisjoint(node.outputs):
             nodes.append(node if inputs == node.inputs else replace(node, inputs=inputs))
         else:
             same.update(zip(node.outputs, earlier))
     return replace(graph, nodes=tuple(nodes))
+
+
+def _changes_nothing(node: Node, graph: Graph) -> bool:
+    if isinstance(node.layer, CastLike):
+        source, result = graph.dtypes.get(node.inputs[0]), graph.dtypes.get(node.outputs[0])
+        return source is not None and result is not None and source == result and source.kind in "biuf"
+    return isinstance(node.layer, Identity)

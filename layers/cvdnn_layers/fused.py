@@ -1,22 +1,19 @@
-"""Several layers offered to a back end as one."""
+"""Elementwise layers fused with each other and with a head, and the epilogue that they become."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from functools import lru_cache, reduce
+from functools import lru_cache
 from typing import NamedTuple
 
-import numpy as np
-
-from cvdnn_layers.base import Layer, Shape, TensorSpec, create
-from cvdnn_layers.expression import Expression, Primitives, Term, Values
+from cvdnn_layers.base import Layer, Shape, TensorSpec
+from cvdnn_layers.expression import Expression, Term, Values
 from cvdnn_layers.lowering import Declined
 from cvdnn_layers.ops.activations import PRelu
 from cvdnn_layers.ops.elementwise import Elementwise, is_fusable
-from cvdnn_layers.ops.ufuncs import Predicate
+from cvdnn_layers.substitutes import Member, Standardize  # noqa: F401
 
-Member = tuple[Layer, tuple[int | None, ...]]
 Specs = Sequence[TensorSpec | None]
 
 
@@ -48,44 +45,6 @@ class Headless(Layer):
     """What stands for the head of elementwise layers that have none."""
 
     type = "Elementwise"
-
-
-class SmallComparison(Predicate):
-    """Of whole numbers of any size with one below 2**24. Rounding to float32 moves none of them onto it, or past it."""
-
-    type = "SmallComparison"
-    op: str
-
-    def untraceable(self, dtypes: Sequence[np.dtype], result: np.dtype) -> None:
-        return None
-
-    def trace(self, result: np.dtype, *operands: Values | None) -> Values:
-        assert isinstance(layer := create(self.op, {}), Elementwise)
-        return layer.trace(result, *operands)
-
-
-class Standardize(Layer):
-    """(x - mean) / sqrt(variance + epsilon) over some axes: a layer normalization that the file spells out."""
-
-    type = "Standardize"
-    axes: Shape
-    epsilon: float
-    takes_epilogue = True
-
-    def infer(self, x: TensorSpec) -> list[TensorSpec]:
-        return [TensorSpec(x.shape, x.dtype)]
-
-
-class SmallPower(Elementwise):
-    """Pow, with a stored exponent that a few multiplications serve."""
-
-    type = "SmallPower"
-    exponent: float
-    EXPONENTS = 2, 3, 4, -1, -2
-
-    def formula(self, m: Primitives, x: Values) -> Values:
-        product = reduce(operator.mul, [x] * int(abs(self.exponent)))
-        return product if self.exponent > 0 else 1 / product
 
 
 class Epilogue(NamedTuple):

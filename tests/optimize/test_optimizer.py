@@ -141,14 +141,15 @@ def test_producers_write_straight_into_a_concat():
 
 
 @pytest.mark.parametrize("source", ["x", "r", "s"], ids=["an input", "a result", "stored"])
-def test_a_split_of_channels_copies_nothing(source):
+def test_a_split_of_channels_copies_no_piece(source):
     text = f"r = Abs(x) h = Shape(x) s = Reshape(w, h) a, b = Split<axis=1>({source}) c, d = Split<axis=1>(b)"
     nodes = onnx.parser.parse_graph(f"g () => () {{ {text} e = Mul(c, d) y = Add(a, e) }}").node
     x, w = randn(1, 4, 70, 19), randn(4 * 70 * 19, seed=1)
     net = dnn.readNetFromONNX(graph_model(nodes, {"x": x}, {"w": w}))
     whole = {"x": x, "r": abs(x), "s": w.reshape(x.shape)}[source]
     assert_close(net.forward(x), whole[:, :2] + whole[:, 2:3] * whole[:, 3:])
-    assert source == "s" or ["Split"] not in [types for _, types in calls(net)]
+    # Stored bytes lie outside the call's memory, so they are copied there once, whole. The pieces still lie within.
+    assert [types for _, types in calls(net)].count(["Split"]) == (1 if source == "s" else 0)
 
 
 @pytest.mark.parametrize("op, function", [("Equal", np.equal), ("Less", np.less), ("GreaterOrEqual", np.greater_equal)])
@@ -175,10 +176,11 @@ def test_a_fused_node_is_refused_under_its_own_name():
 
 
 def test_a_rewritten_node_and_a_plain_one_like_it_are_decided_apart():
-    x = randn(3, 4, dtype=np.float64)  # the square becomes a Mul, and then falls back on its parts
-    nodes = [helper.make_node("Pow", ["x", "two"], ["a"]), helper.make_node("Mul", ["a", "x"], ["y"])]
-    net = dnn.readNetFromONNX(graph_model(nodes, {"x": x}, {"two": np.float64(2)}, ["a", "y"]))
-    assert_close(net.forward(x, ["a", "y"])[1], x**3)
+    x = randn(3, 4, dtype=np.float64)  # the CastLike becomes a Cast, which no kernel takes, and falls back on its parts
+    nodes = [helper.make_node("CastLike", ["x", "like"], ["a"]), helper.make_node("Cast", ["x"], ["y"], to=7)]
+    net = dnn.readNetFromONNX(graph_model(nodes, {"x": x}, {"like": np.int64(0)}, ["a", "y"]))
+    np.testing.assert_array_equal(net.forward(x, ["a", "y"]), [x.astype(np.int64)] * 2)
+    assert [call.node.type for call in explain(net).calls] == ["CastLike", "Cast"]
 
 
 @pytest.mark.parametrize("stored", [True, False])
@@ -208,7 +210,7 @@ def test_a_dropped_net_frees_its_weights_without_the_garbage_collector():
         net.forward(x)
         [schedule] = explain(net).schedules
         holders = [*schedule.packings, *[buffer for call in schedule.calls for buffer in call.buffers]]
-        stored = [own.array for own in holders if own.array is not None]
+        stored = [holder.array for holder in holders if holder.array is not None]
         weights = [weakref.ref(array) for array in stored if array.size > 8]
         del net, schedule, holders, stored
         assert weights and all(array() is None for array in weights)
@@ -223,7 +225,7 @@ def test_a_packing_goes_with_its_last_plan_and_is_made_again(monkeypatch):
     model.graph.input[0].type.tensor_type.ClearField("shape")
     net = dnn.readNetFromONNX(model)
     expected = net.forward(tiny)
-    [packed] = [weakref.ref(own.array) for own in explain(net).schedules[0].packings]
+    [packed] = [weakref.ref(packing.array) for packing in explain(net).schedules[0].packings]
     net.forward(large)
     assert packed() is None
     np.testing.assert_array_equal(net.forward(tiny), expected)
@@ -268,6 +270,6 @@ def test_a_batch_norm_with_an_infinite_scale_is_left_as_it_is():
 def test_a_tensor_whose_shape_alone_is_read_is_not_computed():
     nodes = [("Exp", ["x"], ["e"]), ("Shape", ["e"], ["shape"]), ("Expand", ["one", "shape"], ["y"])]
     net = dnn.readNetFromONNX(
-        graph_model([helper.make_node(*own) for own in nodes], {"x": randn(9)}, {"one": randn(1)})
+        graph_model([helper.make_node(*node) for node in nodes], {"x": randn(9)}, {"one": randn(1)})
     )
     assert net.forward(randn(5000)).shape == (5000,) and [types for _, types in calls(net)] == [["Expand"]]

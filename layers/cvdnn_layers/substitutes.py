@@ -1,0 +1,108 @@
+"""Layers that only the optimizer makes, each in place of several of a model's.
+
+Most have no reference of their own: where a back end declines one, the nodes that it stands for run.
+"""
+
+import operator
+from collections.abc import Sequence
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from cvdnn_layers.base import Layer, Shape, TensorSpec, create, error
+from cvdnn_layers.expression import Primitives, Values
+from cvdnn_layers.ops.elementwise import Elementwise
+from cvdnn_layers.ops.matrix import MatMul
+from cvdnn_layers.ops.movement import Transpose
+from cvdnn_layers.ops.normalization import Softmax
+from cvdnn_layers.ops.quantized import BiasedProduct, Dequantized  # noqa: F401
+from cvdnn_layers.ops.signal import Atan2  # noqa: F401
+from cvdnn_layers.ops.ufuncs import Predicate
+
+Member = tuple[Layer, tuple[int | None, ...]]  # a layer within another, and where its operands come from
+
+
+class SmallComparison(Predicate):
+    """Of whole numbers of any size with one below 2**24. Rounding to float32 moves none of them onto it, or past it."""
+
+    type = "SmallComparison"
+    op: str
+
+    def untraceable(self, dtypes: Sequence[np.dtype], result: np.dtype) -> None:
+        return None
+
+    def trace(self, result: np.dtype, *operands: Values | None) -> Values:
+        layer = create(self.op, {})
+        assert isinstance(layer, Elementwise)
+        return layer.trace(result, *operands)
+
+
+class Standardize(Layer):
+    """(x - mean) / sqrt(variance + epsilon) over some axes: a layer normalization that the file spells out."""
+
+    type = "Standardize"
+    axes: Shape
+    epsilon: float
+    takes_epilogue = True
+
+    def infer(self, x: TensorSpec) -> list[TensorSpec]:
+        return [TensorSpec(x.shape, x.dtype)]
+
+
+class SmallPower(Elementwise):
+    """Pow, with a stored exponent that a few multiplications serve."""
+
+    type = "SmallPower"
+    exponent: float
+    EXPONENTS = 2, 3, 4, -1, -2
+
+    def formula(self, m: Primitives, x: Values) -> Values:
+        product = reduce(operator.mul, [x] * int(abs(self.exponent)))
+        return product if self.exponent > 0 else 1 / product
+
+
+class AttentionForm(NamedTuple):
+    transposes: tuple[Transpose | None, ...]  # of Q, K and V, which need not be made
+    factors: int  # so many of the chain's first members had scaled Q or K, and must be single numbers
+    softmax: Softmax
+    zeroes_nan: bool  # a query whose keys are all masked gives zeros, as in PyTorch
+
+
+class Attention(Layer):
+    """Softmax(chain(Q @ K)) @ V.
+
+    The chain is elementwise layers, Reshapes and Expands. Their operands index the inputs, Q @ K, and their results.
+    """
+
+    type = "FusedAttention"
+
+    def __init__(self, form: AttentionForm, chain: Sequence[Member]) -> None:
+        self.params = {}
+        self.form = form
+        self.chain = tuple(chain)
+        self.value_inputs = [i for layer, operands in chain for j in layer.value_inputs if (i := operands[j])]
+        layers = [layer and layer.signature for layer in (*form.transposes, form.softmax)]
+        links = [(layer.signature, operands) for layer, operands in chain]
+        self.signature = *layers, form.factors, form.zeroes_nan, *links
+
+    def matrices(self, inputs: Sequence[TensorSpec]) -> list[TensorSpec]:
+        """Q, K and V, as they are multiplied."""
+        return [transpose.infer(x)[0] if transpose else x for transpose, x in zip(self.form.transposes, inputs)]
+
+    def scores(self, inputs: Sequence[TensorSpec]) -> list[TensorSpec]:
+        """Q @ K, and what each member makes of it."""
+        specs = [*inputs, *MatMul({}).infer(*self.matrices(inputs)[:2])]
+        for layer, operands in self.chain:
+            specs += layer.infer(*[i if i is None else specs[i] for i in operands])
+        return specs[len(inputs) :]
+
+    def infer(self, *inputs: TensorSpec) -> list[TensorSpec]:
+        factors = [inputs[i] for _, (_, i) in self.chain[: self.form.factors] if i]
+        q, k, v = self.matrices(inputs)
+        if any([factor.size != 1 for factor in factors]) or (factors and min(q.rank, k.rank) < 2):
+            raise error("a factor of Q or K is not one number, or they are not matrices")
+        [shares] = self.form.softmax.infer(self.scores(inputs)[-1])
+        if v.rank > shares.rank:
+            raise error("V has more axes than the scores")
+        return MatMul({}).infer(shares, v)
