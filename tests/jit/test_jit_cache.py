@@ -15,7 +15,8 @@ import pytest
 
 import cvdnn_layers
 import cvdnn_onnx
-from cvdnn_layers.jit import compiler, elf, ir, loader
+from cvdnn_layers.jit import compiler, elf, ir, loader, workers
+from cvdnn_layers.jit.target import TARGET
 from models import needs_links, node_model, randn
 
 SCRIPT = """
@@ -37,7 +38,9 @@ on_x86_linux = pytest.mark.skipif((sys.platform, platform.machine()) != ("linux"
 
 
 def start(install, *ops, first="", **variables):
-    environment = {key: value for key, value in os.environ.items() if not key.startswith("NUMBA_")} | variables
+    environment = {
+        key: value for key, value in os.environ.items() if not key.startswith(("NUMBA_", "CVDNN_"))
+    } | variables
     command = [sys.executable, "-c", first + SCRIPT, *(ops or OPS[:1])]
     return subprocess.Popen(command, cwd=install, env=environment, stdout=subprocess.PIPE, text=True)
 
@@ -107,7 +110,7 @@ def test_a_warm_start_does_not_ask_onnx_for_its_schemas(install):
     assert compiled(start(install, *OPS, first="import onnx.defs; del onnx.defs.has, onnx.defs.get_schema")) == []
 
 
-def test_numba_loads_what_our_loader_declines(install):
+def test_llvm_loads_what_our_loader_declines(install):
     declining = "from cvdnn_layers.jit import elf; elf.load = lambda name, code: None"
     assert compiled(start(install, *OPS, first=declining)) == []
 
@@ -120,37 +123,42 @@ def test_two_kinds_of_cpu_share_a_folder(install):
 
 
 @on_x86_linux
-def test_a_cache_from_another_cpu_is_not_run(install):
-    another_cpu = """
-import builtins, io, llvmlite.binding as llvm
-llvm.get_host_cpu_name = lambda: "x86-64"
-builtins.open = lambda file, *args, **options: (
-    io.StringIO("model: 1\\nflags: sse2\\n") if file == "/proc/cpuinfo" else io.open(file, *args, **options)
-)"""
-    assert {"run_table", "worker_loop"} < set(compiled(start(install, first=another_cpu)))
+def test_machines_of_one_kind_share_their_kernels(install):
+    def machine(*features):
+        return f"from cvdnn_layers.jit import cpus, host; host.cpu = lambda: cpus.Cpu(cpus.X86, {features})"
+
+    assert {"run_table", "worker_loop"} < set(compiled(start(install, first=machine("sse3"))))
+    assert compiled(start(install, first=machine("sse3", "ssse3", "sse4a"))) == []
 
 
-@on_x86_linux
-def test_code_for_a_cpu_that_the_program_chose_is_not_kept_as_this_ones(install):
-    next(install.rglob("run_table_*.jit")).unlink()
-    assert compiled(start(install, first="import numba; numba.config.CPU_NAME = 'x86-64'")) == ["run_table"]
-    assert not any(install.rglob("run_table_*.jit"))
+@pytest.mark.skipif(not workers.can_start(), reason="this program is not Python")
+@pytest.mark.parametrize("executable", [sys.executable, "/absent/python"], ids=["workers", "no workers"])
+def test_a_batch_of_kernels_is_compiled_with_or_without_workers(install, executable):
+    batch = f"""
+import sys; sys.executable = {executable!r}
+from cvdnn_layers import threads; threads.count = 2
+import numpy as np
+from cvdnn_layers.jit import compiler, ir, loader
+
+def put(y: ir.Value, variant):
+    ir.ints(y)[variant] = variant
+
+here, compile_here = [], compiler.object_code
+compiler.object_code = lambda *job: here.append(job) or compile_here(*job)
+loader.load(kernels := [loader.kernel_for(put, i) for i in range(8)])
+assert len(here) == {0 if executable == sys.executable else 8}
+import ctypes
+y = np.zeros(8, np.int64)
+for kernel in kernels:
+    ctypes.CFUNCTYPE(None, ctypes.c_int64)(ctypes.c_int64.from_address(kernel).value)(y.ctypes.data)
+assert y.tolist() == list(range(8))
+sys.exit()"""
+    compiled(start(install, first=batch))
+    assert len(list(install.rglob("put_*.jit"))) == 8
 
 
-@on_x86_linux
-def test_a_cpu_that_the_program_chose_is_not_passed_on(install, tmp_path):
-    chosen = "import numba; numba.config.CPU_NAME, numba.config.CPU_FEATURES = 'x86-64', '+sse2'"
-    compiled(start(install, first=chosen, NUMBA_CACHE_DIR=str(tmp_path)))
-    ask = "from cvdnn_layers.jit import target; assert target.TARGET.model != 'x86-64'"
-    assert compiled(start(install, first=ask, NUMBA_CACHE_DIR=str(tmp_path)))
-
-
-def test_numbas_optimiser_settings_change_no_kernel(install):
-    entries = {entry: entry.read_bytes() for entry in install.rglob("elementwise_*.jit")}
-    for entry in entries:
-        entry.unlink()
-    assert compiled(start(install, *OPS, NUMBA_OPT="0"))
-    assert entries and all(entry.read_bytes() == code for entry, code in entries.items())
+def test_vector_kernels_compile_without_importing_numba(install, tmp_path):
+    assert compiled(start(install, first="import sys; sys.modules['numba.core'] = None", NUMBA_CACHE_DIR=str(tmp_path)))
 
 
 def test_releases_that_are_only_bytecode_keep_their_kernels_apart(install):
@@ -222,7 +230,7 @@ def clear(address: ir.Value, count: ir.Value):
 @pytest.fixture(scope="module")
 def code():
     """The object file of a kernel that calls the C library."""
-    return compiler.object_code(loader.llvm_ir(clear, None, "clear"))
+    return compiler.object_code(loader.llvm_ir(clear, None, "clear"), TARGET)
 
 
 @on_linux

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from llvmlite import binding
 
-from cvdnn_layers.jit import ir, loader, vectors
+from cvdnn_layers.jit import compiler, ir, loader, vectors
 from cvdnn_layers.jit.storage import tensor
 from cvdnn_layers.jit.target import LANES, TARGET
 from guarded import guarded
@@ -47,10 +47,8 @@ def spread(x: ir.Value, y: ir.Value, step: ir.Value, count: ir.Value, variant):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("kernel", "max_branches"), [(shift, 2), (spread, 0)])
 def test_no_lane_has_a_branch_of_its_own(kernel, max_branches, dtype):
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
     module = binding.parse_assembly(loader.llvm_ir(kernel, dtype, "kernel"))
-    machine = binding.Target.from_triple(TARGET.triple).create_target_machine(TARGET.model, TARGET.features)
+    machine = compiler.machine_for(TARGET)
     names = [line.split()[0] for line in machine.emit_assembly(module).splitlines() if line]
     branches = [name for name in names if name.startswith(("j", "b.", "cb", "tbz", "tbnz")) and name != "jmp"]
     assert len(branches) <= 2 * max_branches  # a condition of two parts may take two
@@ -69,7 +67,7 @@ def fill(y: ir.Value, count: ir.Value):  # with a call of the C library, and a c
 y = np.zeros(8, np.int32)
 loader.entry_point(fill)(y.ctypes.data, 28, 0, 0)
 assert y.tolist() == [5, 6, 7, *[0x01010101] * 4, 0], y
-print("numba" in sys.modules)
+print("llvmlite.binding" in sys.modules)
 """
     command, environment = [sys.executable, "-c", script], os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
     assert [subprocess.check_output(command, env=environment, text=True) for _ in range(2)] == ["True\n", "False\n"]

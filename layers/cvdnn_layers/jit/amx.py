@@ -12,7 +12,7 @@ from functools import cache
 from llvmlite import ir
 
 from cvdnn_layers.jit.ir import VOID, Int, Pointer, Value, intrinsic, min_, raw, stack
-from cvdnn_layers.jit.target import TARGET
+from cvdnn_layers.jit.target import RUNS_HERE, TARGET
 
 SIDE = 16  # words, of a register
 _SUMS, _LEFT, _RIGHT = range(4), range(4, 6), range(6, 8)  # the registers' roles
@@ -23,8 +23,10 @@ _BYTE, _SHORT = ir.IntType(8), ir.IntType(16)
 @cache
 def available() -> bool:
     """Linux lends the registers only to a process that asks, since they make each signal's frame 8 KiB larger."""
-    if sys.platform != "linux" or not all(map(TARGET.has, ("avx512bw", "amx-bf16", "amx-int8"))):
+    if sys.platform != "linux" or not TARGET.has("amx-int8"):
         return False
+    if not RUNS_HERE:  # the machine that runs the kernels will ask
+        return True
     return ctypes.CDLL(None).syscall(*map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA))) == 0
 
 

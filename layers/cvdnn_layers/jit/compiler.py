@@ -1,29 +1,44 @@
-"""All use of Numba. It is slow to import and large, so nothing imports this module until the cache falls short.
+"""LLVM IR to object code, by Numba's LLVM. That is large, so nothing imports this module until the cache falls short.
 
-A kernel is LLVM IR already, so it goes straight to Numba's code generator, with no wrapper around it.
+Nothing here is safe from two threads at once: callers go through background.py.
 """
 
 from functools import cache
 
 from llvmlite import binding as llvm
-from numba import config
-from numba.core.codegen import JITCPUCodegen, get_host_cpu_features
-from numba.core.compiler_lock import global_compiler_lock
-from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found, unused-ignore]
+
+from cvdnn_layers.jit.cpus import Target
+
+llvm.initialize_all_targets()
+llvm.initialize_all_asmprinters()
+llvm.initialize_native_asmparser()
+
+_CONTEXT = llvm.create_context()  # the global one is Numba's, which the program may be using
 
 
-def _host_features() -> str:
-    """LLVM does not ask an Arm CPU whether it has sdot."""
-    return ",".join(filter(None, [get_host_cpu_features(), "+dotprod" * __cpu_features__.get("ASIMDDP", False)]))
+def _triple(target: Target) -> str:
+    """Another architecture's system is taken to be Linux."""
+    native = llvm.get_process_triple()
+    is_native = native.replace("arm64", "aarch64").startswith(target.architecture) or not target.model
+    return native if is_native else f"{target.architecture}-unknown-linux-gnu"
+
+
+@cache
+def machine_for(target: Target) -> llvm.TargetMachine:
+    """Its code refers to constants and to the C library by whole addresses, so it runs wherever elf.py puts it."""
+    relocation = "static" if target.is_x86 else "pic" if target.architecture.startswith("ppc") else "default"
+    return llvm.Target.from_triple(_triple(target)).create_target_machine(
+        target.model, target.features, opt=3, reloc=relocation, codemodel="jitdefault", jit=True
+    )
 
 
 def optimized(text: str, machine: llvm.TargetMachine, scalar: bool = False) -> llvm.ModuleRef:
-    module = llvm.parse_assembly(text)
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    """Only a scalar kernel's loops are left to LLVM. For the others, more compiles longer and runs no faster."""
+    module = llvm.parse_assembly(text, _CONTEXT)
+    module.triple = machine.triple
+    module.data_layout = str(machine.target_data)
     module.verify()
-    tuning = llvm.create_pipeline_tuning_options(
-        speed_level=2 if scalar else 1
-    )  # more compiles longer, and runs no faster
+    tuning = llvm.create_pipeline_tuning_options(speed_level=2 if scalar else 1)
     tuning.loop_vectorization = scalar
     tuning.slp_vectorization = False
     passes = llvm.create_pass_builder(machine, tuning)
@@ -34,51 +49,19 @@ def optimized(text: str, machine: llvm.TargetMachine, scalar: bool = False) -> l
     return module
 
 
-class _Codegen(JITCPUCodegen):
-    """Numba's settings choose the CPU. Those of its optimiser do not apply, so they cannot reach the cache."""
-
-    def _customize_tm_features(self) -> str:
-        return _host_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-
-    def _customize_tm_options(self, options: dict[str, object]) -> None:
-        super()._customize_tm_options(options)
-        options["opt"] = 3
-
-    def object_code(self, text: str, scalar: bool) -> bytes:
-        return self._tm.emit_object(optimized(text, self._tm, scalar))
-
-    def load(self, name: str, code: bytes) -> int:
-        engine = self._engine._ee
-        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-        engine.finalize_object()
-        return engine.get_function_address(name)
+def object_code(text: str, target: Target, scalar: bool = False) -> bytes:
+    machine = machine_for(target)
+    return machine.emit_object(optimized(text, machine, scalar))
 
 
 @cache
-def _codegen() -> _Codegen:
-    return _Codegen("cvdnn")
+def _engine() -> llvm.ExecutionEngine:
+    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)
+    return llvm.create_mcjit_compiler(llvm.parse_assembly("", _CONTEXT), machine)
 
 
-@global_compiler_lock
-def cpu() -> tuple[str, str, str]:
-    """The triple, the model and the features."""
-    return _codegen().magic_tuple()
-
-
-def obeys(name: str | None, features: str | None, avx: str | None) -> bool:
-    """Whether the CPU is the one that these settings of the environment ask for."""
-    if features is None:
-        features = "" if str(name).lower() == "generic" else _host_features()
-    return cpu()[1:] == (name or llvm.get_host_cpu_name(), features) and (config.ENABLE_AVX or avx is not None)
-
-
-@global_compiler_lock
-def object_code(text: str, scalar: bool = False) -> bytes:
-    """Of a module of LLVM IR."""
-    return _codegen().object_code(text, scalar)
-
-
-@global_compiler_lock
 def load(name: str, code: bytes) -> int:
     """The address of a function in this object code."""
-    return _codegen().load(name, code)
+    _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
+    _engine().finalize_object()
+    return _engine().get_function_address(name)

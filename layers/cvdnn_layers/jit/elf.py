@@ -7,14 +7,13 @@ goes through a stub, which lies after the file.
 
 import ctypes
 import mmap
+import platform
 import struct
 import sys
 from ctypes import c_int, c_long, c_size_t, c_void_p
 from typing import NamedTuple
 
-from cvdnn_layers.jit.target import TARGET
-
-_MACHINE = {"x86_64": 62, "aarch64": 183}.get(TARGET.triple.partition("-")[0], 0)
+_MACHINE = {"x86_64": 62, "aarch64": 183}.get(platform.machine(), 0)
 _HEADER = b"\x7fELF\x02\x01", struct.pack("<HH", 1, _MACHINE)  # 64 bits, little-endian; relocatable, for this machine
 _PROGRAM, _SYMBOLS, _RELOCATIONS = 1, 2, 4  # kinds of section
 _WRITABLE, _LOADED = 1, 2  # their flags

@@ -17,7 +17,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from ctypes import addressof, c_char
+from ctypes import c_int64
 from functools import cache
 from itertools import chain
 from typing import Annotated, Any, NewType, Protocol, TypeVar, get_args, get_origin, get_type_hints
@@ -39,11 +39,14 @@ class Rows(Protocol[Item]):
     def __getitem__(self, index: Any, /) -> Item: ...
 
 
+_word_at = c_int64.from_address
+_DATA = object.__basicsize__  # NumPy's C interface has an array's address right after the object's header
+
+
 def address(array: np.ndarray) -> int:
-    try:  # thrice as fast as the other way, which a tiny layer and a new size feel
-        return addressof(c_char.from_buffer(array))  # type: ignore[arg-type]
-    except (TypeError, ValueError):  # read-only, empty, or of a type that has no buffer format
-        return array.__array_interface__["data"][0]
+    """As PyArray_DATA reads it. That is many times as fast as `array.ctypes`, which a tiny layer would feel."""
+    assert isinstance(array, np.ndarray)
+    return _word_at(id(array) + _DATA).value
 
 
 @opaque

@@ -1,5 +1,7 @@
 """The memory that a call borrows, and when it is given back to the system."""
 
+from __future__ import annotations
+
 import ctypes
 import sys
 import threading
@@ -13,6 +15,7 @@ import numpy as np
 from cvdnn_layers.cpu.executor.loop import MAX_STEPS, WorkspaceArgs
 from cvdnn_layers.cpu.launch import aligned
 from cvdnn_layers.cpu.status import Breach
+from cvdnn_layers.jit.loader import word
 from cvdnn_layers.jit.records import address, flatten, size_of
 from cvdnn_layers.lowering import ARENA
 
@@ -23,8 +26,10 @@ MAX_SMALL_PASSES, MAX_IDLE_SECONDS = 3, 5.0
 
 def make_room(nbytes: int) -> None:
     """glibc maps a large block anew, however much it holds free from smaller ones. Have it give that back first."""
-    if nbytes >= LARGE_BYTES and sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
+    if nbytes >= LARGE_BYTES and sys.platform == "linux":
+        libc = ctypes.CDLL(None)
+        if hasattr(libc, "malloc_trim"):
+            libc.malloc_trim(0)
 
 
 class Needs(NamedTuple):
@@ -37,14 +42,30 @@ class Needs(NamedTuple):
     def nbytes(self) -> int:
         return self.arena_bytes + self.scratch_bytes * self.threads
 
+    def covers(self, other: Needs) -> bool:
+        has_room = self.arena_bytes >= other.arena_bytes and self.scratch_bytes >= other.scratch_bytes
+        return has_room and self.slots >= other.slots and self.threads == other.threads
+
+    def grown_to(self, other: Needs) -> Needs:
+        """With room to spare, lest every slightly larger input pay for a whole arena's page faults."""
+        arena_bytes = self.arena_bytes
+        if arena_bytes < other.arena_bytes:
+            arena_bytes = max(other.arena_bytes, arena_bytes * 3 // 2)
+        return Needs(
+            arena_bytes, max(self.scratch_bytes, other.scratch_bytes), max(self.slots, other.slots), other.threads
+        )
+
 
 class Workspace:
     """The memory that one call borrows. Its pages are touched only as they are used."""
 
     def __init__(self, needs: Needs) -> None:
         self.needed_in = 0  # the latest pass that used a good part of it
-        self.holds, self.arena = needs, aligned(needs.arena_bytes)
-        self.ticks, self.slots = array("q", [0] * (MAX_STEPS + 1)), array("q", [0] * needs.slots)
+        self.holds = needs
+        self.served = needs  # the latest that it was found to be enough for
+        self.arena = aligned(needs.arena_bytes)
+        self.ticks = array("q", [0] * (MAX_STEPS + 1))
+        self.slots = array("q", [0] * needs.slots)
         self.status = array("q", [0] * (1 + size_of(Breach)))
         self.slots[ARENA] = address(self.arena)
         arguments = WorkspaceArgs(
@@ -58,7 +79,7 @@ class Workspace:
         )
         words, _, self._tables = flatten(arguments)
         self._words = array("q", words)
-        self.address = self._words.buffer_info()[0]
+        self.address = word(self._words.buffer_info()[0])
 
 
 class Workspaces:
@@ -66,7 +87,8 @@ class Workspaces:
 
     def __init__(self) -> None:
         self.idle: list[Workspace] = []
-        self._passes, self._any_large = 0, False
+        self._passes = 0
+        self._any_large = False
         self._timer: threading.Timer | None = None
 
     def borrow(self, needs: Needs) -> Workspace:
@@ -74,20 +96,20 @@ class Workspaces:
             workspace = self.idle.pop()
         except IndexError:
             return self._new(needs)
-        (arena, scratch, slots, threads), wanted = workspace.holds, needs.arena_bytes
-        if arena >= wanted and scratch >= needs.scratch_bytes and slots >= needs.slots and threads == needs.threads:
+        if workspace.served is needs or workspace.holds.covers(needs):
+            workspace.served = needs
             if self._any_large and 4 * needs.nbytes >= workspace.holds.nbytes:
                 workspace.needed_in = self._passes
             return workspace
+        grown = workspace.holds.grown_to(needs)
         del workspace
-        # Room to spare, lest every slightly larger input pay for a whole arena's page faults.
-        arena = arena if arena >= wanted else max(wanted, arena * 3 // 2)
-        return self._new(Needs(arena, max(scratch, needs.scratch_bytes), max(slots, needs.slots), needs.threads))
+        return self._new(grown)
 
     def _new(self, needs: Needs) -> Workspace:
         make_room(needs.nbytes)
         workspace = Workspace(needs)
-        workspace.needed_in, self._any_large = self._passes, self._any_large or needs.nbytes > LARGE_BYTES
+        workspace.needed_in = self._passes
+        self._any_large |= needs.nbytes > LARGE_BYTES
         return workspace
 
     def end_pass(self) -> None:
