@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,10 +14,12 @@ from cvdnn_onnx.onnxruntime import loading
 from cvdnn_onnx.onnxruntime.binding import IOBinding
 from cvdnn_onnx.onnxruntime.environment import CPU, Providers, warn_of_other_providers
 from cvdnn_onnx.onnxruntime.errors import Fail, InvalidArgument, WrongType, WrongValue
-from cvdnn_onnx.onnxruntime.options import RunOptions, SessionOptions, refuse_files, thread_count
+from cvdnn_onnx.onnxruntime.options import RunOptions, SessionOptions, refuse_saving, thread_count
+from cvdnn_onnx.onnxruntime.profiling import Recorder
 from cvdnn_onnx.onnxruntime.signature import ModelMetadata, NodeArg
 from cvdnn_onnx.onnxruntime.values import Intake, OrtValue, Result, as_result
 from cvdnn_onnx.runtime.engine import Settings
+from cvdnn_onnx.runtime.plans import Trace
 from cvdnn_onnx.runtime.session import Session
 
 OutputNames = Sequence[str] | None
@@ -38,7 +41,7 @@ class InferenceSession:
         options = SessionOptions() if sess_options is None else sess_options
         if not isinstance(options, SessionOptions):
             raise WrongType(f"sess_options is {options!r}, but must be a cvdnn_onnx.onnxruntime.SessionOptions")
-        refuse_files(options)
+        refuse_saving(options)
         warn_of_other_providers(providers)
         settings = Settings(threads=thread_count(options))
         graph, signature = loading.read(path_or_bytes, options)
@@ -52,6 +55,7 @@ class InferenceSession:
         self.__required = {name for name in graph.inputs if not self.__intakes[name].is_optional}
         self.__defaults = {name: EMPTY for name in graph.inputs if name not in self.__required}
         self.__outputs = frozenset(graph.outputs)
+        self.__recorder = Recorder(options.profile_file_prefix) if options.enable_profiling else None
 
     @guarded
     def run(self, output_names: OutputNames, input_feed: Feeds, run_options: RunOptions | None = None) -> list[Result]:
@@ -66,10 +70,14 @@ class InferenceSession:
         feeds = self.__taken(input_feed)
         if run_options is not None and run_options.terminate:
             raise Fail("the run was stopped, since its options' terminate flag is set")
+        trace: Trace = []
+        start_ns = time.time_ns()
         try:
-            results = self.__session.run(feeds, names)
+            results = self.__session.run(feeds, names, trace)
         except error as refusal:
             raise Fail(str(refusal)) from refusal.__cause__
+        if recorder := self.__recorder:
+            recorder.record(trace, start_ns)
         return list(map(as_result, results))
 
     def __taken(self, input_feed: Feeds) -> dict[str, Array]:
@@ -160,9 +168,11 @@ class InferenceSession:
         """No effect: there is no other provider to fall back from."""
 
     def end_profiling(self) -> str:
-        """The empty name, as onnxruntime gives without `enable_profiling`."""
-        return ""
+        """Write what `enable_profiling` has recorded, and stop. It gives the file's name, or "" without a profile."""
+        recorder = self.__recorder
+        self.__recorder = None
+        return recorder.write() if recorder else ""
 
     def get_profiling_start_time_ns(self) -> int:
-        """0, as onnxruntime gives without `enable_profiling`."""
-        return 0
+        """The time from which the profile's events count, or 0 without a profile."""
+        return self.__recorder.start_ns if self.__recorder else 0

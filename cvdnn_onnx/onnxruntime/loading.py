@@ -5,7 +5,9 @@ import os
 from cvdnn_layers.base import error
 from cvdnn_onnx.graph import Graph
 from cvdnn_onnx.importer import import_graph, load_model
+from cvdnn_onnx.importer.functions import standard
 from cvdnn_onnx.importer.protos import pb
+from cvdnn_onnx.importer.schema import find_schema
 from cvdnn_onnx.net import custom
 from cvdnn_onnx.onnxruntime import errors
 from cvdnn_onnx.onnxruntime.options import EXTERNAL_DATA_FOLDER, SessionOptions
@@ -32,8 +34,16 @@ def read(source: str | os.PathLike[str] | bytes, options: SessionOptions) -> tup
         if any(stopped(graph)):  # a run may ask for every output
             refuse_problems(graph.nodes)
     except error as refusal:
-        raise errors.NotImplemented(str(refusal)) from None
+        raise _class_for_problems(model.proto, graph)(str(refusal)) from None
     return graph, Signature(model.proto, graph)
+
+
+def _class_for_problems(proto: pb.ModelProto, graph: Graph) -> type[errors.StatusError]:
+    """As onnxruntime tells them apart: an op of another domain, one that ONNX lacks, and one that cannot run."""
+    faulty = {node.type for node in graph.nodes if node.problem}
+    if any(node.op_type in faulty and standard(node.domain) for node in proto.graph.node):
+        return errors.Fail
+    return errors.NotImplemented if all(find_schema(op, 1) for op in faulty) else errors.InvalidGraph
 
 
 def _override_sizes(proto: pb.ModelProto, options: SessionOptions) -> None:

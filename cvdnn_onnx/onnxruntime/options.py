@@ -56,9 +56,9 @@ class SessionOptions:
     sizes_by_name: dict[str, int] = field(default_factory=dict)
     sizes_by_denotation: dict[str, int] = field(default_factory=dict)
     config_entries: dict[str, str] = field(default_factory=dict)
-    # Refused:
     enable_profiling: bool = False
-    optimized_model_filepath: str = ""
+    profile_file_prefix: str = "onnxruntime_profile_"
+    optimized_model_filepath: str = ""  # refused
     # Without effect:
     inter_op_num_threads: int = 0
     use_per_session_threads: bool = True
@@ -72,7 +72,6 @@ class SessionOptions:
     log_severity_level: int = -1
     log_verbosity_level: int = 0
     logid: str = ""
-    profile_file_prefix: str = "onnxruntime_profile_"
 
     def add_free_dimension_override_by_name(self, dim_name: str, dim_value: int) -> None:
         """Fix the size of the inputs' axes of this name."""
@@ -114,9 +113,7 @@ class SessionOptions:
         raise unavailable("add_external_initializers_from_files_in_memory", "the weights must be in the model's files")
 
 
-def refuse_files(options: SessionOptions) -> None:
-    if options.enable_profiling:
-        raise unavailable("enable_profiling", "use the command `cvdnn-onnx profile`")
+def refuse_saving(options: SessionOptions) -> None:
     if options.optimized_model_filepath:
         raise unavailable("optimized_model_filepath", _NO_FILES)
 

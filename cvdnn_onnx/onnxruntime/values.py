@@ -143,7 +143,7 @@ class Intake:
             return EMPTY
         if self._is_sequence:
             if not isinstance(value, list):
-                raise InvalidArgument(f"input {self.name!r} is a {type(value).__name__}, but must be a list of arrays")
+                raise InvalidArgument(f"input {self.name!r} has the type {type(value).__name__}, not a list of arrays")
             return np.fromiter([np.array(self._tensor(item), order="C") for item in value], object, len(value))
         array = self._tensor(value)
         self._check_shape(array.shape)
@@ -157,7 +157,8 @@ class Intake:
             except (ValueError, TypeError, OverflowError) as fault:
                 raise Misuse(f"input {self.name!r} is a list that makes no {self._type_name}: {fault}") from None
         if not isinstance(value, Array):
-            raise Misuse(f"input {self.name!r} is a {type(value).__name__}, but must be an array, list or OrtValue")
+            kind = type(value).__name__
+            raise Misuse(f"input {self.name!r} has the type {kind}, but must be an array, a list or an OrtValue")
         if value.dtype.newbyteorder("=") != self._dtype:
             raise InvalidArgument(
                 f"input {self.name!r} holds {value.dtype}, but must hold {self._dtype}: it is a {self._type_name}"
