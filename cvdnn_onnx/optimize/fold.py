@@ -9,7 +9,7 @@ import numpy as np
 from cvdnn_layers.base import Array, Layer, TensorSpec, error
 from cvdnn_layers.ops.casting import CastLike
 from cvdnn_layers.ops.control import Control, Identity
-from cvdnn_layers.ops.sequences import ContainerLayer
+from cvdnn_layers.ops.sequences import ContainerLayer, Wrap
 from cvdnn_onnx.graph import Graph, Node, prune
 from cvdnn_onnx.limits import LIMITS, beyond_plan_limit
 from cvdnn_onnx.specs import can_infer, measure, stored_specs
@@ -84,7 +84,7 @@ def merge_duplicates(graph: Graph) -> Graph:
     for node in graph.nodes:
         inputs = tuple(same.get(name, name) for name in node.inputs)
         key = node if node.branches else (node.layer.signature, inputs, tuple(map(bool, node.outputs)))
-        earlier = inputs[:1] if _changes_nothing(node, graph) else first.setdefault(key, node.outputs)
+        earlier = inputs[:1] if changes_nothing(node, graph) else first.setdefault(key, node.outputs)
         if earlier is node.outputs or not outputs.isdisjoint(node.outputs):
             nodes.append(node if inputs == node.inputs else replace(node, inputs=inputs))
         else:
@@ -92,8 +92,9 @@ def merge_duplicates(graph: Graph) -> Graph:
     return replace(graph, nodes=tuple(nodes))
 
 
-def _changes_nothing(node: Node, graph: Graph) -> bool:
+def changes_nothing(node: Node, graph: Graph) -> bool:
+    """Whether its only result is its first operand."""
     if isinstance(node.layer, CastLike):
         source, result = graph.dtypes.get(node.inputs[0]), graph.dtypes.get(node.outputs[0])
         return source is not None and result is not None and source == result and source.kind in "biuf"
-    return isinstance(node.layer, Identity)
+    return isinstance(node.layer, Identity | Wrap) and any(node.inputs)

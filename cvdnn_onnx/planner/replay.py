@@ -8,7 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 from cvdnn_layers.base import error
 from cvdnn_layers.symbolic import DATA, Symbol, Tape
 
-MAX_RECORDINGS = 8  # paths through one function
+EAGER_RECORDINGS = 8  # paths through one function that are recorded as soon as they are met
 
 Result = TypeVar("Result")
 Inputs = Sequence[tuple[object, ...]]
@@ -38,10 +38,18 @@ class _Recordings(Generic[Result]):
     def __init__(self, example: tuple[object, ...], free: set[int]) -> None:
         self.example = example
         self.free = free
-        self.tries = MAX_RECORDINGS if free else 0
+        self.misses = 0  # the inputs that no path has served
         self.fixed = operator.itemgetter(slice(0), *[i for i in range(len(example)) if i not in free])
         self.expected = self.fixed(example)
         self.paths: list[Callable[[Sequence[object]], Result | None]] = []
+
+    def is_worth_recording(self) -> bool:
+        """After the first few misses, only the 16th, the 32nd and so on.
+
+        Recording then costs little if no path is ever met twice, and yet a decoder whose first lengths each take
+        their own path is served from its later ones on.
+        """
+        return bool(self.free) and (self.misses <= EAGER_RECORDINGS or self.misses.bit_count() == 1)
 
     def record(self, function: Callable[[Inputs], Result | None], rows: Inputs) -> None:
         inputs = list(sum(rows, ()))
@@ -53,7 +61,6 @@ class _Recordings(Generic[Result]):
                 inputs[i] = first[symbol.value]  # equal sizes mostly stay so, and then share their lines
         cells = iter(inputs)
         self.paths = [tape.record(function, [tuple(islice(cells, len(row))) for row in rows]), *self.paths]
-        self.tries -= 1
 
     def replay(self, inputs: Sequence[object]) -> Result | None:
         for path in self.paths:
@@ -99,12 +106,13 @@ class Replayer(Generic[Result]):
             changed = {i for i, (new, old) in enumerate(zip(inputs, known.example)) if new != old}
             alike = all(type(inputs[i]) in DATA and type(inputs[i]) is type(known.example[i]) for i in changed)
             known = self._recordings = _Recordings(inputs, known.free | changed if alike else set())
+        known.misses += 1
         try:
-            if known.tries:
+            if known.is_worth_recording():
                 known.record(function, rows)
                 if known.paths[0](inputs) is None:
                     raise AssertionError("a recording fails its own conditions")
         except Exception as fault:
-            known.tries //= 2  # what could not be recorded now will hardly be next time
+            known.misses += EAGER_RECORDINGS // 2  # what could not be recorded now will hardly be next time
             fell_back("a whole segment", fault)
         return result

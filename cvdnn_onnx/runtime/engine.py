@@ -5,18 +5,19 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from cvdnn_layers.base import Array, TensorSpec
 from cvdnn_layers.lowering import Call, NumpyStep, PlanOptions, Schedule, SizedStep
+from cvdnn_layers.ops.control import Control
+from cvdnn_layers.ops.sequences import ContainerLayer
 from cvdnn_onnx.graph import Graph, Node
 from cvdnn_onnx.optimize import optimize
 from cvdnn_onnx.planner.actions import Decider
 from cvdnn_onnx.planner.segments import cut
-from cvdnn_onnx.runtime.control import run_control
+from cvdnn_onnx.runtime.control import Branch, Compute, run_control
 from cvdnn_onnx.runtime.plans import PLANNING, Plans, Trace
 
 
@@ -35,11 +36,22 @@ class Program:
     """
 
     def __init__(
-        self, graph: Graph, outputs: Sequence[str], fusion: bool, decider: Decider, folded: MutableMapping[str, Array]
+        self,
+        graph: Graph,
+        outputs: Sequence[str],
+        fusion: bool,
+        decider: Decider,
+        folded: MutableMapping[str, Array],
+        fresh: bool = True,
     ) -> None:
+        """Unless `fresh`, an output may be a tensor that something else holds too."""
         self.graph = graph = optimize(graph, outputs, fusion, folded)
-        self._fusion, self._decider = fusion, decider
-        self._branches: dict[Graph, Program] = {}
+        self._fusion = fusion
+        self._decider = decider
+        self._branches: dict[Graph, Branch] = {}
+        handed_on = [name for name, node in graph.makers.items() if isinstance(node.layer, Control | ContainerLayer)]
+        self._copied = set(graph.outputs).intersection(handed_on) if fresh else set()
+        self._alone = {node: _schedule_of(node) for node in graph.nodes if node.layer.data_dependent}
         self._stages = [
             (work if isinstance(work, Node) else Plans(work, graph, decider), spent) for work, spent in cut(graph)
         ]
@@ -48,7 +60,7 @@ class Program:
         self._only = only if isinstance(only, Plans) and only.outputs == graph.outputs else None
 
     def run(self, feeds: Mapping[str, Array], options: PlanOptions, trace: Trace) -> list[Array]:
-        """The graph's outputs, fresh, from C-contiguous feeds of the declared types."""
+        """The graph's outputs, from C-contiguous feeds of the declared types."""
         if self._only:
             return self._only.run([feeds[name] for name in self._only.inputs], options, trace)
         tensors = dict(feeds)
@@ -60,7 +72,7 @@ class Program:
             tensors.update(zip(work.outputs, results))
             for name in spent:
                 tensors.pop(name, None)
-        return [tensors[name] for name in self.graph.outputs]
+        return [tensors[name].copy() if name in self._copied else tensors[name] for name in self.graph.outputs]
 
     def load_kernels(self, inputs: Mapping[str, TensorSpec], options: PlanOptions) -> bool:
         """Those that a run would need. False if only a run can tell, since some shape depends on data."""
@@ -69,20 +81,29 @@ class Program:
     def _run_alone(self, node: Node, tensors: Mapping[str, Array], options: PlanOptions, trace: Trace) -> list[Array]:
         inputs = [self.graph.constants.get(name, tensors.get(name)) if name else None for name in node.inputs]
         if node.branches:
-            return run_control(node, inputs, partial(self._run_branch, options, trace), trace)
+            return run_control(node, inputs, self._branch, options, trace)
         start = time.perf_counter()
-        results = [np.array(y, order="C") for y in node.evaluate(inputs)]
+        take = np.asarray if isinstance(node.layer, ContainerLayer) else np.array  # another may reuse its memory
+        results = [take(y, order="C") for y in node.evaluate(inputs)]
         seconds = [time.perf_counter() - start]
-        step = SizedStep("numpy", NumpyStep(node.layer.evaluate, len(inputs), "its output's shape depends on data"))
-        trace.append((Schedule([Call(node, 0, ())], [step], (), {}, 0, 0, ()), lambda: seconds))
+        trace.append((self._alone[node], seconds.copy))
         return results
 
-    def _run_branch(self, options: PlanOptions, trace: Trace, branch: Graph, inputs: Sequence[Array]) -> list[Array]:
-        if branch not in self._branches:
+    def _branch(self, graph: Graph) -> Branch:
+        def computing(outputs: Sequence[str]) -> Compute:
+            return Program(graph, outputs, self._fusion, self._decider, {}, fresh=False).run
+
+        if graph not in self._branches:
             with PLANNING:
-                if branch not in self._branches:
-                    self._branches[branch] = Program(branch, branch.outputs, self._fusion, self._decider, {})
-        return self._branches[branch].run(dict(zip(branch.inputs, inputs)), options, trace)
+                if graph not in self._branches:
+                    self._branches[graph] = Branch(graph, computing)
+        return self._branches[graph]
+
+
+def _schedule_of(node: Node) -> Schedule:
+    """What stands in a trace for a node that runs alone."""
+    step = SizedStep("numpy", NumpyStep(node.layer.evaluate, len(node.inputs), "its output's shape depends on data"))
+    return Schedule([Call(node, 0, ())], [step], (), {}, 0, 0, ())
 
 
 class Timing(NamedTuple):

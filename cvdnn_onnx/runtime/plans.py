@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import product
 
 import numpy as np
@@ -14,18 +14,20 @@ from cvdnn_layers.recent import Recent
 from cvdnn_onnx.graph import Graph
 from cvdnn_onnx.planner.actions import Decider
 from cvdnn_onnx.planner.info import SegmentInfo
-from cvdnn_onnx.planner.keys import key_of
+from cvdnn_onnx.planner.keys import SpecKey, key_of
 from cvdnn_onnx.planner.segments import Segment
 from cvdnn_onnx.planner.template import PlanTemplate, steps_for
+from cvdnn_onnx.runtime.traces import Trace
 
 # For each segment.
-MAX_PLANS, MAX_PLAN_BYTES, BYTES_FOR_A_STEP = 16, 32 << 20, 1500  # the last is an estimate
-MAX_TEMPLATES, SPARE_PACKED_BYTES = 8, 8 << 20  # beyond twice what one plan needs
+MAX_PLANS = 16
+MAX_PLAN_BYTES = 32 << 20
+MAX_TEMPLATES = 8
+SPARE_PACKED_BYTES = 8 << 20  # beyond twice what one plan needs
+BYTES_FOR_A_STEP = 1500  # an estimate
 
 Plan = tuple[Schedule, Runner]
 _Key = tuple[tuple[Shape, np.dtype, bytes | None], ...]
-# What ran: schedules, each with a way to get its calls' seconds.
-Trace = list[tuple[Schedule, Callable[[], Sequence[float]]]]
 
 # Planning holds the GIL anyway. A fork waits for it, so that no child inherits half a plan or half a compile.
 # It is registered after the compiler's lock, so a fork takes the two in the same order as a plan does.
@@ -38,11 +40,13 @@ class Plans:
     """The most recently used ones. Safe from many threads."""
 
     def __init__(self, segment: Segment, graph: Graph, decider: Decider) -> None:
-        self.inputs, self.outputs = segment.inputs, segment.outputs
-        self._info, self._decider = SegmentInfo(segment, graph, decider), decider
+        self.inputs = segment.inputs
+        self.outputs = segment.outputs
+        self._info = SegmentInfo(segment, graph, decider)
+        self._decider = decider
         self._by_value = [name in segment.by_value for name in segment.inputs]
         self._plans = Recent[Plan](MAX_PLAN_BYTES, MAX_PLANS)
-        self._templates: list[PlanTemplate] = []
+        self._templates = Recent[PlanTemplate](max_items=MAX_TEMPLATES)
 
     def run(self, inputs: Sequence[Array], options: PlanOptions, trace: Trace) -> list[Array]:
         key: _Key = ()
@@ -72,29 +76,40 @@ class Plans:
         with PLANNING:
             self._decider.backend.expect_work(options)
             self._decider.decisions.trim()
-            for afresh, template in product((False, True), self._templates):  # any recording is quicker than deciding
-                if template.options == options and (found := template.plan(inputs, afresh)):
-                    break
-            else:
-                found = (template := PlanTemplate(self._info, inputs, options)).plan(inputs, afresh=True)
-                assert found
-            self._templates = list(dict.fromkeys([template, *self._templates]))[:MAX_TEMPLATES]
-            values = [*[len(data or b"") for _, _, data in key], *[x.nbytes for x in found[0].folded.values()]]
-            self._plans.put((key, options), found, BYTES_FOR_A_STEP * len(found[0].steps) + sum(values))
+            plan = self._from_a_template(inputs, options)
+            schedule, _ = plan
+            given = sum([len(data) for _, _, data in key if data])
+            folded = sum([x.nbytes for x in schedule.folded.values()])
+            self._plans.put((key, options), plan, BYTES_FOR_A_STEP * len(schedule.steps) + given + folded)
             self._evict()
-        return found
+        return plan
+
+    def _from_a_template(self, inputs: Sequence[SpecKey], options: PlanOptions) -> Plan:
+        templates = [template for template in self._templates.latest_first() if template.options == options]
+        for afresh, template in product((False, True), templates):  # any recording is quicker than deciding
+            if plan := template.plan(inputs, afresh):
+                break
+        else:
+            template = PlanTemplate(self._info, inputs, options)
+            plan = template.plan(inputs, afresh=True)
+            assert plan
+        self._templates.remember(template, lambda: template)
+        return plan
 
     def _evict(self) -> None:
         """Plans hold packed weights, which other sizes may want packed in other ways."""
         packings = [schedule.packings for schedule, _ in self._plans.latest_first()]
         if packings[0] in packings[1:]:
             return self._plans.trim()
-        room, kept = 2 * max(map(_nbytes, packings)) + SPARE_PACKED_BYTES, set[PackedArray]()
+        room = 2 * max(map(_nbytes, packings)) + SPARE_PACKED_BYTES
+        kept: set[PackedArray] = set()
 
         def overflows(plan: Plan) -> bool:
-            if fits := _nbytes(kept | plan[0].packings) <= room:
-                kept.update(plan[0].packings)
-            return not fits
+            schedule, _ = plan
+            if _nbytes(kept | schedule.packings) > room:
+                return True
+            kept.update(schedule.packings)
+            return False
 
         return self._plans.trim(overflows)
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import sys
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from functools import cache, cached_property
 from inspect import get_annotations
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Protocol, Self, TypeVar, get_args, get_origin
@@ -54,12 +53,18 @@ class Labelled(Protocol):
     def label(self) -> str: ...
 
 
-@contextmanager
-def blaming(node: Labelled) -> Iterator[None]:
-    try:
-        yield
-    except FAULTS as fault:
-        raise blame(node.label, fault) from fault
+class blaming:
+    """A context in which any fault becomes a refusal that names the node. It is a class, for a loop's trips."""
+
+    def __init__(self, node: Labelled) -> None:
+        self._node = node
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, fault: BaseException | None, traceback: object) -> None:
+        if isinstance(fault, FAULTS):
+            raise blame(self._node.label, fault) from fault
 
 
 def check_choice(name: str, value: object, options: Collection[object]) -> None:

@@ -159,6 +159,21 @@ def test_a_ramp_made_from_the_length_follows_it(replays):
     assert replays
 
 
+def test_a_mask_of_a_growing_length_is_soon_replayed(monkeypatch):
+    """Each of the first lengths takes a path of its own, since a short Range is held as a list of sizes."""
+    nodes = [
+        *[("Shape", "x", "shape"), ("Gather", "shape 0", "length"), ("Range", "0 length 1", "positions")],
+        *[("Greater", "positions 1", "later"), ("Where", "later x never", "masked"), ("Softmax", "masked", "y")],
+    ]
+    net = dnn.readNetFromONNX(sizeless(nodes, {"0": np.array(0), "1": np.array(1), "never": np.float32(-np.inf)}))
+    for length in range(3, 40):
+        net.forward(randn(length))
+    monkeypatch.setattr(Replayer, "run", lambda *_: pytest.fail("it is planned afresh"))
+    for length in range(40, 60):
+        y = net.forward(randn(length))
+        assert not y[:2].any() and np.isclose(y.sum(), 1)
+
+
 def test_no_layer_is_decided_afresh_for_a_similar_size(monkeypatch):
     net = dnn.readNetFromONNX(attention())
     for length in 101, 103:

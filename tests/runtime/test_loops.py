@@ -9,6 +9,7 @@ import pytest
 from onnx import parser
 
 import cvdnn_onnx as dnn
+from cvdnn_onnx.runtime.control import Branch
 from models import randn, run_onnxruntime
 from one_node import assert_all_close
 
@@ -64,6 +65,57 @@ def test_loops_and_branches_nest():
     arms = "then_branch = t () => (p) { p = Add(u, x) }, else_branch = e () => (q) { q = Mul(u, v) }"
     inner = f"w = Loop(i, yes, v) <body = k (int64 j, bool e, u) => (bool f, t) {{ f = Identity(e) h = Less(j, one) t = If(h) <{arms}> }}>"  # noqa: E501
     assert_like_onnxruntime(parse(loop("n, yes, x", f"{inner} {GO_ON}")), 4)
+
+
+@pytest.fixture
+def handed(monkeypatch):
+    """The inputs of each run of a subgraph."""
+    runs, run = [], Branch.run
+
+    def noting(self, inputs, *rest):
+        runs.append(list(inputs))
+        return run(self, inputs, *rest)
+
+    monkeypatch.setattr(Branch, "run", noting)
+    return runs
+
+
+@pytest.mark.parametrize(
+    "passing",
+    [
+        "w = Identity(v)",
+        "u = Cast <to = 1> (v) w = Identity(u)",
+        "w = If(c) <then_branch = t () => (p) { p = Identity(v) }, else_branch = e () => (q) { q = Neg(v) }>",
+        "w = Loop(two, yes, v) <body = k (int64 j, bool e, u) => (bool f, t) { f = Identity(e) t = Identity(u) }>",
+    ],
+)
+def test_a_tensor_that_a_body_hands_on_is_copied_once_at_the_end(passing, handed):
+    [y] = run(parse(loop("n, yes, x", f"{passing} {GO_ON}")), 5)
+    assert len({id(x) for inputs in handed for x in inputs if x.shape == X.shape}) == 1
+    assert (y == X).all() and not np.shares_memory(y, X)
+
+
+def test_carried_tensors_may_change_places_or_be_stored_ones():
+    body = "b (int64 i, bool c, p, q, r) => (bool d, s, t, u, float[?, ?] e)"
+    swaps = "s = Identity(q) t = Identity(p) u = Identity(cap) e = Identity(p) d = Identity(c)"
+    model = parse(f"m = Neg(x) y, z, k, all = Loop(n, yes, x, m, cap) <body = {body} {{ {swaps} }}>", "y, z, k, all")
+    y, z, k, stacked = run(model)
+    np.testing.assert_array_equal([y, z, *stacked], [-X, X, X, -X, X])
+    assert k == 9 and k.flags.writeable and k.flags.owndata
+
+
+def test_a_list_that_grows_is_seldom_copied(handed):
+    appending = loop("n, yes, empty", f"w = SequenceInsert(v, i) {GO_ON}", "all")
+    [y] = run(parse(f"empty = SequenceEmpty() {appending} y = ConcatFromSequence <axis = 0, new_axis = 1> (all)"), 500)
+    assert y.tolist() == list(range(500))
+    assert len({id(inputs[2].base) for inputs in handed}) < 12
+
+
+def test_two_lists_may_grow_from_one():
+    start = "m = Neg(x) e = SequenceEmpty() s = SequenceInsert(e, x) t = SequenceInsert(s, x) u = SequenceInsert(s, m)"
+    shrunk = "v = SequenceErase(t) w = SequenceInsert(v, m) r = SequenceErase(t, zero) q = SequenceInsert(r, m)"
+    joined = " ".join(f"{name}{name} = ConcatFromSequence <axis = 0> ({name})" for name in "stuwq")
+    assert_like_onnxruntime(parse(f"{start} {shrunk} {joined}", "ss, tt, uu, ww, qq"))
 
 
 def test_the_limit_on_trips(limits):

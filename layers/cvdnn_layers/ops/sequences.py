@@ -16,6 +16,7 @@ from cvdnn_layers.ops.casting import named_type
 from cvdnn_layers.ops.operands import INT64, Flag, axis_index, integers, scalar
 
 EMPTY = np.array(None)
+_FREE = object()  # marks the room after a sequence's end
 
 
 class Container(NamedTuple):
@@ -35,8 +36,24 @@ def _sequence(tensors: Iterable[Array]) -> Array:
     return np.fromiter(tensors, object)
 
 
+def _appended(sequence: Array, x: Array) -> Array:
+    """A longer sequence, mostly without a copy, so that a loop's time grows in line with its trips.
+
+    [a, b, c] is a view of [a, b, c, _FREE, _FREE, _FREE]. The first to append to it takes the next place. A second
+    finds that taken, and makes new room. No view ever changes, and a pass hands out only copies.
+    """
+    length = len(sequence)
+    room = sequence.base
+    if not isinstance(room, Array) or room.ndim != 1 or len(room) <= length or room[length] is not _FREE:
+        room = np.full(2 * length + 2, _FREE, object)
+        room[:length] = sequence
+    room[length : length + 1] = _sequence([x])
+    return room[: length + 1]
+
+
 def _position(position: Array, length: int, last: int) -> int:
-    if not -length <= (index := scalar("the position", position)) <= last:
+    index = scalar("the position", position)
+    if not -length <= index <= last:
         raise error(f"the position is {index}, but the sequence has {length} tensors")
     return index + length if index < 0 else index
 
@@ -82,29 +99,43 @@ class SplitToSequence(ContainerLayer):
 
     def reference(self, x: Array, split: Array | None = None) -> Array:
         axis = axis_index(self.axis, x.ndim)
-        length, sizes = x.shape[axis], [1] if split is None else integers("split", split)
-        listed = split is not None and split.ndim
-        if (sum(sizes) != length or min(sizes, default=0) < 0) if listed else sizes[0] < 1:
-            raise error(f"split is {sizes if listed else sizes[0]}, which does not cut up an axis of {length}")
-        ends = np.cumsum(sizes) if listed else range(sizes[0], length + sizes[0], sizes[0])
-        parts = np.split(x, list(ends), axis)[:-1]
-        return _sequence((part.squeeze(axis) if split is None and not self.keepdims else part).copy() for part in parts)
+        length = x.shape[axis]
+        sizes = [1] if split is None else integers("split", split)
+        if split is not None and split.ndim:
+            if sum(sizes) != length or min(sizes, default=0) < 0:
+                raise error(f"split is {sizes}, which does not cut up an axis of {length}")
+            ends = np.cumsum(sizes).tolist()
+        else:
+            [size] = sizes
+            if size < 1:
+                raise error(f"split is {size}, which does not cut up an axis of {length}")
+            ends = list(range(size, length + size, size))
+        parts = np.split(x, ends, axis)[:-1]
+        if split is None and not self.keepdims:
+            parts = [part.squeeze(axis) for part in parts]
+        return _sequence(part.copy() for part in parts)
 
 
 @register("SequenceInsert")
 class SequenceInsert(ContainerLayer):
     def reference(self, sequence: Array, x: Array, position: Array | None = None) -> Array:
-        if (length := len(sequence)) and sequence[0].dtype != x.dtype:
+        length = len(sequence)
+        if length and sequence[0].dtype != x.dtype:
             raise error(f"the tensor is {x.dtype}, but the sequence holds {sequence[0].dtype}")
         index = length if position is None else _position(position, length, last=length)
+        if index == length:
+            return _appended(sequence, x.copy())
         return np.concatenate([sequence[:index], _sequence([x.copy()]), sequence[index:]])
 
 
 @register("SequenceErase")
 class SequenceErase(ContainerLayer):
     def reference(self, sequence: Array, position: Array | None = None) -> Array:
-        position = np.array(-1) if position is None else position
-        return np.delete(sequence, _position(position, len(sequence), last=len(sequence) - 1))
+        last = len(sequence) - 1
+        index = _position(np.array(-1) if position is None else position, len(sequence), last)
+        if index == last:
+            return sequence[:-1]
+        return sequence[1:] if index == 0 else np.delete(sequence, index)
 
 
 @register("SequenceLength")
