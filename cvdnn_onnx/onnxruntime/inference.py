@@ -45,9 +45,11 @@ class InferenceSession:
         warn_of_other_providers(providers)
         settings = Settings(threads=thread_count(options))
         graph, signature = loading.read(path_or_bytes, options)
-        # Some libraries read these two of onnxruntime's fields.
+        # Libraries read these private fields of onnxruntime's, as insightface does.
         self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
         self._sess_options = options
+        self._providers = [CPU]
+        self._provider_options: dict[str, dict[str, str]] = {CPU: {}}
         # Programs subclass this, so the others have names that theirs cannot take.
         self.__signature = signature
         self.__session = Session(graph, settings)
@@ -150,11 +152,11 @@ class InferenceSession:
 
     def get_providers(self) -> list[str]:
         """The CPU's alone."""
-        return [CPU]
+        return list(self._providers)
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         """The CPU's provider has none."""
-        return {CPU: {}}
+        return dict(self._provider_options)
 
     @guarded
     def set_providers(self, providers: Providers | None = None, provider_options: object = None) -> None:
