@@ -5,6 +5,7 @@ from pathlib import Path
 from cvdnn_layers.base import LAYERS
 from cvdnn_layers.ops.elementwise import Elementwise
 from cvdnn_onnx.importer.converters import CONVERTERS
+from cvdnn_onnx.importer.expansions import OUR_LAYERS
 
 PAGE = Path(__file__).parent.parent / "docs" / "ops.md"
 HEADER = "| Op | Layer type | Fuses |\n|---|---|---|\n"
@@ -14,7 +15,7 @@ LAYER_TYPES = {
     "Scatter": "ScatterElements",
     "Upsample": "Resize",
 }
-NOT_OPS = {"Convolution", "Deconvolution", "Scale"}
+NOT_OPS = {"Convolution", "Deconvolution", "Scale", "CastToFewBits", *OUR_LAYERS}
 
 
 def ops() -> list[str]:

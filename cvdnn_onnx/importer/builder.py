@@ -4,19 +4,20 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 
 import cvdnn_layers.ops  # noqa: F401  (registers the layers)
-from cvdnn_layers.base import FAULTS, FLOAT32, Layer, Params, Shape, TensorSpec, create, error
+from cvdnn_layers.base import FAULTS, FLOAT32, Layer, Params, TensorSpec, create, error
 from cvdnn_layers.ops.casting import Retyping
 from cvdnn_layers.ops.sequences import Container, ContainerLayer
+from cvdnn_onnx import specs
 from cvdnn_onnx.graph import Declared, Graph, Node, UniqueNames
 from cvdnn_onnx.importer import functions, values, wiring
 from cvdnn_onnx.importer.control import CONTROL, Types
-from cvdnn_onnx.importer.converters import Converter, find
-from cvdnn_onnx.importer.expansions import EXPANSIONS, Writer
+from cvdnn_onnx.importer.converters import Converter, by_tables, find
+from cvdnn_onnx.importer.expansions import OUR_DOMAIN, OUR_LAYERS, Writer, find_expansion
 from cvdnn_onnx.importer.functions import LocalFunctions
 from cvdnn_onnx.importer.loading import Model
 from cvdnn_onnx.importer.node import OnnxNode
@@ -38,9 +39,12 @@ def import_graph(model: Model, lenient: bool = False, custom: Custom | None = No
     if not proto.graph.output:
         raise error("the model's graph has no outputs")
     for x in proto.graph.input:
-        if (form := x.type.WhichOneof("value")) not in (None, "tensor_type"):
-            raise error(f"the input {x.name!r} is declared as a {form}, but only tensors are supported")
-    opsets = ({"": 1} if proto.ir_version < 3 else {}) | functions.versions(proto.opset_import)
+        if (form := x.type.WhichOneof("value")) not in (None, "tensor_type", "sequence_type", "optional_type"):
+            rule = "only tensors, sequences and optionals are supported"
+            raise error(f"the input {x.name!r} is declared as a {form}, but {rule}")
+    opsets = functions.versions(proto.opset_import)
+    if proto.ir_version < 3:  # those files name no opset
+        opsets.setdefault("", 1)
     graph = _Builder(model, custom or {}, LocalFunctions(proto)).build(proto.graph, _Place(opsets))
     if not lenient and all(stopped(graph)):
         refuse_problems(graph.nodes)
@@ -55,6 +59,7 @@ class _Place(NamedTuple):
     opsets: Mapping[str, int]
     depth: int = 0
     prefix: str = ""
+    expanding: bool = False  # within an op's definition, which may use layers that a file cannot
 
 
 class _Builder(Scope):
@@ -62,37 +67,23 @@ class _Builder(Scope):
 
     def __init__(self, model: Model, custom: Custom, local: LocalFunctions, outer: Scope | None = None) -> None:
         super().__init__(outer)
-        self.model, self.custom, self.local = model, custom, local
-        self.nodes, self.node_names = list[Node](), UniqueNames()
+        self.model = model
+        self.custom = custom
+        self.local = local
+        self.nodes: list[Node] = []
+        self.node_names = UniqueNames()
 
     def build(self, graph: pb.GraphProto, place: _Place, passed: Sequence[str] = ()) -> Graph:
         """`passed` names more inputs, for what a subgraph reads from around it."""
-        stored = [(tensor.name, self.model.array(tensor)) for tensor in graph.initializer]
-        stored += [(sparse.values.name, values.dense(self.model, sparse)) for sparse in graph.sparse_initializer]
-        self.constants.update(stored)
-        # Exporters list a shared weight once for each use.
-        for name, array in stored:
-            last = self.constants[name]
-            if last is not array and (last.dtype != array.dtype or not np.array_equal(last, array)):
-                raise error(f"the initializer {name!r} is listed twice, with different values")
-        if "" in wiring.given(graph):
-            raise error("an input or initializer has no name")
-        for name, count in Counter(x.name for x in graph.input if x.name not in self.constants).items():
-            if count > 1:
-                raise error(f"the input {name!r} is listed twice")
-        for x in graph.input:
-            declared = values.declared(x)
-            if x.name not in self.constants:
-                self.inputs[x.name] = declared
-                self.dtypes.setdefault(x.name, declared.dtype)
-            elif not place.depth:
-                self.feedable[x.name] = Declared(self.constants[x.name].dtype, declared.shape)
+        self.read_initializers(graph)
+        self.read_inputs(graph, is_main=not place.depth)
         for name in passed:
-            self.inputs[name] = Declared(kind if isinstance(kind := self.dtypes.get(name), np.dtype) else FLOAT32, None)
+            kind = self.dtypes.get(name)
+            self.inputs[name] = Declared(kind if isinstance(kind, np.dtype) else FLOAT32, None)
         self.dtypes.update((name, array.dtype) for name, array in self.constants.items())
-        outputs, nodes = [value.name for value in graph.output], list(graph.node)
-        self.tensors.taken.update(self.dtypes, *(node.output for node in nodes))
-        self.add_all(nodes, set(self.dtypes), outputs, place)
+        outputs = [value.name for value in graph.output]
+        self.tensors.taken.update(self.dtypes, *(node.output for node in graph.node))
+        self.add_all(list(graph.node), set(self.dtypes), outputs, place)
         for index, name in enumerate(outputs):
             if name in self.inputs and isinstance(self.dtypes[name], Container):  # or a segment would have to copy it
                 outputs[index] = self.tensors.fresh(name)
@@ -101,24 +92,53 @@ class _Builder(Scope):
         feedable = {} if place.depth else self.feedable
         return Graph(tuple(self.nodes), self.inputs, tuple(outputs), self.constants, feedable=feedable, dtypes=dtypes)
 
+    def read_initializers(self, graph: pb.GraphProto) -> None:
+        stored = [(tensor.name, self.model.array(tensor)) for tensor in graph.initializer]
+        stored += [(sparse.values.name, values.dense(self.model, sparse)) for sparse in graph.sparse_initializer]
+        self.constants.update(stored)
+        # Exporters list a shared weight once for each use.
+        for name, array in stored:
+            last = self.constants[name]
+            if last is not array and (last.dtype != array.dtype or not np.array_equal(last, array)):
+                raise error(f"the initializer {name!r} is listed twice, with different values")
+
+    def read_inputs(self, graph: pb.GraphProto, is_main: bool) -> None:
+        if "" in wiring.given(graph):
+            raise error("an input or initializer has no name")
+        for name, count in Counter(x.name for x in graph.input if x.name not in self.constants).items():
+            if count > 1:
+                raise error(f"the input {name!r} is listed twice")
+        for x in graph.input:
+            declared = values.declared(x)
+            if x.name in self.constants:
+                if is_main:
+                    self.feedable[x.name] = Declared(self.constants[x.name].dtype, declared.shape)
+            elif is_main and isinstance(kind := values.value_type(x.type), Container):
+                self.inputs[x.name] = Declared(np.dtype(object), None)
+                self.dtypes[x.name] = kind
+            else:
+                self.inputs[x.name] = declared
+                self.dtypes.setdefault(x.name, declared.dtype)
+
     def add_all(self, nodes: Sequence[pb.NodeProto], start: set[str], outputs: Iterable[str], place: _Place) -> None:
         functions.check_depth(place.depth)
-        # Names from the file are settled first, so that no made-up name takes one.
-        wishes = [node.name and f"{place.prefix}{node.name}" for node in nodes]
-        first = {wish: index for index, wish in reversed(list(enumerate(wishes))) if wish}
-        kept = {index: self.node_names.fresh(wish) for wish, index in first.items()}
-        names = [
-            kept.get(index) or self.node_names.fresh(wish or f"{place.prefix}{nodes[index].op_type}_{index}")
-            for index, wish in enumerate(wishes)
-        ]
+        names = self.unique_names(nodes, place.prefix)
         labels = [f"node {name!r} ({node.op_type})" for name, node in zip(names, nodes)]
         for index in wiring.in_order(nodes, labels, start, outputs):
             self.add(values.tidied(nodes[index]), names[index], place)
 
+    def unique_names(self, nodes: Sequence[pb.NodeProto], prefix: str) -> list[str]:
+        """The first node with each name from the file is settled first, so that no made-up name takes one."""
+        first = {node.name: index for index, node in reversed(list(enumerate(nodes))) if node.name}
+        settled = {index: self.node_names.fresh(f"{prefix}{name}") for name, index in first.items()}
+        wishes = [node.name or f"{node.op_type}_{index}" for index, node in enumerate(nodes)]
+        return [settled.get(index) or self.node_names.fresh(f"{prefix}{wish}") for index, wish in enumerate(wishes)]
+
     def add(self, proto: pb.NodeProto, name: str, place: _Place) -> None:
-        domain, inputs, outputs = functions.standard(proto.domain), _trimmed(proto.input), _trimmed(proto.output)
-        opset, attributes = place.opsets.get(domain, 0), Params()
-        node = OnnxNode(name, proto.op_type, opset, {}, list(inputs), list(outputs), domain, self)
+        domain = functions.standard(proto.domain)
+        inputs, outputs = _trimmed(proto.input), _trimmed(proto.output)
+        node = OnnxNode(name, proto.op_type, place.opsets.get(domain, 0), {}, list(inputs), list(outputs), domain, self)
+        attributes = Params()
         try:
             for attribute in proto.attribute:
                 attributes[attribute.name] = values.attribute_value(self.model, attribute)
@@ -137,7 +157,10 @@ class _Builder(Scope):
             return self.inline(function, proto, node, place)
         if not node.domain and node.opset < 1:
             raise error("the model imports no opset of the standard domain, so the op's version is unknown")
-        ours, schema = EXPANSIONS.get((node.domain, op)), None if node.domain else find_schema(op, node.opset)
+        if place.expanding and node.domain == OUR_DOMAIN and op in OUR_LAYERS:
+            return self.add_layer(node, by_tables, (), [node.dtype(0)])
+        ours = find_expansion(node)
+        schema = None if node.domain else find_schema(op, node.opset)
         if ours and (not schema or node.opset < schema.since):  # no schema describes this form
             return self.expand(Writer(node).function(ours), proto, node, place)
         if not schema:
@@ -145,22 +168,22 @@ class _Builder(Scope):
         node.opset = max(node.opset, schema.since)
         if op == "Split":  # an output that is omitted still takes its share
             node.outputs = list(proto.output)
-        if not ((convert := find(op)) or op == "Constant" or ours or schema.expands):
+        convert = find(op)
+        if not (convert or op == "Constant" or ours or schema.expands):
             raise _unsupported(node)
         if (fitted := schema.fitted(proto.attribute, node.inputs, node.outputs)) is not schema:
-            schema, node.opset = fitted, fitted.since
+            schema = fitted
+            node.opset = fitted.since
         types = schema.output_types(tuple(map(self.dtypes.get, node.inputs)), len(node.outputs))
         if op == "Constant":
-            array = self.constants[node.outputs[0]] = values.constant_value(node.attributes)
-            self.dtypes[node.outputs[0]] = array.dtype
-            return None
+            return self.store(node.outputs[0], values.constant_value(node.attributes))
         self.waiting.append((proto, schema.since))
         if op in CONTROL:
             return self.add_control(proto, node, place)
         if op == "Identity" and isinstance(types[0], Container):
             node.type = "Optional"
             return self.keep(node, create(node.type, {}), types)
-        if convert:
+        if convert and not ours:
             return self.add_layer(node, convert, schema.required, types)
         function = Writer(node).function(ours) if ours else functions.definition(node.opset, proto, self.guesses(node))
         return self.expand(function, proto, node, place)
@@ -180,23 +203,19 @@ class _Builder(Scope):
 
     def measure(self, node: Node) -> None:
         """Note the shapes of computed weights, so that their layer's dict is as full as with stored ones."""
-        specs: list[TensorSpec | None] = []
-        for index, name in enumerate(node.inputs):
-            if name in self.derived and index not in node.layer.value_inputs:
-                specs.append(TensorSpec(cast(Shape, self.derived[name].shape), self.derived[name].dtype))
-            elif name and name not in self.constants:
-                return
-            else:
-                specs.append(TensorSpec.of(self.constants[name]) if name else None)
-        if not node.layer.data_dependent:
+        known = {name: TensorSpec.of(self.constants[name]) for name in node.inputs if name in self.constants}
+        known |= {name: self.derived[name] for name in node.inputs if name in self.derived}
+        if specs.can_infer(node, known):
             with suppress(error):  # it may never run, and is refused if it does
-                made = zip(node.outputs, node.infer(specs))
-                self.derived.update((name, Declared(spec.dtype, spec.shape)) for name, spec in made if name)
+                specs.measure(node, known)
+                self.derived.update((name, known[name]) for name in node.outputs if name in known)
 
     def keep(self, node: OnnxNode, layer: Layer, types: Types = (), branches: tuple[Graph, ...] = ()) -> None:
         self.dtypes.update((name, dtype) for name, dtype in zip(node.outputs, types) if name)
-        inputs, outputs = tuple(node.inputs) if branches else _trimmed(node.inputs), tuple(node.outputs)
-        self.nodes.append(Node(node.name, node.type, layer.params, inputs, outputs, layer, branches=branches))
+        inputs = tuple(node.inputs) if branches else _trimmed(node.inputs)
+        self.nodes.append(
+            Node(node.name, node.type, layer.params, inputs, tuple(node.outputs), layer, branches=branches)
+        )
 
     def add_control(self, proto: pb.NodeProto, node: OnnxNode, place: _Place) -> None:
         graphs = {attribute.name: attribute.g for attribute in proto.attribute if attribute.HasField("g")}
@@ -205,18 +224,22 @@ class _Builder(Scope):
         branches = []
 
         def build(key: str, operands: Types) -> Types:
-            graph, own, inner = graphs[key], captured[key], _Builder(self.model, self.custom, self.local, self)
+            graph = graphs[key]
+            read = captured[key]
+            inner = _Builder(self.model, self.custom, self.local, self)
             stored = {tensor.name for tensor in graph.initializer}
-            if len(formals := [x for x in graph.input if x.name not in stored]) != len(operands):
+            formals = [x for x in graph.input if x.name not in stored]
+            if len(formals) != len(operands):
                 raise error(f"its {key} declares {len(formals)} inputs, but is given {len(operands)}")
             for x, kind in zip(formals, operands):
                 inner.dtypes[x.name] = values.value_type(x.type) if kind is None else kind
-            inner.dtypes.update((name, self.dtypes.get(name)) for name in own)
-            inner.constants.update((name, self.constants[name]) for name in own if name in self.constants)
+            inner.dtypes.update((name, self.dtypes.get(name)) for name in read)
+            inner.constants.update((name, self.constants[name]) for name in read if name in self.constants)
             # The other branch may use one of the passed names for a tensor of its own.
-            inner.tensors.taken.update(own, wiring.given(graph), *(child.output for child in graph.node))
-            names = [name if name in own else inner.tensors.fresh(name) for name in passed]
-            branches.append(branch := inner.build(graph, place._replace(depth=place.depth + 1), names))
+            inner.tensors.taken.update(read, wiring.given(graph), *(child.output for child in graph.node))
+            names = [name if name in read else inner.tensors.fresh(name) for name in passed]
+            branch = inner.build(graph, place._replace(depth=place.depth + 1), names)
+            branches.append(branch)
             if any(stopped(branch)):
                 try:
                     refuse_problems(branch.nodes)
@@ -233,12 +256,13 @@ class _Builder(Scope):
         self.local.spend(body)
         opsets = {**place.opsets, **functions.versions(function.opset_import)}
         start = set(filter(None, wiring.reads(proto)))
-        self.add_all(body, start, filter(None, node.outputs), _Place(opsets, place.depth + 1, f"{node.name}/"))
+        inside = _Place(opsets, place.depth + 1, f"{node.name}/", place.expanding)
+        self.add_all(body, start, filter(None, node.outputs), inside)
 
     def expand(self, function: pb.FunctionProto, proto: pb.NodeProto, node: OnnxNode, place: _Place) -> None:
         """Put its definition in place of an op that has no layer. If that cannot run, the op takes the blame."""
         first = len(self.nodes)
-        self.inline(function, proto, node, place)
+        self.inline(function, proto, node, place._replace(expanding=True))
         if failed := next((part for part in self.nodes[first:] if part.problem), None):
             del self.nodes[first:]
             raise _unsupported(node, f": its definition needs {failed.type}: {failed.problem}")

@@ -26,7 +26,8 @@ def _either(name: str, first: ValueType, second: ValueType, where: tuple[str, st
 
 
 def _check_outputs(node: OnnxNode, key: str, made: Types, carried: int = 0) -> None:
-    if len(made) < (needed := max(len(node.outputs), carried)):
+    needed = max(len(node.outputs), carried)
+    if len(made) < needed:
         raise error(f"it needs {needed} results, but its {key} gives {len(made)}")
 
 
@@ -51,7 +52,7 @@ def _loop(node: OnnxNode, build: Build) -> tuple[Params, Types]:
     node.inputs += [""] * (2 - len(node.inputs))
     carried = node.inputs[2:]
     made = build("body", [INT64, np.dtype(bool), *map(node.scope.dtypes.get, carried)])
-    if not made or made[0] is not None and made[0].name != "bool":
+    if not made or (made[0] is not None and made[0].name != "bool"):
         raise error("its body's first output must be the condition, of type bool")
     return {"carried": len(carried)}, _results(node, carried, made[1:])
 
@@ -62,9 +63,11 @@ def _scan(node: OnnxNode, build: Build) -> tuple[Params, Types]:
         if node.inputs.pop(0):
             raise error("sequence_lens is not supported")
         params |= {"batched": True, "scan_input_directions": params.pop("directions", ())}
-    if not 1 <= (count := params["num_scan_inputs"]) <= len(node.inputs):
+    count = params["num_scan_inputs"]
+    if not 1 <= count <= len(node.inputs):
         raise error(f"num_scan_inputs is {count}, but must be from 1 to its {len(node.inputs)} inputs")
-    made, carried = build("body", [*map(node.scope.dtypes.get, node.inputs)]), node.inputs[:-count]
+    made = build("body", [*map(node.scope.dtypes.get, node.inputs)])
+    carried = node.inputs[:-count]
     types = _results(node, carried, made)
     for name, values in params.items():
         needed = count if "input" in name else len(made) - len(carried)

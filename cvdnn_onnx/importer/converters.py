@@ -7,7 +7,7 @@ import numpy as np
 
 from cvdnn_layers.base import LAYERS, Params, error
 from cvdnn_layers.geometry import Geometry, adj_for, per_axis, per_side
-from cvdnn_layers.ops.casting import TYPE_PARAMS
+from cvdnn_layers.ops.casting import FEW_BITS, TYPE_PARAMS
 from cvdnn_onnx.importer.node import OnnxNode
 from cvdnn_onnx.importer.protos import numpy_type, pb
 
@@ -18,7 +18,7 @@ CONVERTERS: dict[str, Converter] = {}
 _IGNORED = {
     *("consumed_inputs", "broadcast", "output_sequence", "spatial"),  # hints in the first opsets, which shapes tell
     *("is_test", "ratio"),  # before opset 12, runtimes take every Dropout for inference
-    *("saturate", "round_mode"),  # they apply to 8-bit floats alone, which are refused as results
+    *("saturate", "round_mode"),  # for float8 alone: the converters take the first, and the second's type is refused
     "stash_type",  # the least precision to compute in
     "type",  # of the element that an empty Optional does not hold
 }
@@ -79,7 +79,8 @@ def col2im(node: OnnxNode) -> Params:
 @converter("Add", "Sub", "Mul", "Div", "Pow", "And", "Or", "Xor", "Equal", "Less", "Greater")
 def binary(node: OnnxNode) -> Params:
     """Before opset 7, `broadcast` switched broadcasting on, and `axis` placed the second operand."""
-    broadcast, axis = node.take("broadcast"), node.take("axis")
+    broadcast = node.take("broadcast")
+    axis = node.take("axis")
     return {"axis": axis} if broadcast and axis is not None else {}
 
 
@@ -89,12 +90,29 @@ def cast(node: OnnxNode) -> Params:
         to = pb.TensorProto.DataType.Value(to.upper())
     if not to:
         raise error("to is 0, which is no tensor type")
-    return {"to": numpy_type(to).name}
+    dtype = numpy_type(to)
+    if node.type == "Cast" and dtype.name in FEW_BITS:
+        return _cast_to_few_bits(node, dtype)
+    return {"to": dtype.name}
+
+
+def _cast_to_few_bits(node: OnnxNode, dtype: np.dtype) -> Params:
+    node.type = "CastToFewBits"
+    node.inputs = node.inputs[:1]
+    return {"to": dtype.name} | saturation(node)
+
+
+@converter("QuantizeLinear")
+def saturation(node: OnnxNode) -> Params:
+    return {} if node.take("saturate", 1) else {"saturate": 0}
 
 
 @converter("CastLike")
 def cast_like(node: OnnxNode) -> Params:
-    if (dtype := node.dtype(1)) is not None:
+    dtype = node.dtype(1)
+    if dtype is not None and dtype.name in FEW_BITS:
+        return _cast_to_few_bits(node, dtype)
+    if dtype is not None:
         node.add_input(1, np.zeros((), dtype))  # so that the cast of a constant folds
     return {}
 
@@ -144,7 +162,8 @@ def resize(node: OnnxNode) -> Params:
     rounding = "floor" if node.type == "Upsample" else "opset_10"
     if "width_scale" in node.attributes:
         scales = 1, 1, node.take("height_scale"), node.take("width_scale")
-    node.type, node.inputs = "Resize", [node.inputs[0], "", *node.inputs[1:]]
+    node.type = "Resize"
+    node.inputs.insert(1, "")  # it has no region of interest
     if scales is not None:
         node.add_input(2, np.array(scales, np.float32))
     mode = node.take("mode", "nearest").lower().replace("bilinear", "linear")
@@ -181,15 +200,16 @@ def _spatial_rank(node: OnnxNode, weights: tuple[int | None, ...] | None) -> int
     lengths = {"kernel_shape": 1, "strides": 1, "dilations": 1, "output_padding": 1, "pads": 2}
     given = {name: list(node.attributes[name]) for name in lengths if name in node.attributes}
     shape = weights or node.shape(0)
-    rank = len(shape) - 2 if shape else next((len(v) // lengths[name] for name, v in given.items()), None)
-    if rank is None:
+    if not shape and not given:
         return None
+    rank = len(shape) - 2 if shape else next(len(values) // lengths[name] for name, values in given.items())
     for name, values in given.items():
         if len(values) != rank * lengths[name] and 1 <= rank <= 3:
             raise error(f"{name} is {values}, but a node with {rank} spatial axes needs {rank * lengths[name]} values")
     if not 1 <= rank <= 3:
-        found = f"an operand has shape {shape}" if shape else ", ".join(f"{k} is {v}" for k, v in given.items())
-        raise error(f"{found}, which means {rank} spatial axes, but there must be 1, 2 or 3")
+        attributes = ", ".join(f"{name} is {values}" for name, values in given.items())
+        witness = f"an operand has shape {shape}" if shape else attributes
+        raise error(f"{witness}, which means {rank} spatial axes, but there must be 1, 2 or 3")
     return rank
 
 
@@ -222,9 +242,11 @@ def pooling(node: OnnxNode) -> Params:
 
 
 def _channels(node: OnnxNode, transposed: bool) -> Params:
-    weights, group = node.shape(1), node.take("group", 1)
+    weights = node.shape(1)
+    group = node.take("group", 1)
     params = {"group": group, "bias_term": any(node.inputs[2:])}
-    if weights and (outputs := weights[transposed]) is not None:
+    outputs = weights[1 if transposed else 0] if weights else None
+    if outputs is not None:
         params["num_output"] = outputs * group if transposed else outputs
     return params
 

@@ -12,7 +12,8 @@ from cvdnn_onnx.importer.wiring import every_node, subgraphs
 from cvdnn_onnx.limits import LIMITS
 
 MAX_INLINED_NODES = 1_000_000
-FLOAT, DOUBLE = pb.TensorProto.FLOAT, pb.TensorProto.DOUBLE
+FLOAT = pb.TensorProto.FLOAT
+DOUBLE = pb.TensorProto.DOUBLE
 
 
 def standard(domain: str) -> str:
@@ -81,8 +82,9 @@ def _define(opset: int, call: bytes, *types: bytes) -> bytes:
     from onnx import defs
 
     schema: Any = defs.get_schema(pb.NodeProto.FromString(call).op_type, min(opset, defs.onnx_opset_version()))
-    fixed, dependent = schema.function_opset_versions, schema.context_dependent_function_opset_versions
-    version = max((v for v in (*fixed, *dependent) if v <= opset), default=min([*fixed, *dependent]))
+    fixed = schema.function_opset_versions
+    defined = [*fixed, *schema.context_dependent_function_opset_versions]
+    version = max((v for v in defined if v <= opset), default=min(defined))
     function = pb.FunctionProto()
     with suppress(Exception):  # each of ONNX's builders has its own way to fail
         if version in fixed:
@@ -138,7 +140,8 @@ def inline(function: pb.FunctionProto, call: pb.NodeProto, prefix: str, tensors:
 
 
 def _rename(node: pb.NodeProto, rename: Callable[[str], str]) -> None:
-    node.input[:], node.output[:] = [rename(name) for name in node.input], [rename(name) for name in node.output]
+    node.input[:] = [rename(name) for name in node.input]
+    node.output[:] = [rename(name) for name in node.output]
     for graph in subgraphs(node):
         for entry in (*graph.input, *graph.output, *graph.initializer, *(s.values for s in graph.sparse_initializer)):
             entry.name = rename(entry.name)

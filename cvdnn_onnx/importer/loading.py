@@ -108,7 +108,8 @@ class Model(NamedTuple):
         for key in "offset", "length":
             if not entries.setdefault(key, "0").isdecimal():
                 raise error(f"its external data has the {key} {entries[key]!r}, which is not a count of bytes")
-        offset, length = int(entries["offset"]), int(entries["length"]) or _stored_bytes(tensor, spec)
+        offset = int(entries["offset"])
+        length = int(entries["length"]) or _stored_bytes(tensor, spec)
         _check_count(length, _stored_bytes(tensor, spec), "bytes", spec)
         with path.open("rb") as file:
             if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
@@ -163,13 +164,16 @@ def load_model(source: Source | None) -> Model:
         view = memoryview(data)  # type: ignore[arg-type]
         flat = view.cast("B") if view.c_contiguous and view.nbytes else view.tobytes()
         return Model(_parse(flat, "the buffer"), None)
-    kind = f"an array of {data.dtype}" if isinstance(data, Array) else "None" if data is None else type(data).__name__
+    kind = "None" if data is None else type(data).__name__
+    if isinstance(data, Array):
+        kind = f"an array of {data.dtype}"
     raise error(f"a model is a path, bytes, a uint8 array, a binary file or a ModelProto, but this is {kind}")
 
 
 def _folders(path: Path) -> Iterator[str]:
     """The file's folder, and the folder of each link's target in turn."""
-    yield str(folder := path.parent.resolve())
+    folder = path.parent.resolve()
+    yield str(folder)
     if path.is_symlink():
         yield from _folders(folder / path.readlink())
 
@@ -194,7 +198,8 @@ def _read(path: str) -> tuple[pb.ModelProto, Detached]:
 
 
 def _parse_split(data: bytes, weights: list[bytes | None]) -> tuple[pb.ModelProto, Detached]:
-    proto, detached = _parse(data, "the file"), {}
+    proto = _parse(data, "the file")
+    detached = {}
     for tensor, raw in zip(proto.graph.initializer, weights):
         if raw and len(raw) > MAX_INLINE_BYTES:
             detached[id(tensor)] = tensor, raw
@@ -230,17 +235,22 @@ def _spec(tensor: pb.TensorProto) -> TensorSpec:
     return spec
 
 
-def _stored_bytes(tensor: pb.TensorProto, spec: TensorSpec) -> int:
-    if spec.dtype.isbuiltin == 1:
-        return spec.nbytes
+def _packed_bits(tensor: pb.TensorProto) -> int | None:
+    """Of each element, if that is less than a byte."""
     packed = re.fullmatch(r"U?INT([24])|FLOAT([46])E\w+", pb.TensorProto.DataType.Name(tensor.data_type))
-    return -(-spec.size * int(packed[1] or packed[2]) // 8) if packed else spec.nbytes
+    return int(packed[1] or packed[2]) if packed else None
 
 
-def _check_count(found: int, needed: int, unit: str, spec: TensorSpec) -> None:
-    if found != needed:
+def _stored_bytes(tensor: pb.TensorProto, spec: TensorSpec) -> int:
+    if spec.dtype.isbuiltin != 1 and (bits := _packed_bits(tensor)):
+        return -(-spec.size * bits // 8)
+    return spec.nbytes
+
+
+def _check_count(count: int, needed: int, unit: str, spec: TensorSpec) -> None:
+    if count != needed:
         raise error(
-            f"its data is too {'short' if found < needed else 'long'}: it has {found:,} {unit}, "
+            f"its data is too {'short' if count < needed else 'long'}: it has {count:,} {unit}, "
             f"but its dims {spec.shape} of {spec.dtype} need {needed:,}"
         )
 
@@ -264,10 +274,10 @@ def _from_field(tensor: pb.TensorProto, spec: TensorSpec) -> Array:
         return array.astype(np.uint16).view(np.float16) if spec.dtype == np.float16 else array.astype(spec.dtype)
     from onnx import helper, numpy_helper
 
-    found = len(getattr(tensor, helper.tensor_dtype_to_field(tensor.data_type)))
-    stored = _stored_bytes(tensor, spec)
-    needed = stored if stored < spec.nbytes else spec.size * (2 if spec.dtype.kind == "c" else 1)
-    _check_count(found, needed, "values", spec)
+    needed = 2 * spec.size if spec.dtype.kind == "c" else spec.size
+    if _packed_bits(tensor) in (2, 4):  # an entry holds a byte of them, whereas it holds one number of 6 bits
+        needed = _stored_bytes(tensor, spec)
+    _check_count(len(getattr(tensor, helper.tensor_dtype_to_field(tensor.data_type))), needed, "values", spec)
     return numpy_helper.to_array(tensor)
 
 

@@ -40,19 +40,22 @@ class OnnxNode:
 
     def dtype(self, index: int) -> np.dtype | None:
         """An operand's type, if it is known at import."""
-        return kind if isinstance(kind := self.scope.dtypes.get(self.operand(index)), np.dtype) else None
+        kind = self.scope.dtypes.get(self.operand(index))
+        return kind if isinstance(kind, np.dtype) else None
 
     def add_input(self, index: int, array: Array | Sequence[float]) -> None:
         """Store `array` as this operand: an old opset's attribute that has since become an input."""
         self.inputs += [""] * (index + 1 - len(self.inputs))
-        self.inputs[index] = self.scope.tensors.fresh(f"{self.name}:{index}")
-        self.constants[self.inputs[index]] = np.asarray(array, order="C")
+        name = self.scope.tensors.fresh(f"{self.name}:{index}")
+        self.inputs[index] = name
+        self.scope.store(name, np.asarray(array, order="C"))
 
     def shape(self, index: int) -> tuple[int | None, ...] | None:
         """An operand's shape, if it is stored, follows from stored ones, or is a graph input that declares one."""
         name = self.operand(index)
         if name in self.constants:
             return self.constants[name].shape
-        declared = self.scope.inputs.get(name) or self.scope.derived.get(name)
-        shape = declared.shape if declared else None
+        if name in self.scope.derived:
+            return self.scope.derived[name].shape
+        shape = self.scope.inputs[name].shape if name in self.scope.inputs else None
         return None if shape is None else tuple(size if isinstance(size, int) else None for size in shape)

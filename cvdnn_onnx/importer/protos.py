@@ -3,12 +3,15 @@
 So the importer names the package only inside functions, for rare types and for answers that are not yet on disk.
 """
 
-import os
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import lru_cache
-from importlib.machinery import ModuleSpec
-from importlib.util import find_spec, module_from_spec
+from importlib import import_module
+from importlib.util import find_spec, module_from_spec, source_hash
+from inspect import getfile
+from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -17,40 +20,59 @@ from cvdnn_layers import cache
 from cvdnn_layers.base import Array, error
 
 Plain = TypeVar("Plain")
-_FORMAT = 3  # of the answers on disk: raise it whenever one of them changes
 # By code, from 1. The later types are not NumPy's own.
 _TYPES = dict(enumerate(map(np.dtype, "f4 u1 i1 u2 i2 i4 i8 O ? f2 f8 u4 u8 c8 c16".split()), 1))
+_ATTRIBUTE_FIELDS: dict[type, tuple[str, str]] = {str: ("s", "strings"), float: ("f", "floats")}
 
 
-def _find(module: str) -> ModuleSpec:
-    """Find one of the package's modules as `import` does, but do not run the package's `__init__`."""
-    if not (package := find_spec("onnx")):
-        raise ModuleNotFoundError("No module named 'onnx'", name="onnx")
-    found = (finder.find_spec(f"onnx.{module}", package.submodule_search_locations) for finder in sys.meta_path)
-    return next(filter(None, found))
+def _messages() -> ModuleType:
+    """The module that protoc generated for onnx, found as `import` would, but without running the package's `__init__`.
+
+    Protobuf keeps one class for each message, so these are the package's own, whichever is imported first. Should a
+    release keep them elsewhere, the package itself serves, and only the start is slower.
+    """
+    package = find_spec("onnx")
+    for finder in sys.meta_path if package else ():
+        spec = finder.find_spec("onnx.onnx_ml_pb2", package and package.submodule_search_locations)
+        if spec and spec.loader:
+            module = module_from_spec(spec)
+            spec.loader.exec_module(module)
+            return module
+    return import_module("onnx")
 
 
 if TYPE_CHECKING:
     from onnx import onnx_ml_pb2 as pb
 else:
-    # Protobuf keeps one class for each message, so these are the package's own, whichever is imported first.
-    pb = module_from_spec(_find("onnx_ml_pb2"))
-    pb.__loader__.exec_module(pb)
+    pb = _messages()
 
 
 @lru_cache
-def _release() -> tuple[object, ...]:
-    """What tells one installed onnx from another."""
-    library = str(_find("onnx_cpp2py_export").origin)
-    beside = os.listdir(os.path.dirname(os.path.dirname(library)))
-    return os.path.getsize(library), *sorted(name for name in beside if name.startswith(("onnx-", "onnx_weekly-")))
+def _release() -> str:
+    """The installed onnx's version, or "" where an application was bundled without its packages' metadata."""
+    from importlib import metadata
+
+    for name in "onnx", "onnx-weekly":
+        with suppress(metadata.PackageNotFoundError):
+            return metadata.version(name)
+    return ""
+
+
+@lru_cache
+def _fingerprint(module: str) -> bytes:
+    return source_hash(Path(getfile(sys.modules[module])).read_bytes())
 
 
 def remembered(ask: Callable[..., Plain], *question: object) -> Plain:
-    """`ask(*question)`, kept on disk for each release of onnx. Both sides are plain values."""
-    entry = cache.entry_name("op", ask.__name__, question, _release(), _FORMAT)
-    if not (answer := cache.read(entry)) and (answer := ask(*question)):
-        cache.write(entry, answer)
+    """`ask(*question)`, kept on disk for each release of onnx and of the module that asks. Both are plain values."""
+    if not _release():
+        return ask(*question)
+    entry = cache.entry_name("op", ask.__name__, question, _release(), _fingerprint(ask.__module__))
+    answer = cache.read(entry)
+    if not answer:
+        answer = ask(*question)
+        if answer:  # a file's unknown ops would fill the cache
+            cache.write(entry, answer)
     return answer
 
 
@@ -78,8 +100,9 @@ def attribute_proto(name: str, value: str | float | Sequence[float] | Array) -> 
     """Without its type, which `values.tidied` tells from the field that is set."""
     if isinstance(value, Array):
         return pb.AttributeProto(name=name, t=tensor_proto(value))
-    listed = value if isinstance(value, tuple | list) else [value]
-    items = [item.encode() if isinstance(item, str) else item for item in listed]
-    one, many = {bytes: ("s", "strings"), float: ("f", "floats")}.get(type(items[0] if items else 0), ("i", "ints"))
-    fields: dict[str, Any] = {many: items} if listed is value else {one: items[0]}
+    is_list = isinstance(value, tuple | list)
+    items = list(value) if isinstance(value, tuple | list) else [value]
+    single, plural = _ATTRIBUTE_FIELDS.get(type(items[0]) if items else int, ("i", "ints"))
+    encoded = [item.encode() if isinstance(item, str) else item for item in items]
+    fields: dict[str, Any] = {plural: encoded} if is_list else {single: encoded[0]}
     return pb.AttributeProto(name=name, **fields)

@@ -66,12 +66,11 @@ class Schema:
             if names.count(name) > 1:
                 return f"the attribute {name!r} is given twice"
             if attribute.type not in (kind, _WHOLE.get(kind)):
-                found, needed = map(pb.AttributeProto.AttributeType.Name, (attribute.type, kind))
-                return f"the attribute {name!r} has the type {found}, but must be {needed}"
-        for side, found_names, (low, high) in zip(("inputs", "outputs"), (inputs, outputs), self.counts):
-            if not low <= len(found_names) <= high:
-                span = low if low == high else f"at least {low}" if high > 1000 else f"{low} to {high}"
-                return f"it has {len(found_names)} {side}, but version {self.since} of {self.op} takes {span}"
+                given, needed = map(pb.AttributeProto.AttributeType.Name, (attribute.type, kind))
+                return f"the attribute {name!r} has the type {given}, but must be {needed}"
+        for side, operands, (low, high) in zip(("inputs", "outputs"), (inputs, outputs), self.counts):
+            if not low <= len(operands) <= high:
+                return f"it has {len(operands)} {side}, but version {self.since} of {self.op} takes {_span(low, high)}"
         for index, name in enumerate(inputs):
             if not name and not (operand := _at(self.inputs, index)).optional:
                 return f"its input {index} ({operand.name}) is omitted, but is required"
@@ -94,6 +93,12 @@ class Schema:
         return tuple([bound.get(y.variable, dtype) for y, dtype in zip(outputs, sole)])
 
 
+def _span(low: int, high: int) -> str:
+    if low == high:
+        return str(low)
+    return f"at least {low}" if high > 1000 else f"{low} to {high}"
+
+
 def _at(operands: Sequence[Formal], index: int) -> Formal:
     return operands[min(index, len(operands) - 1)]  # the last may be variadic
 
@@ -112,14 +117,14 @@ def _describe(op: str) -> list[tuple[object, ...]]:
         kinds = allowed.get(formal.type_str, [formal.type_str])
         return {kind if kind in names else kind.split("(")[0] for kind in kinds}
 
-    def operand(formal: defs.OpSchema.FormalParameter, own: set[str], later: set[str]) -> tuple[object, ...]:
+    def operand(formal: defs.OpSchema.FormalParameter, allowed: set[str], later: set[str]) -> tuple[object, ...]:
         # Exporters use types before an op's version allows them, and int32 for sizes. The layers take both.
-        sizes = {"tensor(int32)"} if later and own == {"tensor(int64)"} else set()
+        sizes = {"tensor(int32)"} if later and allowed == {"tensor(int64)"} else set()
         return (
             formal.name,
             formal.option == defs.OpSchema.FormalParameterOption.Optional,
             formal.type_str if formal.is_homogeneous and not sizes else "",
-            [name for spelling, name in names.items() if spelling in own | later | sizes],
+            [name for spelling, name in names.items() if spelling in allowed | later | sizes],
         )
 
     if not defs.has(op):

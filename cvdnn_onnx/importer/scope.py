@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from contextlib import suppress
 
-from cvdnn_layers.base import FLOAT32, Array
+from cvdnn_layers.base import FLOAT32, Array, TensorSpec
 from cvdnn_layers.ops.sequences import Container, ValueType
 from cvdnn_onnx.graph import Declared, UniqueNames
 from cvdnn_onnx.importer import wiring
@@ -30,14 +30,19 @@ class Scope:
     """Of one graph: the model's, or a subgraph within the `outer` one."""
 
     def __init__(self, outer: Scope | None) -> None:
-        self.outer, self.tensors = outer, UniqueNames()
+        self.outer = outer
+        self.tensors = UniqueNames()
         self.inputs: dict[str, Declared] = {}
         self.constants: dict[str, Array] = {}
         self.feedable: dict[str, Declared] = outer.feedable if outer else {}
-        self.derived: dict[str, Declared] = {}  # what follows from constants alone, such as dequantized weights
+        self.derived: dict[str, TensorSpec] = {}  # what follows from constants alone, such as dequantized weights
         self.dtypes: dict[str, ValueType] = {}
         self.waiting: deque[tuple[pb.NodeProto, int]] = deque()  # for inference: standard nodes, and their versions
         self._inferred: dict[str, pb.TypeProto] = {}
+
+    def store(self, name: str, array: Array) -> None:
+        self.constants[name] = array
+        self.dtypes[name] = array.dtype
 
     def type_of(self, name: str) -> pb.TypeProto:
         """With its shape, by ONNX's own inference. Few expansions need that, so it waits until one asks.
@@ -63,7 +68,7 @@ class Scope:
         stored = {name: self.constants[name] for name in node.input if name in self.constants}
         with suppress(Exception):  # ONNX has many ways to fail, and each only leaves a shape unknown
             data = {name: tensor_proto(array) for name, array in stored.items() if array.size <= MAX_READ}
-            found = shape_inference.infer_node_outputs(defs.get_schema(node.op_type, version), node, types, data)
-            for name, kind in found.items():
+            schema = defs.get_schema(node.op_type, version)
+            for name, kind in shape_inference.infer_node_outputs(schema, node, types, data).items():
                 if kind.tensor_type.HasField("shape"):
                     self._inferred.setdefault(name, kind)  # an op knows its result better than its expansion does

@@ -54,7 +54,8 @@ def attribute_value(model: Model, attribute: pb.AttributeProto) -> object:
         return value
     if field in ("ints", "floats"):
         return tuple(value)
-    return tuple([_plain(model, item) for item in value]) if field[1:].endswith("s") else _plain(model, value)
+    is_list = field != "s" and field.endswith("s")
+    return tuple([_plain(model, item) for item in value]) if is_list else _plain(model, value)
 
 
 def _plain(model: Model, value: object) -> object:
@@ -77,7 +78,9 @@ def printable(value: object) -> object:
 
 
 def dense(model: Model, sparse: pb.SparseTensorProto) -> Array:
-    values, indices, shape = model.array(sparse.values), model.array(sparse.indices), tuple(sparse.dims)
+    values = model.array(sparse.values)
+    indices = model.array(sparse.indices)
+    shape = tuple(sparse.dims)
     check_size(TensorSpec(shape, values.dtype))
     array = np.zeros(shape, values.dtype)
     bounds = array.size if indices.ndim == 1 else shape

@@ -4,8 +4,14 @@ from typing import BinaryIO
 
 from cvdnn_onnx.limits import LIMITS
 
-_GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # field numbers, each in the message before it
-_VARINT, _DELIMITED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}  # wire types
+# Field numbers.
+_GRAPH = 7  # in a model
+_INITIALIZER = 5  # in a graph
+_RAW_DATA = 9  # in a tensor
+# Wire types.
+_VARINT = 0
+_DELIMITED = 2
+_FIXED_BYTES = {1: 8, 5: 4}
 
 
 def split(file: BinaryIO, size: int) -> tuple[bytes, list[bytes | None]]:
@@ -18,12 +24,14 @@ def _without(file: BinaryIO, end: int, path: tuple[int, ...], weights: list[byte
     """The message from here to `end`, less the fields at `path` within it."""
     kept = bytearray()
     while file.tell() < end:
-        number, kind = divmod(tag := _read_varint(file), 8)
+        tag = _read_varint(file)
+        number, kind = divmod(tag, 8)
         if kind == _VARINT:
             kept += _varint(tag) + _varint(_read_varint(file))
             continue
         length = _read_varint(file) if kind == _DELIMITED else _FIXED_BYTES.get(kind, end)
-        if (stop := file.tell() + length) > end:
+        stop = file.tell() + length
+        if stop > end:
             raise ValueError("a field is of no known type, or longer than its message")
         if kind != _DELIMITED:
             kept += _varint(tag) + file.read(length)

@@ -29,15 +29,16 @@ def reads(node: pb.NodeProto) -> list[str]:
 
 
 def captured(graph: pb.GraphProto) -> list[str]:
-    own = {"", *given(graph), *(name for node in graph.node for name in node.output)}
+    inside = {"", *given(graph), *(name for node in graph.node for name in node.output)}
     read = [*(name for node in graph.node for name in reads(node)), *(value.name for value in graph.output)]
-    return [name for name in dict.fromkeys(read) if name not in own]
+    return [name for name in dict.fromkeys(read) if name not in inside]
 
 
 def drop_unread(graph: pb.GraphProto) -> set[str]:
     """Remove the nodes and initializers that no output needs, in subgraphs too. Gives the names that are needed."""
     makers = {name: node for node in graph.node for name in node.output}
-    needed, pending = set(), [value.name for value in graph.output]
+    needed = set()
+    pending = [value.name for value in graph.output]
     while pending:
         if (name := pending.pop()) and name not in needed:
             needed.add(name)

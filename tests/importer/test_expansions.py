@@ -73,7 +73,7 @@ def test_retired_fills(node, expected):
 
 
 def test_an_unknown_form_is_refused():
-    assert_refused("not supported: .*'gamma'", "Affine", X, gamma=1.0)
+    assert_refused("'gamma' is not supported", "Affine", X, gamma=1.0)
 
 
 def test_a_definition_keeps_the_precision_of_float64():

@@ -259,9 +259,9 @@ def test_both_branches_are_checked_at_load(other, message):
 
 
 def test_a_graph_pickles_and_holds_no_protobuf():
-    data = pickle.dumps(imported(parse(BRANCHES, inputs="float[n] x, bool c, bool d", outputs="y, z")))
+    data = pickle.dumps(dnn.readNetFromONNX(parse(BRANCHES, inputs="float[n] x, bool c, bool d", outputs="y, z")))
     assert b"Proto" not in data
-    assert [node.type for node in pickle.loads(data).nodes] == ["Neg", "If"]
+    assert "If" in pickle.loads(data).getLayerTypes()
 
 
 def test_shapes_may_depend_on_data():

@@ -19,7 +19,8 @@ def run(op, x, *stored, **attributes):
 
 
 FORMULAS = {op: cls.formula for op, cls in LAYERS.items() if issubclass(cls, Elementwise) and hasattr(cls, "formula")}
-UNARY = [op for op, own in FORMULAS.items() if own.__code__.co_argcount == 3 and op not in ("Not", "Expm1", "Log1p")]
+NOT_IN_ONNXRUNTIME = ("Not", "Expm1", "Log1p", "Erfc")  # for floats
+UNARY = [op for op, formula in FORMULAS.items() if formula.__code__.co_argcount == 3 and op not in NOT_IN_ONNXRUNTIME]
 
 
 @pytest.mark.parametrize("op", UNARY)

@@ -5,40 +5,56 @@
         return op.Mul(x, op.Sigmoid(op.Mul(x, alpha)))
 
 A tensor is its name, and an omitted one is "". A float takes the type of the first tensor beside it, and any other
-number, list or array becomes a constant as it is.
+number, list or array becomes a constant as it is. forms.py says how the signature is read.
 """
 
-import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from cvdnn_layers.base import Array, error
+from cvdnn_onnx.importer.expansions.forms import checked_attributes, checked_operands
 from cvdnn_onnx.importer.node import OnnxNode
 from cvdnn_onnx.importer.protos import attribute_proto, pb
 
 OPSET = 23  # in which the expansions are written
 MICROSOFT = "com.microsoft"
 END = 2**63 - 1  # of any axis, for Slice
-# Options that we lack, which a file may still list as switched off.
-_OFF = "channels_last do_rotary past_present_share_buffer rotary_embedding_dim training_mode weight_prepacked".split()
+# Layers that are no op of ONNX, which expansions write in a domain of ours.
+OUR_DOMAIN = "cvdnn_onnx"
+OUR_LAYERS = ("AppendToCache", "CacheMask", "Erfc", "PaddingMask", "RotaryPositions", "TokenPositions")
 
 Value = str | float | Sequence[float] | Array
 Expand = Callable[..., str | Sequence[str]]
 Registered = TypeVar("Registered", bound=Expand)
-EXPANSIONS: dict[tuple[str, str], Expand] = {}
 
 
-def expansion(domain: str = "", *ops: str) -> Callable[[Registered], Registered]:
+class Expansion(NamedTuple):
+    expand: Expand
+    applies: Callable[[OnnxNode], bool]  # other nodes of the op go to its layer
+
+
+EXPANSIONS: dict[tuple[str, str], Expansion] = {}
+
+
+def expansion(
+    domain: str = "", *ops: str, when: Callable[[OnnxNode], bool] = lambda node: True
+) -> Callable[[Registered], Registered]:
     """Register a function for these ops, or else for the op of its own name."""
 
     def add(expand: Registered) -> Registered:
-        EXPANSIONS.update(((domain, op), expand) for op in ops or [expand.__name__])
+        for op in ops or [expand.__name__]:
+            EXPANSIONS[domain, op] = Expansion(expand, when)
         return expand
 
     return add
+
+
+def find_expansion(node: OnnxNode) -> Expand | None:
+    entry = EXPANSIONS.get((node.domain, node.type))
+    return entry.expand if entry and entry.applies(node) else None
 
 
 class Writer:
@@ -59,9 +75,11 @@ class Writer:
         """Write a node with `count` outputs. An attribute that is None is left out."""
         like = next((x for x in operands if isinstance(x, str)), "")
         inputs = [x if isinstance(x, str) else self._constant(x, like) for x in operands]
-        outputs = [f"{op}{len(self._nodes)}" + f"_{index}" * (count > 1) for index in range(count)]
+        stem = f"{op}{len(self._nodes)}"
+        outputs = [stem] if count == 1 else [f"{stem}_{index}" for index in range(count)]
         given = [attribute_proto(name, value) for name, value in attributes.items() if value is not None]
-        self._nodes.append(pb.NodeProto(op_type=op, input=inputs, output=outputs, attribute=given))
+        domain = OUR_DOMAIN if op in OUR_LAYERS else ""
+        self._nodes.append(pb.NodeProto(op_type=op, domain=domain, input=inputs, output=outputs, attribute=given))
         return outputs
 
     def _constant(self, value: Value, like: str) -> str:
@@ -73,16 +91,21 @@ class Writer:
         kind = self.node.scope.type_of(self.node.inputs[self._formals.index(operand)]).tensor_type
         return len(kind.shape.dim) if kind.HasField("shape") else None
 
+    def dtype(self, operand: str) -> np.dtype | None:
+        """Likewise."""
+        return self.node.dtype(self._formals.index(operand)) if operand else None
+
+    def size(self, x: str, axis: int) -> str:
+        """The size of one axis, as a list of one."""
+        return self.Shape(x, start=axis, end=axis + 1 or None)
+
     def function(self, expand: Expand) -> pb.FunctionProto:
         operands = [name and formal for name, formal in zip(self.node.inputs, self._formals)]
-        attributes = {name: value for name, value in self.node.attributes.items() if name not in _OFF or value != 0}
-        try:
-            inspect.signature(expand).bind(self, *operands, **attributes)
-        except TypeError as fault:
-            found = f"{len(operands)} inputs and the attributes {sorted(attributes)}"
-            raise error(f"this form, with {found}, is not supported: {fault}") from None
-        results = expand(self, *operands, **attributes)
+        results = expand(self, *checked_operands(expand, operands), **checked_attributes(expand, self.node.attributes))
         outputs = [results] if isinstance(results, str) else results
+        for index, name in enumerate(self.node.outputs):
+            if name and (index >= len(outputs) or not outputs[index]):
+                raise error(f"its output {index} ({name!r}) is not supported")
         # Keep only what the node's outputs need: a norm that gives its statistics as well is slower.
         needed = {formal for formal, name in zip(outputs, self.node.outputs) if name}
         nodes = []

@@ -2,18 +2,30 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Annotated
 
 import numpy as np
 
 from cvdnn_layers.base import FLOAT32, Array, Layer, Shape, TensorSpec, error, register
 from cvdnn_layers.expression import TRACER, Primitives, Values, as_type
 from cvdnn_layers.ops.elementwise import Elementwise
-from cvdnn_layers.ops.operands import along, axis_index
+from cvdnn_layers.ops.operands import Flag, along, axis_index
 
 TYPE_PARAMS = ("to", "dtype", "output_dtype", "output_datatype", "precision")  # the parameters that name a type
 # The integers that are quantized to, with their ranges. The narrow ones come from ml_dtypes, which onnx brings.
 _RANGES = {f"uint{bits}": (0, 2**bits - 1) for bits in (2, 4, 8, 16)}
 _RANGES |= {f"int{bits}": (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) for bits in (2, 4, 8, 16)}
+# The floats of 8 bits or fewer, with their largest values. Those of 4 and 6 bits have no NaN or Inf, so they saturate.
+_SMALL_FLOATS = {
+    "float8_e4m3fn": 448.0,
+    "float8_e4m3fnuz": 240.0,
+    "float8_e5m2": 57344.0,
+    "float8_e5m2fnuz": 57344.0,
+    "float6_e2m3fn": 7.5,
+    "float6_e3m2fn": 28.0,
+    "float4_e2m1fn": 6.0,
+}
+FEW_BITS = (*_SMALL_FLOATS, "int2", "uint2", "int4", "uint4")
 
 
 def named_type(name: str) -> np.dtype:
@@ -42,7 +54,8 @@ class Retyping(Layer):
 
 
 def check_castable(dtype: np.dtype) -> np.dtype:
-    if not (issubclass(dtype.type, np.bool | np.number) and dtype.kind in "biuf") and dtype.name != "bfloat16":
+    is_numpys = issubclass(dtype.type, np.bool | np.number) and dtype.kind in "biuf"
+    if not is_numpys and dtype.name != "bfloat16":
         name = "string" if dtype.kind == "O" else dtype.name
         raise error(f"the type {name} is not supported: only bool, integers of 8 to 64 bits and floats of 16 to 64")
     return dtype
@@ -97,6 +110,36 @@ class Cast(CastLike, Elementwise):
         return as_type(operands[0], result)
 
 
+def _to_small_float(x: Array, dtype: np.dtype, saturate: int) -> Array:
+    """Without `saturate`, what is too large for 8 bits becomes Inf, or NaN in a type that has no Inf."""
+    if saturate or not dtype.name.startswith("float8"):
+        x = np.clip(x, -_SMALL_FLOATS[dtype.name], _SMALL_FLOATS[dtype.name])
+    return np.asarray(x).astype(dtype)
+
+
+@register("CastToFewBits")
+class CastToFewBits(Retyping):
+    """A Cast to a type that only stores numbers, such as float8 or int4. No kernel computes in those."""
+
+    to: Annotated[str, FEW_BITS]
+    saturate: Flag = 1
+
+    def result_type(self, *dtypes: np.dtype | None) -> np.dtype:
+        return named_type(self.to)
+
+    def infer(self, x: TensorSpec) -> list[TensorSpec]:
+        if x.dtype.kind == "O":
+            check_castable(x.dtype)
+        return self.output(x.shape)
+
+    def reference(self, x: Array) -> Array:
+        if self.to in _SMALL_FLOATS:
+            return _to_small_float(
+                x if x.dtype == np.float64 else x.astype(FLOAT32), named_type(self.to), self.saturate
+            )
+        return x.astype(np.int64).astype(self.to)
+
+
 class Quantizing(Retyping, Elementwise):
     """Operands: the input, the scale and optionally the zero point: one of each, one per slice, or one per block."""
 
@@ -115,8 +158,10 @@ class Quantizing(Retyping, Elementwise):
         return [x, spread, spread] if zero else [x, spread]
 
     def untraceable(self, dtypes: Sequence[np.dtype], result: np.dtype) -> np.dtype | None:
-        floats = [own for own in (*dtypes, result) if own.kind not in "iu" and own != FLOAT32]
-        return dtypes[1] if dtypes[1] != FLOAT32 else floats[0] if floats else None
+        floats = [dtype for dtype in (*dtypes, result) if dtype.kind not in "iu" and dtype != FLOAT32]
+        if dtypes[1] != FLOAT32:  # the scale
+            return dtypes[1]
+        return floats[0] if floats else None
 
     def infer(self, x: TensorSpec, scale: TensorSpec, zero: TensorSpec | None = None) -> list[TensorSpec]:
         if zero and zero.shape != scale.shape and not zero.size == scale.size == 1:
@@ -144,30 +189,35 @@ class Quantizing(Retyping, Elementwise):
 @register("QuantizeLinear")
 class QuantizeLinear(Quantizing):
     precision: str | None = None  # of the division; the scale's by default
+    saturate: Flag = 1  # for float8; the other types always do
 
     def result_type(self, *dtypes: np.dtype | None) -> np.dtype:
         zero = dtypes[2] if len(dtypes) > 2 else None
         dtype = np.dtype(self.output_dtype or "uint8") if zero is None else zero
         if self.output_dtype not in (None, dtype.name):
             raise error(f"output_dtype is {self.output_dtype}, but the zero point is {dtype}")
-        if dtype.name not in _RANGES:
-            raise error(f"quantizing to {dtype} is not supported, only to {', '.join(_RANGES)}")
+        if dtype.name not in (targets := [*_RANGES, *_SMALL_FLOATS]):
+            raise error(f"quantizing to {dtype} is not supported, only to {', '.join(targets)}")
         return dtype
 
     def untraceable(self, dtypes: Sequence[np.dtype], result: np.dtype) -> np.dtype | None:
         return super().untraceable([*dtypes, np.dtype(self.precision or FLOAT32)], result)
 
     def trace(self, result: np.dtype, *operands: Values | None) -> Values:
-        x, scale, *zero = [own for own in operands if own is not None]
-        (low, high), m = _RANGES[result.name], TRACER
-        return m.minimum(m.maximum(sum(zero, m.rint(x / scale)), low), high)
+        x, scale, *zero = [operand for operand in operands if operand is not None]
+        low, high = _RANGES[result.name]
+        steps = sum(zero, TRACER.rint(x / scale))
+        return TRACER.minimum(TRACER.maximum(steps, low), high)
 
     def reference(self, x: Array, scale: Array, zero: Array | None = None) -> Array:
         dtype = self.result_type(None, None, None if zero is None else zero.dtype)
         precision = np.dtype(self.precision or (np.float64 if scale.dtype.kind == "i" else scale.dtype))
-        steps = np.rint(x.astype(precision, copy=False) / self.spread(scale, x).astype(precision)).astype(FLOAT32)
+        steps = x.astype(precision, copy=False) / self.spread(scale, x).astype(precision)
+        steps = (np.rint(steps) if dtype.name in _RANGES else steps).astype(FLOAT32)
         if zero is not None:
             steps = steps + self.spread(zero, x).astype(FLOAT32)
+        if dtype.name in _SMALL_FLOATS:
+            return _to_small_float(steps, dtype, self.saturate)
         return np.asarray(np.clip(steps, *_RANGES[dtype.name])).astype(dtype)
 
 

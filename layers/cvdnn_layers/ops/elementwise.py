@@ -19,7 +19,7 @@ def broadcast(shapes: Sequence[Shape]) -> Shape:
         if shape != result and shape:
             rank = max(len(shape), len(result))
             pairs = list(zip((1,) * (rank - len(result)) + result, (1,) * (rank - len(shape)) + shape))
-            if any(a != b and a != 1 != b for a, b in pairs):
+            if any(a != b and a != 1 and b != 1 for a, b in pairs):
                 raise error(f"the shapes {' and '.join(map(str, shapes))} do not broadcast")
             result = tuple([b if a == 1 else a for a, b in pairs])
     return result
@@ -68,7 +68,7 @@ class Elementwise(Broadcasting):
 
     def untraceable(self, dtypes: Sequence[np.dtype], result: np.dtype) -> np.dtype | None:
         """Of the operands' types and the result's, one for which the formula in float32 would be wrong."""
-        wrong = [own for own in (*dtypes, result) if own != FLOAT32 and (self.rounds or own.itemsize > 2)]
+        wrong = [dtype for dtype in (*dtypes, result) if dtype != FLOAT32 and (self.rounds or dtype.itemsize > 2)]
         return wrong[0] if wrong else None
 
     def trace(self, result: np.dtype, *operands: Values | None) -> Values:
@@ -84,10 +84,10 @@ def is_fusable(layer: Layer) -> bool:
 
 
 def define(name: str, bases: tuple[type, ...], parameters: dict[str, float], **members: object) -> None:
-    """Register one row of a table as a layer class, which pickle finds in this module."""
+    """Register one row of a table as a layer class."""
     annotations = {key: type(default) for key, default in parameters.items()}
     namespace = {"__module__": __name__, "__annotations__": annotations, **parameters, **members}
-    globals()[name] = register(name)(type(name, bases, namespace))
+    register(name)(type(name, bases, namespace))
 
 
 @register("Scale")
@@ -99,7 +99,8 @@ class Scale(Elementwise):
         channels = x[1:2] or (1,)
         if any(shape != channels for shape in shapes[1:]):
             raise error(f"the input {x} has {channels[0]} channels, but the scale and shift have shape {shapes[1]}")
-        return [x, *[channels + (1,) * (len(x) - 2)] * 2]
+        per_channel = channels + (1,) * (len(x) - 2)
+        return [x, per_channel, per_channel]
 
     def formula(self, m: Primitives, x: Values, scale: Values, shift: Values) -> Values:
         return x * scale + shift

@@ -177,10 +177,24 @@ class NonZero(Layer):
     data_dependent = True
 
     def foresee(self, *inputs: Array) -> list[TensorSpec]:
-        return [TensorSpec((x.ndim, int(np.count_nonzero(x))), INT64) for x in inputs]
+        return [TensorSpec((x.ndim, int(np.count_nonzero(_as_bool(x)))), INT64) for x in inputs]
 
     def reference(self, x: Array) -> Array:
-        return np.array(x.nonzero(), INT64) if x.ndim else np.empty((0, int(bool(x))), INT64)
+        if not x.ndim:
+            return np.empty((0, int(bool(x))), INT64)
+        rest = np.flatnonzero(_as_bool(x))
+        coordinates = np.empty((x.ndim, len(rest)), INT64)
+        for axis in range(x.ndim - 1, 0, -1):
+            outer = rest // max(x.shape[axis], 1)
+            coordinates[axis] = rest - outer * x.shape[axis]
+            rest = outer
+        coordinates[0] = rest
+        return coordinates
+
+
+def _as_bool(x: Array) -> Array:
+    """NumPy skips runs of zeros many at a time, but only in a flat array of bool."""
+    return x.astype(bool, copy=False)
 
 
 def _positions(shape: Shape, rank: int) -> list[Array]:

@@ -1,4 +1,7 @@
-"""Elementwise layers whose reference is one of NumPy's functions. Their formulas serve only the kernels."""
+"""Broadcasting layers whose reference is a library function: transcendentals, comparisons, logic, bits and Where.
+
+Where one has a formula, that serves only the kernels. In elementwise.py the formula is the reference too.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,7 +14,8 @@ from cvdnn_layers.expression import Primitives, Values
 from cvdnn_layers.ops.elementwise import Broadcasting, Elementwise, TakesAxis, check_divisor, define
 from cvdnn_layers.ops.operands import Flag
 
-BOOL, _LOG2 = np.dtype(bool), math.log(2)
+BOOL = np.dtype(bool)
+_LOG2 = math.log(2)
 Formula = Callable[..., Values]
 
 
@@ -90,6 +94,31 @@ class Softplus(Function, Elementwise):
 
     def formula(self, m: Primitives, x: Values) -> Values:
         return m.maximum(x, 0) + _log1p(m, m.exp(-m.abs(x)))
+
+
+# erfc(x) * exp(x * x) / t as a polynomial in t - 1/2, where t = 1 / (1 + x / 2): a least-squares fit for x from 0 to
+# 10.2, beyond which float32 underflows. The highest power comes first.
+_ERFC_TERMS = (
+    0.0105920544, -0.0677511352, 0.0471741886, 0.0973741704, -0.103067163,
+    -0.172024192, 0.145749282, 0.558943196, 0.687160838, 0.510791356,
+)  # fmt: skip
+
+
+@register("Erfc")
+class Erfc(Function, Elementwise):
+    """1 - erf(x), without the cancellation that would make it 0 from x = 4 on."""
+
+    @staticmethod
+    def function(x: Array) -> Array:
+        return np.vectorize(math.erfc, otypes=[x.dtype])(x)
+
+    def formula(self, m: Primitives, x: Values) -> Values:
+        t = 1 / (1 + 0.5 * m.abs(x))
+        polynomial = (t - 0.5) * _ERFC_TERMS[0] + _ERFC_TERMS[1]
+        for term in _ERFC_TERMS[2:]:
+            polynomial = polynomial * (t - 0.5) + term
+        tail = m.exp(-(x * x)) * t * polynomial
+        return m.where(x < 0, 2 - tail, tail)
 
 
 # In a formula, true is 1 and false is 0.
