@@ -21,7 +21,6 @@ KNOWN_FAILURES = {
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
         "it counts the taps that ceil_mode adds beyond the pads; we do not, and nor does onnxruntime"
     ),
-    "test_attention_4d_causal_fp16(_expanded)?": "4 of its 192 float16 values are two units in the last place off",
     "test_bernoulli.*": "it expects the very numbers that NumPy drew when the case was made",
     "test_maxunpool_export_4d": "it has four spatial axes, and windows have one to three",
     "test_dft_inverse(_opset19)?": "it expects a float32 FFT's rounding error, 2e-7, where we give the true 0",
