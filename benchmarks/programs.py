@@ -25,7 +25,7 @@ WORDS = (
     "carried answer between kitchen travelled remember paper harbour evening simple machine question"
 ).split()
 SAMPLE_RATE = 16000
-NO_NETWORK = {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "0", "ORT_DISABLE_TELEMETRY": "1"}
+QUIET = {"YOLO_VERBOSE": "false", "YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "0", "ORT_DISABLE_TELEMETRY": "1"}
 
 
 class Program(NamedTuple):
@@ -181,7 +181,7 @@ def main() -> None:
     parser.add_argument("--photo", help="a picture with a face, for YuNet")
     parser.add_argument("--quick", action="store_true", help="two cold runs each, which only compare the results")
     arguments = parser.parse_args()
-    os.environ.update(NO_NETWORK)
+    os.environ.update(QUIET)
     models = {"ultralytics": arguments.yolo, "yunet": arguments.yunet}
     print("| Program | Its own runtime, ms | Ours, ms | Speed-up | Results |\n|---|--:|--:|--:|---|")
     for name in arguments.names or [name for name in PROGRAMS if models.get(name, True)]:

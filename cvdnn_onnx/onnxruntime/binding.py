@@ -121,4 +121,4 @@ def _at_address(address: int, element_type: DTypeLike | int, shape: Sequence[int
     if min(shape, default=0) < 0 or (size and not address):
         raise WrongValue(f"no tensor of the shape {list(shape)} can lie at the address {address}")
     memory = (ctypes.c_byte * size).from_address(address) if size else bytearray()  # PyTorch's empty tensors lie at 0
-    return OrtValue(np.frombuffer(memory, dtype).reshape(shape))
+    return OrtValue(np.frombuffer(memoryview(memory), dtype).reshape(shape))

@@ -1,6 +1,5 @@
 """A model's inputs, outputs and metadata, in onnxruntime's words."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -124,7 +123,7 @@ def _described(name: str, kind: pb.TypeProto) -> NodeArg:
     return NodeArg(name, type_name(kind), sizes_of(kind))
 
 
-def _is_settled(y: NodeArg, input_symbols: Iterable[str]) -> bool:
+def _is_settled(y: NodeArg, input_symbols: set[str]) -> bool:
     return bool(y.sizes) and all(isinstance(size, int) or size in input_symbols for size in y.sizes)
 
 
