@@ -84,7 +84,7 @@ def merge_duplicates(graph: Graph) -> Graph:
     for node in graph.nodes:
         inputs = tuple(same.get(name, name) for name in node.inputs)
         key = node if node.branches else (node.layer.signature, inputs, tuple(map(bool, node.outputs)))
-        earlier = inputs[:1] if changes_nothing(node, graph) else first.setdefault(key, node.outputs)
+        earlier = inputs[:1] if _changes_nothing(node, graph) else first.setdefault(key, node.outputs)
         if earlier is node.outputs or not outputs.isdisjoint(node.outputs):
             nodes.append(node if inputs == node.inputs else replace(node, inputs=inputs))
         else:
@@ -92,7 +92,14 @@ def merge_duplicates(graph: Graph) -> Graph:
     return replace(graph, nodes=tuple(nodes))
 
 
-def changes_nothing(node: Node, graph: Graph) -> bool:
+def source_of(name: str, graph: Graph) -> str:
+    """The first tensor that has the same value."""
+    while name in graph.makers and _changes_nothing(graph.makers[name], graph):
+        name = graph.makers[name].inputs[0]
+    return name
+
+
+def _changes_nothing(node: Node, graph: Graph) -> bool:
     """Whether its only result is its first operand."""
     if isinstance(node.layer, CastLike):
         source, result = graph.dtypes.get(node.inputs[0]), graph.dtypes.get(node.outputs[0])

@@ -1,21 +1,24 @@
 """Running If, Loop and Scan. Each trip returns to Python, so Ctrl-C stops any loop.
 
-No layer modifies a tensor, so one that passes through a subgraph is handed on, and never copied.
+No layer modifies a tensor, so one that passes through a subgraph is handed on, and not copied. writes.py spares the
+copy of one that a loop fills in.
 """
 
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain, repeat
 
 import numpy as np
 
 from cvdnn_layers.base import FLOAT32, Array, TensorSpec, blaming, error
-from cvdnn_layers.lowering import PlanOptions
+from cvdnn_layers.lowering import PlanOptions, Schedule
 from cvdnn_layers.ops.control import Loop, Scan
 from cvdnn_layers.ops.operands import axis_index, scalar
 from cvdnn_onnx.graph import Graph, Node, check_size
 from cvdnn_onnx.limits import LIMITS, beyond_plan_limit
-from cvdnn_onnx.optimize.fold import changes_nothing
-from cvdnn_onnx.runtime.traces import Trace, summed
+from cvdnn_onnx.optimize.fold import source_of
+from cvdnn_onnx.runtime.traces import Trace, lone_schedule, summed
+from cvdnn_onnx.runtime.writes import WORTH_BYTES, Write, defer_writes
 from cvdnn_onnx.specs import infer_specs
 
 TIDY_EVERY = 64  # trips
@@ -27,25 +30,24 @@ class Branch:
 
     def __init__(self, graph: Graph, computing: Callable[[Sequence[str]], Compute]) -> None:
         """`computing` gives what computes some of the graph's tensors."""
-        sources = [_source(name, graph) for name in graph.outputs]
+        sources = [source_of(name, graph) for name in graph.outputs]
         computed = [name for name in dict.fromkeys(sources) if name in graph.makers]
         stored = [name for name in sources if name in graph.constants]
         self.graph = graph
         self._compute = computing(computed)
         self._stored = [graph.constants[name] for name in stored]
         self._places = [[*graph.inputs, *computed, *stored].index(name) for name in sources]
+        self._deferring: tuple[Graph, Sequence[Write]] | None = None
+
+    def deferring(self, carried: Mapping[int, int]) -> tuple[Graph, Sequence[Write]]:
+        """`defer_writes` of a loop's body, worked out once."""
+        self._deferring = self._deferring or defer_writes(self.graph, carried)
+        return self._deferring
 
     def run(self, inputs: Sequence[Array], options: PlanOptions, trace: Trace) -> list[Array]:
         computed = self._compute(dict(zip(self.graph.inputs, inputs)), options, trace)
         tensors = [*inputs, *computed, *self._stored]
         return [tensors[place] for place in self._places]
-
-
-def _source(name: str, graph: Graph) -> str:
-    """The first tensor that has the same value."""
-    while name in graph.makers and changes_nothing(graph.makers[name], graph):
-        name = graph.makers[name].inputs[0]
-    return name
 
 
 def run_control(
@@ -60,8 +62,17 @@ def run_control(
             return branch(taken).run(given[1:], options, trace)
         body = _Body(branch(node.branches[0]), options, trace)
         if isinstance(layer, Loop):
-            return _loop(layer, body, inputs[0], inputs[1], [x for x in inputs[2:] if x is not None])
+            rest = [x for x in inputs[2:] if x is not None]
+            if _is_any_large(rest[: layer.carried]):  # the condition precedes the results, and the count the inputs too
+                body.write_in_place({1 + i: 2 + i for i in range(layer.carried)}, branch)
+            return _loop(layer, body, inputs[0], inputs[1], rest)
+        if _is_any_large(given[: layer.carried]):
+            body.write_in_place({i: i for i in range(layer.carried)}, branch)
         return _scan_batch(layer, body, given) if layer.batched else _scan(layer, body, given)
+
+
+def _is_any_large(tensors: Sequence[Array]) -> bool:
+    return any([x.nbytes >= WORTH_BYTES for x in tensors])
 
 
 class _Body:
@@ -69,17 +80,28 @@ class _Body:
 
     def __init__(self, branch: Branch, options: PlanOptions, trace: Trace) -> None:
         self.graph = branch.graph
-        self._run = branch.run
+        self._branch = branch
         self._options = options
         self._trace = trace
         self._trace_start = len(trace)
         self._rows: list[list[Array]] = []
         self._trips = 0
         self._next_weighing = 0  # the trip after which to add up the sequences again
+        self._writes: list[tuple[Write, Schedule]] = []
+        self._copies: dict[int, Array] = {}  # of the results that are written into, by position
+
+    def write_in_place(self, carried: Mapping[int, int], branch: Callable[[Graph], Branch]) -> None:
+        graph, writes = self._branch.deferring(carried)
+        if writes:
+            self._branch = branch(graph)
+            reason = "it writes into what its loop carries, to save a copy"
+            self._writes = [(write, lone_schedule(write.node, reason)) for write in writes]
 
     def trip(self, inputs: Sequence[Array], carried: int) -> list[Array]:
         """Give the first `carried` results, and keep the others."""
-        results = self._run(inputs, self._options, self._trace)
+        results = self._branch.run(inputs, self._options, self._trace)
+        if self._writes:
+            self._write(results)
         if len(results) > carried:
             self._keep(results[carried:])
             del results[carried:]
@@ -87,6 +109,15 @@ class _Body:
         if not self._trips % TIDY_EVERY:
             self._tidy(results)
         return results
+
+    def _write(self, results: list[Array]) -> None:
+        for write, schedule in self._writes:
+            start = time.perf_counter()
+            if results[write.result] is not self._copies.get(write.result):  # on the first trip
+                results[write.result] = self._copies[write.result] = results[write.result].copy()
+            write.apply(results[write.result], *results[write.operands])
+            self._trace.append((schedule, [time.perf_counter() - start].copy))
+        del results[len(self.graph.outputs) :]
 
     def _keep(self, row: list[Array]) -> None:
         self._rows.append(row)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cvdnn_layers.base import Array, TensorSpec
-from cvdnn_layers.lowering import Call, NumpyStep, PlanOptions, Schedule, SizedStep
+from cvdnn_layers.lowering import NumpyStep, PlanOptions
 from cvdnn_layers.ops.control import Control
 from cvdnn_layers.ops.sequences import ContainerLayer
 from cvdnn_onnx.graph import Graph, Node
@@ -18,7 +18,8 @@ from cvdnn_onnx.optimize import optimize
 from cvdnn_onnx.planner.actions import Decider
 from cvdnn_onnx.planner.segments import cut
 from cvdnn_onnx.runtime.control import Branch, Compute, run_control
-from cvdnn_onnx.runtime.plans import PLANNING, Plans, Trace
+from cvdnn_onnx.runtime.plans import PLANNING, Plans
+from cvdnn_onnx.runtime.traces import Trace, lone_schedule
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,8 @@ class Program:
         self._branches: dict[Graph, Branch] = {}
         handed_on = [name for name, node in graph.makers.items() if isinstance(node.layer, Control | ContainerLayer)]
         self._copied = set(graph.outputs).intersection(handed_on) if fresh else set()
-        self._alone = {node: _schedule_of(node) for node in graph.nodes if node.layer.data_dependent}
+        reason = "its output's shape depends on data"
+        self._alone = {node: lone_schedule(node, reason) for node in graph.nodes if node.layer.data_dependent}
         self._stages = [
             (work if isinstance(work, Node) else Plans(work, graph, decider), spent) for work, spent in cut(graph)
         ]
@@ -98,12 +100,6 @@ class Program:
                 if graph not in self._branches:
                     self._branches[graph] = Branch(graph, computing)
         return self._branches[graph]
-
-
-def _schedule_of(node: Node) -> Schedule:
-    """What stands in a trace for a node that runs alone."""
-    step = SizedStep("numpy", NumpyStep(node.layer.evaluate, len(node.inputs), "its output's shape depends on data"))
-    return Schedule([Call(node, 0, ())], [step], (), {}, 0, 0, ())
 
 
 class Timing(NamedTuple):

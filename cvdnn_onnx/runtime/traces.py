@@ -7,10 +7,17 @@ from typing import NamedTuple
 import numpy as np
 
 from cvdnn_layers.base import Array
-from cvdnn_layers.lowering import Schedule
+from cvdnn_layers.lowering import Call, NumpyStep, Schedule, SizedStep
+from cvdnn_onnx.graph import Node
 
 # Schedules, each with a way to get its calls' seconds.
 Trace = list[tuple[Schedule, Callable[[], Sequence[float]]]]
+
+
+def lone_schedule(node: Node, reason: str) -> Schedule:
+    """What stands in a trace for a node that runs in NumPy, outside any plan."""
+    step = SizedStep("numpy", NumpyStep(node.layer.evaluate, len(node.inputs), reason))
+    return Schedule([Call(node, 0, ())], [step], (), {}, 0, 0, ())
 
 
 class _Total(NamedTuple):

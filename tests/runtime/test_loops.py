@@ -104,6 +104,35 @@ def test_carried_tensors_may_change_places_or_be_stored_ones():
     assert k == 9 and k.flags.writeable and k.flags.owndata
 
 
+LARGE = randn(40, 1000)
+FILL = "row = Gather(v, i) next = Add(row, cap) at = Unsqueeze(i, axis) u = ScatterND(v, at, next) w = Identity(u)"
+AXIS = "axis = Constant <value_ints = [0]> ()"
+
+
+def test_a_tensor_that_a_loop_fills_in_is_copied_once(handed):
+    x = LARGE.copy()
+    [y] = run(parse(loop("n, yes, x", f"{AXIS} {FILL} {GO_ON}")), 30, x)
+    np.testing.assert_array_equal(y, np.vstack([LARGE[:30] + 9, LARGE[30:]]))
+    np.testing.assert_array_equal(x, LARGE)
+    assert len({id(inputs[2]) for inputs in handed}) == 2
+    with pytest.raises(dnn.error, match="index 40 is out of range"):
+        run(parse(loop("n, yes, x", f"{AXIS} {FILL.replace('Gather(v, i)', 'Gather(v, zero)')} {GO_ON}")), 41, x)
+
+
+@pytest.mark.parametrize(
+    "stacked",
+    [
+        "s = Identity(v)",
+        "s = Identity(u)",
+        "s = Neg(u)",
+        "s = Neg(v)",
+        "s = If(c) <then_branch = t () => (p) { p = Identity(v) }, else_branch = e () => (q) { q = Neg(v) }>",
+    ],
+)
+def test_what_else_a_body_gives_does_not_see_later_writes(stacked):
+    assert_like_onnxruntime(parse(loop("n, yes, x", f"{AXIS} {FILL} {stacked} {GO_ON}", "y, z"), "y, z"), 3, LARGE)
+
+
 def test_a_list_that_grows_is_seldom_copied(handed):
     appending = loop("n, yes, empty", f"w = SequenceInsert(v, i) {GO_ON}", "all")
     [y] = run(parse(f"empty = SequenceEmpty() {appending} y = ConcatFromSequence <axis = 0, new_axis = 1> (all)"), 500)
