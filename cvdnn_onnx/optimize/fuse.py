@@ -9,6 +9,7 @@ from cvdnn_layers.ops.elementwise import Elementwise, is_fusable
 from cvdnn_onnx.graph import Graph, Node
 
 MAX_MEMBERS = 12  # beyond this, the operands no longer fit in registers
+NO_GROUP = -1  # reads what must be in memory
 
 
 def fuse(graph: Graph) -> Graph:
@@ -23,21 +24,21 @@ def _grouped(nodes: Sequence[Node], outputs: Sequence[str], chains: Callable[[No
     """Walking backwards, a node joins the group that holds all of its readers."""
     groups: list[list[Node]] = []  # each last member first
     heads: dict[int, Node] = {}
-    readers: dict[str, set[int]] = defaultdict(set, {name: {-1} for name in outputs})
+    reading_groups: dict[str, set[int]] = defaultdict(set, {name: {NO_GROUP} for name in outputs})
     for node in reversed(nodes):
-        found = readers[node.outputs[0]] if len(node.outputs) == 1 else set()
-        index = min(found) if len(found) == 1 else -1
-        joinable = index >= 0 and chains(groups[index][0])
+        reading = reading_groups[node.outputs[0]] if len(node.outputs) == 1 else set()
+        index = min(reading) if len(reading) == 1 else NO_GROUP
+        joinable = index != NO_GROUP and chains(groups[index][0])
         if joinable and chains(node) and len(groups[index]) < MAX_MEMBERS:
             groups[index].append(node)
         elif joinable and node.layer.takes_epilogue and index not in heads:
             heads[index] = node
-            index = -1  # what the head reads must be in memory
+            index = NO_GROUP
         else:
             index = len(groups)
             groups.append([node])
         for name in node.inputs:
-            readers[name].add(index)
+            reading_groups[name].add(index)
     return tuple(reversed([_fused(heads.get(index), group[::-1]) for index, group in enumerate(groups)]))
 
 

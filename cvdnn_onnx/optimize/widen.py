@@ -23,7 +23,8 @@ def widen(graph: Graph, ends: bool = False) -> Graph:
     if not any(dtype.name in HALVES for dtype in set(graph.dtypes.values())):
         return graph
     types = _types(graph)
-    suffix, names = " as float32", [*types, *graph.inputs, *(name for node in graph.nodes for name in node.outputs)]
+    names = [*types, *graph.inputs, *graph.makers]
+    suffix = " as float32"
     while any(name.endswith(suffix) for name in names):
         suffix += "'"
     twins = {name: name + suffix for name, dtype in types.items() if dtype.name in HALVES}
@@ -38,12 +39,14 @@ def widen(graph: Graph, ends: bool = False) -> Graph:
     def narrowing(names: Iterable[str]) -> list[Node]:
         return [_cast(f"{name} as {types[name]}", twins[name], name, types[name]) for name in names if name in twins]
 
-    nodes = [*widening(graph.constants), *(narrowing if ends else widening)(graph.inputs)]
+    nodes = widening(graph.constants)
+    nodes += narrowing(graph.inputs) if ends else widening(graph.inputs)
     for node in graph.nodes:
         if twins.keys().isdisjoint((*node.inputs, *node.outputs)) or not _can_widen(node, types):
             nodes += [node, *widening(node.outputs)]
         elif isinstance(node.layer, CastLike):
-            x, [y] = node.inputs[0], node.outputs
+            x = node.inputs[0]
+            [y] = node.outputs
             source = x if x in rounded else twins.get(x, x)
             for made, dtype in {y: types[y], twins.get(y): FLOAT32}.items():
                 if made:

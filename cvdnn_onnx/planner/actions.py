@@ -213,10 +213,7 @@ def _wired(planned: PlanNode, lowering: Lowering, inputs: Specs, outputs: Specs)
     for step in lowering.steps:
         operands = list(step.operands)
         packed_once = []
-        packings = step.packings
-        if not packings and step.packed is not None:
-            packings = [PackedOperand(step.packed, [operands[step.packed]], step.packer)]
-        for packing in packings:
+        for packing in step.packings:
             if all([planned.stored[source] for source in packing.sources]):
                 packed_once.append(packing)
                 continue

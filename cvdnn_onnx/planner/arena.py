@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import TypeGuard
+from typing import NamedTuple, TypeGuard
 
 from cvdnn_layers.base import Layer, TensorSpec
 from cvdnn_layers.lowering import ARENA, Buffer
@@ -29,14 +29,19 @@ class Block(Buffer):
 
 def piece_offsets(layer: Layer, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> list[int] | None:
     """Where each output starts, if it is a run of the input's bytes, and enough of them to keep the rest alive for."""
-    if not isinstance(layer, Split | Slice) or 4 * sum([y.size for y in outputs]) < (x := inputs[0]).size or not x.size:
+    if not isinstance(layer, Split | Slice):
+        return None
+    x = inputs[0]
+    if not x.size or 4 * sum([y.size for y in outputs]) < x.size:
         return None
     if isinstance(layer, Split):
         return end_to_end(x, layer.axis, outputs)
-    kept, axis = layer.ranges(x.shape, *values(inputs[1:])), next((i for i, n in enumerate(x.shape) if n > 1), 0)
+    kept = layer.ranges(x.shape, *values(inputs[1:]))
+    axis = next((i for i, size in enumerate(x.shape) if size > 1), 0)
     if any([step != 1 for *_, step in kept]) or outputs[0].shape[axis + 1 :] != x.shape[axis + 1 :]:
         return None
-    return [kept[axis][0] * math.prod(x.shape[axis + 1 :]) * x.dtype.itemsize]
+    first, _, _ = kept[axis]
+    return [first * math.prod(x.shape[axis + 1 :]) * x.dtype.itemsize]
 
 
 def end_to_end(whole: TensorSpec, axis: int, parts: Sequence[TensorSpec]) -> list[int] | None:
@@ -49,6 +54,12 @@ def is_movable(buffer: Buffer) -> TypeGuard[Block]:
     return isinstance(buffer, Block) and buffer.slot == ARENA and buffer.parent is None
 
 
+class _Placed(NamedTuple):
+    start: int
+    end: int
+    block: Block
+
+
 class ArenaOrder:
     """Which blocks lie above which, so that two overlap only if their lives do not.
 
@@ -59,30 +70,34 @@ class ArenaOrder:
     def __init__(self, blocks: Sequence[Block], slices: Sequence[Block], sizes: Sequence[int]) -> None:
         pieces = [(piece, piece.parent) for piece in slices if piece.parent]
         for piece, parent in pieces:
-            parent.first, parent.last = min(parent.first, piece.first), max(parent.last, piece.last)
+            parent.first = min(parent.first, piece.first)
+            parent.last = max(parent.last, piece.last)
         for piece, parent in reversed(pieces):
             piece.slot = parent.slot
         self._slices = [(piece.index, parent.index, piece.start) for piece, parent in reversed(pieces)]
         self._top = len(blocks)
-        live: list[tuple[int, int, Block]] = []  # start and end, in order
-        pairs = []
+        live: list[_Placed] = []  # from the bottom up
+        pairs = []  # the lower block's start, that block, and the index of one above it
         for block in sorted(filter(is_movable, blocks), key=lambda block: block.first):
-            size, offset = max(sizes[block.size], 1), 0
-            live = [entry for entry in live if entry[2].last >= block.first]
-            below = 0
-            while below < len(live) and live[below][0] - offset < size:
-                offset, below = live[below][1], below + 1
+            size = max(sizes[block.size], 1)
+            live = [placed for placed in live if placed.block.last >= block.first]
+            offset = 0
+            below = 0  # how many live blocks lie below the first gap that is large enough
+            while below < len(live) and live[below].start - offset < size:
+                offset = live[below].end
+                below += 1
             # Neighbours are enough: all that live together are linked through them.
             if below:
-                pairs.append((live[below - 1][0], live[below - 1][2], block.index))
-            pairs.append((offset, block, live[below][2].index if below < len(live) else self._top))
-            live.insert(below, (offset, offset + -(-size // ALIGNMENT) * ALIGNMENT, block))
+                pairs.append((live[below - 1].start, live[below - 1].block, block.index))
+            pairs.append((offset, block, live[below].block.index if below < len(live) else self._top))
+            live.insert(below, _Placed(offset, offset + -(-size // ALIGNMENT) * ALIGNMENT, block))
         pairs.sort(key=lambda pair: pair[0])
         self._pairs = [(lower.index, lower.size, upper) for _, lower, upper in pairs]
 
     def offsets(self, sizes: Sequence[int]) -> list[int]:
         """For each block, and last the arena's size."""
-        offsets, aligned = [0] * (self._top + 1), [-(-size // ALIGNMENT) * ALIGNMENT for size in sizes]
+        offsets = [0] * (self._top + 1)
+        aligned = [-(-size // ALIGNMENT) * ALIGNMENT for size in sizes]
         for lower, size, upper in self._pairs:
             if (end := offsets[lower] + aligned[size]) > offsets[upper]:
                 offsets[upper] = end

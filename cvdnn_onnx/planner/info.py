@@ -14,7 +14,9 @@ class SegmentInfo:
     """`keys` numbers those of the stored tensors, and `places` gives that number for each name that a node reads."""
 
     def __init__(self, segment: Segment, graph: Graph, decider: Decider) -> None:
-        self.segment, self.decider, self._constants = segment, decider, graph.constants
+        self.segment = segment
+        self.decider = decider
+        self._constants = graph.constants
         results = graph.constants.keys() & segment.outputs
         names = results.union(*[node.stored(graph) for node in segment.nodes])
         self.stored = {"": Buffer(STORED)} | {name: Buffer(STORED, array=graph.constants[name]) for name in names}
@@ -48,12 +50,14 @@ class SegmentInfo:
         return node.layer.deterministic and self._read_whole.isdisjoint(filter(None, node.outputs))
 
     def _is_an_index(self, name: str) -> bool:
-        return (array := self._constants.get(name)) is not None and array.size == 1 and array.dtype.kind == "i"
+        array = self._constants.get(name)
+        return array is not None and array.size == 1 and array.dtype.kind == "i"
 
     def _read(self, name: str, with_value: bool) -> Hashable:
         if not name or name not in self.stored:
             return name
-        if (place := name if with_value else (name, "spec")) not in self.places:
+        place = name if with_value else (name, "spec")
+        if place not in self.places:
             array = self._constants[name]
             key = key_of(TensorSpec(array.shape, array.dtype, array if with_value else None))
             self.places[place] = self.keys.setdefault(key, len(self.keys))

@@ -26,7 +26,9 @@ class _Large:
     value: Array
 
 
-_frame, _array, _bytes = cache(_Frame), opaque(np.ndarray), opaque(np.ndarray.tobytes)
+_frame = cache(_Frame)
+_array = opaque(np.ndarray)
+_bytes = opaque(np.ndarray.tobytes)
 SpecKey = tuple[Any, ...]
 OMITTED: SpecKey = (_frame(None, 0, 0),)
 
@@ -53,17 +55,21 @@ def key_of(spec: TensorSpec) -> SpecKey:
 
 def spec_of(key: SpecKey) -> Any:
     """A TensorSpec, or None for an omitted operand."""
-    frame, last = key[0], key[-1]
-    shape, dtype = key[1 : 1 + frame.rank], frame.dtype
+    frame = key[0]
+    shape = key[1 : 1 + frame.rank]
+    dtype = frame.dtype
     if not frame.listed:
         return None if dtype is None else TensorSpec(shape, dtype)
     if frame.listed != _WHOLE:
         shape = tuple(map(pinned, shape))
         return TensorSpec(shape, dtype, array_of(key[1 + frame.rank :], dtype).reshape(shape))
+    last = key[-1]
     return TensorSpec(shape, dtype, last.value if type(last) is _Large else _array(shape, dtype, last))
 
 
 def value_bytes(key: SpecKey) -> int:
     """What it keeps alive."""
     last = key[-1]
-    return len(last) if type(last) is bytes else last.value.nbytes if type(last) is _Large else 0
+    if type(last) is _Large:
+        return last.value.nbytes
+    return len(last) if type(last) is bytes else 0

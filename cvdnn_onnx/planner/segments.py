@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from cvdnn_layers.ops.movement import Slice
 from cvdnn_onnx.graph import Graph, Node
 
 
@@ -28,12 +29,13 @@ def cut(graph: Graph) -> list[tuple[Segment | Node, list[str]]]:
     alone: dict[int, list[Node]] = defaultdict(list)
     for node in graph.nodes:
         at = max((level[name] for name in node.inputs), default=0)
-        if node.layer.data_dependent:
+        computed = [name for name in node.value_inputs() if name not in known and name not in given]
+        # A plan after `x[i : i + 1]` would hold for one `i`. If the Slice runs alone, it holds for any.
+        if node.layer.data_dependent or (computed and isinstance(node.layer, Slice)):
             alone[at].append(node)
             given.update(node.outputs)
             at += 1
         else:
-            computed = [name for name in node.value_inputs() if name not in known and name not in given]
             at = max([at, *(level[name] + 1 for name in computed)])
             planned[at].append(node)
             if node.layer.shape_only or (node.layer.deterministic and known.issuperset(node.inputs)):
@@ -42,7 +44,8 @@ def cut(graph: Graph) -> list[tuple[Segment | Node, list[str]]]:
 
     # Outputs that no node makes still need copying, which is a segment's job.
     unmade = [name for name in graph.outputs if name in graph.inputs or name in graph.constants]
-    stages, needed = [], set(graph.outputs)
+    needed = set(graph.outputs)
+    stages = []
 
     def add(work: Segment | Node) -> None:
         stages.append((work, [name for name in dict.fromkeys(work.inputs) if name and name not in needed]))

@@ -52,11 +52,11 @@ class Program:
         self._branches: dict[Graph, Branch] = {}
         handed_on = [name for name, node in graph.makers.items() if isinstance(node.layer, Control | ContainerLayer)]
         self._copied = set(graph.outputs).intersection(handed_on) if fresh else set()
-        reason = "its output's shape depends on data"
-        self._alone = {node: lone_schedule(node, reason) for node in graph.nodes if node.layer.data_dependent}
         self._stages = [
             (work if isinstance(work, Node) else Plans(work, graph, decider), spent) for work, spent in cut(graph)
         ]
+        reason = "its output's shape depends on data"
+        self._alone = {work: lone_schedule(work, reason) for work, _ in self._stages if isinstance(work, Node)}
         # The usual case, and a tiny layer would feel the bookkeeping between stages.
         only = self._stages[0][0] if len(self._stages) == 1 else None
         self._only = only if isinstance(only, Plans) and only.outputs == graph.outputs else None

@@ -124,7 +124,6 @@ class Layer:
     recordable = True  # `infer` may be given Symbols for sizes
     symbolic = False  # `reference` is right for object arrays of whole numbers, so shape arithmetic can be recorded
     facts = OperandFacts()  # `knowing` gives the layer with others
-    exact = roundable = rectified = False  # superseded by `facts`
     takes_epilogue = False  # elementwise layers that follow it may be fused into it
     flops_per_element = 1  # of its outputs
     keys: ClassVar[Collection[str]] = ()  # parameters that it takes straight from `params`, without declaring them
@@ -148,7 +147,6 @@ class Layer:
         layer = copy.copy(self)
         layer.facts = facts
         layer.signature = self.signature, facts
-        layer.roundable, layer.exact, layer.rectified = facts[1:]
         return layer
 
     def infer(self, *inputs: Any, **_: Any) -> Sequence[TensorSpec]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -27,17 +26,19 @@ class Fused(Layer):
     type = "Fused"
 
     def __init__(self, members: Sequence[Member]) -> None:
-        self.params, self.members = {}, tuple(members)
-        first = members[0][0]
+        first, first_operands = members[0]
+        self.params = {}
+        self.members = tuple(members)
         self.head = None if isinstance(first, Elementwise) else first
-        self.value_inputs = [i for i in first.value_inputs if i < len(members[0][1])]
+        self.head_inputs = len(first_operands) if self.head else 0
+        self.value_inputs = [i for i in first.value_inputs if i < len(first_operands)]
         self.signature = tuple((layer.signature, operands) for layer, operands in members)
 
     def infer(self, *inputs: TensorSpec | None) -> list[TensorSpec]:
         return [self.analyse(inputs)[0]]
 
     def analyse(self, inputs: Specs) -> tuple[TensorSpec, Epilogue | str]:
-        made = [self.head.infer(*inputs[: len(self.members[0][1])])[0]] if self.head else []
+        made = [self.head.infer(*inputs[: self.head_inputs])[0]] if self.head else []
         return analyse(self.members[len(made) :], inputs, made)
 
 
@@ -57,37 +58,9 @@ class Epilogue(NamedTuple):
     expression: Expression = (("input", 0),)
     operands: tuple[tuple[int, Shape], ...] = ()
 
-    @property
-    def indices(self) -> list[int]:
-        return [index for index, _ in self.operands]
-
-    def after(
-        self, formula: Callable[..., Term], *operands: tuple[int, Shape], constants: tuple[float, ...] = ()
-    ) -> Epilogue:
-        """The same, applied to `formula(result, *constants, *operands)` in place of the head's result."""
-        expression = _preceded(self.expression, len(self.operands), formula, len(operands), constants)
-        return Epilogue(expression, self.operands + operands)
-
-    def after_adding(self, index: int, shape: Shape) -> Epilogue:
-        """The same, with a bias first added to the head's result."""
-        return self.after(operator.add, (index, shape))
-
     def viewed(self, reshape: Callable[[Shape], Shape]) -> Epilogue:
         """The same, for a head that sees its output in another shape."""
         return Epilogue(self.expression, tuple([(i, reshape(shape)) for i, shape in self.operands]))
-
-
-@lru_cache(1024)
-def _preceded(
-    expression: Expression, known: int, formula: Callable[..., Term], added: int, constants: tuple[float, ...]
-) -> Expression:
-    inputs = [Term("input", i) for i in range(1 + known + added)]
-    inputs[0] = formula(inputs[0], *constants, *inputs[1 + known :])
-    terms: list[Term] = []
-    for primitive, *operands in expression:
-        leaf = inputs[operands[0]] if primitive == "input" else operands[0]
-        terms.append(leaf if primitive in ("input", "constant") else Term(primitive, *[terms[i] for i in operands]))
-    return terms[-1].flatten()
 
 
 def split(layer: Layer, inputs: Specs) -> tuple[Layer, int, Epilogue]:
@@ -96,9 +69,10 @@ def split(layer: Layer, inputs: Specs) -> tuple[Layer, int, Epilogue]:
         layer = Fused([(layer, tuple([i if x else None for i, x in enumerate(inputs)]))])
     if not isinstance(layer, Fused):
         return layer, len(inputs), Epilogue()
-    if isinstance(epilogue := layer.analyse(inputs)[1], str):
+    _, epilogue = layer.analyse(inputs)
+    if isinstance(epilogue, str):
         raise Declined(epilogue)
-    return (layer.head, len(layer.members[0][1]), epilogue) if layer.head else (Headless({}), 0, epilogue)
+    return layer.head or Headless({}), layer.head_inputs, epilogue
 
 
 def analyse(members: tuple[Member, ...], inputs: Specs, made: list[TensorSpec]) -> tuple[TensorSpec, Epilogue | str]:
@@ -106,7 +80,9 @@ def analyse(members: tuple[Member, ...], inputs: Specs, made: list[TensorSpec]) 
 
     Broadcasting cares only which sizes are equal or 1, so with the sizes renumbered one trace serves them all.
     """
-    sizes, axes, given = [0, 1], [0, 0], (*inputs, *made)
+    given = *inputs, *made
+    sizes = [0, 1]  # by their numbers
+    axes = [0, 0]  # where each was first met, counted from the end; 0 is any
     # A flat slope of a PRelu goes with whichever axis it fits, so there every equality counts.
     slopes = [indices[1] for layer, indices in members if isinstance(layer, PRelu)]
     across = any([spec and spec.rank == 1 for i, spec in enumerate(given) if i in slopes])
@@ -114,7 +90,8 @@ def analyse(members: tuple[Member, ...], inputs: Specs, made: list[TensorSpec]) 
     def number(size: int, axis: int) -> int:
         for i, (known, at) in enumerate(zip(sizes, axes)):
             # A recording should not hang on whether a height happens to equal a width.
-            if (across or type(size) is type(known) is int or at in (0, axis)) and size == known:
+            is_comparable = across or at in (0, axis) or (type(size) is int and type(known) is int)
+            if is_comparable and size == known:
                 return i
         sizes.append(size)
         axes.append(axis)
@@ -137,19 +114,23 @@ def _trace(members: tuple[Member, ...], inputs: int, *pattern: TensorSpec | None
     terms: dict[int, Values] = dict.fromkeys(range(inputs, len(pattern)), Term("input", 0))
     for result, (layer, indices) in enumerate(members, len(pattern)):
         output = specs[result] = layer.infer(*[i if i is None else specs[i] for i in indices])[0]
-    operands, grows = dict[tuple[int, Shape], Term](), "it broadcasts a fused layer's result"
+    operands: dict[tuple[int, Shape], Term] = {}
+    grows = "it broadcasts a fused layer's result"
     if any(specs[i].shape != output.shape for i in terms):  # the head's. A smaller member is just computed again.
         return output, grows
     for result, (layer, indices) in enumerate(members, len(pattern)):
         assert isinstance(layer, Elementwise)
-        given, arguments = [i for i in indices if i is not None], []
-        if (dtype := layer.untraceable([specs[i].dtype for i in given], specs[result].dtype)) is not None:
+        given = [i for i in indices if i is not None]
+        dtype = layer.untraceable([specs[i].dtype for i in given], specs[result].dtype)
+        if dtype is not None:
             return output, f"its kernel takes no {dtype}"
+        arguments = []
         for i, shape in zip(given, layer.aligned([specs[i].shape for i in given])):
             if i in terms and shape != specs[i].shape:
                 return output, grows
             key = i, (1,) * (output.rank - len(shape)) + shape
             arguments.append(terms[i] if i in terms else operands.setdefault(key, Term("input", len(operands) + 1)))
         terms[result] = layer.trace(specs[result].dtype, *[i if i is None else arguments.pop(0) for i in indices])
-    assert isinstance(last := terms[result], Term)
+    last = terms[result]
+    assert isinstance(last, Term)
     return output, Epilogue(last.flatten(), tuple(operands))

@@ -71,8 +71,6 @@ class PackedOperand(NamedTuple):
 class Step(NamedTuple):
     kernel: Launch | NumpyStep
     operands: Sequence[int]  # indices into the layer's inputs, then outputs, then temporaries
-    packed: int | None = None  # the position among those of one that goes through `packer`
-    packer: Packer = AS_IT_IS
     packings: Sequence[PackedOperand] = ()
 
 

@@ -17,8 +17,7 @@ from cvdnn_layers.ops.matrix import MatMul
 from cvdnn_layers.ops.movement import Transpose
 from cvdnn_layers.ops.normalization import Softmax
 from cvdnn_layers.ops.quantized import BiasedProduct, Dequantized  # noqa: F401
-from cvdnn_layers.ops.signal import Atan2  # noqa: F401
-from cvdnn_layers.ops.ufuncs import Predicate
+from cvdnn_layers.ops.ufuncs import Function, Predicate
 
 Member = tuple[Layer, tuple[int | None, ...]]  # a layer within another, and where its operands come from
 
@@ -60,6 +59,13 @@ class SmallPower(Elementwise):
     def formula(self, m: Primitives, x: Values) -> Values:
         product = reduce(operator.mul, [x] * int(abs(self.exponent)))
         return product if self.exponent > 0 else 1 / product
+
+
+class Atan2(Function):
+    """The phase of x + iy, from y and x. ONNX has no such op: this stands for the form that PyTorch spells out."""
+
+    type = "Atan2"
+    function = np.arctan2
 
 
 class AttentionForm(NamedTuple):

@@ -37,12 +37,17 @@ def _arithmetic(
     def method(self: Symbol, other: object) -> Symbol:
         return self if type(other) is int and other == neutral else apply(self.tape, self, other)
 
-    return method, method if sign in "+*" else lambda self, other: apply(self.tape, other, self)
+    def reflected(self: Symbol, other: object) -> Symbol:
+        return apply(self.tape, other, self)
+
+    commutes = sign in ("+", "*")
+    return method, method if commutes else reflected
 
 
 def _comparison(sign: str, operation: Callable[..., object]) -> Any:
     def method(self: Symbol, other: object) -> bool:
-        if type(holds := operation(self.value, _value(other))) is not bool:  # it is an array, or NumPy's own
+        holds = operation(self.value, _value(other))
+        if type(holds) is not bool:  # it is an array, or NumPy's own
             raise Unrecordable
         if other is not self:
             self.tape.require(sign, self, other, holds)
@@ -56,7 +61,8 @@ def _value(x: Any) -> Any:
 
 
 def _number(x: object) -> int | float:
-    if not isinstance(value := _value(x), (int, float)):
+    value = _value(x)
+    if not isinstance(value, (int, float)):
         raise Unrecordable
     return value
 
@@ -67,7 +73,9 @@ class Symbol:
     __slots__ = ("name", "tape", "value")
 
     def __init__(self, tape: Tape, name: str, value: Any) -> None:
-        self.tape, self.name, self.value = tape, name, value
+        self.tape = tape
+        self.name = name
+        self.value = value
 
     __add__, __radd__ = _arithmetic("+", operator.add, 0)
     __sub__, __rsub__ = _arithmetic("-", operator.sub, 0)
@@ -116,7 +124,8 @@ class Tape:
             vars(self).clear()  # its Symbols refer back to it
 
     def _compiled(self, result: str) -> Any:
-        wanted, lines = {result}, [f"return {result}"]
+        wanted = {result}
+        lines = [f"return {result}"]  # the last one first
         for text, (made, reads) in reversed(self._lines.items()):
             if type(made) is not Symbol or made.name in wanted:
                 lines.append(f"{made.name} = {text}" if type(made) is Symbol else text)
@@ -135,14 +144,17 @@ class Tape:
         return self._constants.setdefault(id(x), (f"c{len(self._constants)}", x))[0]
 
     def assign(self, template: str, operands: Sequence[object], value: object) -> Symbol:
-        text = template.format(*(reads := list(map(self._name, operands))))
+        reads = list(map(self._name, operands))
+        text = template.format(*reads)
         if text not in self._lines:
             self._lines[text] = Symbol(self, f"v{len(self._lines)}", value), reads
         return self._lines[text][0]
 
     def require(self, sign: str, a: object, b: object, holds: bool = True) -> None:
         reads = [self._name(a), self._name(b)]
-        self._lines.setdefault(f"if {'not ' * holds}{reads[0]} {sign} {reads[1]}: return None", (None, reads))
+        condition = f"{reads[0]} {sign} {reads[1]}"
+        failure = f"not {condition}" if holds else condition
+        self._lines.setdefault(f"if {failure}: return None", (None, reads))
 
     def call(self, function: Callable[..., object], *arguments: object) -> Symbol:
         template = "{}(" + "{}," * len(arguments) + ")"
@@ -150,13 +162,16 @@ class Tape:
 
     def packed(self, x: Any) -> Any:
         """Nested tuples, lists and arrays as one Symbol, if they hold any."""
-        if (kind := type(x)) is np.ndarray and is_symbolic(x):
+        kind = type(x)
+        if kind is np.ndarray and is_symbolic(x):
             return self.call(_integers, self.packed(x.ravel().tolist()), x.shape)
         if not isinstance(x, (tuple, list)):
             return x
-        if Symbol not in map(type, items := list(map(self.packed, x))):
+        items = list(map(self.packed, x))
+        if Symbol not in map(type, items):
             return items if kind is list else x  # the caller may yet change its list
-        if (key := (kind, *map(self._name, items))) in self._wholes:
+        key = kind, *map(self._name, items)
+        if key in self._wholes:
             return self._wholes[key]
         if kind is list:
             return self.assign("[" + "{}," * len(x) + "]", items, list(map(_value, items)))
@@ -189,7 +204,9 @@ def is_symbolic(x: object) -> bool:
     """Whether it is a Symbol, or holds one."""
     if isinstance(x, (tuple, list)):
         return is_recording() and (Symbol in map(type, x) or any([is_symbolic(y) for y in x if type(y) is not int]))
-    return type(x) is Symbol or type(x) is np.ndarray and x.dtype.hasobject and Symbol in map(type, x.flat)
+    if type(x) is np.ndarray:
+        return x.dtype.hasobject and Symbol in map(type, x.flat)
+    return type(x) is Symbol
 
 
 def opaque(function: Function) -> Function:

@@ -94,6 +94,7 @@ ATTENTION_FORMS = {
     "with grouped queries": ("", STACKS | {name: STACKS[name][:, :2].copy() for name in "kv"}),
     "with the heads side by side": ("<q_num_heads = 4, kv_num_heads = 2>", ROWS),
     "with a cache": ("", STACKS | {"mask": randn(QUERIES, 2 * KEYS), "keys": STACKS["k"], "values": STACKS["v"]}),
+    "in float16": ("", {name: x.astype(np.float16) for name, x in STACKS.items()}),
 }
 
 
@@ -107,7 +108,8 @@ def attention_op(attributes, feeds, opset=23):
 @pytest.mark.parametrize("form", ATTENTION_FORMS)
 def test_the_attention_op_is_fused(form, opset):
     attributes, feeds = ATTENTION_FORMS[form]
-    calls = checked(attention_op(attributes, feeds, opset), feeds).calls
+    tolerance = 4e-3 if form == "in float16" else 1e-5  # the reference rounds after each step
+    calls = checked(attention_op(attributes, feeds, opset), feeds, tolerance).calls
     assert "attention" in {call.algorithm for call in calls}
 
 

@@ -9,6 +9,7 @@ import pytest
 from onnx import parser
 
 import cvdnn_onnx as dnn
+from cvdnn_onnx.planner.template import PlanTemplate
 from cvdnn_onnx.runtime.control import Branch
 from models import randn, run_onnxruntime
 from one_node import assert_all_close
@@ -131,6 +132,15 @@ def test_a_tensor_that_a_loop_fills_in_is_copied_once(handed):
 )
 def test_what_else_a_body_gives_does_not_see_later_writes(stacked):
     assert_like_onnxruntime(parse(loop("n, yes, x", f"{AXIS} {FILL} {stacked} {GO_ON}", "y, z"), "y, z"), 3, LARGE)
+
+
+def test_a_slice_at_the_trips_count_needs_no_plan_for_each_trip(monkeypatch):
+    plans, plan = [], PlanTemplate.plan
+    monkeypatch.setattr(PlanTemplate, "plan", lambda *given, **named: plans.append(1) or plan(*given, **named))
+    bounds = "start = Unsqueeze(i, axis) end = Add(start, one)"
+    body = f"{AXIS} {bounds} row = Slice(x, start, end, axis) w = Add(v, row) {GO_ON}"
+    assert_like_onnxruntime(parse(loop("n, yes, x", body)), 30, randn(30, 3))
+    assert len(plans) == 2  # before the Slice, and after it
 
 
 def test_a_list_that_grows_is_seldom_copied(handed):
