@@ -10,6 +10,7 @@ from cvdnn_onnx.optimize.fold import fold_constants, merge_duplicates
 from cvdnn_onnx.optimize.fuse import fuse
 from cvdnn_onnx.optimize.quantized import keep_integers
 from cvdnn_onnx.optimize.rewrite import rewrite
+from cvdnn_onnx.optimize.selection import split_suppression
 from cvdnn_onnx.optimize.widen import widen
 from cvdnn_onnx.problems import refuse_problems
 
@@ -18,6 +19,7 @@ def optimize(graph: Graph, outputs: Sequence[str], fusion: bool, folded: Mutable
     """A graph that computes just these tensors. `folded` carries folded constants between calls on one model."""
     graph = prune(widen(graph), outputs)
     refuse_problems(graph.nodes)
+    graph = split_suppression(graph)
     if not fusion:
         return note_facts(fold_constants(graph, folded))
     graph = fold_constants(keep_integers(graph, folded), folded)

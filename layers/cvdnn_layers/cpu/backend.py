@@ -7,13 +7,13 @@ from collections.abc import Iterable, Sequence
 from cvdnn_layers import cpu
 from cvdnn_layers.base import Layer, TensorSpec
 from cvdnn_layers.cpu.epilogue import check_storable
+from cvdnn_layers.cpu.exact_chain import split_in_any_type
 from cvdnn_layers.cpu.executor.loop import MAX_OPERANDS
 from cvdnn_layers.cpu.executor.pool import POOL
 from cvdnn_layers.cpu.executor.table import Linker
 from cvdnn_layers.cpu.executor.workspace import Workspaces
 from cvdnn_layers.cpu.registry import LOWERINGS, BoundEpilogue, Work
 from cvdnn_layers.cpu.tensors import Tensor, numbered
-from cvdnn_layers.fused import split
 from cvdnn_layers.jit import loader
 from cvdnn_layers.lowering import Declined, Launch, Lowering, PlanOptions, Schedule
 
@@ -28,7 +28,7 @@ class CpuBackend:
     def lower(
         self, layer: Layer, inputs: Sequence[TensorSpec | None], outputs: Sequence[TensorSpec], options: PlanOptions
     ) -> Lowering:
-        head, count, epilogue = split(layer, inputs)
+        head, count, epilogue = split_in_any_type(layer, inputs)
         if type(head) not in LOWERINGS:
             raise Declined(f"{head.type} has no native kernel")
         function, dtypes = LOWERINGS[type(head)]

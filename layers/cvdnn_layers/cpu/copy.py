@@ -8,16 +8,16 @@ from typing import NamedTuple
 import numpy as np
 
 from cvdnn_layers.base import FLOAT32, Layer
-from cvdnn_layers.cpu.elementwise import one_pass
+from cvdnn_layers.cpu.elementwise import COPY, one_pass
 from cvdnn_layers.cpu.epilogue import Operand
 from cvdnn_layers.cpu.launch import RowTasks, Scratch, Tensors, ceil_div, cut_rows, launch
 from cvdnn_layers.cpu.registry import Work, lowers
 from cvdnn_layers.cpu.tensors import NamedStep, Tensor, Way, step
-from cvdnn_layers.cpu.views import RANK, Dims, View, merge_axes, padded, strides_of
+from cvdnn_layers.cpu.views import RANK, Dims, View, element_of, merge_axes, padded, strides_of
 from cvdnn_layers.jit.ir import Pointer, Value, dot, loop, min_, unravel
 from cvdnn_layers.jit.target import LANES
 from cvdnn_layers.jit.vectors import LINE, first_lanes, interleave, load, load_columns, prefetch, store, store_rows
-from cvdnn_layers.lowering import Declined, Launch
+from cvdnn_layers.lowering import Launch
 from cvdnn_layers.ops.control import Identity
 from cvdnn_layers.ops.movement import (
     Concat,
@@ -35,9 +35,7 @@ from cvdnn_layers.symbolic import min_of
 
 MAX_INTERLEAVED = 4  # rows that are interleaved whole, as in a pixel shuffle or an RGB image
 BAND = 64  # rows of the source. Each row of the target then gets some cache lines at a time.
-BYTES = {size: FLOAT32 if size == 4 else np.dtype(f"V{size}") for size in (1, 2, 4, 8)}
 STRIDED_COPY = "strided copy"
-_COPY = (("input", 1),)
 
 
 class TransposeArgs(NamedTuple):
@@ -109,11 +107,9 @@ def _transposition(dtype: np.dtype, source: View, target: View) -> Launch | None
 
 def copying(x: Tensor, source: View, y: Tensor, target: View | None = None) -> NamedStep:
     """From a view of x to a view of y, or else to all of y in C order."""
-    if y.dtype.hasobject or y.dtype.itemsize not in BYTES:
-        raise Declined(f"its kernel takes no {y.dtype}")
-    element = BYTES[y.dtype.itemsize]
+    element = element_of(y.dtype)
     target = target or View.of(source.shape)
-    kernel = _transposition(element, source, target) or one_pass(_COPY, [element] * 2, [source, target])
+    kernel = _transposition(element, source, target) or one_pass(COPY, [element] * 2, [source, target])
     return step(kernel, Tensors(x, y, epilogue=[x]))
 
 

@@ -1,83 +1,115 @@
 """Chains of elementwise layers, as one pass over strided views."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from cvdnn_layers.base import FLOAT32
-from cvdnn_layers.cpu.epilogue import Access, Ending, Finisher, Operand
+from cvdnn_layers.cpu.epilogue import Access, Ending, Finisher, Operand, PassArgs
+from cvdnn_layers.cpu.exact import ExactFormula
 from cvdnn_layers.cpu.launch import MAX_AXIS, RowTasks, Scratch, Tensors, cut_rows, launch
 from cvdnn_layers.cpu.registry import BoundEpilogue, Work, lowers
+from cvdnn_layers.cpu.short_rows import ShortRowsVariant, Spread, short_rows
 from cvdnn_layers.cpu.tensors import NamedStep, Tensor, Way, step
-from cvdnn_layers.cpu.views import RANK, Dims, View, merge_axes, padded
+from cvdnn_layers.cpu.views import RANK, View, merge_axes, padded
 from cvdnn_layers.expression import Expression
 from cvdnn_layers.fused import Headless
-from cvdnn_layers.jit.ir import Value, Variable, dot, loop, min_, repeat, unravel
-from cvdnn_layers.jit.records import Rows
+from cvdnn_layers.jit.ir import Pointer, Value, Variable, dot, loop, min_, repeat, unravel
 from cvdnn_layers.jit.target import LANES
-from cvdnn_layers.jit.vectors import lanes, scatter, span, splat, store
+from cvdnn_layers.jit.vectors import MAX_SHUFFLED_STEP, lanes, load, scatter, span, splat, store
 from cvdnn_layers.lowering import Declined, Launch
-from cvdnn_layers.ops.generators import ConstantOfShape
-from cvdnn_layers.symbolic import max_of, min_of
+from cvdnn_layers.symbolic import max_of, pinned
+
+COPY = (("input", 1),)
+_VECTOR_BYTES = 4 * LANES
 
 
-class ElementwiseArgs(NamedTuple):
-    tasks: RowTasks
-    sizes: Dims
-    x_offset: int  # into every operand
-    y_offset: int
-    y_strides: Dims
-    strides: Rows[Dims]
-
-
-def elementwise(p: ElementwiseArgs, tensors: Tensors, task: Value, _: Scratch, variant: Ending) -> None:
-    finisher, y = Finisher(variant, tensors.epilogue, p.strides), variant.output.at(tensors.y) + p.y_offset
-    finisher.bases = [base + p.x_offset for base in finisher.bases]
-    first, stop, left, width = p.tasks.bounds(task)
+def _runs_of_rows(p: PassArgs, first: Value, stop: Value) -> Iterator[tuple[list[Value], Value, Value]]:
+    """Rows that differ only on the last axis but one: their other coordinates, and from where to where on that."""
     row = Variable(first)
     with repeat(lambda: row < stop):
         *outer, top = unravel(row.get(), p.sizes[1:-1])
         count = min_(p.sizes[-2] - top, stop - row)
+        yield outer, top, top + count
+        row.set(row + count)
+
+
+def elementwise(p: PassArgs, tensors: Tensors, task: Value, scratch: Scratch, variant: Ending) -> None:
+    finisher = Finisher(variant, tensors.epilogue, p.strides, scratch)
+    finisher.bases = [base + p.x_offset for base in finisher.bases]
+    y = variant.output.at(tensors.y) + p.y_offset
+    first, stop, left, width = p.tasks.bounds(task)
+    for outer, top, bottom in _runs_of_rows(p, first, stop):
         rows = finisher.plane(*outer[:3])
-        for line in loop(top, top + count):
-            target, finish = y + dot((*outer, line, left), p.y_strides), rows(outer[3], line, left)
+        for line in loop(top, bottom):
+            target = y + dot((*outer, line, left), p.y_strides)
+            finish = rows(outer[3], line, left)
             for x, mask in span(width):
                 value = finish(splat(0.0), x, mask)
                 if variant.output.access == Access.DENSE:
                     store(target + x, value, mask)
                 else:
                     scatter(target + x * p.y_strides[-1], lanes() * splat(p.y_strides[-1]), value, mask)
-        row.set(row + count)
 
 
-def one_pass(expression: Expression, dtypes: Sequence[np.dtype], views: Sequence[View]) -> Launch:
-    """`dtypes` and `views` are those of the expression's operands, which share an offset, and then the output's."""
+def copy_narrow_rows(p: PassArgs, tensors: Tensors, task: Value, _: Scratch, variant: Operand) -> None:
+    """Elements of one or two bytes go in vectors as wide as those of floats. A row's last overlaps the one before."""
+    x, y = variant.at(tensors.epilogue[0]) + p.x_offset, variant.at(tensors.y) + p.y_offset
+    together = _VECTOR_BYTES // variant.dtype.itemsize
+    first, stop, left, width = p.tasks.bounds(task)
+    for outer, top, bottom in _runs_of_rows(p, first, stop):
+        for line in loop(top, bottom):
+            source, target = x + dot((*outer, line), p.strides[0]), y + dot((*outer, line), p.y_strides)
+            for column in loop(left, left + width, together):
+                at = min_(column, p.tasks.width - together)
+                store(Pointer((target + at).address), load(Pointer((source + at).address)))
+
+
+def _operand(dtype: np.dtype, strides: Sequence[int]) -> Operand:
+    access = Access.of(strides)
+    is_near = access == Access.STRIDED and 0 < strides[-1] <= MAX_SHUFFLED_STEP
+    return Operand(dtype, access, step=pinned(strides[-1]) if is_near else 0)
+
+
+def _access_cycles(operand: Operand) -> int:
+    """For a vector, beyond a plain load's."""
+    return 2 * (operand.step or LANES) if operand.access == Access.STRIDED else 0
+
+
+def one_pass(formula: Expression | ExactFormula, dtypes: Sequence[np.dtype], views: Sequence[View]) -> Launch:
+    """`dtypes` and `views` are those of the formula's operands, which share an offset, and then the output's."""
     sizes, strides = merge_axes(views[-1].shape, [view.strides for view in views])
     if not sizes:
         sizes = [1]
         strides = [[1] for _ in views]
     if len(sizes) > RANK:
         raise Declined(f"its operands need more than {RANK} axes")
-    if len(sizes) > 1 and sizes[-1] * 4 <= min_of(sizes[-2], LANES):  # rows so short that a scatter is the lesser evil
-        for by_axis in (sizes, *strides):
-            by_axis[-2:] = by_axis[-1], by_axis[-2]
-    if max_of([abs(steps[-1]) for steps in strides]) * LANES >= MAX_AXIS:
+    has_short_rows = len(sizes) > 1 and sizes[-1] <= LANES // 2 and sizes[-2] >= LANES
+    within_vectors = [abs(stride) for steps in strides for stride in (steps[-2:] if has_short_rows else steps[-1:])]
+    if max_of(within_vectors) * LANES >= MAX_AXIS:
         raise Declined("its elements lie too far apart for 32-bit offsets")
-    *operands, output = [Operand(dtype, Access.of(steps)) for dtype, steps in zip(dtypes, strides)]
-    strided = sum([operand.access == Access.STRIDED for operand in (*operands, output)])
-    tasks = cut_rows(math.prod(sizes[:-1]), sizes[-1], len(expression) + 2 + 2 * LANES * strided)
-    *x_strides, y_strides = [padded(steps, RANK, 0) for steps in strides]
-    arguments = ElementwiseArgs(
-        tasks,
-        sizes=padded(sizes, RANK, 1),
-        x_offset=views[0].offset,
-        y_offset=views[-1].offset,
-        y_strides=y_strides,
-        strides=x_strides,
-    )
-    return launch(elementwise, Ending(expression, tuple(operands), output), arguments, tasks.total, tasks.cycles)
+
+    def arguments(tasks: RowTasks) -> PassArgs:
+        *x_strides, y_strides = [padded(steps, RANK, 0) for steps in strides]
+        return PassArgs(tasks, padded(sizes, RANK, 1), views[0].offset, views[-1].offset, y_strides, x_strides)
+
+    cycles = 2 + (formula.cycles if isinstance(formula, ExactFormula) else len(formula))
+    if has_short_rows:
+        width = pinned(sizes[-1])
+        spreads = [Spread.of(steps, width, dtype.itemsize) for dtype, steps in zip(dtypes, strides)]
+        cycles += sum([spread.cycles(width) for spread in spreads])
+        tasks = cut_rows(math.prod(sizes[:-2]), sizes[-2], cycles, LANES // width)
+        variant = ShortRowsVariant(formula, width, tuple(zip(map(Operand, dtypes), spreads)))
+        return launch(short_rows, variant, arguments(tasks), tasks.total, tasks.cycles)
+
+    *operands, output = [_operand(dtype, steps) for dtype, steps in zip(dtypes, strides)]
+    output = output._replace(step=0)
+    is_narrow_copy = formula is COPY and operands == [output] == [Operand(output.dtype)] and output.dtype.itemsize < 4
+    if is_narrow_copy and sizes[-1] * output.dtype.itemsize >= _VECTOR_BYTES:
+        tasks = cut_rows(math.prod(sizes[:-1]), sizes[-1], cycles, _VECTOR_BYTES // output.dtype.itemsize)
+        return launch(copy_narrow_rows, output, arguments(tasks), tasks.total, tasks.cycles)
+    tasks = cut_rows(math.prod(sizes[:-1]), sizes[-1], cycles + sum(map(_access_cycles, (*operands, output))))
+    return launch(elementwise, Ending(formula, tuple(operands), output), arguments(tasks), tasks.total, tasks.cycles)
 
 
 def apply_epilogue(epilogue: BoundEpilogue, output: Tensor) -> NamedStep:
@@ -90,11 +122,3 @@ def apply_epilogue(epilogue: BoundEpilogue, output: Tensor) -> NamedStep:
 @lowers(Headless)
 def chain(work: Work[Headless]) -> Way:
     return Way("elementwise", [apply_epilogue(work.epilogue, work.output)])
-
-
-@lowers(ConstantOfShape)
-def fill(work: Work[ConstantOfShape]) -> Way:
-    if work.output.dtype != FLOAT32:
-        raise Declined(f"its kernel makes no {work.output.dtype}")
-    constant = BoundEpilogue((("constant", float(work.layer.value)),))
-    return Way("elementwise", [apply_epilogue(constant, work.output)])

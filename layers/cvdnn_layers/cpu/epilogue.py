@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from enum import IntEnum
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from cvdnn_layers.base import FLOAT32, Layer
+from cvdnn_layers.cpu.exact import ExactFormula, evaluate_exactly
+from cvdnn_layers.cpu.launch import RowTasks, Scratch
 from cvdnn_layers.cpu.registry import BoundEpilogue, Work
 from cvdnn_layers.cpu.views import Dims, padded, strides_of
 from cvdnn_layers.expression import Expression
@@ -16,7 +19,8 @@ from cvdnn_layers.jit.ir import Address, Int, Pointer, Value, dot
 from cvdnn_layers.jit.math import evaluate
 from cvdnn_layers.jit.records import Rows
 from cvdnn_layers.jit.storage import STORAGES, tensor
-from cvdnn_layers.jit.vectors import Mask, gather, lanes, load, load_splat, prefetch, splat
+from cvdnn_layers.jit.target import LANES
+from cvdnn_layers.jit.vectors import Mask, gather, lanes, load, load_splat, pick, prefetch, splat
 from cvdnn_layers.lowering import Declined
 
 PLANES_AHEAD = 2  # a task touches too little of each channel for the hardware to see the next one coming
@@ -38,6 +42,7 @@ class Access(IntEnum):
 class Operand(NamedTuple):
     dtype: np.dtype
     access: Access = Access.DENSE
+    step: int = 0  # of a STRIDED one, if that is so short that shuffles serve
 
     def at(self, address: Address) -> Pointer:
         return tensor(address, self.dtype.name)
@@ -46,7 +51,7 @@ class Operand(NamedTuple):
 class Ending(NamedTuple):
     """The part of a kernel's variant that the epilogue decides."""
 
-    expression: Expression
+    expression: Expression | ExactFormula
     operands: tuple[Operand, ...]
     output: Operand
 
@@ -55,6 +60,17 @@ class Ending(NamedTuple):
         """`strides` are those of each of the epilogue's operands."""
         operands = [Operand(x.dtype, Access.of(steps)) for x, steps in zip(work.epilogue.operands, strides)]
         return cls(work.epilogue.expression, tuple(operands), Operand(work.output.dtype))
+
+
+class PassArgs(NamedTuple):
+    """Of a kernel that is nothing but an ending, over strided views."""
+
+    tasks: RowTasks
+    sizes: Dims
+    x_offset: int  # into every operand
+    y_offset: int
+    y_strides: Dims
+    strides: Rows[Dims]
 
 
 def check_storable(epilogue: BoundEpilogue) -> None:
@@ -75,11 +91,29 @@ Row = Callable[[Value, Int, Mask], Value]  # from the head's result, its offset 
 Plane = Callable[[Int, Int, Int], Row]  # from the last three coordinates to what finishes the row that starts there
 
 
+def computing(formula: Expression | ExactFormula, scratch: Scratch | None) -> Callable[[Sequence[Value], Mask], Value]:
+    """From a vector of each input to one of the output. An exact formula may refuse, for which it needs the scratch."""
+    if isinstance(formula, ExactFormula):
+        assert scratch
+        return partial(evaluate_exactly, formula, scratch)
+    return lambda inputs, mask: evaluate(formula, inputs)
+
+
+def _every(step: int, start: Pointer) -> Value:
+    """Elements 0, step, 2 * step, ... The last load starts early, so as to end with the last of them."""
+    offsets = [*range(0, (step - 1) * LANES, LANES), (step - 1) * (LANES - 1)]
+    places = [i if i < (step - 1) * LANES else i + step - 1 for i in range(0, step * LANES, step)]
+    return pick([load(start + offset) for offset in offsets], places)
+
+
 class Finisher:
     """An Ending within a kernel."""
 
-    def __init__(self, ending: Ending, addresses: Rows[int], strides: Rows[Dims]) -> None:
-        self._expression, self._accesses = ending.expression, [operand.access for operand in ending.operands]
+    def __init__(
+        self, ending: Ending, addresses: Rows[int], strides: Rows[Dims], scratch: Scratch | None = None
+    ) -> None:
+        self._compute = computing(ending.expression, scratch)
+        self._operands = ending.operands
         self.bases = [operand.at(addresses[i]) for i, operand in enumerate(ending.operands)]
         self._strides = [strides[i] for i in range(len(self.bases))]
 
@@ -96,16 +130,18 @@ class Finisher:
                 if i in same:
                     return same[i]
                 _, _, channel, _, _, step = self._strides[i]
-                if self._accesses[i] == Access.STRIDED:
+                if self._operands[i].step and mask is None:
+                    return _every(self._operands[i].step, starts[i] + x * step)
+                if self._operands[i].access == Access.STRIDED:
                     return gather(starts[i] + x * step, lanes() * splat(step), mask)
                 if prefetching:
                     prefetch(starts[i] + (x + PLANES_AHEAD * channel))
                 return load(starts[i] + x, mask)
 
             indices = range(len(starts))
-            return lambda head, x, mask: evaluate(self._expression, [head, *[operand(x, mask, i) for i in indices]])
+            return lambda head, x, mask: self._compute([head, *[operand(x, mask, i) for i in indices]], mask)
 
         return row
 
     def _constants(self, access: Access, pointers: Sequence[Pointer]) -> dict[int, Value]:
-        return {i: load_splat(pointer) for i, pointer in enumerate(pointers) if self._accesses[i] == access}
+        return {i: load_splat(pointer) for i, pointer in enumerate(pointers) if self._operands[i].access == access}

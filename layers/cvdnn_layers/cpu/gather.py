@@ -1,24 +1,24 @@
-"""The layers that read or write at indices that are data. NumPy checks those first, since kernels check no bounds."""
+"""The layers that read at indices that are data. Each kernel checks its indices as it goes."""
 
 import math
-from functools import partial
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
-from cvdnn_layers.base import FLOAT32, Array
-from cvdnn_layers.cpu.copy import BYTES, STRIDED_COPY, copying, copying_all
+from cvdnn_layers.cpu.copy import STRIDED_COPY, copying
 from cvdnn_layers.cpu.epilogue import Operand
 from cvdnn_layers.cpu.launch import RowTasks, Scratch, cut_rows, launch
 from cvdnn_layers.cpu.registry import Work, lowers
-from cvdnn_layers.cpu.tensors import NamedStep, TensorField, Way, numpy_step, step
-from cvdnn_layers.cpu.views import View
-from cvdnn_layers.jit.ir import INT, INT32, Pointer, Value, loop, select
+from cvdnn_layers.cpu.status import Rule, emit_refusal
+from cvdnn_layers.cpu.tensors import NamedStep, Tensor, TensorField, Way, step, temporary
+from cvdnn_layers.cpu.views import View, element_of, strides_of
+from cvdnn_layers.jit.ir import INT, Int, Pointer, Value, loop, max_, min_, select, when
+from cvdnn_layers.jit.records import Rows
+from cvdnn_layers.jit.storage import tensor
 from cvdnn_layers.jit.target import LANES
 from cvdnn_layers.jit.vectors import load, span, store
-from cvdnn_layers.lowering import Declined
-from cvdnn_layers.ops.indexing import Gather, GatherElements, ScatterElements
-
-MIN_GATHERED = 2048  # elements; NumPy gathers fewer in the time that it takes to check the indices
-_SMALL = "it is small, or of a rare type"
+from cvdnn_layers.ops.indexing import Gather, GatherElements, GatherND
+from cvdnn_layers.symbolic import min_of, pinned
 
 
 class GatherTensors(NamedTuple):
@@ -28,40 +28,83 @@ class GatherTensors(NamedTuple):
 
 
 class GatherArgs(NamedTuple):
-    tasks: RowTasks
-    size: int  # of the indexed axis
-    indices: int
+    """The data is (outer, *sizes, inner), and the output (outer, count, inner)."""
+
+    tasks: RowTasks  # over (outer * count, inner)
+    count: int
+    lists_apart: int  # the indices from one outer position to the next: 0 if all share one list
+    sizes: Rows[int]
 
 
 class GatherVariant(NamedTuple):
     element: Operand
-    index_bytes: int
+    index_type: str
+    coordinates: int
+    single: bool  # whether inner is 1
 
 
-def _index(tensors: GatherTensors, index_bytes: int, at: Value, size: int) -> Value:
-    index = Pointer(tensors.indices, INT if index_bytes == 8 else INT32)[at].cast("sext", INT)
-    return select(index < 0, index + size, index)
+@contextmanager
+def _place(scratch: Scratch, indices: Pointer, sizes: Sequence[Int], outer: Value) -> Iterator[Value]:
+    """Gives the position in (outer, *sizes) of the coordinates at `indices`. The body is skipped if one is refused."""
+    place = outer
+    is_valid = outer == outer
+    for axis, size in enumerate(sizes):
+        index = indices[axis].cast("sext", INT)
+        from_start = select(index < 0, index + size, index)
+        with when(from_start.within(size) ^ 1, likely=False):
+            emit_refusal(scratch, Rule.INDEX, index, size)
+        is_valid &= from_start.within(size)
+        place = place * size + from_start
+    with when(is_valid, likely=True):
+        yield place
 
 
-def take(p: GatherArgs, tensors: GatherTensors, task: Value, _: Scratch, variant: GatherVariant) -> None:
-    """Its tasks are over (outer * indices, inner)."""
-    x, y, inner = variant.element.at(tensors.x), variant.element.at(tensors.y), p.tasks.width
+def _rows(p: GatherArgs, first: Value, stop: Value) -> Iterator[tuple[Value, Value]]:
+    """Each as its outer position, and its position in that one's list. No row costs a division."""
+    for outer in loop(first // p.count, (stop + p.count - 1) // p.count):
+        for listed in loop(max_(first - outer * p.count, 0), min_(stop - outer * p.count, p.count)):
+            yield outer, listed
+
+
+def take_slices(p: GatherArgs, tensors: GatherTensors, task: Value, scratch: Scratch, variant: GatherVariant) -> None:
+    x, y = variant.element.at(tensors.x), variant.element.at(tensors.y)
+    sizes = [p.sizes[i] for i in range(variant.coordinates)]
+    inner = p.tasks.width
     first, stop, left, width = p.tasks.bounds(task)
-    for row in loop(first, stop):
-        index = _index(tensors, variant.index_bytes, row % p.indices, p.size)
-        source = x + ((row // p.indices * p.size + index) * inner + left)
-        for at, mask in span(width):
-            store(y + (row * inner + left + at), load(source + at, mask), mask)
+    for outer, listed in _rows(p, first, stop):
+        indices = tensor(tensors.indices, variant.index_type) + (outer * p.lists_apart + listed * variant.coordinates)
+        row = outer * p.count + listed
+        with _place(scratch, indices, sizes, outer) as place:
+            if variant.single:
+                y[row] = x[place]
+                continue
+            for at, mask in span(width):
+                store(y + (row * inner + left + at), load(x + (place * inner + left + at), mask), mask)
 
 
-def _check(layer: Gather | GatherElements, x: Array, indices: Array, *updates: Array) -> list[Array]:
-    if not -x.shape[layer.axis] <= indices.min() <= indices.max() < x.shape[layer.axis]:
-        layer.evaluate(x, indices, *updates)  # which words the refusal
-    return []
+def take_elements(p: GatherArgs, tensors: GatherTensors, task: Value, scratch: Scratch, variant: GatherVariant) -> None:
+    x, y = variant.element.at(tensors.x), variant.element.at(tensors.y)
+    indices = tensor(tensors.indices, variant.index_type)
+    size = p.sizes[0]
+    inner = 1 if variant.single else p.tasks.width
+    first, stop, left, width = p.tasks.bounds(task)
+    for outer, listed in _rows(p, first, stop):
+        for column in [0] if variant.single else loop(left, left + width):
+            target = (outer * p.count + listed) * inner + column
+            with _place(scratch, indices + target, [size], outer) as place:
+                y[target] = x[place * inner + column]
 
 
-def _checking(work: Work[Gather | GatherElements]) -> NamedStep:
-    return numpy_step(partial(_check, work.layer), work.given, "its indices are checked first")
+def _slices(work: Work[Gather | GatherND], axes: range, is_list_shared: bool) -> Way:
+    """`axes` are those of the data that are indexed."""
+    x, indices = work.given
+    outer, inner = math.prod(x.shape[: axes.start]), math.prod(x.shape[axes.stop :])
+    count = work.output.size // (outer * inner)
+    tasks = cut_rows(outer * count, inner, 4)
+    arguments = GatherArgs(tasks, count, 0 if is_list_shared else count * len(axes), x.shape[axes.start : axes.stop])
+    variant = GatherVariant(Operand(element_of(x.dtype)), indices.dtype.name, len(axes), single=inner == 1)
+    kernel = launch(take_slices, variant, arguments, tasks.total, tasks.cycles)
+    return Way("gather", [step(kernel, GatherTensors(x, work.output, indices))])
 
 
 @lowers(Gather, dtypes=None)
@@ -73,51 +116,33 @@ def gathering(work: Work[Gather]) -> Way:
         index = indices.value.item()
         if -size <= index < size:
             return Way(STRIDED_COPY, [copying(x, View.of(x.shape).sliced(axis, index % size, 1), work.output)])
-    is_rare = x.dtype.hasobject or x.dtype.itemsize not in BYTES or indices.dtype.itemsize < 4
-    if work.output.size < MIN_GATHERED or is_rare:
-        raise Declined(_SMALL)
+    return _slices(work, range(axis, axis + 1), is_list_shared=True)
+
+
+@lowers(GatherND, dtypes=None)
+def gathering_by_coordinates(work: Work[GatherND]) -> Way:
+    batch_dims = work.layer.batch_dims
+    return _slices(work, range(batch_dims, batch_dims + pinned(work.input(1).shape[-1])), is_list_shared=False)
+
+
+def covered(x: Tensor, indices: Tensor, axis: int) -> tuple[Tensor, View, list[NamedStep]]:
+    """The part of the data that elementwise indices can reach, where that lies, and any step that cuts it out."""
+    shape = (*indices.shape[:axis], x.shape[axis], *indices.shape[axis + 1 :])
+    place = View(shape, strides_of(x.shape))
+    if shape == x.shape:
+        return x, place, []
+    part = temporary(shape, x.dtype)
+    return part, place, [copying(x, place, part)]
+
+
+@lowers(GatherElements, dtypes=None)
+def gathering_elements(work: Work[GatherElements]) -> Way:
+    x, indices = work.given
+    axis = work.layer.axis % x.rank
+    x, _, cutting = covered(x, indices, axis)
     inner = math.prod(x.shape[axis + 1 :])
-    tasks = cut_rows(work.output.size // inner, inner, 2)
-    variant = GatherVariant(Operand(BYTES[x.dtype.itemsize]), indices.dtype.itemsize)
-    kernel = launch(take, variant, GatherArgs(tasks, size=size, indices=indices.size), tasks.total, tasks.cycles)
-    return Way("gather", [_checking(work), step(kernel, GatherTensors(x, work.output, indices))])
-
-
-class ElementsVariant(NamedTuple):
-    index_bytes: int
-    scatters: bool
-
-
-def elements(p: GatherArgs, tensors: GatherTensors, task: Value, _: Scratch, variant: ElementsVariant) -> None:
-    """Its tasks are over (outer, inner), so one has all that can meet in one place, and takes it in order."""
-    (first, stop, left, width), inner, x, y = p.tasks.bounds(task), p.tasks.width, *map(Pointer, tensors[:2])
-    for outer in loop(first, stop):
-        for row in loop(outer * p.indices, (outer + 1) * p.indices):
-            for column in loop(left, left + width):
-                listed = row * inner + column
-                chosen = (outer * p.size + _index(tensors, variant.index_bytes, listed, p.size)) * inner + column
-                if variant.scatters:
-                    y[chosen] = x[listed]
-                else:
-                    y[listed] = x[chosen]
-
-
-@lowers(GatherElements, ScatterElements, dtypes=None)
-def by_elements(work: Work[GatherElements]) -> Way:
-    layer = work.layer
-    x, indices = work.given[:2]
-    axis = layer.axis % x.rank
-    if indices.size < MIN_GATHERED or x.dtype != FLOAT32 or indices.dtype.itemsize < 4:
-        raise Declined(_SMALL)
-    if x.shape[:axis] + x.shape[axis + 1 :] != indices.shape[:axis] + indices.shape[axis + 1 :]:
-        raise Declined("its indices cover only a part of the data")
-    if isinstance(layer, ScatterElements) and layer.reduction != "none":
-        raise Declined("its kernel has no reduction")
-    tasks = cut_rows(math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :]), 3 * LANES * indices.shape[axis])
-    arguments = GatherArgs(tasks, size=x.shape[axis], indices=indices.shape[axis])
-    variant = ElementsVariant(indices.dtype.itemsize, scatters=isinstance(layer, ScatterElements))
-    kernel = launch(elements, variant, arguments, tasks.total, tasks.cycles)
-    if not variant.scatters:
-        return Way("gather", [_checking(work), step(kernel, GatherTensors(x, work.output, indices))])
-    updating = step(kernel, GatherTensors(work.input(2), work.output, indices))
-    return Way("scatter", [_checking(work), copying_all(x, work.output), updating])
+    tasks = cut_rows(indices.size // inner, inner, 2 * min_of(inner, LANES))
+    arguments = GatherArgs(tasks, count=indices.shape[axis], lists_apart=0, sizes=[x.shape[axis]])
+    variant = GatherVariant(Operand(element_of(x.dtype)), indices.dtype.name, coordinates=1, single=inner == 1)
+    kernel = launch(take_elements, variant, arguments, tasks.total, tasks.cycles)
+    return Way("gather", [*cutting, step(kernel, GatherTensors(x, work.output, indices))])

@@ -19,12 +19,20 @@ class Rule(IntEnum):
 
     INDEX = auto()
     FLAT_INDEX = auto()
+    DIVISOR = auto()
+    OVERLAP = auto()
+    IMAGE = auto()
+    CORNER = auto()
 
 
 WORDING = {
     Rule.INDEX: "index {value} is out of range for an axis of size {limit}: "
     "it must be at least -{limit}, and less than {limit}",
     Rule.FLAT_INDEX: "index {value} is out of range for {limit} elements: it must be at least 0, and less than {limit}",
+    Rule.DIVISOR: "the divisor holds a 0, but integers cannot be divided by zero",
+    Rule.OVERLAP: "iou_threshold is NaN or out of range, but must be from 0 to 1",
+    Rule.IMAGE: "a box has the batch index {value}, but the input has {limit} images",
+    Rule.CORNER: "box {value} has a corner that is NaN or far off the feature map, but it must be within {limit} of 0",
 }
 
 

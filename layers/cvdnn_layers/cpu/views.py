@@ -5,11 +5,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Annotated, NamedTuple, TypeVar
 
-from cvdnn_layers.base import Shape
+import numpy as np
+
+from cvdnn_layers.base import FLOAT32, Shape
+from cvdnn_layers.lowering import Declined
 
 RANK = 6  # of every view that a kernel is given: three axes pick a plane, and three a place in it
 Dims = Annotated[Sequence[int], RANK]
 Item = TypeVar("Item")
+
+
+def element_of(dtype: np.dtype) -> np.dtype:
+    """What stands for this type in a kernel that takes its bits as they are."""
+    if dtype.hasobject or dtype.itemsize not in (1, 2, 4, 8):
+        raise Declined(f"its kernel takes no {dtype}")
+    return FLOAT32 if dtype.itemsize == 4 else np.dtype(f"V{dtype.itemsize}")
 
 
 class View(NamedTuple):
@@ -26,13 +36,15 @@ class View(NamedTuple):
 
     def sliced(self, axis: int, first: int, count: int, step: int = 1) -> View:
         shape, strides = list(self.shape), list(self.strides)
-        shape[axis], strides[axis] = count, strides[axis] * step
+        shape[axis] = count
+        strides[axis] *= step
         return View(shape, strides, self.offset + first * self.strides[axis])
 
 
 def strides_of(shape: Sequence[int]) -> Shape:
     """Of a contiguous tensor. An axis of size 1 gets 0, so that it broadcasts."""
-    strides, step = [], 1
+    strides = []
+    step = 1
     for size in reversed(shape):
         strides.append(0 if size == 1 else step)
         step *= size
@@ -47,7 +59,8 @@ def merge_axes(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> tuple[
         if size == 1:
             continue
         if sizes and columns[-1] == tuple([stride * size for stride in column]):
-            sizes[-1], columns[-1] = sizes[-1] * size, column
+            sizes[-1] *= size
+            columns[-1] = column
         else:
             sizes.append(size)
             columns.append(column)

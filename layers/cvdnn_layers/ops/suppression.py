@@ -1,0 +1,59 @@
+"""NonMaxSuppression in two layers, so that all its work has shapes that are known beforehand, and can be planned."""
+
+import numpy as np
+
+from cvdnn_layers.base import Array, Layer, TensorSpec
+from cvdnn_layers.ops.operands import INT64, Flag, scalar
+from cvdnn_layers.ops.regions import NonMaxSuppression
+
+
+class KeptBoxes(Layer):
+    """Takes NonMaxSuppression's operands. Gives each class's kept boxes, the best first, and how many those are.
+
+    The first result has the scores' shape. What follows a class's last kept box is undefined.
+    """
+
+    type = "NonMaxSuppression"
+    center_point_box: Flag = 0
+
+    def infer(self, boxes: TensorSpec, scores: TensorSpec, *settings: TensorSpec | None) -> list[TensorSpec]:
+        if scores.rank != 3 or boxes.shape != (scores.shape[0], scores.shape[2], 4):
+            self._whole(*[np.broadcast_to(0, spec.shape) for spec in (boxes, scores)])  # which words the refusal
+        for name, spec in zip(("max_output_boxes_per_class", "iou_threshold", "score_threshold"), settings):
+            if spec and spec.size > 1:
+                scalar(name, np.broadcast_to(0, spec.shape))
+        return [TensorSpec(scores.shape, np.dtype(np.int32)), TensorSpec(scores.shape[:2], INT64)]
+
+    def _whole(self, *operands: Array | None) -> Array:
+        return NonMaxSuppression(self.params).evaluate(*operands)[0]
+
+    def reference(self, boxes: Array, scores: Array, *settings: Array | None) -> tuple[Array, Array]:
+        batches, classes, chosen = self._whole(boxes, scores, *settings).T
+        counts = np.zeros(scores.shape[:2], INT64)
+        np.add.at(counts, (batches, classes), 1)
+        kept = np.zeros(scores.shape, np.int32)
+        kept[batches, classes, _ranks(counts.ravel())] = chosen
+        return kept, counts
+
+
+def _ranks(counts: Array) -> Array:
+    """[2, 0, 3] gives [0, 1, 0, 1, 2]."""
+    starts = (counts.cumsum() - counts).repeat(counts)
+    return np.arange(len(starts)) - starts
+
+
+class KeptRows(Layer):
+    """From the results of KeptBoxes to NonMaxSuppression's rows of batch, class and box."""
+
+    type = "NonMaxSuppression"
+    data_dependent = True
+
+    def foresee(self, *inputs: Array) -> list[TensorSpec]:
+        return [TensorSpec((int(inputs[1].sum()), 3), INT64)]
+
+    def reference(self, kept: Array, counts: Array) -> Array:
+        lists = np.arange(counts.size).repeat(counts.ravel())
+        rows = np.empty((len(lists), 3), INT64)
+        np.divmod(lists, kept.shape[1], rows[:, 0], rows[:, 1])
+        rows[:, 2] = kept.take(lists * kept.shape[2] + _ranks(counts.ravel()))
+        return rows
