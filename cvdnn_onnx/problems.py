@@ -10,6 +10,19 @@ MAX_NAMES = 20  # of the nodes that share one problem, in a refusal
 UNSUPPORTED = "unsupported op"
 
 
+class NodeWarning(UserWarning):
+    """Advice on one node, which runs all the same."""
+
+    def __init__(self, node: str, layer_type: str, advice: str) -> None:
+        super().__init__(node, layer_type, advice)
+        self.node = node
+        self.layer_type = layer_type
+        self.advice = advice
+
+    def __str__(self) -> str:
+        return f"node {self.node!r} ({self.layer_type}): {self.advice}"
+
+
 class Lines(str):
     """A refusal's message that has several lines. `parts` tells them apart from a line break within a model's name."""
 

@@ -10,6 +10,7 @@ from cvdnn_layers.geometry import Geometry, adj_for, per_axis, per_side
 from cvdnn_layers.ops.casting import FEW_BITS, TYPE_PARAMS
 from cvdnn_onnx.importer.node import OnnxNode
 from cvdnn_onnx.importer.protos import numpy_type, pb
+from cvdnn_onnx.problems import NodeWarning
 
 Converter = Callable[[OnnxNode], Params]
 CONVERTERS: dict[str, Converter] = {}
@@ -278,10 +279,10 @@ def _warn_of_odd_pixel(node: OnnxNode, g: Geometry, spans: list[int]) -> None:
         # An unknown size is taken to be the one that SAME padding would map to this output.
         total = stride * ((size or -(-out // stride)) - 1) + span + padding - out
         if total > 0 and total % 2:
-            warnings.warn(
-                f"node {node.name!r} (Deconvolution): output_shape {list(g.output_shape)} cuts an odd pixel count. "
+            advice = (
+                f"output_shape {list(g.output_shape)} cuts an odd pixel count. "
                 f"The odd one is cut from the start, but some exporters of opset {node.opset} meant the end: "
-                "if the output is shifted by a pixel, set auto_pad to SAME_UPPER",
-                stacklevel=2,
+                "if the output is shifted by a pixel, set auto_pad to SAME_UPPER"
             )
+            warnings.warn(NodeWarning(node.name, node.type, advice), stacklevel=2)
             return

@@ -32,8 +32,9 @@ def _messages() -> ModuleType:
     release keep them elsewhere, the package itself serves, and only the start is slower.
     """
     package = find_spec("onnx")
-    for finder in sys.meta_path if package else ():
-        spec = finder.find_spec("onnx.onnx_ml_pb2", package and package.submodule_search_locations)
+    folders = package.submodule_search_locations if package else []
+    for finder in sys.meta_path:
+        spec = finder.find_spec("onnx.onnx_ml_pb2", folders)
         if spec and spec.loader:
             module = module_from_spec(spec)
             spec.loader.exec_module(module)

@@ -38,10 +38,12 @@ class Term:
     __sub__, __rsub__ = _method("sub"), _method("sub", swapped=True)
     __mul__, __rmul__ = _method("mul"), _method("mul", swapped=True)
     __truediv__, __rtruediv__ = _method("truediv"), _method("truediv", swapped=True)
-    __lt__, __gt__, __neg__ = _method("lt"), _method("lt", swapped=True), _method("neg")
+    __lt__, __gt__ = _method("lt"), _method("lt", swapped=True)
+    __neg__ = _method("neg")
 
     def __init__(self, primitive: str, *operands: Any) -> None:
-        self.primitive, self.operands = primitive, operands
+        self.primitive = primitive
+        self.operands = operands
 
     def flatten(self) -> Expression:
         terms: dict[tuple[Any, ...], int] = {}
@@ -90,4 +92,5 @@ class Primitives(NamedTuple):
     equal: Callable[..., Values] = np.equal
 
 
-NUMPY, TRACER = Primitives(), Primitives(*[partial(Term, name) for name in Primitives._fields])
+NUMPY = Primitives()
+TRACER = Primitives(*[partial(Term, name) for name in Primitives._fields])

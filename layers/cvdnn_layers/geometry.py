@@ -76,7 +76,7 @@ def adj_for(mode: str | None, out: int | None, span: int, stride: int, output_pa
 
 def _integers(name: str, values: Any) -> Shape:
     array = np.atleast_1d(values)
-    if array.ndim != 1 or array.size and (array.dtype.kind not in "iuf" or (array % 1 != 0).any()):
+    if array.ndim != 1 or (array.size and (array.dtype.kind not in "iuf" or (array % 1 != 0).any())):
         raise error(f"{name} is {values!r}, but must be whole numbers")
     return tuple(int(value) for value in array)
 
@@ -102,20 +102,23 @@ class Geometry:
             raise error(f"the input has rank {rank + 2}, but must be (batch, channels) and 1, 2 or 3 spatial axes")
 
         def checked(name: str, values: Any, least: int, lengths: Sequence[int] = (rank,)) -> Shape:
-            found = _integers(name, values)
-            if len(found) not in lengths:
-                raise error(f"{name} is {list(found)}, but an input with {rank} spatial axes needs {lengths[0]} values")
-            if min(found) < least:
-                raise error(f"{name} is {list(found)}, but every value must be at least {least}")
-            return found
+            numbers = _integers(name, values)
+            if len(numbers) not in lengths:
+                rule = f"an input with {rank} spatial axes needs {lengths[0]} values"
+                raise error(f"{name} is {list(numbers)}, but {rule}")
+            if min(numbers) < least:
+                raise error(f"{name} is {list(numbers)}, but every value must be at least {least}")
+            return numbers
 
         def family(prefix: str, least: int, absent: Shape) -> Shape:
             shared, name = _FAMILIES[prefix]
             values = [params[key] for axis in "dhw" if (key := f"{prefix}_{axis}") in params]
             if not values and shared in params:
                 values = list(_integers(shared, params[shared]))
-                values *= rank if len(values) == 1 else 1
-            return checked(name, values, least, (rank, 2 * rank)[: 1 + (prefix == "pad")]) if values else absent
+                if len(values) == 1:
+                    values *= rank
+            lengths = (rank, 2 * rank) if prefix == "pad" else (rank,)
+            return checked(name, values, least, lengths) if values else absent
 
         zeros, ones = (0,) * rank, (1,) * rank
         pads = family("pad", 0, zeros)
@@ -130,12 +133,14 @@ class Geometry:
         output_shape = checked("output_shape", given[2:] if full_rank else given, 1) if given else ()
         if any(pads) and auto_pad != "NOTSET" and not output_shape:
             raise error(f"pads is {list(pads)} and auto_pad is {auto_pad}, but only one of them may be set")
-        strides, same = family("stride", 1, ones), auto_pad.startswith("SAME")
+        strides = family("stride", 1, ones)
+        same = auto_pad.startswith("SAME")
         adj = family("adj", 0, tuple(s - 1 for s in strides) if same and "auto_pad" in params else zeros)
         # Where pad_mode gives adj another meaning, it says nothing of output_padding.
         padding = zeros if same or (output_shape and auto_pad == "VALID") else adj
         padding = checked("output_padding", params.get("output_padding", padding), 0)
-        kernel, dilations = family("kernel", 1, ()), family("dilation", 1, ones)
+        kernel = family("kernel", 1, ())
+        dilations = family("dilation", 1, ones)
         begins, ends = pads[:rank], pads[-rank:]
         return cls(kernel, strides, dilations, begins, ends, auto_pad, adj, padding, output_shape, full_rank)
 
@@ -149,7 +154,8 @@ class Geometry:
 
     def sliding(self, sizes: Shape, weights: Shape | None = None, ceil_mode: bool = False) -> tuple[Axis, ...]:
         """The axes of a convolution or a pooling, for an input of these spatial sizes."""
-        axes, kernel = [], self._kernel(weights)
+        axes = []
+        kernel = self._kernel(weights)
         for n, k, s, d, begin, end in zip(sizes, kernel, self.strides, self.dilations, self.begins, self.ends):
             span = (k - 1) * d + 1
             if self.auto_pad.startswith("SAME"):
@@ -183,7 +189,8 @@ class Geometry:
             natural = full + self.output_padding[i]
             if self.output_shape or self.auto_pad.startswith("SAME"):
                 out = self.output_shape[i] if self.output_shape else s * (n - 1) + 1 + self.adj[i]
-                if out > (most := max(natural, full + s - 1)):
+                most = max(natural, full + s - 1)
+                if out > most:
                     name, values = ("output_shape", self.output_shape) if self.output_shape else ("adj", self.adj)
                     raise error(f"{name} is {list(values)}, but an input of size {n} can give at most {most}")
                 total = max(natural - out, 0)

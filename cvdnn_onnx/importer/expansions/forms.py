@@ -66,7 +66,8 @@ def _is_a(kind: type, value: object) -> bool:
 
 
 def _as_declared(name: str, value: Any, declared: Any) -> object:
-    origin, arguments = get_origin(declared), get_args(declared)
+    origin = get_origin(declared)
+    arguments = get_args(declared)
     if origin is UnionType:  # with None, which only a default can be
         return _as_declared(name, value, arguments[0])
     if origin is Annotated:

@@ -46,11 +46,11 @@ class Convolution(Windowed):
 
     def infer(self, x: TensorSpec, weights: TensorSpec, bias: TensorSpec | None = None) -> list[TensorSpec]:
         if x.rank != weights.rank or x.rank < 3:
-            found = f"the input has shape {x.shape} and the weights {weights.shape}"
-            raise error(f"{found}, but both need one rank, 3 to 5")
+            shapes = f"the input has shape {x.shape} and the weights {weights.shape}"
+            raise error(f"{shapes}, but both need one rank, 3 to 5")
         if x.dtype.kind in "biu" or any(spec.dtype != x.dtype for spec in (weights, bias) if spec):
-            found = ", ".join(str(spec.dtype) for spec in (x, weights, bias) if spec)
-            raise error(f"the operands are {found}, but must share one floating-point type")
+            types = ", ".join(str(spec.dtype) for spec in (x, weights, bias) if spec)
+            raise error(f"the operands are {types}, but must share one floating-point type")
         if not isinstance(self.group, int | np.integer) or self.group < 1 or weights.shape[0] % self.group:
             channels = f"{weights.shape[0]} {'input' if self.transposed else 'output'} channels"
             raise error(f"group is {self.group}, but must be positive and divide the {channels}")
@@ -71,15 +71,18 @@ class Convolution(Windowed):
         return [TensorSpec((x.shape[0], outputs, *[axis.out for axis in self.axes(x.shape, weights.shape)]), x.dtype)]
 
     def reference(self, x: Array, weights: Array, bias: Array | None = None) -> Array:
-        axes, (_, outputs) = self.axes(x.shape, weights.shape), self.channels(weights.shape)
-        wide, batch = np.promote_types(x.dtype, np.float32), len(x)
+        axes = self.axes(x.shape, weights.shape)
+        _, outputs = self.channels(weights.shape)
+        wide = np.promote_types(x.dtype, np.float32)
+        batch = len(x)
         source = x.astype(wide, copy=False).reshape(batch, self.group, x.shape[1] // self.group, *x.shape[2:])
         grouped = weights.astype(wide, copy=False).reshape(self.group, len(weights) // self.group, *weights.shape[1:])
         terms = math.prod([-(-axis.kernel // axis.stride) if self.transposed else axis.kernel for axis in axes])
         y = np.zeros((batch, self.group, outputs // self.group, *[axis.out for axis in axes]), accumulator(wide, terms))
         for tap, dense, strided in _taps(axes, self.transposed):
             reads, writes = (dense, strided) if self.transposed else (strided, dense)
-            matrix, pixels = grouped[tap], source[reads]
+            matrix = grouped[tap]
+            pixels = source[reads]
             flat = pixels.reshape(*pixels.shape[:3], np.prod(pixels.shape[3:]))
             product = matmul(matrix.mT if self.transposed else matrix, flat)
             y[writes] += product.reshape(y.shape[:3] + pixels.shape[3:])
@@ -87,7 +90,8 @@ class Convolution(Windowed):
         return (y if bias is None else y + bias.reshape(-1, *[1] * len(axes))).astype(x.dtype, copy=False)
 
     def flops(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
-        weights, dense = inputs[1], inputs[0] if self.transposed else outputs[0]
+        weights = inputs[1]
+        dense = inputs[0] if self.transposed else outputs[0]
         return 2 * dense.size * weights.size // max(weights.shape[0], 1)
 
 
@@ -106,24 +110,28 @@ class Col2Im(Windowed):
     value_inputs = (1, 2)
 
     def axes(self, image: Array, block: Array) -> tuple[Axis, ...]:
-        sizes, kernel = integers("image_shape", image), integers("block_shape", block)
+        sizes = integers("image_shape", image)
+        kernel = integers("block_shape", block)
         if len(sizes) != len(kernel) or not 1 <= len(sizes) <= 3:
             raise error(f"image_shape is {sizes} and block_shape {kernel}, but both need one length, 1 to 3")
         return self.geometry(len(sizes)).sliding(tuple(sizes), tuple(kernel))
 
     def infer(self, x: TensorSpec, image: TensorSpec, block: TensorSpec) -> list[TensorSpec]:
         sizes, places, kernel, *_ = zip(*self.axes(image.value, block.value))
-        taps, count = math.prod(kernel), math.prod(places)
+        taps = math.prod(kernel)
+        count = math.prod(places)
         if x.rank != 3 or x.shape[1] % taps or x.shape[2] != count:
             raise error(f"the input has shape {x.shape}, but these blocks need (N, C * {taps}, {count})")
         return [TensorSpec((x.shape[0], x.shape[1] // taps, *sizes), x.dtype)]
 
     def reference(self, x: Array, image: Array, block: Array) -> Array:
-        sizes, places, kernel, *_ = zip(*(axes := self.axes(image, block)))
+        axes = self.axes(image, block)
+        sizes, places, kernel, *_ = zip(*axes)
         y = np.zeros((len(x), x.shape[1] // math.prod(kernel), *sizes), accumulator(x.dtype, math.prod(kernel)))
-        blocks = x.reshape(*y.shape[:2], *kernel, *places)
-        for tap, dense, strided in _taps(axes, transposed=False) if x.size else ():
-            y[strided] += blocks[:, :, *tap[1:]][dense]
+        if x.size:
+            blocks = x.reshape(*y.shape[:2], *kernel, *places)
+            for tap, dense, strided in _taps(axes, transposed=False):
+                y[strided] += blocks[:, :, *tap[1:]][dense]
         return y.astype(x.dtype, copy=False)
 
 

@@ -11,8 +11,11 @@ from cvdnn_layers.ops.summation import accumulator, blocks
 
 def _accumulate(ufunc: np.ufunc, terms: Array, results: Array) -> None:
     """Along the first axis. What is carried from block to block is never rounded to the results' type."""
-    wide, carried = accumulator(terms.dtype, len(terms)), None
-    for rows in blocks(len(terms), terms[0].size) if terms.size else ():
+    if not terms.size:
+        return
+    wide = accumulator(terms.dtype, len(terms))
+    carried = None
+    for rows in blocks(len(terms), terms[0].size):
         block = terms[rows].astype(wide)
         if carried is not None:
             ufunc(carried, block[:1], out=block[:1])
@@ -33,7 +36,9 @@ class CumSum(Layer):
 
     def reference(self, x: Array, axis: Array) -> Array:
         y = np.full(x.shape, self.ufunc.identity, x.dtype)
-        terms, results = (a.swapaxes(axis.item(), 0)[:: -1 if self.reverse else 1] for a in (x, y))
+        terms, results = (a.swapaxes(axis.item(), 0) for a in (x, y))
+        if self.reverse:
+            terms, results = terms[::-1], results[::-1]
         if self.exclusive:
             terms, results = terms[:-1], results[1:]
         _accumulate(self.ufunc, terms, results)

@@ -59,7 +59,8 @@ class DequantizePacked(Retyping):
         elements, fields, _ = _FORMATS[self.format]
         if not self.shape or min(self.shape) < 0 or self.shape[-1] % elements:
             raise error(f"shape is {list(self.shape)}, but must be sizes that end in a multiple of {elements}")
-        if x.shape != (needed := (math.prod(self.shape) // elements * sum(fields),)) or x.dtype != np.uint8:
+        needed = (math.prod(self.shape) // elements * sum(fields),)
+        if x.shape != needed or x.dtype != np.uint8:
             raise error(f"the input is {x.dtype} {x.shape}, but shape {list(self.shape)} needs uint8 {needed}")
         return self.output(tuple(self.shape))
 

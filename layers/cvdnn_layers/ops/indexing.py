@@ -87,7 +87,8 @@ class GatherND(Indexed):
     fewest_coordinates: ClassVar[int] = 1
 
     def selected(self, x: Shape, indices: Shape) -> Shape:
-        batch, fewest = self.batch_dims, self.fewest_coordinates
+        batch = self.batch_dims
+        fewest = self.fewest_coordinates
         if batch >= len(indices) or indices[:batch] != x[:batch] or not fewest <= indices[-1] <= len(x) - batch:
             raise error(
                 f"the indices have shape {indices}, but must share {batch} batch axes with the data {x}, "
@@ -109,7 +110,8 @@ class Scattering(Indexed):
     reduction: Annotated[str, _REDUCTIONS] = "none"
 
     def infer(self, x: TensorSpec, indices: TensorSpec, *others: TensorSpec) -> list[TensorSpec]:
-        (selected,), (updates,) = super().infer(x, indices), others
+        [selected] = super().infer(x, indices)
+        [updates] = others
         check_same_type(x, updates)
         if updates.shape != selected.shape:
             raise error(f"the updates have shape {updates.shape}, but the indices select {selected.shape}")
@@ -119,7 +121,8 @@ class Scattering(Indexed):
         return inputs[1].size == inputs[2].size == 0
 
     def reference(self, x: Array, indices: Array, *others: Array) -> Array:
-        places, (updates,) = self.places(x.shape, indices), others
+        places = self.places(x.shape, indices)
+        [updates] = others
         if self.reduction == "mean":
             return _mean(x, places, updates)
         y = x.astype(accumulator(x.dtype, indices.size) if self.reduction in ("add", "mul") else x.dtype, "C")
@@ -135,7 +138,8 @@ def _mean(x: Array, places: Places, updates: Array) -> Array:
     if x.dtype.kind == "b":
         raise error("the data is bool, but reduction mean needs numbers")
     whole = x.dtype.kind in "iu"
-    totals, counts = x.astype(object if whole else np.float64), np.ones(x.shape, INT64)
+    totals = x.astype(object if whole else np.float64)
+    counts = np.ones(x.shape, INT64)
     np.add.at(totals, places, updates.astype(totals.dtype))
     np.add.at(counts, places, 1)
     return np.asarray(totals // counts if whole else totals / counts).astype(x.dtype)

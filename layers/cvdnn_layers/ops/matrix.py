@@ -50,8 +50,8 @@ class Gemm(Layer):
 
     def infer(self, a: TensorSpec, b: TensorSpec, c: TensorSpec | None = None) -> list[TensorSpec]:
         check_same_type(a, b, c)
-        left = a.shape[:-2] + a.shape[-2:][:: -1 if self.transA else 1]
-        right = b.shape[:: -1 if self.transB else 1]
+        left = a.shape[:-2] + a.shape[-2:][::-1] if self.transA else a.shape
+        right = b.shape[::-1] if self.transB else b.shape
         if len(right) != 2 or left[-1:] != right[:1]:
             raise error(
                 f"A has shape {a.shape} and B {b.shape}, with transA {self.transA} and transB {self.transB}, "
@@ -101,7 +101,8 @@ class Einsum(Layer):
             raise error(f"equation is {self.equation!r}, but must look like '...ij,jk->...ik'")
         given, arrow, result = text.replace("...", ".").partition("->")  # "." stands for the broadcast axes
         once = sorted(label for label in set(given) - set(",.") if given.count(label) == 1)
-        self._terms, self._result = given.split(","), result if arrow else "." + "".join(once)
+        self._terms = given.split(",")
+        self._result = result if arrow else "." + "".join(once)
         if len(set(result)) < len(result) or set(result) - set(given + "."):
             raise error(f"equation is {self.equation!r}, but the result's labels must be distinct ones of the operands")
 
@@ -110,7 +111,8 @@ class Einsum(Layer):
 
         def spelled(term: str, rank: int) -> list[str]:
             before, dots, after = term.partition(".")
-            return [*before, *map(str, range(rank - len(before + after) if dots else 0, 0, -1)), *after]
+            broadcast_axes = rank - len(before + after) if dots else 0
+            return [*before, *map(str, range(broadcast_axes, 0, -1)), *after]
 
         return list(map(spelled, [*self._terms, self._result], [*ranks, result_rank]))
 
@@ -120,10 +122,10 @@ class Einsum(Layer):
             raise error(f"equation is {self.equation!r}, but there are {len(inputs)} operands")
         sizes: dict[str, int] = {}
         for labels, spec in zip(self.labels([x.rank for x in inputs], 0), inputs):
-            own = dict(zip(labels, spec.shape))
-            if tuple(map(own.get, labels)) != spec.shape:
+            by_label = dict(zip(labels, spec.shape))
+            if tuple(map(by_label.get, labels)) != spec.shape:
                 raise error(f"equation is {self.equation!r}, which does not fit an operand of shape {spec.shape}")
-            sizes |= {label: broadcast([(sizes.get(label, 1),), (size,)])[0] for label, size in own.items()}
+            sizes |= {label: broadcast([(sizes.get(label, 1),), (size,)])[0] for label, size in by_label.items()}
         return sizes
 
     def infer(self, *inputs: TensorSpec) -> list[TensorSpec]:

@@ -9,7 +9,16 @@ import numpy as np
 
 from cvdnn_layers.base import Array, Layer, Shape, TensorSpec, error, register
 from cvdnn_layers.ops.elementwise import broadcast
-from cvdnn_layers.ops.operands import Positive, axis_index, axis_indices, check_same_type, integers, scalar, values
+from cvdnn_layers.ops.operands import (
+    Positive,
+    axis_index,
+    axis_indices,
+    check_same_type,
+    integers,
+    or_none,
+    scalar,
+    values,
+)
 from cvdnn_layers.ops.shape import Arranging
 from cvdnn_layers.symbolic import max_of, min_of
 
@@ -55,7 +64,7 @@ class Slice(Arranging):
 
     def ranges(self, x: Shape, starts: Array, ends: Array, *optional: Array | None) -> list[Shape]:
         """The first index that each axis keeps, how many it keeps, and their step."""
-        axes, steps, *_ = *optional, None, None
+        axes, steps = or_none(optional, 2)
         firsts, lasts = integers("starts", starts), integers("ends", ends)
         which = range(len(firsts)) if axes is None else integers("axes", axes)
         strides = [1] * len(firsts) if steps is None else integers("steps", steps)
@@ -66,11 +75,15 @@ class Slice(Arranging):
         kept: list[Shape] = [(0, size, 1) for size in x]
         for axis, start, end, step in zip(axis_indices(which, len(x)), firsts, lasts, strides):
             # Unlike Python, ONNX takes the first element when a backward slice starts before it.
-            size, back = x[axis], int(step < 0)
-            start = min_of(max_of(start + size if start < 0 else start, 0), size - back)
-            end = min_of(max_of(end + size if end < 0 else end, -back), size - back)
+            size = x[axis]
+            least_end, most = (-1, size - 1) if step < 0 else (0, size)
+            start = min_of(max_of(start + size if start < 0 else start, 0), most)
+            end = min_of(max_of(end + size if end < 0 else end, least_end), most)
             count = -((start - end) // step)
-            kept[axis] = (start, count, step) if count > 1 else (start, 1, 1) if count > 0 else (0, 0, 1)
+            if count > 1:
+                kept[axis] = (start, count, step)
+            else:
+                kept[axis] = (start, 1, 1) if count > 0 else (0, 0, 1)
         return kept
 
     def output_shape(self, x: Shape, *bounds: Array) -> Shape:
@@ -145,7 +158,8 @@ class Blocks(Permuting):
 @register("DepthToSpace")
 class DepthToSpace(Blocks):
     def output_shape(self, x: Shape) -> Shape:
-        if len(x) < 3 or x[1] % (block := self.blocksize ** (len(x) - 2)):
+        block = self.blocksize ** (len(x) - 2)
+        if len(x) < 3 or x[1] % block:
             raise error(
                 f"the input has shape {x}, but must be (N, C, H, W), "
                 f"with channels that fill whole blocks of blocksize {self.blocksize}"
@@ -196,12 +210,14 @@ class Split(Layer):
         return sizes
 
     def infer(self, x: TensorSpec, split: TensorSpec | None = None) -> list[TensorSpec]:
-        shape, axis = x.shape, axis_index(self.axis, x.rank)
+        shape = x.shape
+        axis = axis_index(self.axis, x.rank)
         sizes = self.sizes(shape[axis], split and split.value)
         return [TensorSpec((*shape[:axis], size, *shape[axis + 1 :]), x.dtype) for size in sizes]
 
     def reference(self, x: Array, split: Array | None = None) -> list[Array]:
-        before, sizes = (slice(None),) * (self.axis % x.ndim), self.sizes(x.shape[self.axis], split)
+        before = (slice(None),) * (self.axis % x.ndim)
+        sizes = self.sizes(x.shape[self.axis], split)
         return [x[*before, end - size : end] for size, end in zip(sizes, accumulate(sizes))]
 
     def is_view(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> bool:
@@ -216,7 +232,9 @@ class Concat(Layer):
 
     def infer(self, first: TensorSpec, *others: TensorSpec) -> list[TensorSpec]:
         axis = axis_index(self.axis, first.rank)
-        before, total, after = first.shape[:axis], first.shape[axis], first.shape[axis + 1 :]
+        before = first.shape[:axis]
+        total = first.shape[axis]
+        after = first.shape[axis + 1 :]
         check_same_type(first, *others)
         for shape, _, _ in others:
             if len(shape) != first.rank or shape[:axis] != before or shape[axis + 1 :] != after:

@@ -45,19 +45,27 @@ class TfIdfVectorizer(Layer):
             raise error(f"the input is {x.dtype} {x.shape}, but must be integers, (tokens,) or (N, tokens)")
         return [TensorSpec((*x.shape[:-1], max(self.ngram_indexes) + 1), FLOAT32)]
 
+    def _steps(self, n: int, rows: Array) -> range:
+        """How far apart the tokens of an n-gram may lie."""
+        if not rows.size or not self.min_gram_length <= n <= self.max_gram_length:
+            return range(0)
+        farthest = 1 if n == 1 else min(self.max_skip_count + 1, (rows.shape[1] - 1) // (n - 1))
+        return range(1, farthest + 1)
+
     def reference(self, x: Array) -> Array:
-        rows, first = np.atleast_2d(x), 0
+        rows = np.atleast_2d(x)
+        first = 0
         counts = np.zeros((len(rows), len(self.ngram_indexes)), INT64)
         for n, pool in enumerate(self._pools, 1):
             order = pool.argsort()
-            steps = min(self.max_skip_count + 1, (rows.shape[1] - 1) // (n - 1)) if n > 1 else min(x.size, 1)
-            for step in range(1, steps + 1) if len(pool) and self.min_gram_length <= n <= self.max_gram_length else ():
+            for step in self._steps(n, rows) if len(pool) else ():
                 grams = _keys(sliding_window_view(rows, (n - 1) * step + 1, 1)[..., ::step])
                 nearest = order.take(pool.searchsorted(grams, sorter=order), mode="clip")
-                found = pool[nearest] == grams
-                np.add.at(counts, (found.nonzero()[0], first + nearest[found]), 1)
+                is_listed = pool[nearest] == grams
+                np.add.at(counts, (is_listed.nonzero()[0], first + nearest[is_listed]), 1)
             first += len(pool)
         y = np.zeros((len(rows), max(self.ngram_indexes) + 1), FLOAT32)
         weights = self.weights if self.mode != "TF" and len(self.weights) else 1
-        np.add.at(y.T, list(self.ngram_indexes), ((counts > 0 if self.mode == "IDF" else counts) * weights).T)
+        scores = (counts > 0 if self.mode == "IDF" else counts) * weights
+        np.add.at(y.T, list(self.ngram_indexes), scores.T)
         return y.reshape(*x.shape[:-1], y.shape[1])

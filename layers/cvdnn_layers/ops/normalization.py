@@ -18,7 +18,8 @@ class Normalizing(Layer):
 
 def _moments(x: Array, axes: Shape) -> tuple[Array, Array, Array]:
     """The input less its mean, the mean and the variance."""
-    centred = x - (centre := mean(x, axes))
+    centre = mean(x, axes)
+    centred = x - centre
     return centred, centre, mean(np.square(centred), axes)
 
 
@@ -46,9 +47,11 @@ class BatchNormalization(Normalizing):
         self, x: TensorSpec, scale: TensorSpec, bias: TensorSpec, mean: TensorSpec, variance: TensorSpec
     ) -> list[TensorSpec]:
         check_rank("the input", x, 1)
-        shapes = [x.shape[1:2] or (1,), x.shape[1:]][: 1 if self.training_mode else 2]
+        per_channel = x.shape[1:2] or (1,)
+        shapes = [per_channel] if self.training_mode else [per_channel, x.shape[1:]]
         _check_per_channel(x, shapes, scale=scale, bias=bias, mean=mean, variance=variance)
-        return [TensorSpec(s.shape, s.dtype) for s in ((x, *[mean, variance] * 2) if self.training_mode else (x,))]
+        like = [x, mean, variance, mean, variance] if self.training_mode else [x]
+        return [TensorSpec(spec.shape, spec.dtype) for spec in like]
 
     def reference(self, x: Array, *stored: Array) -> list[Array]:
         scale, bias, mean, variance = [widened(v).reshape(v.shape + (1,) * (x.ndim - 1 - v.ndim)) for v in stored]
@@ -119,7 +122,8 @@ class LayerNormalization(Normalizing):
             if spec and broadcast([x.shape, spec.shape]) != x.shape:
                 raise error(f"the {name} has shape {spec.shape}, but must broadcast to the input's {x.shape}")
         statistic = TensorSpec(x.shape[:axis] + (1,) * (x.rank - axis), FLOAT32)
-        return [TensorSpec(x.shape, x.dtype), statistic, statistic][: 3 if self.statistics else 1]
+        y = TensorSpec(x.shape, x.dtype)
+        return [y, statistic, statistic] if self.statistics else [y]
 
     def reference(self, x: Array, scale: Array, bias: Array | None = None) -> list[Array]:
         y, mean, variance = _moments(widened(x), tuple(range(self.axis % x.ndim, x.ndim)))

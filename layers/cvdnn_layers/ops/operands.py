@@ -21,15 +21,15 @@ def axis_index(axis: int, rank: int) -> int:
 
 
 def axis_indices(axes: Sequence[int], rank: int) -> list[int]:
-    found = [axis_index(axis, rank) for axis in axes]
-    if len(set(found)) < len(found):
+    indices = [axis_index(axis, rank) for axis in axes]
+    if len(set(indices)) < len(indices):
         raise error(f"axes is {list(axes)}, but may not name an axis twice")
-    return found
+    return indices
 
 
 def integers(name: str, array: Array) -> list[int]:
     """An operand that lists sizes or axes. Exporters write a list of one as a scalar too."""
-    if array.ndim > 1 or array.size and array.dtype.kind not in "iuO":  # objects are Symbols
+    if array.ndim > 1 or (array.size and array.dtype.kind not in "iuO"):  # objects are Symbols
         raise error(f"{name} is {array.dtype} of shape {array.shape}, but must be a list of integers")
     return array.tolist() if array.ndim else [array.item()]
 
@@ -42,6 +42,11 @@ def scalar(name: str, array: Array) -> Any:
 
 def values(specs: Sequence[TensorSpec | None]) -> list[Any]:
     return [spec and spec.value for spec in specs]
+
+
+def or_none(optional: Sequence[Any], count: int) -> list[Any]:
+    """The first `count` of the optional operands, with None for those that the node leaves off at its end."""
+    return [optional[index] if index < len(optional) else None for index in range(count)]
 
 
 def specs_of(*arrays: Array | None) -> list[Any]:

@@ -22,11 +22,13 @@ class Pad(Layer):
     def widths(self, x: TensorSpec, pads: TensorSpec, _: OptionalSpec = None, axes: OptionalSpec = None) -> Widths:
         """What each axis gains at its start and at its end."""
         which = axis_indices(integers("axes", axes.value), x.rank) if axes else range(x.rank)
-        given, widths = integers("pads", pads.value.ravel()), [(0, 0)] * x.rank
+        given = integers("pads", pads.value.ravel())
+        widths = [(0, 0)] * x.rank
         if len(given) != 2 * len(which):
             raise error(f"pads is {given}, but {len(which)} axes need {2 * len(which)} values")
         for axis, begin, end in zip(which, given, given[len(which) :]):
-            size, widths[axis] = x.shape[axis], (begin, end)
+            widths[axis] = (begin, end)
+            size = x.shape[axis]
             if size + begin + end < 0:
                 raise error(f"pads is {given}, which cuts more than the {size} elements of axis {axis}")
             if self.mode != "constant" and size + min(begin, 0) + min(end, 0) < 1 <= size + begin + end:
@@ -41,7 +43,8 @@ class Pad(Layer):
 
     def _source(self, size: int, begin: int, end: int) -> Array:
         """Along one axis, the input index of each output index. Not for mode constant."""
-        first, kept = max(-begin, 0), size + min(begin, 0) + min(end, 0)
+        first = max(-begin, 0)
+        kept = size + min(begin, 0) + min(end, 0)
         index = np.arange(size + begin + end) - max(begin, 0)
         if self.mode == "edge" or kept <= 1:
             return first + index.clip(0, kept - 1)

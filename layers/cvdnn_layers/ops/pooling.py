@@ -72,7 +72,8 @@ class MaxPool(Pooling):
 
     def infer(self, x: TensorSpec) -> list[TensorSpec]:
         shape = self.pooled(x.shape)
-        return [TensorSpec(shape, x.dtype), TensorSpec(shape, INT64)][: 2 if self.indices else 1]
+        y = TensorSpec(shape, x.dtype)
+        return [y, TensorSpec(shape, INT64)] if self.indices else [y]
 
     def reference(self, x: Array) -> list[Array]:
         results = [x, np.arange(x.size, dtype=INT64).reshape(x.shape)] if self.indices else [x]
@@ -100,13 +101,15 @@ class AveragePool(Pooling):
 
     def divisors(self, axes: Sequence[Axis]) -> list[Array]:
         """Per axis, how many taps count for each output. What ceil_mode adds beyond the pads never does."""
-        pads = bool(self.count_include_pad)
-        return [_taps_within(axis, -axis.begin * pads, axis.size + axis.end * pads)[1] for axis in axes]
+        if self.count_include_pad:
+            return [_taps_within(axis, -axis.begin, axis.size + axis.end)[1] for axis in axes]
+        return [_taps_within(axis, 0, axis.size)[1] for axis in axes]
 
     def reference(self, x: Array) -> Array:
         if not x.size:
             return x.reshape(self.pooled(x.shape))
-        y, axes = widened(x), self.axes(x.shape)
+        y = widened(x)
+        axes = self.axes(x.shape)
         divisors = self.divisors(axes)
         for i in _shrinking_first(axes):
             dim = 2 + i

@@ -227,7 +227,8 @@ class RotaryPositions(Positions):
 
     def reference(self, x: Array, table: Array, ids: Array) -> Array:
         [result] = self.infer(*specs_of(x, table, ids))
-        batch, length = x[0], x[-2]
+        batch = x[0]
+        length = x[-2]
         if ids.shape != (batch, length):
             ids = np.broadcast_to(ids.item() + np.arange(length), (batch, length))
         _check_range("position_ids", ids, 0, table[0] - 1, "the last row of cos_cache")

@@ -23,17 +23,18 @@ _shared: np.random.Generator | None = None  # made on first use, since importing
 def seed(value: int | None) -> None:
     """Restart the shared generator. None seeds it from the system."""
     global _seed, _shared
-    _seed, _shared = None if value is None else value % 2**64, None
+    _seed = None if value is None else value % 2**64
+    _shared = None
 
 
 if hasattr(os, "register_at_fork"):  # or unseeded workers would all draw the same numbers
     os.register_at_fork(after_in_child=lambda: seed(_seed))
 
 
-def _generator(own: float | None) -> np.random.Generator:
+def _generator(fixed_seed: float | None) -> np.random.Generator:
     global _shared
-    if own is not None:
-        return np.random.default_rng(int(np.float64(own).view(np.uint64)))
+    if fixed_seed is not None:
+        return np.random.default_rng(int(np.float64(fixed_seed).view(np.uint64)))
     if _shared is None:
         _shared = np.random.default_rng(_seed)
     return _shared
@@ -49,7 +50,8 @@ class Random(Retyping):
     draw: ClassVar[Callable[..., Array]]  # (layer, generator, shape, dtype)
 
     def result_type(self, *dtypes: np.dtype | None) -> np.dtype | None:
-        dtype = np.dtype(self.dtype) if self.dtype else dtypes[0] if dtypes else FLOAT32
+        default = dtypes[0] if dtypes else FLOAT32
+        dtype = np.dtype(self.dtype) if self.dtype else default
         if dtype is not None and dtype.name not in ("float16", "bfloat16", "float32", "float64"):
             raise error(f"its result would be {dtype}, but dtype must name a floating-point type")
         return dtype
@@ -86,9 +88,11 @@ class Multinomial(Retyping):
         return self.output((x.shape[0], self.sample_size))
 
     def reference(self, x: Array) -> Array:
-        y, generator = np.empty((len(x), self.sample_size), self.dtype), _generator(self.seed)
+        y = np.empty((len(x), self.sample_size), self.dtype)
+        generator = _generator(self.seed)
         for row, logits in enumerate(x):
-            if not np.isfinite(top := float(logits.max())):
+            top = float(logits.max())
+            if not np.isfinite(top):
                 raise error(f"the highest log-probability of row {row} is {top}, but must be finite")
             odds = np.exp(logits.astype(np.float64) - top)
             y[row] = generator.choice(len(odds), self.sample_size, p=odds / odds.sum())
@@ -116,7 +120,8 @@ class Dropout(Layer):
     def reference(self, x: Array, ratio: Array | None = None, training: Array | None = None) -> tuple[Array, Array]:
         if not self.trainable or training is None or not scalar("training_mode", training):
             return x, np.ones(x.shape, x.dtype if self.mask_like_input else bool)
-        if not 0 <= (share := 0.5 if ratio is None else scalar("ratio", ratio)) < 1:
+        share = 0.5 if ratio is None else scalar("ratio", ratio)
+        if not 0 <= share < 1:
             raise error(f"ratio is {share}, but must be at least 0 and below 1")
         # ONNX's own definition draws a seeded mask from NumPy's legacy generator.
         generator = _generator(None) if self.seed is None else np.random.RandomState(self.seed % 2**32)

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
 from cvdnn_layers.base import Array, Layer, Shape, TensorSpec, check_choice, error, register
 from cvdnn_layers.expression import sigmoid
-from cvdnn_layers.ops.operands import POSITIVE, Flag, check_floating, specs_of, widened
+from cvdnn_layers.ops.operands import POSITIVE, Flag, check_floating, or_none, specs_of, widened
 
 Activation = Callable[[Array], Array]
 
@@ -55,16 +55,19 @@ class RNN(Layer):
 
     def __init__(self, params: Mapping[str, object]) -> None:
         super().__init__(params)
-        self._directions, count = 1 + (self.direction == "bidirectional"), len(self.usual_activations)
+        self._directions = 2 if self.direction == "bidirectional" else 1
+        count = len(self.usual_activations)
         if self.clip is not None and not self.clip > 0:
             raise error(f"clip is {self.clip}, but must be positive")
         names = self.activations or [*self.usual_activations] * 2
         if len(names) not in (count * self._directions, count * 2):
             raise error(f"activations is {list(names)}, but each direction needs {count}")
-        spellings, functions = {name.lower(): name for name in _ACTIVATIONS}, []
+        spellings = {name.lower(): name for name in _ACTIVATIONS}
+        functions = []
         unused = iter(self.activation_alpha), iter(self.activation_beta)
         for name in names:
-            check_choice("an activation", name := spellings.get(name.lower(), name), _ACTIVATIONS)
+            name = spellings.get(name.lower(), name)
+            check_choice("an activation", name, _ACTIVATIONS)
             function, defaults = _ACTIVATIONS[name]
             settings = dict(zip(("alpha", "beta"), map(next, unused, defaults)))
             functions.append(partial(function, **settings) if settings else function)
@@ -82,8 +85,10 @@ class RNN(Layer):
         if x.rank != 3 or r.rank != 3:
             raise error(f"X has shape {x.shape} and R {r.shape}, but both need rank 3")
         steps, batch = (x.shape[1], x.shape[0]) if self.layout else x.shape[:2]
-        sides, hidden = self._directions, self.hidden_size or r.shape[2]
-        rows, state = self.gates * hidden, (batch, sides, hidden) if self.layout else (sides, batch, hidden)
+        sides = self._directions
+        hidden = self.hidden_size or r.shape[2]
+        rows = self.gates * hidden
+        state = (batch, sides, hidden) if self.layout else (sides, batch, hidden)
         needed: list[Shape] = [(sides, rows, x.shape[2]), (sides, rows, hidden), (sides, 2 * rows), (batch,)]
         for name, spec, shape in zip(_OPERANDS, (w, r, *others), [*needed, state, state, (sides, 3 * hidden)]):
             if spec and spec.shape != shape:
@@ -93,17 +98,20 @@ class RNN(Layer):
 
     def reference(self, *inputs: Array | None) -> list[Array]:
         outputs = [np.zeros(spec.shape, spec.dtype) for spec in self.infer(*specs_of(*inputs))]
-        operands: list[Any] = [x if x is None else widened(x) for x in inputs] + [None] * (8 - len(inputs))
+        operands = or_none([x if x is None else widened(x) for x in inputs], 8)
         x, w, r, b, lengths, *initial, peepholes = operands
         y, *finals = outputs
         if self.layout:
-            x, y = x.swapaxes(0, 1), np.moveaxis(y, 0, 2)
+            x = x.swapaxes(0, 1)
+            y = np.moveaxis(y, 0, 2)
             initial = [state if state is None else state.swapaxes(0, 1) for state in initial]
             finals = [state.swapaxes(0, 1) for state in finals]
         steps, sides, batch, hidden = y.shape
         if lengths is not None and not ((lengths >= 0) & (lengths <= steps)).all():
             raise error(f"sequence_lens is {lengths.tolist()}, but each must be from 0 to the {steps} steps of X")
-        for side in range(sides if finals[0].size else 0):
+        if not finals[0].size:
+            return outputs
+        for side in range(sides):
             gated = self.gates, 1, hidden
             biases = np.zeros((2, *gated), x.dtype) if b is None else b[side].reshape(2, *gated)
             flat = x.reshape(steps * batch, x.shape[2]) @ w[side].T
@@ -112,10 +120,12 @@ class RNN(Layer):
             peeps = None if peepholes is None else peepholes[side].reshape(3, hidden)
             cell = Cell(weights, biases[1], peeps, self._functions[side])
             states = [np.zeros((batch, hidden), x.dtype) if s is None else s[side] for s in initial[: self.states]]
-            for t in range(steps)[:: -1 if side or self.direction == "reverse" else 1]:
+            is_backward = side == 1 or self.direction == "reverse"
+            for t in reversed(range(steps)) if is_backward else range(steps):
                 following = self.step(cell, driven[t], *states)
                 if lengths is None:
-                    y[t, side], states = following[0], following
+                    y[t, side] = following[0]
+                    states = following
                 else:  # past its end, a sequence gives zeros and keeps its state
                     running = (t < lengths)[:, None]
                     y[t, side] = np.where(running, following[0], 0)
@@ -135,7 +145,8 @@ class GRU(RNN):
     usual_activations = ("Sigmoid", "Tanh")
 
     def step(self, cell: Cell, driven: Array, *states: Array) -> list[Array]:
-        (h,), (f, g) = states, cell.activations[:2]
+        [h] = states
+        f, g = cell.activations[:2]
         count = 3 if self.linear_before_reset else 2
         recurrent = h @ cell.weights[:count] + cell.bias[:count]
         update, reset = f(self.clipped(driven[:2] + recurrent[:2]))
@@ -151,7 +162,8 @@ class LSTM(RNN):
     usual_activations = ("Sigmoid", "Tanh", "Tanh")
 
     def step(self, cell: Cell, driven: Array, *states: Array) -> list[Array]:
-        (h, c), (f, g, squash) = states, cell.activations[:3]
+        h, c = states
+        f, g, squash = cell.activations[:3]
         gates = driven + h @ cell.weights + cell.bias
         if cell.peepholes is not None:
             gates[::2] += cell.peepholes[::2, None] * c

@@ -78,7 +78,8 @@ class ArgExtreme(Layer):
     function: ClassVar[Callable[..., Array]]
 
     def infer(self, x: TensorSpec) -> list[TensorSpec]:
-        if x.shape[axis := axis_index(self.axis, x.rank)] == 0:
+        axis = axis_index(self.axis, x.rank)
+        if x.shape[axis] == 0:
             raise error(f"the input {x.shape} has no elements along axis {self.axis} to choose from")
         return [TensorSpec(_reduced(x.shape, (axis,), self.keepdims), INT64)]
 
@@ -102,7 +103,8 @@ class TopK(Layer):
     value_inputs = (1,)
 
     def infer(self, x: TensorSpec, k: TensorSpec) -> list[TensorSpec]:
-        axis, count = axis_index(self.axis, x.rank), scalar("k", k.value)
+        axis = axis_index(self.axis, x.rank)
+        count = scalar("k", k.value)
         if not 0 <= count <= x.shape[axis]:
             raise error(f"k is {count}, but the input {x.shape} has {x.shape[axis]} elements along axis {self.axis}")
         shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])

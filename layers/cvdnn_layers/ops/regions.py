@@ -32,13 +32,15 @@ def _check_places(corners: Array, images: Array, batch: int) -> None:
 
 def _taps(starts: Array, bin_sizes: Array, bins: int, samples: int, size: int) -> tuple[Array, Array]:
     """Along one axis, the pixels that each bin of each box reads, and their weights: (boxes, bins, 2 * samples)."""
-    step, dtype = bin_sizes[:, None, None], starts.dtype
+    step = bin_sizes[:, None, None]
+    dtype = starts.dtype
     at = starts[:, None, None] + np.arange(bins, dtype=dtype)[:, None] * step
     at = at + (np.arange(samples, dtype=dtype) + 0.5) * step / samples
     inside = (at >= -1) & (at <= size)
     kept = inside.any((0, 1))
     kept[kept.argmin()] = True  # samples off the map are zeros, and one stands for them all
-    at, inside = at[..., kept].clip(0, size - 1), inside[..., kept]
+    at = at[..., kept].clip(0, size - 1)
+    inside = inside[..., kept]
     below = np.floor(at)
     pixels = np.concatenate([below, np.minimum(below + 1, size - 1)], -1).astype(np.intp)
     return pixels, np.concatenate([(1 - (at - below)) * inside, (at - below) * inside], -1)
@@ -63,15 +65,18 @@ class RoiAlign(Layer):
 
     def corners(self, boxes: Array, images: Array, batch: int) -> Array:
         """On the feature map, as rows of top, left, bottom and right."""
-        shift = 0.5 * (self.coordinate_transformation_mode == "half_pixel")
-        _check_places(corners := widened(boxes)[:, [1, 0, 3, 2]] * self.spatial_scale - shift, images, batch)
+        shift = 0.5 if self.coordinate_transformation_mode == "half_pixel" else 0.0
+        corners = widened(boxes)[:, [1, 0, 3, 2]] * self.spatial_scale - shift
+        _check_places(corners, images, batch)
         return corners
 
     def reference(self, x: Array, boxes: Array, images: Array) -> Array:
-        (batch, channels, height, width), bins = x.shape, (self.output_height, self.output_width)
+        batch, channels, height, width = x.shape
+        bins = self.output_height, self.output_width
         aligned = self.coordinate_transformation_mode == "half_pixel"
         corners = self.corners(boxes, images, batch)
-        starts, sides = corners[:, :2], corners[:, 2:] - corners[:, :2]
+        starts = corners[:, :2]
+        sides = corners[:, 2:] - corners[:, :2]
         steps = (sides if aligned else np.maximum(sides, 1)) / np.array(bins, sides.dtype)
         counts = np.full(steps.shape, self.sampling_ratio) if self.sampling_ratio else np.ceil(steps).astype(int)
         y = np.zeros((len(boxes), channels, bins[0] * bins[1]), x.dtype)
@@ -146,7 +151,8 @@ class NonMaxSuppression(Layer):
     def foresee(self, boxes: Array, scores: Array, *settings: Array | None) -> list[TensorSpec]:
         """The rows if no box is suppressed."""
         candidates, max_boxes, _ = _candidates(boxes, scores, *settings)
-        return [TensorSpec((int(np.minimum(candidates.sum(2), max_boxes).sum()) if scores.size else 0, 3), INT64)]
+        rows = int(np.minimum(candidates.sum(2), max_boxes).sum()) if scores.size else 0
+        return [TensorSpec((rows, 3), INT64)]
 
     def reference(self, boxes: Array, scores: Array, *settings: Array | None) -> Array:
         candidates, max_boxes, iou = _candidates(boxes, scores, *settings)
@@ -168,13 +174,14 @@ class NonMaxSuppression(Layer):
 def _candidates(boxes: Array, scores: Array, *settings: Array | None) -> tuple[Array, int, float]:
     """Which scores pass, how many boxes a class may keep, and by how much they may overlap."""
     if scores.ndim != 3 or boxes.shape != (len(scores), scores.shape[2], 4):
-        found = f"the boxes have shape {boxes.shape} and the scores {scores.shape}"
-        raise error(f"{found}, but they must be (N, boxes, 4) and (N, classes, boxes)")
+        shapes = f"the boxes have shape {boxes.shape} and the scores {scores.shape}"
+        raise error(f"{shapes}, but they must be (N, boxes, 4) and (N, classes, boxes)")
     given = {name: scalar(name, x) for name, x in zip(_NMS_SETTINGS, settings) if x is not None and x.size}
     max_boxes, iou, min_score = (_NMS_SETTINGS | given).values()
     if not 0 <= iou <= 1:
         raise error(f"iou_threshold is {iou}, but must be from 0 to 1")
-    return ~np.isnan(scores) if min_score is None else scores > min_score, max(max_boxes, 0), iou
+    passing = ~np.isnan(scores) if min_score is None else scores > min_score
+    return passing, max(max_boxes, 0), iou
 
 
 def _survivors(lows: Array, highs: Array, order: Array, iou: float) -> Iterator[int]:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 
 from cvdnn_layers.base import Array, Layer, TensorSpec, error, register
-from cvdnn_layers.ops.operands import Flag, OptionalSpec, along, axis_indices, integers, specs_of
+from cvdnn_layers.ops.operands import Flag, OptionalSpec, along, axis_indices, integers, or_none, specs_of
 from cvdnn_layers.ops.summation import accumulator
 from cvdnn_layers.symbolic import min_of, opaque
 
@@ -33,7 +33,8 @@ class Line(NamedTuple):
 
 
 def _crop(a: Stretch) -> Line:
-    first, extent = a.start * (a.size - 1), (a.stop - a.start) * (a.size - 1)
+    first = a.start * (a.size - 1)
+    extent = (a.stop - a.start) * (a.size - 1)
     return Line(times=extent, over=a.out - 1, start=first) if a.out > 1 else Line(shift=extent / 2, start=first)
 
 
@@ -105,7 +106,7 @@ class Resize(Layer):
 
     def stretches(self, x: TensorSpec, *optional: OptionalSpec) -> list[Stretch | None]:
         """One per axis, or None where it is untouched."""
-        roi, scales, sizes, *_ = *[spec.value if spec and spec.size else None for spec in optional], None, None, None
+        roi, scales, sizes = or_none([spec.value if spec and spec.size else None for spec in optional], 3)
         which = axis_indices(self.axes, x.rank) if self.axes else range(x.rank)
         before = [x.shape[axis] for axis in which]
         after, factors = self._targets(before, scales, sizes)
@@ -149,7 +150,9 @@ class Resize(Layer):
         return (self.mode == "nearest" or self.extrapolates) and axis.size < 2**22 and axis.out < 2**22
 
     def rounding(self, axis: Stretch) -> str:
-        return self.nearest_mode if self.nearest_mode in _ROUNDINGS else "ceil" if axis.scale < 1 else "floor"
+        if self.nearest_mode == "opset_10":
+            return "ceil" if axis.scale < 1 else "floor"
+        return self.nearest_mode
 
     def squeeze(self, axis: Stretch) -> float:
         """Against aliasing, a filter that shrinks is wider."""
@@ -162,7 +165,8 @@ class Resize(Layer):
         shift, times, over, start, back = self.line(axis)
         pixels: Array = np.arange(axis.out, dtype=np.float32 if self.is_coarse(axis) else np.float64)
         if self.extrapolates and axis.out > 1:  # onnxruntime multiplies by the two factors in turn
-            pixels, times = pixels * (axis.stop - axis.start), axis.size - 1
+            pixels = pixels * (axis.stop - axis.start)
+            times = axis.size - 1
         return ((pixels + shift) * times / over + start - back).astype(np.float64)
 
     def taps(self, axis: Stretch) -> tuple[Array, Array]:
@@ -171,9 +175,11 @@ class Resize(Layer):
             return np.zeros((0, 1), np.int64), np.ones((0, 1))
         centres = self._coordinates(axis)[:, None]
         if self.mode == "nearest":
-            indices, weights = _ROUNDINGS[self.rounding(axis)](centres), np.ones(centres.shape)
+            indices = _ROUNDINGS[self.rounding(axis)](centres)
+            weights = np.ones(centres.shape)
         else:
-            weight, reach = FILTERS[self.mode][1], math.ceil(self.reach(axis))
+            weight = FILTERS[self.mode][1]
+            reach = math.ceil(self.reach(axis))
             indices = np.floor(centres) + np.arange(1 - reach, reach + 1)
             weights = weight(abs(indices - centres) * self.squeeze(axis), self.cubic_coeff_a)
             if self.exclude_outside:
@@ -190,7 +196,8 @@ class Resize(Layer):
 
     def reference(self, x: Array, *others: Array | None) -> Array:
         specs = specs_of(x, *others)
-        if 0 in (shape := self.infer(*specs)[0].shape):
+        shape = self.infer(*specs)[0].shape
+        if 0 in shape:
             return np.empty(shape, x.dtype)
         work = [(dim, axis) for dim, axis in enumerate(self.stretches(*specs)) if axis]
         y: Any = x if self.mode == "nearest" else x.astype(np.promote_types(x.dtype, np.float32), copy=False)
@@ -202,7 +209,9 @@ class Resize(Layer):
                 terms = (y.take(i, dim) * along(w, dim, x.ndim) for i, w in zip(indices.T, weights.T.astype(y.dtype)))
                 y = sum(terms, np.zeros((), accumulator(y.dtype, weights.shape[1]))).astype(y.dtype, copy=False)
         y = saturated(y, x.dtype)
-        for dim, axis in work if self.extrapolates else ():
+        if not self.extrapolates:
+            return y
+        for dim, axis in work:
             centres = self._coordinates(axis)
             outside = along((centres < 0) | (centres > axis.size - 1), dim, x.ndim)
             y = np.where(outside, saturated(np.array(self.extrapolation_value), x.dtype), y)

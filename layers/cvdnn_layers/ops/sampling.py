@@ -10,7 +10,16 @@ import numpy as np
 from cvdnn_layers.base import Array, Layer, TensorSpec, check_choice, error, register
 from cvdnn_layers.ops import operands
 from cvdnn_layers.ops.convolution import Convolution
-from cvdnn_layers.ops.operands import Flag, OptionalSpec, along, check_floating, check_same_type, integers, widened
+from cvdnn_layers.ops.operands import (
+    Flag,
+    OptionalSpec,
+    along,
+    check_floating,
+    check_same_type,
+    integers,
+    or_none,
+    widened,
+)
 from cvdnn_layers.ops.resize import FILTERS, saturated
 from cvdnn_layers.ops.summation import accumulator
 
@@ -35,14 +44,17 @@ class GridSample(Layer):
         return [TensorSpec(x.shape[:2] + grid.shape[1:-1], x.dtype)]
 
     def reference(self, x: Array, grid: Array) -> Array:
-        sizes, points = x.shape[2:], widened(grid)
+        sizes = x.shape[2:]
+        points = widened(grid)
         pixels = np.moveaxis(x, 1, -1).reshape(len(x) * math.prod(sizes), x.shape[1])
         wide = x.dtype if self.mode == "nearest" else np.promote_types(x.dtype, np.float32)
         y = np.zeros((*grid.shape[:-1], x.shape[1]), wide)
         for corner in itertools.product(*[self._taps(points[..., -1 - i], size) for i, size in enumerate(sizes)]):
-            index, weight = np.arange(len(x)).reshape(len(x), *[1] * len(sizes)), np.ones((), wide)
+            index = np.arange(len(x)).reshape(len(x), *[1] * len(sizes))
+            weight = np.ones((), wide)
             for size, (positions, weights) in zip(sizes, corner):
-                index, weight = index * size + positions, weight * weights.astype(wide)
+                index = index * size + positions
+                weight = weight * weights.astype(wide)
             # Not even an Inf at the border may show through zero padding.
             np.add(y, pixels.take(index, 0) * weight[..., None], out=y, where=weight[..., None] != 0)
         return np.moveaxis(saturated(y, x.dtype), -1, 1)
@@ -54,7 +66,8 @@ class GridSample(Layer):
         if self.mode == "nearest":
             taps = [(np.rint(self._padded(centres, size)), np.ones_like(centres))]
         else:
-            (reach, weight), floor = FILTERS[self.mode], np.floor(centres)
+            reach, weight = FILTERS[self.mode]
+            floor = np.floor(centres)
             offsets = range(1 - reach, reach + 1)
             taps = [(self._padded(floor + i, size), weight(abs(centres - floor - i), -0.75)) for i in offsets]
         return [(at.astype(np.int64).clip(0, size - 1), w * ((at >= 0) & (at < size))) for at, w in taps]
@@ -89,7 +102,8 @@ class AffineGrid(Layer):
         return [TensorSpec((shape[0], *shape[2:], rank), theta.dtype)]
 
     def reference(self, theta: Array, size: Array) -> Array:
-        sizes, rank = size.tolist()[2:], theta.shape[1]
+        sizes = size.tolist()[2:]
+        rank = theta.shape[1]
         columns = widened(theta).reshape(len(theta), *[1] * rank, rank, rank + 1)
         grid = np.zeros((len(theta), *sizes, rank), columns.dtype) + columns[..., rank]
         for i, count in enumerate(sizes[::-1] if grid.size else ()):
@@ -113,26 +127,32 @@ class DeformConv(Layer):
         check_choice("offset_group", self.offset_groups, operands.POSITIVE)
 
     def infer(self, x: TensorSpec, weights: TensorSpec, offsets: TensorSpec, *others: OptionalSpec) -> list[TensorSpec]:
-        bias, mask, *_ = *others, None, None
+        bias, mask = or_none(others, 2)
         [y] = self.plain.infer(x, weights, bias)
         check_same_type(x, offsets, mask)
         if x.shape[1] % self.offset_groups:
             raise error(f"offset_group is {self.offset_groups}, but must divide the input's {x.shape[1]} channels")
         taps = self.offset_groups * math.prod(weights.shape[2:])
         for name, spec, channels in ("offsets", offsets, taps * (x.rank - 2)), ("mask", mask, taps):
-            if spec and spec.shape != (needed := (x.shape[0], channels, *y.shape[2:])):
+            needed = (x.shape[0], channels, *y.shape[2:])
+            if spec and spec.shape != needed:
                 raise error(f"the shape of the {name} is {spec.shape}, but these weights and this input need {needed}")
         return [y]
 
     def reference(self, x: Array, weights: Array, offsets: Array, *others: Array | None) -> Array:
-        bias, mask, *_ = *others, None, None
-        axes, kernel, group = self.plain.axes(x.shape, weights.shape), weights.shape[2:], self.plain.group
-        sizes, taps, maps = [axis.out for axis in axes], math.prod(kernel), len(x) * self.offset_groups
+        bias, mask = or_none(others, 2)
+        axes = self.plain.axes(x.shape, weights.shape)
+        kernel = weights.shape[2:]
+        group = self.plain.group
+        sizes = [axis.out for axis in axes]
+        taps = math.prod(kernel)
+        maps = len(x) * self.offset_groups
         y = np.zeros((len(x), group, len(weights) // group, math.prod(sizes)), accumulator(x.dtype, taps))
         # Each offset group is an image of its own to GridSample, which reads channels last.
         images = widened(x).reshape(maps, x.shape[1] // self.offset_groups, *x.shape[2:])
         images = np.moveaxis(np.ascontiguousarray(np.moveaxis(images, 1, -1)), -1, 1)
-        moves, sampler = offsets.reshape(maps, taps, len(axes), *sizes), GridSample({})
+        moves = offsets.reshape(maps, taps, len(axes), *sizes)
+        sampler = GridSample({})
         for index, tap in enumerate(np.ndindex(kernel)) if y.size and x.size else ():
             grid = []
             for i, axis in enumerate(axes):

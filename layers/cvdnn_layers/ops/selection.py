@@ -18,7 +18,8 @@ class OneHot(Layer):
     value_inputs = (1,)
 
     def infer(self, indices: TensorSpec, depth: TensorSpec, values: TensorSpec) -> list[TensorSpec]:
-        axis, count = axis_index(self.axis, indices.rank + 1), scalar("depth", depth.value)
+        axis = axis_index(self.axis, indices.rank + 1)
+        count = scalar("depth", depth.value)
         if not 1 <= count < 2**63:
             raise error(f"depth is {count}, but must be at least 1, and finite")
         if values.size != 2:
@@ -27,7 +28,8 @@ class OneHot(Layer):
         return [TensorSpec((*indices.shape[:axis], count, *indices.shape[axis:]), values.dtype)]
 
     def reference(self, indices: Array, depth: Array, values: Array) -> Array:
-        axis, count = self.axis % (indices.ndim + 1), int(depth.item())
+        axis = self.axis % (indices.ndim + 1)
+        count = int(depth.item())
         y = np.full((*indices.shape[:axis], count, *indices.shape[axis:]), values.flat[0], values.dtype)
         places = np.trunc(indices.astype(np.float64)).reshape(math.prod(y.shape[:axis]), math.prod(y.shape[axis + 1 :]))
         outer, inner = np.nonzero((places >= -count) & (places < count))
@@ -80,7 +82,9 @@ class Unique(Layer):
         _, first, inverse, counts = np.unique(widened(x), True, True, True, axis)
         if not self.sorted:
             order = first.argsort()
-            first, inverse, counts = first[order], order.argsort()[inverse], counts[order]
+            first = first[order]
+            inverse = order.argsort()[inverse]
+            counts = counts[order]
         return [x.take(first, axis), *[y.ravel().astype(INT64, copy=False) for y in (first, inverse, counts)]]
 
 
@@ -107,8 +111,10 @@ class ReverseSequence(Layer):
         steps = x.shape[self.time_axis]
         if (wrong := lengths[(lengths < 0) | (lengths > steps)]).size:
             raise error(f"sequence_lens holds {wrong[0]}, but each must be from 0 to the input's {steps} steps")
-        time, ends = along(np.arange(steps), self.time_axis, 2), along(lengths, self.batch_axis, 2)
-        source, samples = np.where(time < ends, ends - 1 - time, time), np.arange(len(lengths))
+        time = along(np.arange(steps), self.time_axis, 2)
+        ends = along(lengths, self.batch_axis, 2)
+        source = np.where(time < ends, ends - 1 - time, time)
+        samples = np.arange(len(lengths))
         return x[samples[:, None], source] if self.time_axis else x[source, samples]
 
 
@@ -121,7 +127,8 @@ class TensorScatter(Layer):
 
     def infer(self, cache: TensorSpec, update: TensorSpec, starts: TensorSpec | None = None) -> list[TensorSpec]:
         check_same_type(cache, update)
-        if not (axis := axis_index(self.axis, cache.rank)):
+        axis = axis_index(self.axis, cache.rank)
+        if axis == 0:
             raise error(f"axis is {self.axis}, but cannot be the batch's")
         others = [spec.shape[:axis] + spec.shape[axis + 1 :] for spec in (cache, update)]
         if update.rank != cache.rank or others[0] != others[1] or update.shape[axis] > cache.shape[axis]:
@@ -131,9 +138,12 @@ class TensorScatter(Layer):
         return [TensorSpec(cache.shape, cache.dtype)]
 
     def reference(self, cache: Array, update: Array, starts: Array | None = None) -> Array:
-        y, size, count = cache.copy(), cache.shape[self.axis], update.shape[self.axis]
+        y = cache.copy()
+        size = cache.shape[self.axis]
+        count = update.shape[self.axis]
         starts = np.zeros(len(cache), INT64) if starts is None else starts
-        if self.mode == "linear" and (wrong := starts[(starts < 0) | (starts > size - count)]).size:
+        wrong = starts[(starts < 0) | (starts > size - count)]
+        if self.mode == "linear" and wrong.size:
             raise error(f"write_indices holds {wrong[0]}, but {count} steps must start from 0 to {size - count}")
         places = (starts[:, None] % max(size, 1) + np.arange(count)) % size
         y.swapaxes(1, self.axis)[np.arange(len(y))[:, None], places] = update.swapaxes(1, self.axis)

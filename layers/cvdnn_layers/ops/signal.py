@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from cvdnn_layers.base import Array, Layer, TensorSpec, check_choice, error, register
 from cvdnn_layers.ops import operands
 from cvdnn_layers.ops.casting import Retyping
-from cvdnn_layers.ops.operands import Flag, OptionalSpec, axis_index, check_floating, scalar, specs_of, widened
+from cvdnn_layers.ops.operands import Flag, OptionalSpec, axis_index, check_floating, or_none, scalar, specs_of, widened
 from cvdnn_layers.ops.summation import blocks
 from cvdnn_layers.ops.ufuncs import Function
 
@@ -38,13 +38,15 @@ class STFT(Layer):
 
     def framing(self, signal: TensorSpec, step: TensorSpec, *optional: OptionalSpec) -> tuple[int, int]:
         """The frames' step and length."""
-        window, length, *_ = *optional, None, None
+        window, length = or_none(optional, 2)
         if signal.rank < 2 or signal.shape[2:] not in ((), (1,), (2,)):
             raise error(f"the signal has shape {signal.shape}, but must be (N, samples, 1) or (N, samples, 2)")
         if self.onesided and signal.shape[2:] == (2,):
             raise error("onesided is 1, but a complex signal needs both sides of its spectrum")
-        samples, stride = signal.shape[1], scalar("frame_step", step.value)
-        size = scalar("frame_length", length.value) if length else window.size if window else samples
+        samples = signal.shape[1]
+        stride = scalar("frame_step", step.value)
+        default = window.size if window else samples
+        size = scalar("frame_length", length.value) if length else default
         check_choice("frame_step", stride, operands.POSITIVE)
         if not 1 <= size <= samples:
             raise error(f"frame_length is {size}, but must be from 1 to the signal's {samples} samples")
@@ -55,7 +57,8 @@ class STFT(Layer):
     def infer(self, signal: TensorSpec, frame_step: TensorSpec, *others: OptionalSpec) -> list[TensorSpec]:
         check_floating(signal, *others[:1])
         step, length = self.framing(signal, frame_step, *others)
-        frames, bins = (signal.shape[1] - length) // step + 1, length // 2 + 1 if self.onesided else length
+        frames = (signal.shape[1] - length) // step + 1
+        bins = length // 2 + 1 if self.onesided else length
         return [TensorSpec((signal.shape[0], frames, bins, 2), signal.dtype)]
 
     def reference(self, signal: Array, frame_step: Array, window: Array | None = None, *more: Array) -> Array:
@@ -85,7 +88,9 @@ class DFT(Layer):
 
     def extent(self, x: TensorSpec, length: OptionalSpec = None, axis: OptionalSpec = None) -> tuple[int, int]:
         """The axis and the length of the transform."""
-        parts = [1 + self.inverse] if self.onesided else [1, 2]
+        parts = [1, 2]
+        if self.onesided:
+            parts = [2] if self.inverse else [1]
         if x.rank < 2 or x.shape[-1] not in parts:
             raise error(f"the signal has shape {x.shape}, but needs a last axis of {' or '.join(map(str, parts))}")
         index = axis_index(scalar("axis", axis.value) if axis else self.axis, x.rank)
@@ -106,10 +111,13 @@ class DFT(Layer):
 
     def reference(self, x: Array, *others: Array | None) -> Array:
         specs = specs_of(x, *others)
-        (axis, length), [output] = self.extent(*specs), self.infer(*specs)
+        axis, length = self.extent(*specs)
+        [output] = self.infer(*specs)
         real, complex_ = (np.fft.irfft, np.fft.ifft) if self.inverse else (np.fft.rfft, np.fft.fft)
         transform = real if self.onesided else complex_
-        y, outer, inner = np.empty(output.shape, x.dtype), math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 : -1])
+        y = np.empty(output.shape, x.dtype)
+        outer = math.prod(x.shape[:axis])
+        inner = math.prod(x.shape[axis + 1 : -1])
         signals, results = (a.reshape(outer, a.shape[axis], inner, a.shape[-1]) for a in (x, y))
         for some in blocks(outer, inner * max(length, x.shape[axis])) if y.size else ():
             results[some] = _parts(transform(_numbers(signals[some]), length, 1))
@@ -134,7 +142,8 @@ class MelWeightMatrix(Retyping):
     value_inputs = (0, 1)
 
     def infer(self, bands: TensorSpec, length: TensorSpec, *_: TensorSpec) -> list[TensorSpec]:
-        count, size = scalar("num_mel_bins", bands.value), scalar("dft_length", length.value)
+        count = scalar("num_mel_bins", bands.value)
+        size = scalar("dft_length", length.value)
         if count < 0 or size < 1:
             raise error(f"num_mel_bins is {count} and dft_length {size}, but they must be at least 0 and 1")
         return self.output((size // 2 + 1, count))

@@ -39,7 +39,8 @@ def total(x: Array, axes: Sequence[int], ufunc: np.ufunc = np.add) -> Array:
 
 def mean(x: Array, axes: Sequence[int]) -> Array:
     """Keeps the axes. Integers round towards zero."""
-    summed, count = total(x, axes), math.prod([x.shape[axis] for axis in axes])
+    summed = total(x, axes)
+    count = math.prod([x.shape[axis] for axis in axes])
     return (summed - np.fmod(summed, count)) // count if x.dtype.kind in "iu" else summed / count
 
 
