@@ -1,9 +1,9 @@
 """Prove that a change to the back end changes no kernel: lower many layers in two trees, and compare the results.
 
     git worktree add /tmp/before HEAD
-    python scripts/kernel_diff.py /tmp/before --cpu sapphirerapids
+    python scripts/kernel_diff.py /tmp/before --cpu avx512-amx
 
-It compares each step's arguments, cycles, packed weights and LLVM IR. Nothing runs, so any of the CPUs will do.
+It compares each step's arguments, cycles, packed weights and LLVM IR. Nothing runs, so any value of CVDNN_CPU will do.
 """
 
 import argparse
@@ -20,16 +20,6 @@ from pathlib import Path
 import numpy as np
 from llvmlite import binding as llvm
 
-X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
-AVX2 = "+avx2,+fma,+f16c"
-AVX512 = AVX2 + ",+avx512f,+avx512bw,+avx512vl,+avx512vnni"
-CPUS = {
-    "x86-64": (X86, ""),
-    "haswell": (X86, AVX2),
-    "cascadelake": (X86, AVX512),
-    "sapphirerapids": (X86, AVX512 + ",+amx-tile,+amx-bf16,+amx-int8"),
-    "neoverse-n1": (ARM, "+dotprod"),
-}
 FIRST_ADDRESS = 1 << 32  # a larger argument is an address, unless it is a double
 FIRST_DOUBLE = 1 << 52
 
@@ -104,8 +94,8 @@ def passes():
 
 
 def layers():
-    from cvdnn_layers.attention import Attention, AttentionForm
     from cvdnn_layers.base import OperandFacts, create
+    from cvdnn_layers.substitutes import Attention, AttentionForm
 
     trained = OperandFacts(stored=frozenset([1]), trained_weights=True)
     for op, params, *inputs in (*products(), *passes()):
@@ -117,18 +107,11 @@ def layers():
         yield Attention(form, [(create("Add", {}), (4, 3))]), [q, floats(2, 64, tokens), q, floats(tokens, tokens)]
 
 
-def describe(cpu):
+def describe():
     """For each layer, the numbers and the kernels of its steps. It must run before the back end is imported."""
-    from cvdnn_layers.jit import target
-
-    triple, features = CPUS[cpu]
-    target.TARGET = target.Target.of(triple, cpu, features)
-    target.LANES = target.TARGET.lanes
-
     import cvdnn_layers.ops  # noqa: F401
-    from cvdnn_layers.jit import amx, loader
+    from cvdnn_layers.jit import loader
 
-    amx.available = lambda: "amx" in features
     named, kernel_for = {}, loader.kernel_for
 
     def noting(function, variant=None):
@@ -162,8 +145,8 @@ def describe(cpu):
 
 
 def in_tree(tree, cpu):
-    environment = os.environ | {"PYTHONPATH": str(Path(tree) / "layers")}
-    return pickle.loads(subprocess.check_output([sys.executable, __file__, "--cpu", cpu], env=environment))
+    environment = os.environ | {"PYTHONPATH": str(Path(tree) / "layers"), "CVDNN_CPU": cpu}
+    return pickle.loads(subprocess.check_output([sys.executable, __file__], env=environment))
 
 
 def instructions(code):
@@ -204,9 +187,9 @@ def compare(before, after):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("other", nargs="?", help="the tree to compare this one with")
-    parser.add_argument("--cpu", choices=CPUS, default="sapphirerapids")
+    parser.add_argument("--cpu", default="avx512-amx")
     options = parser.parse_args()
     if not options.other:
-        pickle.dump(describe(options.cpu), sys.stdout.buffer)
+        pickle.dump(describe(), sys.stdout.buffer)
     elif not compare(in_tree(options.other, options.cpu), in_tree(Path(__file__).parents[1], options.cpu)):
         sys.exit(1)

@@ -84,3 +84,69 @@ def test_what_only_looks_like_attention_runs_as_its_parts(text, queries, outputs
     net = dnn.readNetFromONNX(model)
     assert_close(net.forward(feeds, outputs)[0], unfused(model, feeds))
     assert "attention" not in [call.algorithm for call in explain(net).calls]
+
+
+def masked_attention(q, k, v, mask, masking="t = Add(s, mask)"):
+    """The result, that of its parts, and the names of the algorithms that gave the first."""
+    feeds = {"q": q, "k": k, "v": v, "mask": mask}
+    nodes = onnx.parser.parse_graph(f"g () => () {{ s = MatMul(q, k) {masking} p = Softmax(t) y = MatMul(p, v) }}").node
+    model = graph_model(nodes, feeds, {"lowest": np.finfo(q.dtype).min}, ["y"])
+    net = dnn.readNetFromONNX(model)
+    return net.forward(feeds), unfused(model, feeds), [call.algorithm for call in explain(net).calls]
+
+
+def left_padded(tokens, pads):
+    """Causal. The first queries see no key at all, and the later ones none in the first block."""
+    visible = np.tril(np.ones((1, 1, tokens, tokens), bool))
+    visible[..., :pads] = False
+    return visible
+
+
+@pytest.mark.parametrize("hidden", [np.finfo(np.float32).min, -3.2e38, -1e30, -1e9, -np.inf, np.inf, np.nan, 3.4e38])
+def test_every_value_of_a_mask_gives_what_a_softmax_gives(hidden):
+    mask = np.where(left_padded(130, 100), 0, hidden).astype(np.float32)
+    y, expected, algorithms = masked_attention(randn(1, 2, 130, 4), randn(1, 2, 4, 130), randn(1, 2, 130, 3), mask)
+    assert "attention" in algorithms
+    np.testing.assert_allclose(y, expected, atol=1e-5)
+    assert np.isnan(y).any() == (not np.isfinite(hidden))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("kind", ["bool", "uint8", "int64", "added"])
+def test_every_type_of_mask_leaves_a_padded_batch_finite(dtype, kind):
+    visible = left_padded(20, 3)
+    q, k, v = (randn(*shape).astype(dtype) for shape in [(1, 2, 20, 4), (1, 2, 4, 20), (1, 2, 20, 3)])
+    if kind == "added":
+        y, expected, _ = masked_attention(q, k, v, np.where(visible, 0, np.finfo(dtype).min).astype(dtype))
+    else:
+        y, expected, _ = masked_attention(q, k, v, visible.astype(kind), "b = Cast<to=9>(mask) t = Where(b, s, lowest)")
+    assert np.isfinite(y).all()
+    np.testing.assert_allclose(y, expected, atol=1e-5 if dtype is np.float32 else 4e-3)
+
+
+def test_every_operand_broadcasts_as_in_a_matmul():
+    rng = np.random.default_rng(0)
+
+    def operand(*matrix):
+        stack = [rng.choice([1, size]) for size in (2, 3, 2)[rng.integers(4) :]]
+        return rng.standard_normal((*stack, *matrix), np.float32)
+
+    fused = 0
+    for _ in range(60):
+        q, k, v = operand(9, 4), operand(4, 5), operand(5, 3)
+        mask = operand(rng.choice([1, 9]), rng.choice([1, 5]))
+        y, _, algorithms = masked_attention(q, k, v, mask)
+        shares = np.exp(q.astype(np.float64) @ k + mask)
+        assert_close(y, shares / shares.sum(-1, keepdims=True) @ v)
+        fused += "attention" in algorithms
+    assert fused >= 10
+
+
+@pytest.mark.parametrize("form", ["biased", "by windows"])
+def test_v_may_have_more_axes_than_the_scores(form):
+    model, feeds = attention(FORMS[form], 20, 20)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.array([0]), "first"))
+    model.graph.node[-1].input[1] = "wider"
+    model.graph.node.insert(3, onnx.helper.make_node("Unsqueeze", ["c", "first"], ["wider"]))
+    net = dnn.readNetFromONNX(model)
+    assert_close(net.forward(feeds), unfused(model, feeds))

@@ -1,6 +1,7 @@
 """The micro-kernel in fewer bits: floats rounded to 16, and bytes in pairs or quads."""
 
 from contextlib import contextmanager
+from itertools import product
 from unittest import mock
 
 import numpy as np
@@ -10,8 +11,8 @@ from hypothesis import strategies as st
 
 import cvdnn_layers.ops  # noqa: F401
 from cvdnn_layers.base import OperandFacts, create
+from cvdnn_layers.cpu.formats import INT16, SPLIT_BFLOAT16, byte_formats
 from cvdnn_layers.cpu.gemm import arguments, choice, convolution, matmul, quantized
-from cvdnn_layers.cpu.gemm.task import Element
 from cvdnn_layers.jit import amx
 from cvdnn_layers.jit.target import LANES
 from cvdnn_layers.ops.quantized import MAX_INTEGER_TAPS, Dequantized
@@ -22,13 +23,13 @@ from models import assert_close, randn
 PADDED = Case("Conv", (1, 33, 19, 21), (14, 33, 3, 3), {"pads": [1] * 4})
 
 
-@pytest.fixture(params=[Element.ROUNDED, *[Element.SPLIT] * amx.available()], ids=lambda element: element.name.lower())
+@pytest.fixture(params=[INT16, SPLIT_BFLOAT16] if amx.available() else [INT16], ids=str)
 def each_rounding(request, monkeypatch):
     """Pairs of int16, and of bfloat16 on a CPU with AMX, whatever they cost. Gives the largest error of a few terms."""
     for module in convolution, matmul:
         monkeypatch.setattr(module, "roundings", lambda channels: [request.param] * (channels > 1))
     monkeypatch.setattr(matmul, "WORTH_ROUNDING", 0)
-    return 2**-10 if request.param == Element.SPLIT else 2e-4
+    return 2**-10 if request.param == SPLIT_BFLOAT16 else 2e-4
 
 
 @contextmanager
@@ -36,21 +37,35 @@ def forced(pick, box=lambda size: size):
     """Have the planner take the algorithm that `pick` names, whatever it costs on this CPU."""
 
     def choose(request, sizes):
-        element, packable = request.element, request.packable
-        kept = [False] if element.is_exact or not packable else [True, False] if element.on_amx else [True]
-        found = [a for own in kept for a in choice.algorithms(request, packable, own)]
-        return pick(found), tuple(map(box, sizes)), 1e-9
+        if request.in_words or not request.packable:
+            prepacked = [False]
+        else:
+            prepacked = [True, False] if request.format.packs_in_a_task else [True]
+        offered = [a for each in prepacked for a in choice.algorithms(request, request.packable, each)]
+        return pick(offered), tuple(map(box, sizes)), 1e-9
 
     with mock.patch.object(arguments, "choose", choose):
         yield
 
 
+def every_algorithm_and_box(run):
+    """What `run` gives with each algorithm on offer, and each box that fits its output."""
+    offered, sizes = [], []
+    with forced(lambda algorithms: offered.extend(algorithms) or algorithms[0], lambda size: sizes.append(size) or 1):
+        run()
+    for algorithm, box in product(offered, product(*[range(1, size + 1) for size in sizes])):
+        with mock.patch.object(arguments, "choose", return_value=(algorithm, box, 1e-9)):
+            yield run()
+
+
 def drawn(data):
-    return forced(lambda found: data.draw(st.sampled_from(found[::-1])), lambda size: data.draw(st.integers(1, size)))
+    return forced(
+        lambda offered: data.draw(st.sampled_from(offered[::-1])), lambda size: data.draw(st.integers(1, size))
+    )
 
 
 def named(start, box=lambda size: size):
-    return forced(lambda found: next(a for a in found if a.name.startswith(start)), box)
+    return forced(lambda offered: next(a for a in offered if a.name.startswith(start)), box)
 
 
 def rounded(layer, *inputs, **options):
@@ -65,7 +80,7 @@ def in_doubles(layer, *inputs):
 
 @settings(max_examples=12)
 @given(cases("ConvTranspose") | cases("Conv"), st.data())
-def test_every_algorithm_and_box_is_close_in_16_bits(each_rounding, case, data):
+def test_random_layers_are_close_in_16_bits(each_rounding, case, data):
     with drawn(data):
         algorithm, y = rounded(case.layer(), *case.arrays())
     assume("16 bits" in algorithm)
@@ -152,10 +167,10 @@ def test_matmul_and_gemm_in_16_bits(each_rounding, a):
         assert_close(y, in_doubles(layer, *inputs), 1.5 * each_rounding)
 
 
-@pytest.fixture(params=quantized._elements(), ids=lambda element: element.name.lower())
+@pytest.fixture(params=byte_formats(), ids=str)
 def each_word(request, monkeypatch):
     """Pairs, and quads on a CPU that has them."""
-    monkeypatch.setattr(quantized, "_elements", lambda: [request.param])
+    monkeypatch.setattr(quantized, "byte_formats", lambda: [request.param])
 
 
 def random_bytes(dtype, *shape):
@@ -167,16 +182,23 @@ def has_few_taps(case):
     return np.prod(case.weights[2:]) <= MAX_INTEGER_TAPS
 
 
+def all_stored(layer):
+    return layer.knowing(OperandFacts(stored=frozenset(range(9))))
+
+
 def check_exact(layer, *inputs):
-    algorithm, (y,) = run_guarded(layer, *inputs)
-    assert "8 bits" in algorithm
-    np.testing.assert_array_equal(y, layer.evaluate(*inputs)[0], strict=True)
+    """With weights that each pass puts into words, and with stored ones."""
+    [expected] = layer.evaluate(*inputs)
+    for informed in layer, all_stored(layer):
+        algorithm, (y,) = run_guarded(informed, *inputs)
+        assert "8 bits" in algorithm
+        np.testing.assert_array_equal(y, expected, strict=True)
     return algorithm
 
 
 @settings(max_examples=8)
 @given(cases("Conv").filter(has_few_taps), st.sampled_from(["int8", "uint8"]), st.data())
-def test_every_algorithm_and_box_is_exact_on_bytes(each_word, case, dtype, data):
+def test_random_layers_are_exact_on_bytes(each_word, case, dtype, data):
     params = {key: value for key, value in case.layer().params.items() if key != "bias_term"}
     zeros = random_bytes("uint8"), random_bytes(dtype, case.weights[0])
     with drawn(data):
@@ -190,9 +212,10 @@ def test_every_algorithm_and_box_is_exact_on_bytes(each_word, case, dtype, data)
 def test_a_deconvolution_is_exact_on_bytes(each_word, case, data):
     x, weights, one = random_bytes("int8", *case.x), random_bytes("int8", *case.weights), np.array(1, np.float32)
     layer = create("Deconvolution", {key: value for key, value in case.layer().params.items() if key != "bias_term"})
-    with drawn(data):
-        _, (y,) = run_guarded(Dequantized(layer), x, one, np.array(-7, np.int8), weights, one, None)
-    np.testing.assert_array_equal(y, in_doubles(layer, x + 7.0, weights).astype(np.float32))
+    for informed in Dequantized(layer), all_stored(Dequantized(layer)):
+        with drawn(data):
+            _, (y,) = run_guarded(informed, x, one, np.array(-7, np.int8), weights, one, None)
+        np.testing.assert_array_equal(y, in_doubles(layer, x + 7.0, weights).astype(np.float32))
 
 
 @pytest.mark.parametrize(("channels", "winograd"), [(916, True), (918, False), (3700, False)])
@@ -247,3 +270,27 @@ def test_dynamic_quantization(x):
     for y, expected in zip(run_guarded(layer, x)[1], layer.evaluate(x), strict=True):
         np.testing.assert_array_equal(y, expected, strict=True)
     assert np.isnan(run_guarded(layer, np.append(np.float32("nan"), x))[1][1])
+
+
+def test_every_algorithm_and_box_is_close_in_16_bits(each_rounding):
+    case = Case("Conv", (1, 5, 5, 3), (8, 5, 3, 3), {"pads": [1] * 4})
+    layer, inputs = case.layer(), case.arrays()
+    truth = in_doubles(layer, *inputs)
+    names = set()
+    for algorithm, y in every_algorithm_and_box(lambda: rounded(layer, *inputs, threads=1)):
+        assert_close(y, truth, 5e-3 if "winograd" in algorithm else each_rounding)
+        names.add(algorithm.partition(", 16 bits")[0])
+    assert names >= {"direct", "winograd F(2x2, 3x3)", "winograd F(4x4, 3x3)"}
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_every_algorithm_and_box_is_exact_on_bytes(each_word, stored):
+    layer = create("ConvInteger", {"pad": 1})
+    layer = all_stored(layer) if stored else layer
+    x, weights = random_bytes("uint8", 1, 5, 3, 3), random_bytes("int8", 8, 5, 3, 3)
+    inputs = x, weights, random_bytes("uint8"), random_bytes("int8", 8)
+    [expected] = layer.evaluate(*inputs)
+    results = list(every_algorithm_and_box(lambda: run_guarded(layer, *inputs, threads=1)))
+    assert len(results) >= 4 * 9
+    for _, (y,) in results:
+        np.testing.assert_array_equal(y, expected, strict=True)

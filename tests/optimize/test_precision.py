@@ -3,7 +3,6 @@
 import pickle
 import subprocess
 import sys
-from unittest import mock
 
 import numpy as np
 import onnx
@@ -233,15 +232,6 @@ def test_the_pieces_of_a_concat_are_quantized_by_their_makers(outputs):
     assert ("Fused" in [call.node.type for call in explain(net).calls]) == (outputs == ["y"])
 
 
-def test_qdq_weights_are_held_once_as_bytes():
-    model, x = qdq("Conv", (1, 64, 30, 30), (64, 64, 3, 3), 0, (64,))
-    net = dnn.readNetFromONNX(model)
-    with mock.patch("cvdnn_onnx.planner.packing.PackedWeights.get", side_effect=AssertionError):
-        net.forward(x)
-    stored = net._engine.program(("y",)).graph.constants.values()
-    assert [array.dtype for array in stored if array.size > 64] == [np.int8] and not net._engine._folded
-
-
 @pytest.mark.parametrize("shape", [(33,), (0, 33), (5, 33)], ids=["a vector", "empty", "a matrix"])
 def test_qdq_tensors_that_others_read_too(shape):
     """The first two are left to the layers that the file has."""
@@ -257,3 +247,16 @@ def test_a_faulty_qdq_layer_is_refused_by_its_own_name():
     model, x = qdq("Conv", (1, 6, 9, 9), (4, 5, 3, 3), 0, (4,))
     with pytest.raises(dnn.error, match="'product'.*6 channels"):
         dnn.readNetFromONNX(model).forward(x)
+
+
+@pytest.mark.parametrize(
+    ("op", "x", "weights", "axis"), [("Conv", (1, 64, 30, 30), (64, 64, 3, 3), 0), ("MatMul", (12, 64), (64, 64), 1)]
+)
+def test_qdq_weights_stay_bytes_and_are_packed_before_the_first_pass(op, x, weights, axis):
+    model, x = qdq(op, x, weights, axis, (64,))
+    net = dnn.readNetFromONNX(model)
+    net.forward(x)
+    [schedule] = explain(net).schedules
+    [packing] = schedule.packings
+    assert packing.sources[0].dtype == np.int8 and packing.nbytes < 4 * np.prod(weights)
+    assert sum("8 bits" in step.algorithm for step in schedule.steps) == 2  # the input into words, and the product

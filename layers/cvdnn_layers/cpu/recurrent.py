@@ -1,17 +1,19 @@
 """RNN, GRU and LSTM: one GEMM for all the inputs, and then one kernel that loops over time."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from cvdnn_layers.base import FLOAT32, Array, TensorSpec
+from cvdnn_layers.cpu.formats.float32 import FLOATS
 from cvdnn_layers.cpu.gemm.matmul import gemm
 from cvdnn_layers.cpu.launch import Scratch, ceil_div, launch
 from cvdnn_layers.cpu.registry import Work, lowers
 from cvdnn_layers.cpu.tensors import Packed, TensorField, Way, step, temporary
-from cvdnn_layers.jit.ir import Pointer, Value, Variable, loop, min_, select, unravel
+from cvdnn_layers.cpu.tile import RegisterTile, Side
+from cvdnn_layers.jit.ir import Pointer, Value, loop, min_, select, unravel
 from cvdnn_layers.jit.math import flushing_denormals, sigmoid, tanh
 from cvdnn_layers.jit.target import LANES, TARGET
 from cvdnn_layers.jit.vectors import LINE, first_lanes, load, prefetch, splat, store
@@ -44,21 +46,37 @@ class RecurrentVariant(NamedTuple):
     gates: int  # 1, 3 or 4, which tells the cell
     reset_first: bool  # a GRU's reset gate scales the state, and not its product
     rows: int  # items of the batch that share their loads of the weights
-    given: tuple[str, ...]  # the tensors that are not omitted
+    given: tuple[str, ...]  # the tensors that are not absent
 
 
-def _gates(
-    p: RecurrentArgs, weights: Pointer, gates: int, sources: Sequence[Sequence[Pointer | None]]
-) -> list[list[Variable]]:
-    """For each item and gate, a vector of units: the weights times the state that this gate reads, if any."""
-    sums = [[Variable(0.0) for _ in range(gates)] for _ in sources]
+_WEIGHTS_AHEAD = 512  # floats
+_UPDATE, _RESET, _CANDIDATE = range(3)  # a GRU's gates
+States = Sequence[Pointer]  # a row for each item
+
+
+class _Gates(NamedTuple):
+    """Of one item, for a vector of units."""
+
+    item: int
+    unit: Value
+    mask: Value
+    fed: Sequence[Value]  # each gate's part from the input
+    recalled: Sequence[Value]  # and from the state
+
+
+def _recall(p: RecurrentArgs, weights: Pointer, gates: int, readers: dict[Sequence[int], States]) -> list[list[Value]]:
+    """For each item and gate, a vector of units: the weights times the states that this gate reads, if any."""
+    tiles = {wanted: RegisterTile(FLOATS, len(states), len(wanted), Side.IMAGE) for wanted, states in readers.items()}
     for i in loop(p.hidden):
         for at in range(0, gates * LANES, LINE):
-            prefetch(weights + (i * gates * LANES + at + 512))
-        for totals, own in zip(sums, sources):
-            for gate, (total, source) in enumerate(zip(totals, own)):
-                if source:
-                    total.set(total + splat(source[i]) * load(weights + (i * gates + gate) * LANES))
+            prefetch(weights + (i * gates * LANES + at + _WEIGHTS_AHEAD))
+        for wanted, states in readers.items():
+            vectors = [load(weights + (i * gates + gate) * LANES) for gate in wanted]
+            tiles[wanted].add((state[i] for state in states), vectors)
+    sums = [[splat(0.0)] * gates for _ in next(iter(readers.values()))]
+    for wanted, tile in tiles.items():
+        for item, index, total in tile:
+            sums[item][wanted[index]] = total
     return sums
 
 
@@ -67,42 +85,48 @@ def recur(
     p: RecurrentArgs, tensors: RecurrentTensors, task: Value, scratch: Scratch, variant: RecurrentVariant
 ) -> None:
     """Scratch holds four rows for each item: h at even steps and at odd ones, c, and a GRU's h after its reset gate."""
-    gates, (band, side) = variant.gates, unravel(task, [p.directions])
+    gates = variant.gates
+    band, side = unravel(task, [p.directions])
     items = [min_(band * variant.rows + r, p.batch - 1) for r in range(variant.rows)]
     states = [scratch.floats + 4 * r * p.pitch for r in range(variant.rows)]
-    cells, resets = ([own + i * p.pitch for own in states] for i in (2, 3))
+    cells = [state + 2 * p.pitch for state in states]
+    resets = [state + 3 * p.pitch for state in states]
 
     def optional(name: str, offset: Value, mask: Value) -> Value:
         return load(Pointer(getattr(tensors, name)) + offset, mask) if name in variant.given else splat(0.0)
 
+    def sweep(count: Value, t: Value, readers: dict[Sequence[int], States]) -> Iterator[_Gates]:
+        """Over all units, to and fro by turns, to meet the weights that are still cached."""
+        for turn in loop(0, p.hidden, LANES):
+            unit = select(count % 2 == 0, turn, p.pitch - LANES - turn)
+            mask = first_lanes(p.hidden - unit)
+            weights = Pointer(tensors.weights) + (side * p.pitch + unit) * p.hidden * gates
+            biases = [optional("bias", (2 * side * gates + i) * p.hidden + unit, mask) for i in range(2 * gates)]
+            for r, sums in enumerate(_recall(p, weights, gates, readers)):
+                row = (t * p.batch + items[r]) * p.directions + side
+                driven = Pointer(tensors.driven) + (row * gates * p.hidden + unit)
+                fed = [load(driven + i * p.hidden, mask) + biases[i] for i in range(gates)]
+                yield _Gates(r, unit, mask, fed, [total + bias for total, bias in zip(sums, biases[gates:])])
+
     for unit in loop(0, p.hidden, LANES):
         for item, h, c in zip(items, states, cells):
             for name, state in ("initial_h", h), ("initial_c", c):
-                target, offset = state + unit, (side * p.batch + item) * p.hidden + unit
-                store(target, optional(name, offset, first_lanes(p.hidden - unit)))
+                offset = (side * p.batch + item) * p.hidden + unit
+                store(state + unit, optional(name, offset, first_lanes(p.hidden - unit)))
     for count in loop(p.steps):
         t = select(side + p.reverse > 0, p.steps - 1 - count, count)
-        old, new = ([own + (count + i) % 2 * p.pitch for own in states] for i in (0, 1))
-        for resetting in [True, False][not variant.reset_first :]:
-            for turn in loop(0, p.hidden, LANES):
-                unit = select(count % 2 == 0, turn, p.pitch - LANES - turn)  # to and fro, to meet what is still cached
-                mask = first_lanes(p.hidden - unit)
-                weights = Pointer(tensors.weights) + (side * p.pitch + unit) * p.hidden * gates
-                sources: list[Sequence[Pointer | None]] = [[h] * gates for h in old]
-                if variant.reset_first:
-                    sources = [(None, h, None) if resetting else (h, None, reset) for h, reset in zip(old, resets)]
-                biases = [optional("bias", (2 * side * gates + i) * p.hidden + unit, mask) for i in range(2 * gates)]
-                for r, sums in enumerate(_gates(p, weights, gates, sources)):
-                    row = (t * p.batch + items[r]) * p.directions + side
-                    driven = Pointer(tensors.driven) + (row * gates * p.hidden + unit)
-                    fed = [load(driven + i * p.hidden, mask) + biases[i] for i in range(gates)]
-                    recalled = [total + bias for total, bias in zip(sums, biases[gates:])]
-                    if resetting:
-                        store(resets[r] + unit, sigmoid(fed[1] + recalled[1]) * load(old[r] + unit))
-                        continue
-                    store(new[r] + unit, value := _cell(variant, fed, recalled, load(old[r] + unit), cells[r] + unit))
-                    row = (t * p.directions + side) * p.batch + items[r]
-                    store(Pointer(tensors.y) + (row * p.hidden + unit), value, mask)
+        old = [state + count % 2 * p.pitch for state in states]
+        new = [state + (count + 1) % 2 * p.pitch for state in states]
+        readers: dict[Sequence[int], States] = {range(gates): old}
+        if variant.reset_first:  # the candidate reads all units after their reset, so that takes a sweep of its own
+            for r, unit, _, fed, recalled in sweep(count, t, {(_RESET,): old}):
+                store(resets[r] + unit, sigmoid(fed[_RESET] + recalled[_RESET]) * load(old[r] + unit))
+            readers = {(_UPDATE,): old, (_CANDIDATE,): resets}
+        for r, unit, mask, fed, recalled in sweep(count, t, readers):
+            value = _cell(variant, fed, recalled, load(old[r] + unit), cells[r] + unit)
+            store(new[r] + unit, value)
+            row = (t * p.directions + side) * p.batch + items[r]
+            store(Pointer(tensors.y) + (row * p.hidden + unit), value, mask)
     for unit in loop(0, p.hidden, LANES):
         for item, h, c in zip(items, states, cells):
             for name, state in ("final_h", h + p.steps % 2 * p.pitch), ("final_c", c):
@@ -116,11 +140,15 @@ def _cell(variant: RecurrentVariant, fed: Sequence[Value], recalled: Sequence[Va
     gates = [a + b for a, b in zip(fed, recalled)]
     if variant.gates == LSTM.gates:
         admit, output, forget = map(sigmoid, gates[:3])
-        store(c, cell := forget * load(c) + admit * tanh(gates[3]))
+        cell = forget * load(c) + admit * tanh(gates[3])
+        store(c, cell)
         return output * tanh(cell)
     if variant.gates == GRU.gates:
-        update = sigmoid(gates[0])
-        candidate = gates[2] if variant.reset_first else fed[2] + sigmoid(gates[1]) * recalled[2]
+        update = sigmoid(gates[_UPDATE])
+        if variant.reset_first:
+            candidate = gates[_CANDIDATE]
+        else:
+            candidate = fed[_CANDIDATE] + sigmoid(gates[_RESET]) * recalled[_CANDIDATE]
         return (1 - update) * tanh(candidate) + update * h
     return tanh(gates[0])
 

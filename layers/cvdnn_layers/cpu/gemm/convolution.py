@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from cvdnn_layers.cpu.epilogue import Ending, map_strides
+from cvdnn_layers.cpu.formats import roundings
 from cvdnn_layers.cpu.gemm import packing
 from cvdnn_layers.cpu.gemm.arguments import GemmShape, launch_convolution, launch_matrices
 from cvdnn_layers.cpu.gemm.axis import algorithms_for
-from cvdnn_layers.cpu.gemm.choice import Candidates, roundings
+from cvdnn_layers.cpu.gemm.choice import Candidates
 from cvdnn_layers.cpu.gemm.overlap_add import add_up
 from cvdnn_layers.cpu.gemm.task import InputStrides, WeightStrides
 from cvdnn_layers.cpu.launch import Tensors
@@ -128,7 +129,7 @@ def grid_shape(work: Work[Convolution], axes: Sequence[Axis]) -> tuple[GemmShape
 def _on_the_grid(work: Work[Convolution], axes: Sequence[Axis]) -> Way:
     shape, candidates = grid_shape(work, axes)
     if work.options.rounding and work.layer.facts.trained_weights and (offers := roundings(shape.channels)):
-        shape = shape._replace(element=offers[0])
+        shape = shape._replace(format=offers[0])
     options = work.options._replace(winograd=False) if work.layer.facts.designed_weights else work.options
     name, kernel, packer = launch_convolution(shape, candidates, options)
     tensors = Tensors(work.input(0), work.output, Packed(packer, work.input(1)), work.epilogue.operands)

@@ -5,13 +5,16 @@ from typing import NamedTuple
 
 from cvdnn_layers.base import Layer, Shape
 from cvdnn_layers.cpu.epilogue import Ending
-from cvdnn_layers.cpu.gemm import packing, rounding
-from cvdnn_layers.cpu.gemm.algorithm import SUFFIXES
+from cvdnn_layers.cpu.formats import roundings
+from cvdnn_layers.cpu.formats.base import Format
+from cvdnn_layers.cpu.formats.float32 import FLOATS
+from cvdnn_layers.cpu.formats.int16 import rounded_rows
+from cvdnn_layers.cpu.gemm import packing
 from cvdnn_layers.cpu.gemm.arguments import GemmShape, launch_matrices
-from cvdnn_layers.cpu.gemm.choice import WORTH_ROUNDING, roundings
+from cvdnn_layers.cpu.gemm.choice import WORTH_ROUNDING
 from cvdnn_layers.cpu.gemm.convolution import cycles_of
 from cvdnn_layers.cpu.gemm.microkernel import PANEL
-from cvdnn_layers.cpu.gemm.task import Element, InputStrides, WeightStrides
+from cvdnn_layers.cpu.gemm.task import InputStrides, WeightStrides
 from cvdnn_layers.cpu.launch import Tensors
 from cvdnn_layers.cpu.registry import Work, lowers
 from cvdnn_layers.cpu.tensors import Packed, Tensor, Way, step
@@ -21,7 +24,8 @@ from cvdnn_layers.lowering import Declined
 from cvdnn_layers.ops.matrix import Gemm, MatMul
 
 # With so few rows, fetching a stored B of this size takes longer than multiplying, unless it is packed.
-FEW_ROWS, MANY_WEIGHTS = 64, 1 << 17
+FEW_ROWS = 64
+MANY_WEIGHTS = 1 << 17
 
 
 class Factor(NamedTuple):
@@ -40,8 +44,8 @@ def matrices(
     work: Work[Layer],
     left: Factor,
     right: Factor,
-    element: Element = Element.FLOAT32,
-    pairs: int = 0,
+    format: Format = FLOATS,
+    corrections: int = 0,
     in_panels: bool = False,
 ) -> Way:
     """Leading axes become the batch and the groups."""
@@ -73,12 +77,12 @@ def matrices(
         weights=WeightStrides(n=of_a[0], group=of_a[1], row=of_a[2], column=column_stride),
         ending=Ending.of(work, strides),
         strides=strides,
-        element=element,
-        pairs=pairs,
+        format=format,
+        corrections=corrections,
         in_panels=in_panels,
     )
     tensors = Tensors(x=right.tensor, y=work.output, weights=left.tensor, epilogue=work.epilogue.operands)
-    return Way("gemm" + SUFFIXES[element], [step(launch_matrices(shape, work.options), tensors)])
+    return Way("gemm" + format.suffix, [step(launch_matrices(shape, work.options), tensors)])
 
 
 def _is_stored(work: Work[Layer]) -> bool:
@@ -100,14 +104,14 @@ def _in_float32(work: Work[Layer], left: Factor, is_transposed: bool) -> Way:
     return matrices(work, left, right)
 
 
-def _in_16_bits(work: Work[Layer], a: Tensor, is_transposed: bool, element: Element) -> Way:
+def _in_16_bits(work: Work[Layer], a: Tensor, is_transposed: bool, format: Format) -> Way:
     b = work.input(1)
-    if element == Element.SPLIT:  # a task splits both sides as it fetches them
-        return matrices(work, Factor.of(a), _plain_image(b, is_transposed), element)
+    if format.packs_in_a_task:  # it converts both sides as it fetches them
+        return matrices(work, Factor.of(a), _plain_image(b, is_transposed), format)
     columns = work.output.shape[-1]
-    rounding_a, words = rounding.by_rows(a)
+    rounding_a, words = rounded_rows(a)
     image = Packed(packing.rounded_image(a.shape[-1], columns, is_transposed), b)
-    product = matrices(work, Factor.of(words), Factor(image, (words.shape[-1], columns)), element)
+    product = matrices(work, Factor.of(words), Factor(image, (words.shape[-1], columns)), format)
     return Way(product.algorithm, [rounding_a, *product.steps])
 
 
@@ -116,7 +120,7 @@ def _or_rounded(work: Work[Layer], a: Tensor, is_transposed: bool) -> Way:
     plain = _in_float32(work, Factor.of(a), is_transposed)
     if not (work.options.rounding and work.layer.facts.trained_weights and _is_stored(work)):
         return plain
-    ways = [plain, *[_in_16_bits(work, a, is_transposed, element) for element in roundings(a.shape[-1])]]
+    ways = [plain, *[_in_16_bits(work, a, is_transposed, format) for format in roundings(a.shape[-1])]]
     return min(ways, key=lambda way: cycles_of(way) * (1 if way is plain else WORTH_ROUNDING))
 
 

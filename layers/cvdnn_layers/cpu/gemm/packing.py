@@ -8,15 +8,15 @@ from typing import NamedTuple
 import numpy as np
 
 from cvdnn_layers.base import FLOAT32, Array, TensorSpec
+from cvdnn_layers.cpu.formats.base import Format
+from cvdnn_layers.cpu.formats.int8 import Bytes
+from cvdnn_layers.cpu.formats.int16 import INT16
 from cvdnn_layers.cpu.gemm.algorithm import Algorithm
 from cvdnn_layers.cpu.gemm.microkernel import PANEL
-from cvdnn_layers.cpu.gemm.rounding import rounded_vectors, words_for
-from cvdnn_layers.cpu.gemm.splitting import split_weight, split_weights
-from cvdnn_layers.cpu.gemm.task import Box, Element, GemmArgs
+from cvdnn_layers.cpu.gemm.task import Box, GemmArgs
 from cvdnn_layers.cpu.gemm.winograd import weighted
 from cvdnn_layers.cpu.launch import aligned, ceil_div
-from cvdnn_layers.jit import amx
-from cvdnn_layers.jit.dots import INT16S
+from cvdnn_layers.cpu.tensors import WORD
 from cvdnn_layers.jit.ir import VECTOR, Pointer, Value, ints, loop, min_
 from cvdnn_layers.jit.target import LANES
 from cvdnn_layers.jit.vectors import LINE, Mask, first_lanes, interleave, load, prefetch, store
@@ -27,14 +27,16 @@ _PACKED_AT_ONCE = 1 << 18  # weights
 _CHANNELS_AHEAD = 8
 
 
-def _floats(shape: Sequence[int]) -> Array:
-    return aligned(4 * math.prod(shape)).view(np.float32).reshape(shape)
+def _aligned(shape: Sequence[int], dtype: np.dtype) -> Array:
+    return aligned(dtype.itemsize * math.prod(shape)).view(dtype).reshape(shape)
 
 
 @lru_cache(2048)
-def prepacked(a: Algorithm, groups: int) -> Packer:
-    key = frozenset([(a.key, groups)])  # every plan looks it up, and a frozenset remembers its hash
-    return Packer(key, partial(_prepack, a), TensorSpec((groups, a.weights), FLOAT32))
+def prepacked(a: Algorithm, groups: int, side: Bytes | None = None) -> Packer:
+    """Of floats, or of a `side` of bytes and any zero points."""
+    key = frozenset([(a.key, groups, side)])  # every plan looks it up, and a frozenset remembers its hash
+    pack = partial(_prepack_bytes, a, groups, side) if side else partial(_prepack_floats, a, groups)
+    return Packer(key, pack, TensorSpec((groups, a.weights), a.format.dtype))
 
 
 def transposed(spec: TensorSpec) -> Packer:
@@ -53,7 +55,8 @@ def panels(channels: int, columns: int, is_transposed: bool) -> Packer:
     def pack(b: Array) -> Array:
         b = b.T if is_transposed else b
         b = _zero_padded(b, 1, ceil_div(b.shape[1], PANEL) * PANEL).reshape(len(b), -1, PANEL).swapaxes(0, 1)
-        np.copyto(packed := _floats(b.shape), b)
+        packed = _aligned(b.shape, FLOAT32)
+        np.copyto(packed, b)
         return packed
 
     return Packer(("panels", is_transposed), pack, TensorSpec((ceil_div(columns, PANEL), channels, PANEL), FLOAT32))
@@ -63,36 +66,78 @@ def rounded_image(channels: int, columns: int, is_transposed: bool) -> Packer:
     """A MatMul's second matrix, with each column rounded to 16 bits."""
 
     def pack(b: Array) -> Array:
-        return np.ascontiguousarray(rounded_vectors(b if is_transposed else b.T).T)
+        return np.ascontiguousarray(INT16.pack_weights(b if is_transposed else b.T).T)
 
-    return Packer(("rounded", is_transposed), pack, TensorSpec((words_for(channels), columns), FLOAT32))
+    return Packer(("rounded", is_transposed), pack, TensorSpec((INT16.words(channels), columns), WORD))
 
 
-def _prepack(a: Algorithm, weights: Array) -> Array:
-    """From the layer's own order to (group, the order in which the micro-kernel reads them)."""
-    sides = (a.channels, a.outputs) if a.transposed else (a.outputs, a.channels)
-    weights = weights.reshape(-1, *sides, *[axis.kernel for axis in a.axes])
-    weights, groups = weights.swapaxes(1, 1 + a.transposed), len(weights)
-    packed = _floats((groups, a.blocks, a.steps * a.rows))
-    abreast = amx.SIDE if a.element.on_amx else 1  # words of one row
+def byte_image(side: Bytes, channels: int, columns: int, is_transposed: bool) -> Packer:
+    """A MatMul's second matrix of bytes, with each column in words."""
+
+    def pack(b: Array, zeros: Array | None = None) -> Array:
+        words = side.pack(b if is_transposed else b.T, None if zeros is None else zeros.ravel()).T
+        packed = _aligned(words.shape, WORD)
+        np.copyto(packed, words)
+        return packed
+
+    return Packer(("bytes", side, is_transposed), pack, TensorSpec((side.words(channels), columns), WORD))
+
+
+def _by_taps(a: Algorithm, groups: int, weights: Array) -> Array:
+    """A view, from the layer's own order to (d, h, w, group, output, channel)."""
+    kernel = [axis.kernel for axis in a.axes]
+    if a.transposed:
+        return weights.reshape(groups, -1, a.outputs, *kernel).transpose(3, 4, 5, 0, 2, 1)
+    return weights.reshape(groups, a.outputs, -1, *kernel).transpose(3, 4, 5, 0, 1, 2)
+
+
+def _transformed(a: Algorithm, weights: Array) -> Array:
+    with np.errstate(all="ignore"):
+        for index, axis in enumerate(a.axes):
+            weights = axis.filtered(weights, index)
+    return weights
+
+
+def _prepack_floats(a: Algorithm, groups: int, weights: Array) -> Array:
+    weights = _by_taps(a, groups, weights)
+    return _prepack(a, groups, lambda outputs: a.format.pack_weights(_transformed(a, weights[..., outputs, :])))
+
+
+def _prepack_bytes(a: Algorithm, groups: int, side: Bytes, weights: Array, zeros: Array | None = None) -> Array:
+    weights = _by_taps(a, groups, weights)
+    if zeros is not None:
+        zeros = np.broadcast_to(zeros.ravel(), groups * a.outputs).reshape(groups, a.outputs)
+
+    def words_of(outputs: slice) -> Array:
+        words = side.pack(weights[..., outputs, :], None if zeros is None else zeros[:, outputs])
+        if not a.winograd:
+            return _transformed(a, words)
+        halves = _transformed(a, words.view(np.int16)) * 2 ** sum(a.fraction_bits)  # whole, and so exact in float32
+        return np.ascontiguousarray(halves, np.int16).view(WORD)
+
+    return _prepack(a, groups, words_of)
+
+
+def _prepack(a: Algorithm, groups: int, words_of: Callable[[slice], Array]) -> Array:
+    """To (group, the order in which the micro-kernel reads them).
+
+    `words_of` gives some outputs' transformed weights as (d, h, w, group, output, word).
+    """
+    packed = _aligned((groups, a.blocks, a.steps * a.rows), a.format.dtype)
     at_once = max(_PACKED_AT_ONCE // (groups * a.steps * a.rows or 1), 1)
     for first in range(0, a.blocks, at_once):
-        target, start = packed[:, first : first + at_once], 0
-        count = target.shape[1]
-        part = _zero_padded(weights[:, first * a.block : (first + count) * a.block], 1, count * a.block)
-        part = part.transpose(3, 4, 5, 0, 1, 2)
-        with np.errstate(all="ignore"):
-            for index, axis in enumerate(a.axes):
-                part = axis.filtered(part, index)
-        part = part.reshape(-1, groups, count, a.block, a.channels)
-        if a.element:
-            part = rounded_vectors(part) if a.rounds else _zero_padded(split_weights(part), 4, a.words)
+        target = packed[:, first : first + at_once]
+        blocks = target.shape[1]
+        words = words_of(slice(first * a.block, (first + blocks) * a.block))
+        words = _zero_padded(_zero_padded(words, 4, blocks * a.block), 5, a.words)
+        words = words.reshape(-1, groups, blocks, a.block, a.words)
+        start = 0
         for reads in a.reads:
-            rows = part[reads].transpose(2, 3, 0, 4, 1, 5).reshape(groups, count, len(reads) * a.block, -1)
+            rows = words[reads].transpose(2, 3, 0, 4, 1, 5).reshape(groups, blocks, len(reads) * a.block, -1)
             tiles = ceil_div(rows.shape[2], a.rows)
-            rows = _zero_padded(rows, 2, tiles * a.rows).reshape(groups, count, tiles, a.rows, -1, abreast)
+            rows = _zero_padded(rows, 2, tiles * a.rows).reshape(groups, blocks, tiles, a.rows, -1, a.format.abreast)
             stop = start + rows[0, 0].size
-            target[:, :, start:stop] = rows.swapaxes(3, 4).reshape(groups, count, -1)
+            target[:, :, start:stop] = rows.swapaxes(3, 4).reshape(groups, blocks, -1)
             start = stop
     return packed.reshape(groups, -1)
 
@@ -100,22 +145,25 @@ def _prepack(a: Algorithm, weights: Array) -> Array:
 def _zero_padded(array: Array, axis: int, size: int) -> Array:
     """The rows that this adds give sums that are never stored, so a NaN cannot spread through them."""
     missing = size - array.shape[axis]
-    return np.pad(array, [(0, missing * (i == axis)) for i in range(array.ndim)]) if missing else array
+    return np.pad(array, [(0, missing if i == axis else 0) for i in range(array.ndim)]) if missing else array
 
 
 class PackVariant(NamedTuple):
     rows: int
     filters: tuple[Factors, ...]
     transposed: bool
-    element: Element
+    format: Format
 
 
 def pack(p: GemmArgs, box: Box, weights: Pointer, target: Pointer, variant: PackVariant) -> None:
     """The block is one tile of `rows` outputs. A vector holds one tap of some, and of as many channels as fill it."""
-    (rows, filters, transposed, element), strides = variant, p.weights
-    kernel, exact = [len(own[0]) for own in filters], element.is_exact
-    taps, width = math.prod(kernel), 1 if element.on_amx else min(rows, LANES)
-    ahead = max(_CHANNELS_AHEAD, 2 * (abreast := LANES // width))
+    rows, filters, transposed, format = variant
+    strides = p.weights
+    kernel = [len(factors[0]) for factors in filters]
+    taps = math.prod(kernel)
+    width = min(rows, LANES // format.abreast)  # the outputs in a vector
+    abreast = LANES // width  # and the channels
+    ahead = max(_CHANNELS_AHEAD, 2 * abreast)
 
     def kernel_of(output: Value, word: Value, first: int, mask: Mask) -> Value:
         """Some of its taps. Lanes beyond the last channel or output repeat it."""
@@ -124,7 +172,7 @@ def pack(p: GemmArgs, box: Box, weights: Pointer, target: Pointer, variant: Pack
 
     def vectors(output: Value, channel: Value) -> list[Value]:
         """One for each tap."""
-        if element.on_amx and taps == 1 and not transposed:
+        if width == 1 and taps == 1 and not transposed:  # it lies as it is wanted
             return [kernel_of(output, channel, 0, first_lanes(p.channels - channel))]
         for word in range(abreast):
             column = weights + (channel + word) * strides.column
@@ -137,20 +185,20 @@ def pack(p: GemmArgs, box: Box, weights: Pointer, target: Pointer, variant: Pack
     for channel in loop(0, p.channels, abreast):
         inside = first_lanes((p.channels - channel) * width) if 1 < abreast < LANES else None
         for output in loop(0, rows, width):
-            values = [value.cast("bitcast", INT16S if exact else VECTOR) for value in vectors(output, channel)]
+            values = [value.cast("bitcast", format.transform_kind) for value in vectors(output, channel)]
             first = target + (channel * rows + output * abreast)
             for entry, value in enumerate(_filtered(np.array(values, object).reshape(kernel), filters)):
-                value = split_weight(value) if element == Element.SPLIT else value.cast("bitcast", VECTOR)
-                store(first + ints(p.tables.weight_places)[entry], value, inside)
+                word = format.weight_word(value.cast("bitcast", VECTOR))
+                store(first + ints(p.tables.weight_places)[entry], word, inside)
 
 
 def _by_tap(kernels: Sequence[Callable[[int, Mask], Value]], taps: int) -> list[Value]:
     """A vector for each tap, with a kernel in each lane."""
-    found = []
+    vectors = []
     for first in range(0, taps, LANES):
         mask = first_lanes(taps - first) if taps - first < LANES else None
-        found += interleave([kernel(first, mask) for kernel in kernels])
-    return found[:taps]
+        vectors += interleave([kernel(first, mask) for kernel in kernels])
+    return vectors[:taps]
 
 
 def _filtered(kernel: Array, filters: Sequence[Factors]) -> Iterator[Value]:

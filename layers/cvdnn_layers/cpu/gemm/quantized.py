@@ -1,4 +1,4 @@
-"""Products of 8-bit integers. The weights are held as bytes, and each pass puts both sides into words."""
+"""Products of 8-bit integers. Stored weights are put into words once, and any other side in each pass."""
 
 import math
 from collections.abc import Sequence
@@ -10,32 +10,26 @@ import numpy as np
 from cvdnn_layers.base import FLOAT32, Layer
 from cvdnn_layers.cpu.copy import transposing
 from cvdnn_layers.cpu.elementwise import apply_epilogue
+from cvdnn_layers.cpu.formats import byte_formats
+from cvdnn_layers.cpu.formats.byte_passes import by_columns, by_rows
+from cvdnn_layers.cpu.formats.int8 import ByteFormat, Bytes
 from cvdnn_layers.cpu.gemm.arguments import launch_convolution
 from cvdnn_layers.cpu.gemm.convolution import check_axes, cycles_of, grid_shape
 from cvdnn_layers.cpu.gemm.matmul import Factor, matrices
-from cvdnn_layers.cpu.gemm.task import Element, InputStrides, WeightStrides
-from cvdnn_layers.cpu.gemm.words import Bytes, by_columns, by_rows
+from cvdnn_layers.cpu.gemm.packing import byte_image
+from cvdnn_layers.cpu.gemm.task import InputStrides, WeightStrides
 from cvdnn_layers.cpu.launch import Tensors
 from cvdnn_layers.cpu.registry import NO_EPILOGUE, BoundEpilogue, Work, lowers
-from cvdnn_layers.cpu.tensors import WORD, NamedStep, Tensor, Way, step, temporary
+from cvdnn_layers.cpu.tensors import WORD, NamedStep, Packed, Tensor, Way, step, temporary
 from cvdnn_layers.cpu.views import padded
 from cvdnn_layers.cpu.window import sliding_window
 from cvdnn_layers.expression import Term
 from cvdnn_layers.geometry import UNIT_AXIS, Axis
-from cvdnn_layers.jit import amx
-from cvdnn_layers.jit.dots import FIRST_IS_SIGNED
-from cvdnn_layers.jit.target import TARGET
-from cvdnn_layers.lowering import Declined
+from cvdnn_layers.lowering import Declined, Packer
 from cvdnn_layers.ops import quantized
 from cvdnn_layers.ops.convolution import Convolution
 
 _BY_ROW = "its input has a scale or a zero point for each row"
-
-
-def _elements() -> list[Element]:
-    """Those that this CPU has for bytes."""
-    quads = bool(TARGET.costs.quads_per_cycle)
-    return [Element.PAIRS, *[Element.QUADS] * quads, *[Element.AMX_QUADS] * amx.available()]
 
 
 class Quantized(NamedTuple):
@@ -43,14 +37,20 @@ class Quantized(NamedTuple):
 
     data: Tensor
     zeros: Tensor | None
+    is_stored: bool  # both are
 
     @classmethod
     def at(cls, work: Work[Layer], data: int, zeros: int) -> "Quantized":
-        return cls(work.input(data), work.optional(zeros))
+        stored = work.layer.facts.stored
+        return cls(
+            work.input(data), work.optional(zeros), data in stored and (zeros in stored or not work.optional(zeros))
+        )
 
-    def as_side(self, work: Work[Layer], element: Element, is_image: bool) -> Bytes:
-        has_pairs = element.in_quads and (FIRST_IS_SIGNED or not work.layer.facts.neutral_zero_points)
-        return Bytes(self.data.dtype, min(self.zeros.size, 2) if self.zeros else 0, element, is_image, has_pairs)
+    def as_side(self, work: Work[Layer], format: ByteFormat, is_image: bool) -> Bytes:
+        return format.side(self.data, self.zeros, is_image, work.layer.facts.neutral_zero_points)
+
+    def packed(self, packer: Packer) -> Packed:
+        return Packed(packer, self.data, self.zeros) if self.zeros else Packed(packer, self.data)
 
 
 _TO_BITS = partial(Term, "to_bits")
@@ -61,7 +61,7 @@ def _depthwise(work: Work[Layer], axes: Sequence[Axis], *factors: Quantized) -> 
     """It has no channels to pair, and so few terms that floats sum them exactly."""
     floats = [temporary(factor.data.shape) for factor in factors]
     steps = []
-    for (data, zeros), widened in zip(factors, floats):
+    for (data, zeros, _), widened in zip(factors, floats):
         value = Term("input", 1)
         operands = [data]
         if zeros:
@@ -91,45 +91,55 @@ def _convolution(work: Work[Layer], layer: Convolution, x: Quantized, weights: Q
         sides = (channels, outputs) if layer.transposed else (outputs, channels)
         return by_columns(weights.data.reshaped((groups, *sides, taps)), weights.zeros, side, layer.transposed)
 
-    def in_words(element: Element) -> Way:
-        side = x.as_side(work, element, is_image=True)
-        packing_x, image = by_columns(x.data.reshaped((batch, groups, channels, pixels)), x.zeros, side)
-        packing_weights, kernels = weights_in_words(weights.as_side(work, element, is_image=False))
-        words = side.words(channels)
+    def in_words(format: ByteFormat) -> Way:
+        x_side = x.as_side(work, format, is_image=True)
+        weights_side = weights.as_side(work, format, is_image=False)
+        words = x_side.words(channels)
         of_words = shape._replace(
             channels=words,
             x=InputStrides(n=groups * words * pixels, group=words * pixels, channel=pixels),
             weights=WeightStrides(n=0, group=outputs * words * taps, row=words * taps, column=taps),
-            element=element,
-            pairs=side.pairs(channels),
+            format=format,
+            corrections=x_side.corrections(channels),
+            stored_bytes=weights_side if weights.is_stored else None,
         )
-        name, kernel, _ = launch_convolution(of_words, candidates, work.options)
-        multiplying = step(kernel, Tensors(image, work.output, kernels, work.epilogue.operands))
-        return Way(name, [packing_x, packing_weights, multiplying])
+        name, kernel, packer = launch_convolution(of_words, candidates, work.options)
+        packing_x, image = by_columns(x.data.reshaped((batch, groups, channels, pixels)), x.zeros, x_side)
+        tensors = Tensors(image, work.output, epilogue=work.epilogue.operands)
+        if weights.is_stored:
+            return Way(name, [packing_x, step(kernel, tensors._replace(weights=weights.packed(packer)))])
+        packing_weights, kernels = weights_in_words(weights_side)
+        return Way(name, [packing_x, packing_weights, step(kernel, tensors._replace(weights=kernels))])
 
-    return min(map(in_words, _elements()), key=cycles_of)  # only pairs bear Winograd
+    return min(map(in_words, byte_formats()), key=cycles_of)  # only pairs bear Winograd
+
+
+def _image(right: Quantized, side: Bytes, is_transposed: bool) -> tuple[list[NamedStep], Factor]:
+    """A MatMul's second factor in words, and the steps that put it there."""
+    b = right.data
+    *stack, channels, columns = b.shape[::-1] if is_transposed else b.shape
+    shape = *stack, side.words(channels), columns
+    if right.is_stored and not stack:
+        return [], Factor(right.packed(byte_image(side, channels, columns, is_transposed)), shape)
+    if is_transposed:
+        packing, turned = by_rows(b, right.zeros, side)
+        image = temporary(shape, WORD)
+        return [packing, transposing(turned, image)], Factor.of(image)
+    packing, image = by_columns(b.reshaped((1, math.prod(stack), channels, columns)), right.zeros, side)
+    return [packing], Factor.of(image.reshaped(shape))
 
 
 def _matmul(work: Work[Layer], left: Quantized, right: Quantized, is_transposed: bool) -> Way:
-    a, b = left.data, right.data
-    if a.rank < 2 or b.rank < 2:
+    if left.data.rank < 2 or right.data.rank < 2:
         raise Declined("an operand is a vector")
     if right.zeros and math.prod(right.zeros.shape[:-1]) > 1:
         raise Declined("each of its matrices has zero points of its own")
-    element = _elements()[-1]
-    side = right.as_side(work, element, is_image=True)
-    channels, columns = a.shape[-1], work.output.shape[-1]
-    packing_a, rows = by_rows(a, left.zeros, left.as_side(work, element, is_image=False))
-    image_shape = *b.shape[:-2], rows.shape[-1], columns
-    if is_transposed:
-        packing_b, turned = by_rows(b, right.zeros, side)
-        image = temporary(image_shape, WORD)
-        steps = [packing_a, packing_b, transposing(turned, image)]
-    else:
-        packing_b, image = by_columns(b.reshaped((1, math.prod(b.shape[:-2]), channels, columns)), right.zeros, side)
-        steps = [packing_a, packing_b]
-    product = matrices(work, Factor.of(rows), Factor(image, image_shape), element, side.pairs(channels))
-    return Way(product.algorithm, [*steps, *product.steps])
+    format = byte_formats()[-1]
+    side = left.as_side(work, format, is_image=False)
+    packing_left, rows = by_rows(left.data, left.zeros, side)
+    packing_right, image = _image(right, right.as_side(work, format, is_image=True), is_transposed)
+    product = matrices(work, Factor.of(rows), image, format, side.corrections(left.data.shape[-1]))
+    return Way(product.algorithm, [packing_left, *packing_right, *product.steps])
 
 
 def _product(work: Work[Layer], layer: Layer, x: Quantized, weights: Quantized, *bias: Tensor) -> Way:

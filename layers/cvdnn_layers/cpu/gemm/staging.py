@@ -4,14 +4,28 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from cvdnn_layers.cpu.epilogue import PLANES_AHEAD, Ending, Finisher
+from cvdnn_layers.cpu.formats.base import Format
+from cvdnn_layers.cpu.formats.int16 import round_columns
 from cvdnn_layers.cpu.gemm import winograd
-from cvdnn_layers.cpu.gemm.splitting import split_input
 from cvdnn_layers.cpu.gemm.task import Box, GemmArgs, Piece, PlaneOffset
 from cvdnn_layers.cpu.gemm.winograd import Transform
 from cvdnn_layers.cpu.launch import Tensors
 from cvdnn_layers.jit import vectors
-from cvdnn_layers.jit.dots import INT16S
-from cvdnn_layers.jit.ir import INDICES, VECTOR, Pointer, Value, Variable, ints, loop, max_, min_, select, when
+from cvdnn_layers.jit.ir import (
+    INDICES,
+    VECTOR,
+    Kind,
+    Pointer,
+    Value,
+    Variable,
+    dot,
+    ints,
+    loop,
+    max_,
+    min_,
+    select,
+    when,
+)
 from cvdnn_layers.jit.records import read
 from cvdnn_layers.jit.target import LANES
 from cvdnn_layers.jit.vectors import LINE, Mask, first_lanes, interleave, load, prefetch, row_reader, span, store
@@ -21,8 +35,7 @@ class StageVariant(NamedTuple):
     rows: Transform
     columns: Transform
     step: int  # the input's along W, or 0 if it is too long to shuffle
-    exact: bool  # it is pairs of int16
-    split: bool  # it becomes pairs of bfloat16, and has zeros for channels up to the depth
+    format: Format
 
 
 class CombineVariant(NamedTuple):
@@ -45,8 +58,10 @@ def _spread(index: Value, step: int, dilation: int) -> Value:
 
 def stage(p: GemmArgs, box: Box, x: Pointer, variant: StageVariant) -> None:
     """Stores are whole vectors: what spills over a row's end is overwritten by the next row."""
-    (rows, columns, step, exact, split), plan = variant, p.scratch
-    for channel in loop(p.depth if split else p.channels):
+    rows, columns, step, format = variant
+    plan = p.scratch
+    # AMX's steps may be longer than the channels, and then zeros follow those.
+    for channel in loop(p.depth if format.abreast > 1 else p.channels):
         for plane in loop(p.tables.plane_count):
             offset = read(PlaneOffset, p.tables.planes, plane)
             first = Pointer(box.staged) + plane * (rows.points * columns.points) * plan.plane_pitch
@@ -62,8 +77,8 @@ def stage(p: GemmArgs, box: Box, x: Pointer, variant: StageVariant) -> None:
                         for w in loop(0, box.w.length + p.w.halo, LANES // columns.dilation * columns.dilation):
                             window = _window(p, image, top, height, left + w * (step or p.w.step), variant)
                             for j, column in enumerate(zip(*window)):
-                                points = winograd.to_points(rows, column, INT16S if exact else VECTOR)
-                                for i, value in enumerate(map(split_input, points) if split else points):
+                                points = winograd.to_points(rows, column, format.transform_kind)
+                                for i, value in enumerate(map(format.image_word, points)):
                                     store(target + ((i * columns.points + j) * plan.plane_pitch + w), value)
 
 
@@ -71,7 +86,7 @@ def _window(
     p: GemmArgs, image: Pointer, top: Value, height: Value, left: Value, variant: StageVariant
 ) -> list[Sequence[Value]]:
     """The input rows under a vector of tiles. The same rows of a later channel are prefetched."""
-    rows, columns, step, exact, _ = variant
+    rows, columns, step, format = variant
     lines = [top + i * rows.dilation for i in range(rows.points)]
     for y in lines:
         for j in range(0, LANES * max(step, 1), LINE):
@@ -81,20 +96,30 @@ def _window(
         return [[reader(image + y * p.w.size)] for reader, y in zip(readers, lines)]
     reach = (LANES // columns.dilation * columns.tile + columns.taps - 1) * columns.dilation
     masks = [vectors.lanes_within(left + i, p.w.size) for i in range(0, reach, LANES)]
-    return [_transformed(image + (y * p.w.size + left), y.within(height), masks, columns, exact) for y in lines]
+    kind = format.transform_kind
+    return [_transformed(image + (y * p.w.size + left), y.within(height), masks, columns, kind) for y in lines]
 
 
 def _transformed(
-    row: Pointer, inside: Value, masks: Sequence[Mask], transform: Transform, exact: bool
+    row: Pointer, inside: Value, masks: Sequence[Mask], transform: Transform, kind: Kind
 ) -> list[Variable]:
     """One input row's part in a vector of tiles, along W."""
     results = [Variable(0.0) for _ in range(transform.points)]
     with when(inside):
         parts = [load(row + i * LANES, mask) for i, mask in enumerate(masks)]
         inputs = vectors.deinterleave(parts, transform.tile, transform.points, transform.dilation)
-        for result, value in zip(results, winograd.to_points(transform, inputs, INT16S if exact else VECTOR)):
+        for result, value in zip(results, winograd.to_points(transform, inputs, kind)):
             result.set(value)
     return results
+
+
+def round_staged(p: GemmArgs, box: Box) -> None:
+    """To int16, in each plane."""
+    axes = p.d, p.h, p.w
+    pixels = box.pixels + dot([axis.halo for axis in axes], [axis.pitch for axis in axes])
+    for plane in loop(0, p.scratch.sums_at, p.scratch.plane_pitch):
+        for pixel in loop(0, pixels, LANES):
+            round_columns(Pointer(box.staged) + (plane + pixel), p.scratch.channel_pitch, p.channels, p.depth)
 
 
 def _combined_pitch(p: GemmArgs) -> int:
@@ -103,9 +128,11 @@ def _combined_pitch(p: GemmArgs) -> int:
 
 def combine(p: GemmArgs, box: Box, piece: Piece, variant: CombineVariant) -> None:
     """One channel's products become `rows.tile` flat rows of outputs."""
-    (rows, columns, phases, exact), pitch = variant, p.scratch.sums_pitch
+    rows, columns, phases, exact = variant
+    pitch = p.scratch.sums_pitch
     first = (piece.phase_d * p.h.phases + piece.phase_h) * rows.points * p.w.phases * columns.points
-    table, sums = ints(p.tables.product_rows) + first, Pointer(box.sums) + piece.channel * pitch
+    table = ints(p.tables.product_rows) + first
+    sums = Pointer(box.sums) + piece.channel * pitch
     target = Pointer(piece.source)
     if not phases:  # a square of phases and pixels at a time
         for pixel in loop(0, box.pixels, LANES):
@@ -114,7 +141,8 @@ def combine(p: GemmArgs, box: Box, piece: Piece, variant: CombineVariant) -> Non
                 for i, value in enumerate(interleave(square)):
                     store(target + ((pixel + i) * p.w.phases + start), value, first_lanes(p.w.phases - start))
         return
-    across, kind = phases * columns.points, INDICES if exact else VECTOR
+    across = phases * columns.points
+    kind = INDICES if exact else VECTOR
     for pixel in loop(0, box.pixels, LANES // columns.dilation * columns.dilation):
         outputs: list[list[Sequence[Value]]] = []  # by phase, row and column
         for phase in range(phases):

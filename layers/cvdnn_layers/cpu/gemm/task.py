@@ -5,17 +5,17 @@ outputs. That is 7 boxes x 4 blocks = 28 tasks, and each does this:
 
     stage      copy the box's input, with its halo and padding, to scratch: 64 channels of 10 x 58 floats. Rows lie
                end to end, so the tap (1, 2) is the same flat row, 1 * 58 + 2 floats further on.
+    round      in int16, put the staged floats into words
     pack       rearrange and transform the block's weights, unless they are kept so: packing.py
     multiply   16 rows of sums, each 7 * 58 + 56 = 462 pixels long, over 9 taps x 64 channels: microkernel.py.
                The 2 pixels between one row and the next are computed, and never stored.
     combine    undo a Winograd transform, and interleave a deconvolution's phases along W. Here there is neither.
     finish     apply the epilogue, and write 16 x 8 rows of 56 outputs
 
-The next task has the same box, and finds it staged. The five are compiled apart, so a new epilogue compiles no new
+The next task has the same box, and finds it staged. The six are compiled apart, so a new epilogue compiles no new
 micro-kernel. axis.py explains the grid, planes and products. Strides, pitches and offsets count floats.
 """
 
-from enum import IntEnum
 from typing import NamedTuple
 
 from cvdnn_layers.cpu.launch import Scratch, Tensors
@@ -24,34 +24,6 @@ from cvdnn_layers.jit.ir import Int, Pointer, Value, dot, ints, loop, min_, sele
 from cvdnn_layers.jit.math import flushing_denormals
 from cvdnn_layers.jit.records import Kernel, Rows, Table, call, stored
 from cvdnn_layers.jit.target import LANES
-
-
-class Element(IntEnum):
-    """What the micro-kernel multiplies. Each fills 32-bit words, so tiles, pitches and tables have one form."""
-
-    FLOAT32 = 0
-    ROUNDED = 1  # two channels as int16, and after the last pair a float, their step: see rounding.py
-    SPLIT = 2  # one channel as two bfloat16, for AMX: see splitting.py
-    PAIRS = 3  # two channels of bytes less their zero point, as int16
-    QUADS = 4  # four channels of bytes, and after the last quad some pairs, for the zero points: see words.py
-    AMX_QUADS = 5  # the same, with zeros up to a whole number of AMX's steps
-
-    @property
-    def is_exact(self) -> bool:
-        """Whether the sums stay int32."""
-        return self >= Element.PAIRS
-
-    @property
-    def is_rounded(self) -> bool:
-        return self in (Element.ROUNDED, Element.SPLIT)
-
-    @property
-    def in_quads(self) -> bool:
-        return self >= Element.QUADS
-
-    @property
-    def on_amx(self) -> bool:
-        return self in (Element.SPLIT, Element.AMX_QUADS)
 
 
 class GemmKernels(NamedTuple):
@@ -144,7 +116,7 @@ class GemmArgs(NamedTuple):
     outputs: int
     blocks: int
     depth: int  # the words that one tap multiplies: channels, or pairs or quads of them
-    pairs: int  # among those, after quads
+    corrections: int  # the last of those, after quads
     slab: int  # so many words meet all rows of a block while they are in the cache
     block: int
     run: int  # the room, in words, that one tap of one tile has among the packed weights
@@ -192,12 +164,13 @@ class Piece(NamedTuple):
 
 @flushing_denormals()
 def gemm(p: GemmArgs, tensors: Tensors, task: Value, scratch: Scratch, variant: None = None) -> None:
-    kernels, plan, axes = p.kernels, p.scratch, (p.n, p.d, p.h, p.w)
+    kernels = p.kernels
+    plan = p.scratch
+    axes = p.n, p.d, p.h, p.w
     item, group, *place, block = unravel(task, [p.groups, p.d.boxes, p.h.boxes, p.w.boxes, p.blocks])
-    n, d, h, w = extents = [
-        Extent(i * axis.box, min_(axis.box, axis.grid - i * axis.box)) for i, axis in zip((item, *place), axes)
-    ]
-    pixels = dot([own.length - 1 for own in extents], [axis.pitch for axis in axes]) + 1
+    extents = [Extent(i * axis.box, min_(axis.box, axis.grid - i * axis.box)) for i, axis in zip((item, *place), axes)]
+    n, d, h, w = extents
+    pixels = dot([extent.length - 1 for extent in extents], [axis.pitch for axis in axes]) + 1
     x = Pointer(tensors.x) + (n.start * p.x.n + group * p.x.group)
     # The micro-kernel reads whole vectors, so a ragged box is staged even where the others are read in place.
     in_place = (p.in_place != 0) & (pixels % LANES == 0) | (p.in_panels != 0)
@@ -223,7 +196,7 @@ def gemm(p: GemmArgs, tensors: Tensors, task: Value, scratch: Scratch, variant: 
         call(kernels.stage, p, box, x)
         with when(kernels.round != 0):
             call(kernels.round, p, box)
-    weights = Pointer(tensors.weights) + dot((n.start, group, block), (*p.weights[:2], p.block_stride))
+    weights = Pointer(tensors.weights) + dot((n.start, group, block), (p.weights.n, p.weights.group, p.block_stride))
     with when(kernels.pack != 0):
         call(kernels.pack, p, box, weights, packed)
     call(kernels.multiply, p, box, select(kernels.pack != 0, packed.address, weights.address))

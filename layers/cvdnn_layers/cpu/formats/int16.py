@@ -16,16 +16,18 @@ from typing import NamedTuple
 import numpy as np
 
 from cvdnn_layers.base import Array
-from cvdnn_layers.cpu.gemm.task import Box, GemmArgs
+from cvdnn_layers.cpu.formats.base import Format, WinogradSum
+from cvdnn_layers.cpu.formats.float32 import FLOATS
 from cvdnn_layers.cpu.launch import RowTasks, Scratch, Tensors, cut_rows, launch
 from cvdnn_layers.cpu.tensors import WORD, NamedStep, Tensor, step, temporary
-from cvdnn_layers.jit.dots import paired
-from cvdnn_layers.jit.ir import VECTOR, Int, Pointer, Value, Variable, dot, loop, max_, select, when
+from cvdnn_layers.jit.dots import add_dots, paired
+from cvdnn_layers.jit.ir import INDICES, VECTOR, Int, Pointer, Value, Variable, dot, loop, max_, select, when
 from cvdnn_layers.jit.math import builtin
 from cvdnn_layers.jit.target import LANES, TARGET
 from cvdnn_layers.jit.vectors import Mask, across, deinterleave, first_lanes, lane, load, splat, store
 
-MAX_NORM, MAX_PEAK = 46_000, 32_000  # in steps, with room for rounding
+MAX_NORM = 46_000  # in steps, with room for rounding
+MAX_PEAK = 32_000
 # The error grows with the square root of the channels times Winograd's gain. Here it reaches a third of bfloat16's,
 # which leaves room for channels of unequal size.
 MAX_NOISE = 8192
@@ -33,28 +35,60 @@ _MIN_STEP = float(np.finfo(np.float32).tiny)  # its inverse is finite
 _MIN_SQUARES = 1e-30  # below this, squares may have been lost to underflow
 
 
-def words_for(channels: int) -> int:
-    return (channels + 1) // 2 + 1
+class Int16(Format):
+    suffix = ", 16 bits"
+    sum_kind = INDICES
+    is_rounded = True
+    step_words = 1
+    packs_in_a_task = False
+
+    def available(self) -> bool:
+        return 2 * self.rate > FLOATS.rate
+
+    @property
+    def rate(self) -> float:
+        return TARGET.costs.dots_per_cycle
+
+    def add(self, total: Value, *, image: Value, weights: Value) -> Value:
+        return add_dots(total, weights, image)
+
+    def bears(self, channels: int) -> bool:
+        return 2 <= channels <= MAX_NOISE
+
+    def bears_winograd(self, transformed: WinogradSum) -> bool:
+        return transformed.channels * transformed.noise_gain <= MAX_NOISE
+
+    def words(self, channels: int) -> int:
+        return (channels + 1) // 2 + self.step_words
+
+    def pack_weights(self, weights: Array) -> Array:
+        """An image is packed alike."""
+        channels = weights.shape[-1]
+        words = np.zeros((*weights.shape[:-1], self.words(channels)), WORD)
+        steps = words.view(np.float32)[..., -1:]
+        with np.errstate(all="ignore"):
+            norms = np.sqrt(np.einsum("...i,...i", weights, weights, dtype=np.float64))
+            steps[..., 0] = np.maximum(np.maximum(norms / MAX_NORM, abs(weights).max(-1) / MAX_PEAK), _MIN_STEP)
+            words.view(np.int16)[..., :channels] = np.rint(weights / steps)
+        return words
+
+    @property
+    def staged_as(self) -> Format:
+        return FLOATS  # and `round_columns` follows
 
 
-def rounded_vectors(vectors: Array) -> Array:
-    """Along the last axis, to words."""
-    channels = vectors.shape[-1]
-    words = np.zeros((*vectors.shape[:-1], words_for(channels)), np.float32)
-    with np.errstate(all="ignore"):
-        norms = np.sqrt(np.einsum("...i,...i", vectors, vectors, dtype=np.float64))
-        words[..., -1] = np.maximum(np.maximum(norms / MAX_NORM, abs(vectors).max(-1) / MAX_PEAK), _MIN_STEP)
-        words.view(np.int16)[..., :channels] = np.rint(vectors / words[..., -1:])
-    return words
+INT16 = Int16()
 
 
 class Magnitude:
     """In a kernel: the norm and the peak of the channels so far."""
 
     def __init__(self) -> None:
-        self._squares, self._peak = Variable(0.0), Variable(0.0)
+        self._squares = Variable(0.0)
+        self._peak = Variable(0.0)
 
     def add(self, *values: Value) -> None:
+        """One channel, or two."""
         self._squares.set(self._squares + dot(values, values))
         self._peak.set(max_(self._peak, max_(*[builtin("fabs", x) for x in (values[0], values[-1])])))
 
@@ -64,29 +98,27 @@ class Magnitude:
 
     def step(self, channels: Int) -> Value:
         """Where the squares have left float32's range, the peak bounds the norm."""
-        squares, peak = self._squares, self._peak
-        bound = peak * (builtin("sqrt", splat(channels).cast("sitofp", VECTOR)) / MAX_NORM)
+        squares = self._squares
+        bound = self._peak * (builtin("sqrt", splat(channels).cast("sitofp", VECTOR)) / MAX_NORM)
         by_norm = select((squares < _MIN_SQUARES) | (squares == np.inf), bound, builtin("sqrt", squares) / MAX_NORM)
-        return max_(by_norm, max_(peak / MAX_PEAK, _MIN_STEP))  # a NaN must come first
+        return max_(by_norm, max_(self._peak / MAX_PEAK, _MIN_STEP))  # a NaN must come first
 
 
-def round_staged(p: GemmArgs, box: Box) -> None:
-    """In place: in each plane, the rows of pairs and then the row of steps replace the first channels."""
-    axes, pitch, whole = (p.d, p.h, p.w), p.scratch.channel_pitch, p.channels // 2
-    pixels = box.pixels + dot([axis.halo for axis in axes], [axis.pitch for axis in axes])
-    for plane in loop(0, p.scratch.sums_at, p.scratch.plane_pitch):
-        for pixel in loop(0, pixels, LANES):
-            column, magnitude = Pointer(box.staged) + (plane + pixel), Magnitude()
-            for pair in loop(whole):
-                magnitude.add(*[load(column + (2 * pair + i) * pitch) for i in (0, 1)])
-            with when(whole < p.depth):
-                magnitude.add(load(column + 2 * whole * pitch))
-            inverse = 1.0 / (found := magnitude.step(p.channels))
-            for pair in loop(whole):
-                store(column + pair * pitch, paired(*[load(column + (2 * pair + i) * pitch) * inverse for i in (0, 1)]))
-            with when(whole < p.depth):
-                store(column + whole * pitch, paired(load(column + 2 * whole * pitch) * inverse, splat(0.0)))
-            store(column + p.depth * pitch, found)
+def round_columns(column: Pointer, pitch: Int, channels: Int, pairs: Int) -> None:
+    """A vector of pixels whose channels lie `pitch` apart. In place: the pairs and the step replace the first ones."""
+    whole = channels // 2
+    magnitude = Magnitude()
+    for pair in loop(whole):
+        magnitude.add(*[load(column + (2 * pair + i) * pitch) for i in (0, 1)])
+    with when(whole < pairs):
+        magnitude.add(load(column + 2 * whole * pitch))
+    steps = magnitude.step(channels)
+    inverse = 1.0 / steps
+    for pair in loop(whole):
+        store(column + pair * pitch, paired(*[load(column + (2 * pair + i) * pitch) * inverse for i in (0, 1)]))
+    with when(whole < pairs):
+        store(column + whole * pitch, paired(load(column + 2 * whole * pitch) * inverse, splat(0.0)))
+    store(column + pairs * pitch, steps)
 
 
 class RoundingArgs(NamedTuple):
@@ -105,16 +137,19 @@ def _in_twos(row: Pointer, channels: Int) -> Iterator[tuple[Int, list[Value], Ma
 
 
 def round_rows(p: RoundingArgs, tensors: Tensors, task: Value, scratch: Scratch, variant: None = None) -> None:
-    words = words_for(p.channels)
+    words = INT16.words(p.channels)
     for row in loop(*p.tasks.bounds(task)[:2]):
-        source, target, magnitude = Pointer(tensors.x) + row * p.channels, Pointer(tensors.y) + row * words, Magnitude()
+        source = Pointer(tensors.x) + row * p.channels
+        target = Pointer(tensors.y) + row * words
+        magnitude = Magnitude()
         for _, values, _ in _in_twos(source, p.channels):
             magnitude.add(*values)
         magnitude.merge_lanes()
-        inverse = 1.0 / (found := magnitude.step(p.channels))
+        steps = magnitude.step(p.channels)
+        inverse = 1.0 / steps
         for pair, (even, odd), mask in _in_twos(source, p.channels):
             store(target + pair, paired(even * inverse, odd * inverse), mask)
-        target[words - 1] = lane(found)
+        target[words - 1] = lane(steps)
 
 
 def row_tasks(rows: int, channels: int) -> RowTasks:
@@ -122,10 +157,10 @@ def row_tasks(rows: int, channels: int) -> RowTasks:
     return cut_rows(rows, 1, channels / LANES * TARGET.costs.rounding + 50, 1)
 
 
-def by_rows(x: Tensor) -> tuple[NamedStep, Tensor]:
+def rounded_rows(x: Tensor) -> tuple[NamedStep, Tensor]:
     """A pass of its own, from (..., channels) to (..., words)."""
     *outer, channels = x.shape
     tasks = row_tasks(math.prod(outer), channels)
-    words = temporary((*outer, words_for(channels)), WORD)
+    words = temporary((*outer, INT16.words(channels)), WORD)
     kernel = launch(round_rows, None, RoundingArgs(tasks, channels), tasks.total, tasks.cycles)
     return step(kernel, Tensors(x, words)), words

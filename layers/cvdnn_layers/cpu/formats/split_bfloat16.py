@@ -11,6 +11,8 @@ There are no scales, so a value needs nothing but itself. A NaN or an infinity g
 import numpy as np
 
 from cvdnn_layers.base import Array
+from cvdnn_layers.cpu.formats.base import OnAmx, WinogradSum
+from cvdnn_layers.jit import amx
 from cvdnn_layers.jit.ir import INDICES, VECTOR, Value
 
 MAX_NOISE_GAIN = 48  # Winograd's: up to here, the error stays at a third of bfloat16's
@@ -29,17 +31,31 @@ def _pair(cut: Value, other: Value) -> Value:
     return (cut.cast("bitcast", INDICES) | other.cast("bitcast", INDICES) >> 16 & 0xFFFF).cast("bitcast", VECTOR)
 
 
-def split_input(x: Value) -> Value:
-    return _pair(a := _cut(x), x - a * _SHARE)
+class SplitBfloat16(OnAmx):
+    suffix = ", 16 bits on AMX"
+    is_rounded = True
+    converts_words = True
+
+    def bears_winograd(self, transformed: WinogradSum) -> bool:
+        return transformed.noise_gain <= MAX_NOISE_GAIN
+
+    def words(self, channels: int) -> int:
+        return amx.padded_depth(channels)
+
+    def image_word(self, x: Value) -> Value:
+        a = _cut(x)
+        return _pair(a, x - a * _SHARE)
+
+    def weight_word(self, weight: Value) -> Value:
+        c = _cut(weight * (_SHARE * _LOSS))
+        return _pair(c, (weight * _LOSS - c) * _GAIN)
+
+    def pack_weights(self, weights: Array) -> Array:
+        """`weight_word` in NumPy. The caller pads them."""
+        with np.errstate(all="ignore"):
+            c = (weights * (_SHARE * _LOSS)).view(np.int32) & _UPPER
+            other = (weights * _LOSS - c.view(np.float32)) * _GAIN
+            return c | other.view(np.int32) >> 16 & 0xFFFF
 
 
-def split_weight(w: Value) -> Value:
-    return _pair(c := _cut(w * (_SHARE * _LOSS)), (w * _LOSS - c) * _GAIN)
-
-
-def split_weights(w: Array) -> Array:
-    """The same in NumPy."""
-    with np.errstate(all="ignore"):
-        c = (w * (_SHARE * _LOSS)).view(np.int32) & _UPPER
-        other = (w * _LOSS - c.view(np.float32)) * _GAIN
-        return (c | other.view(np.int32) >> 16 & 0xFFFF).view(np.float32)
+SPLIT_BFLOAT16 = SplitBfloat16()
