@@ -17,7 +17,10 @@ from cvdnn_onnx.cli.demo import PICTURE
 from cvdnn_onnx.cli.drawing import side_by_side
 
 TARGET = Path(__file__).parent.parent / "docs" / "images" / "seams.png"
-LEVELS, SIZE, TILE, GUESS = 5, 384, 96, 32
+LEVELS = 5
+SIZE = 384
+TILE = 96
+GUESS = 32  # the home-made tiler's overlap
 
 
 def local_contrast() -> dnn.Net:
@@ -49,8 +52,10 @@ def guessed(net: dnn.Net, x: np.ndarray) -> np.ndarray:
 
 
 def main() -> None:
-    net, x = local_contrast(), cv2.dnn.blobFromImage(cv2.imread(str(PICTURE)), 1 / 255, (SIZE, SIZE))
-    whole, panels = net.forward(x), []
+    net = local_contrast()
+    x = cv2.dnn.blobFromImage(cv2.imread(str(PICTURE)), 1 / 255, (SIZE, SIZE))
+    whole = net.forward(x)
+    panels = []
     for name, y in (f"an overlap of {GUESS}", guessed(net, x)), ("forwardTiled", net.forwardTiled(x, TILE)):
         image = (y[0].transpose(1, 2, 0) * 255).round().clip(0, 255).astype(np.uint8)
         panels.append((f"{name}: off by up to {np.abs(y - whole).max() * 255:.0f} of 255", image))

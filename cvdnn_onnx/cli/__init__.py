@@ -10,6 +10,7 @@ from cvdnn_layers.base import error
 from cvdnn_onnx.cli.commands import app
 from cvdnn_onnx.cli.terminal import tell
 from cvdnn_onnx.guarded import guarded
+from cvdnn_onnx.problems import lines_of
 
 __all__ = ["main"]
 
@@ -24,5 +25,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
         try:
             guarded(app, "the command")(arguments, prog_name="cvdnn-onnx")
         except (error, OSError) as refusal:
-            tell("error", str(refusal) or type(refusal).__name__)
+            tell("error", *(line or type(refusal).__name__ for line in lines_of(refusal)))
             sys.exit(2)

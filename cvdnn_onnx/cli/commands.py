@@ -1,5 +1,6 @@
 """The commands. Each parses its arguments, calls a tool and prints what that returns."""
 
+import os
 import shlex
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
@@ -17,13 +18,15 @@ from cvdnn_onnx.cli import drawing, images, options, reports, running
 from cvdnn_onnx.cli.files import InputFile, read_feeds
 from cvdnn_onnx.cli.images import Preprocessing, write_image
 from cvdnn_onnx.cli.options import InputFiles, Json, Mean, Model, Scale, ShapeTexts, Size, SwapRB, Target, Threads
-from cvdnn_onnx.cli.terminal import Line, observing, progress, say, say_json, tell
+from cvdnn_onnx.cli.terminal import Line, escaped, observing, progress, say, say_json, tell
 from cvdnn_onnx.net.names import ONNX_OPS
 from cvdnn_onnx.opencv import import_cv2
+from cvdnn_onnx.problems import Lines, lines_of
 from cvdnn_onnx.tools import profiling, warming
-from cvdnn_onnx.tools.describing import describe, halos
-from cvdnn_onnx.tools.editing import refuse_overwrite
+from cvdnn_onnx.tools.comparing import ENGINES
+from cvdnn_onnx.tools.describing import LayerRecord, describe, halos, summarize
 from cvdnn_onnx.tools.subject import InspectedModel, count
+from cvdnn_onnx.tools.writing import refuse_overwrite
 
 app = typer.Typer(
     add_completion=False,
@@ -54,8 +57,13 @@ def _report(as_json: bool, report: object, lines: Iterable[Line], notes: Sequenc
         raise typer.Exit(1)
 
 
-def _given(inspected: InspectedModel, texts: Sequence[str] | None, preprocessing: Preprocessing) -> dict[str, Array]:
-    return read_feeds([InputFile.parse(text, inspected) for text in texts or ()], inspected, preprocessing)
+def _input_files(inspected: InspectedModel, texts: Sequence[str] | None) -> list[InputFile]:
+    return [InputFile.parse(text, inspected) for text in texts or ()]
+
+
+def _given(inspected: InspectedModel, files: Sequence[InputFile], preprocessing: Preprocessing) -> dict[str, Array]:
+    preprocessing.note_if_idle(any(file.is_image for file in files))
+    return read_feeds(files, inspected, preprocessing)
 
 
 @app.callback(epilog="Example: cvdnn-onnx compare model.onnx --against opencv")
@@ -69,30 +77,59 @@ def dump(
     shape: ShapeTexts = None,
     layer: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only this layer; * is a wildcard.")] = None,
     types: Annotated[list[str] | None, typer.Option("--type", metavar="TYPE", help="Only layers of this type.")] = None,
+    summary: Annotated[bool, typer.Option("--summary", help="Only inputs, outputs, types, weights and FLOPs.")] = False,
     plan: Annotated[bool, typer.Option("--plan", help="Run it once, and say which algorithm each layer gets.")] = False,
     target: Target = "cpu",
     as_json: Json = False,
 ) -> None:
     """Print each layer's parameters, blobs and shapes."""
+    if summary and (layer or types or plan):
+        raise error("--summary lists no layers, so it takes no --layer, --type or --plan")
     inspected = InspectedModel(model, options.shapes(shape), target)
     tell("warning", *inspected.warnings)
-    shown = layers = describe(inspected)
+    layers = describe(inspected)
+    facts = summarize(inspected)
+    notes = inspected.notes
+    if summary:
+        report = {"layers": [], "axes": [], "summary": facts}
+        return _report(as_json, report, reports.summary(str(model), facts, layers), notes)
     if plan:
-        with progress("planning"):
-            algorithms = profiling.algorithms(inspected)
-        for entry in layers:
-            unplanned = "no step: it is folded, a view or unused", ""
-            entry["algorithm"], entry["reason"] = algorithms.get(entry["name"], unplanned)
-    if layer:
-        shown = [e for e in shown if any(p in (e["name"], *e["outputs"]) or fnmatchcase(e["name"], p) for p in layer)]
-    if types:
-        wanted = {kind.lower() for kind in types}
-        shown = [e for e in shown if wanted & {e["type"].lower(), ONNX_OPS.get(e["type"], "").lower()}]
-    if layer and not shown:
-        raise error(f"no layer matches {', '.join(map(repr, layer + (types or [])))}; * is a wildcard, as in '*up*'")
-    notes = inspected.notes + [f"no layer has the type {' or '.join(types or ())}"] * bool(types and not shown)
+        notes += _add_plan(inspected, layers)
+    shown = _filtered(layers, layer or [], types or [])
+    if types and not shown:
+        notes.append(f"no layer has the type {' or '.join(types)}")
     axes = halos(inspected)
-    _report(as_json, {"layers": shown, "axes": axes}, reports.dump(str(model), inspected, layers, shown, axes), notes)
+    lines = reports.dump(str(model), inspected, layers, shown, axes)
+    return _report(as_json, {"layers": shown, "axes": axes, "summary": facts}, lines, notes)
+
+
+def _add_plan(inspected: InspectedModel, layers: Sequence[LayerRecord]) -> list[str]:
+    """Give each layer its algorithm. The notes tell of steps that stand for no layer."""
+    with progress("planning"):
+        report = profiling.profile(inspected, inspected.feeds(), runs=1)
+    algorithms = profiling.algorithms(inspected, report)
+    unplanned = "no step: it is folded, a view or unused", ""
+    for layer in layers:
+        layer["algorithm"], layer["reason"] = algorithms.get(layer["name"], unplanned)
+    added = [step.type for step in report.layers if step.added]
+    kinds = ", ".join(dict.fromkeys(added))
+    return [f"the plan adds {count(len(added), 'step')} of its own ({kinds}), which `profile` lists"] if added else []
+
+
+def _filtered(layers: Sequence[LayerRecord], patterns: list[str], types: list[str]) -> list[LayerRecord]:
+    wanted = {kind.lower() for kind in types}
+
+    def has_name(layer: LayerRecord) -> bool:
+        names = layer["name"], *layer["outputs"]
+        return not patterns or any(pattern in names or fnmatchcase(layer["name"], pattern) for pattern in patterns)
+
+    def has_type(layer: LayerRecord) -> bool:
+        return not types or not wanted.isdisjoint([layer["type"].lower(), ONNX_OPS.get(layer["type"], "").lower()])
+
+    shown = [layer for layer in layers if has_name(layer) and has_type(layer)]
+    if patterns and not shown:
+        raise error(f"no layer matches {', '.join(map(repr, patterns + types))}; * is a wildcard, as in '*up*'")
+    return shown
 
 
 @app.command(epilog="Example: cvdnn-onnx check model.onnx")
@@ -106,9 +143,13 @@ def check(model: Model, shape: ShapeTexts = None, as_json: Json = False) -> None
 def compare(
     model: Model,
     against: Annotated[
-        options.Peer,
-        typer.Option(case_sensitive=False, help="The other engine; float32 is ours on the default target."),
-    ] = options.Peer.opencv,
+        str,
+        typer.Option(
+            metavar="ENGINE|MODEL",
+            help="opencv, onnxruntime or openvino; float32, which is ours on the default target; "
+            "or the float model that this one was quantized from.",
+        ),
+    ] = "opencv",
     shape: ShapeTexts = None,
     inputs: InputFiles = None,
     seed: Annotated[int, typer.Option(min=0, metavar="N", help="For the random input.")] = 0,
@@ -125,21 +166,35 @@ def compare(
     everything: Everything = False,
     as_json: Json = False,
 ) -> None:
-    """Run another engine too, and name the first layer that differs."""
-    shapes, preprocessing = options.shapes(shape), Preprocessing.parse(scale, mean, size, swap_rb)
-    given = _given(InspectedModel(model, shapes), inputs, preprocessing) if inputs else {}
-    if plot:
-        import_cv2("--plot")
-        refuse_overwrite(plot, [model, *[Path(text.partition("=")[2] or text) for text in inputs or ()]])
-        if plot.suffix.lower() not in images.SUFFIXES:
-            raise error(f"--plot is {str(plot)!r}, but must name an image, such as difference.png")
-    with progress(f"comparing with {against}"):
-        report = tools.compare(model, against.value, given, shapes, seed, tolerance, target)
-    _report(as_json, report, reports.compare(report, everything), report.notes)
+    """Run another engine too, and name the first layer that differs. Or tell what quantizing cost."""
+    shapes = options.shapes(shape)
+    preprocessing = Preprocessing.parse(scale, mean, size, swap_rb)
+    is_engine = against.lower() in ENGINES
+    other = against.lower() if is_engine else against
+    given = _compared_inputs(InspectedModel(model, shapes), inputs, preprocessing, plot) if inputs or plot else {}
+    if plot and not is_engine and os.path.exists(os.path.expanduser(other)):
+        refuse_overwrite([plot], InspectedModel(other).files())
+    with progress(f"comparing with {escaped(other)}"):
+        report = tools.compare(model, other, given, shapes, seed, tolerance, target)
+    lines = reports.compare(report, everything) if is_engine else reports.losses(str(model), report, everything)
+    _report(as_json, report, lines, report.notes)
     if plot:
         write_image(plot, drawing.plot(report))
         tell("note", f"wrote {plot}")
     raise typer.Exit(0 if report.ok else 1)
+
+
+def _compared_inputs(
+    inspected: InspectedModel, texts: Sequence[str] | None, preprocessing: Preprocessing, plot: Path | None
+) -> dict[str, Array]:
+    """A plot that could not be written is refused first, since comparing takes a while."""
+    files = _input_files(inspected, texts)
+    if plot:
+        import_cv2("--plot")
+        refuse_overwrite([plot], [*inspected.files(), *(file.path for file in files)])
+        if plot.suffix.lower() not in images.SUFFIXES:
+            raise error(f"--plot is {str(plot)!r}, but must name an image, such as difference.png")
+    return _given(inspected, files, preprocessing)
 
 
 @app.command(epilog="Example: cvdnn-onnx fix model.onnx -o fixed.onnx --for opencv4")
@@ -164,6 +219,10 @@ def profile(
     shape: ShapeTexts = None,
     inputs: InputFiles = None,
     runs: Annotated[int, typer.Option(min=1, metavar="N", help="How many passes to time.")] = 10,
+    scale: Scale = None,
+    mean: Mean = None,
+    size: Size = None,
+    swap_rb: SwapRB = False,
     threads: Threads = None,
     target: Target = "cpu",
     everything: Everything = False,
@@ -172,7 +231,7 @@ def profile(
     """Time each layer, and show its algorithm and what was fused into it."""
     cvdnn_onnx.setNumThreads(threads or cvdnn_onnx.getNumThreads())
     inspected = InspectedModel(model, options.shapes(shape), target)
-    given = _given(inspected, inputs, Preprocessing())
+    given = _given(inspected, _input_files(inspected, inputs), Preprocessing.parse(scale, mean, size, swap_rb))
     with progress("profiling"):
         report = profiling.profile(inspected, inspected.feeds(given), runs)
     _report(as_json, report, reports.profile(report, everything), inspected.notes)
@@ -184,7 +243,9 @@ def run(
     inputs: Annotated[
         list[str], typer.Argument(metavar="INPUT...", help=".npy, .npz, .pb or image files, folders, or NAME=FILE.")
     ],
-    output: Annotated[str, _output(help="A .npy, .npz or image file; a folder for many inputs.")],
+    output: Annotated[str | None, _output(help="A .npy, .npz or image file; a folder for many inputs.")] = None,
+    top: Annotated[int | None, typer.Option(min=1, metavar="N", help="Print a classifier's N best classes.")] = None,
+    labels: Annotated[Path | None, typer.Option(metavar="FILE", help="The classes' names, one on each line.")] = None,
     suffix: Annotated[
         str | None, typer.Option("--format", metavar="npy|npz|png|...", help="Of the files in a folder of results.")
     ] = None,
@@ -200,17 +261,25 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Run a model on tensors or images."""
+    if output is None and not top:
+        raise error("say where the result goes with -o OUT, or print a classifier's answer with --top 5")
+    if labels and not top:
+        raise error("--labels needs --top, as in --top 5")
+    if suffix and output is None:
+        raise error("--format needs -o")
     cvdnn_onnx.setNumThreads(threads or cvdnn_onnx.getNumThreads())
     inspected = InspectedModel(model, options.shapes(shape), target)
     inspected.require_runnable(at_these_shapes=False)
     tell("warning", *inspected.warnings)
     preprocessing = Preprocessing.parse(scale, mean, size, swap_rb)
-    records = running.run_files(inspected, inputs, output, suffix, preprocessing, tile, overlap)
-    failures = [record["error"] for record in records if "error" in record]
-    _report(as_json, {"results": records}, [running.summary(record) for record in records if "output" in record])
+    asked = running.RunOptions(output, suffix, preprocessing, tile, overlap, top, labels and labels.expanduser())
+    records = running.run_files(inspected, inputs, asked)
+    lines = [line for record in records if "error" not in record for line in reports.run(record)]
+    _report(as_json, {"results": records}, lines)
+    failures = [error(record["error"]) for record in records if "error" in record]
     if failures:
-        tally = [f"{len(failures)} of {len(records)} inputs failed"] * (len(records) > 1)
-        raise error("\n".join(failures + tally))
+        tally = [f"{len(failures)} of {len(records)} inputs failed"] if len(records) > 1 else []
+        raise error(Lines.joined([line for failure in failures for line in lines_of(failure)] + tally))
 
 
 @app.command(epilog="Example: cvdnn-onnx warmup model.onnx --shape 1,3,160..640,160..640")
@@ -222,11 +291,13 @@ def warmup(
     as_json: Json = False,
 ) -> None:
     """Compile a model's kernels into the disk cache, so that its first run is fast. --shape takes ranges."""
-    spans, notes, compiled = options.ranges(shape), list[str](), list[str]()
+    spans = options.ranges(shape)
+    notes: list[str] = []
+    compiled: list[str] = []
     with observing(compiled.append):
         if model:
             inspected = InspectedModel(model, {key: [axis[-1] for axis in axes] for key, axes in spans.items()}, target)
-            given = _given(inspected, inputs, Preprocessing())
+            given = _given(inspected, _input_files(inspected, inputs), Preprocessing())
             ranges = {inspected.input_name(key, spans): axes for key, axes in spans.items()}
             ranged = any(len(axis) > 1 for axes in spans.values() for axis in axes)
             with progress("warming up", warming.SAMPLES if ranged else None) as advance:
@@ -245,9 +316,11 @@ def demo(
     output: Annotated[Path, _output(help="The picture to write.")] = Path("cvdnn-demo.png"), target: Target = "cpu"
 ) -> None:
     """Run and dump a model that trips importers, then upscale a picture."""
+    refuse_overwrite([output], [showcase.KERAS_CASE, showcase.UPSCALER, showcase.PICTURE])
     inspected = InspectedModel(showcase.KERAS_CASE, target=target)
+    feeds = inspected.feeds()
     with progress("running the Keras case"):
-        y = inspected.net().forward(feeds := inspected.feeds())
+        y = inspected.net().forward(feeds)
     say([("1. An old Keras export asks for 83x83, where OpenCV once computed 82x82.", "bold"), ""])
     say(line for layer in describe(inspected) if "pads" in layer for line in reports.layer_lines(layer))
     say(["", (f"The model turns {feeds['x'].shape} into {y.shape}.", "good"), ""])

@@ -8,10 +8,12 @@ from cvdnn_layers.base import Array
 from cvdnn_onnx.cli.drawing import side_by_side
 from cvdnn_onnx.cli.images import read_image
 from cvdnn_onnx.net import Net
-from cvdnn_onnx.opencv import import_cv2
+from cvdnn_onnx.opencv import import_cv2, import_cv2_dnn
 
 ASSETS = Path(__file__).parent / "assets"
-KERAS_CASE, UPSCALER, PICTURE = ASSETS / "keras_83.onnx", ASSETS / "upscaler.onnx", ASSETS / "astronaut.png"
+KERAS_CASE = ASSETS / "keras_83.onnx"
+UPSCALER = ASSETS / "upscaler.onnx"
+PICTURE = ASSETS / "astronaut.png"
 SCALE = 3
 
 
@@ -21,7 +23,7 @@ def upscale(net: Net, path: Path = PICTURE) -> tuple[dict[str, float], Array]:
     original = read_image(path)
     size = original.shape[1::-1]
     small = cv2.resize(original, None, fx=1 / SCALE, fy=1 / SCALE, interpolation=cv2.INTER_AREA)
-    y = net.forward(cv2.dnn.blobFromImage(small, 1 / 255))
+    y = net.forward(import_cv2_dnn("the demo's picture").blobFromImage(small, 1 / 255))
     results = {
         "input": cv2.resize(small, size, interpolation=cv2.INTER_NEAREST),
         "bicubic": cv2.resize(small, size, interpolation=cv2.INTER_CUBIC),

@@ -6,18 +6,22 @@ import numpy as np
 
 from cvdnn_layers.base import Array
 from cvdnn_onnx.opencv import import_cv2
-from cvdnn_onnx.tools.comparing import Comparison
+from cvdnn_onnx.runtime.channels import looks_channels_last
 from cvdnn_onnx.tools.difference import deviation, overlap
+from cvdnn_onnx.tools.outcomes import Comparison
 from cvdnn_onnx.tools.subject import spell
 
-MARGIN, CAPTION, PANEL = 12, 28, 340
+MARGIN = 12  # pixels, like the next two
+CAPTION = 28
+PANEL = 340
 MISSING = (255, 0, 255)
 
 
 def side_by_side(title: str, panels: Sequence[tuple[str, Array]]) -> Array:
     cv2 = import_cv2("drawing a picture")
     height, width = (max(image.shape[axis] for _, image in panels) for axis in (0, 1))
-    width, top = max(width, PANEL), 2 * CAPTION + MARGIN
+    width = max(width, PANEL)
+    top = 2 * CAPTION + MARGIN
     canvas = np.full((top + height + MARGIN, MARGIN + len(panels) * (width + MARGIN), 3), 255, np.uint8)
 
     def write(text: str, left: int, baseline: int, room: int) -> None:
@@ -38,10 +42,11 @@ def plot(comparison: Comparison) -> Array:
     cv2 = import_cv2("--plot")
     ours, theirs = comparison.arrays
     shapes = spell(ours.shape), "nothing" if theirs is None else spell(theirs.shape)
-    a, b = _planes(ours), np.zeros((1, 0, 0)) if theirs is None else _planes(theirs)
+    a = _planes(ours)
+    b = np.zeros((1, 0, 0)) if theirs is None else _planes(theirs)
     apart = deviation(*overlap(a, b))
     index = int(apart.max((1, 2), initial=0).argmax())
-    a, b, apart = a[index], b[index], apart[index]
+    a, b, apart = (planes[index] for planes in (a, b, apart))
     frame = np.maximum(np.maximum(a.shape, b.shape), 1)
     zoom = PANEL // frame.max() or PANEL / frame.max()
     size = [max(int(side * zoom), PANEL // 4) for side in frame[::-1]]
@@ -57,10 +62,14 @@ def plot(comparison: Comparison) -> Array:
     low, high = (finite.min(), finite.max()) if finite.size else (0, 1)
     worst = apart.max(initial=0)
     # Rounding noise stays black: the scale ends no lower than the tolerance.
-    top = max(apart[np.isfinite(apart)].max(initial=0), comparison.tolerance * max(-low, high))
-    lacking = "; magenta: missing" * (a.shape != b.shape)
+    tolerated = comparison.tolerance * max(-low, high) if np.isfinite(comparison.tolerance) else 0
+    top = max(apart[np.isfinite(apart)].max(initial=0), tolerated)
+    lacking = "" if a.shape == b.shape else "; magenta: missing"
     first = comparison.first
-    title = f"{first.outcome.name}: {first.explanation}" if first else "the last layer that both engines ran"
+    if first:
+        title = f"{first.outcome.name}: {first.explanation}"
+    else:
+        title = "the first output" if comparison.outputs else "the last layer that both engines ran"
     panels = [
         (f"ours, {shapes[0]}", panel(a, low, high, cv2.COLORMAP_VIRIDIS)),
         (f"{comparison.engine}, {shapes[1]}", panel(b, low, high, cv2.COLORMAP_VIRIDIS)),
@@ -72,6 +81,6 @@ def plot(comparison: Comparison) -> Array:
 def _planes(y: Array) -> Array:
     """The last two axes are the picture, unless they are a width and a few channels."""
     y = np.atleast_2d(y).astype(float)
-    if y.ndim == 4 and y.shape[3] <= 4 < min(y.shape[1:3]):
+    if y.ndim == 4 and looks_channels_last(y.shape):
         y = y.transpose(0, 3, 1, 2)
     return y.reshape(-1, *y.shape[-2:]) if y.size else np.zeros((1, 0, 0))

@@ -1,23 +1,28 @@
 """Inputs from files, and results to files."""
 
 import io
+import re
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple, Self
+from urllib.parse import quote
 
 import numpy as np
 
 from cvdnn_layers.base import Array, TensorSpec, error
 from cvdnn_onnx.cli import images
 from cvdnn_onnx.cli.images import Preprocessing
-from cvdnn_onnx.graph import check_size
+from cvdnn_onnx.graph import UniqueNames, check_size
 from cvdnn_onnx.guarded import guarded
-from cvdnn_onnx.tools.editing import read_tensor, write_whole
+from cvdnn_onnx.tools.editing import read_tensor
 from cvdnn_onnx.tools.subject import InspectedModel, spell
+from cvdnn_onnx.tools.writing import write_whole
 
 TENSORS = (".npy", ".npz", ".pb")
 WRITABLE = (".npy", ".npz", *images.SUFFIXES)
+# A name with which an unpacked archive would leave its folder: from the root, a drive or a parent.
+ESCAPING = re.compile(r"^/|^[A-Za-z]:[^0-9]|(^|/)\.\.(/|$)|\\")
 
 
 class InputFile(NamedTuple):
@@ -56,7 +61,8 @@ def _read(
     if file.is_image:
         return {unfed[0]: preprocessing.blob(file.path, inspected, unfed[0])}
     arrays = dict([read_tensor(file.path.read_bytes())]) if file.path.suffix.lower() == ".pb" else _numpy(file.path)
-    feeds = {name: arrays[name] for name in unfed if name in arrays}
+    feeds = {name: arrays[key] for name, key in npz_keys(unfed).items() if key in arrays}
+    feeds |= {name: arrays[name] for name in unfed if name in arrays}
     if not feeds:
         # np.savez numbers the arrays that it is given without names.
         if len(arrays) != 1 and list(arrays) != [f"arr_{i}" for i in range(len(unfed))]:
@@ -83,13 +89,24 @@ def _numpy(path: Path) -> dict[str, Array]:
 def _array(stream: IO[bytes]) -> Array:
     """The header is read first, since a small file can ask for any amount of memory."""
     stream.seek(0)
-    if (magic := stream.read(8))[:6] != np.lib.format.MAGIC_PREFIX:
+    magic = stream.read(8)
+    if magic[:6] != np.lib.format.MAGIC_PREFIX:
         raise error("it is not in NumPy's format")
     read_header = np.lib.format.read_array_header_1_0 if magic[6:7] == b"\1" else np.lib.format.read_array_header_2_0
     shape, _, dtype = read_header(stream)
     check_size(TensorSpec(shape, dtype))
     stream.seek(0)
     return np.lib.format.read_array(stream)
+
+
+def npz_keys(names: Iterable[str]) -> dict[str, str]:
+    """Each tensor's key in a .npz file, which is also a path there. It is the name, percent-encoded if need be."""
+    keys = {name: name for name in names}
+    unused = UniqueNames(keys)
+    for name in keys:
+        if ESCAPING.search(name) or not name.isprintable():
+            keys[name] = unused.fresh(quote(name, safe=""))
+    return keys
 
 
 def write_tensors(path: Path, results: Mapping[str, Array]) -> None:
@@ -99,7 +116,7 @@ def write_tensors(path: Path, results: Mapping[str, Array]) -> None:
         np.save(data, next(iter(results.values())))
     else:
         with zipfile.ZipFile(data, "w") as archive:  # np.savez would take an output called "file" for its argument
-            for name, y in results.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, y)
+            for name, key in npz_keys(results).items():
+                with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+                    np.save(member, results[name])
     write_whole(path, data.getvalue())

@@ -16,7 +16,6 @@ from cvdnn_onnx.net.devices import TARGET_NAMES
 
 _SIZE = "0*[1-9][0-9]{0,11}"
 
-Peer = StrEnum("Peer", ["opencv", "onnxruntime", "openvino", "float32"])
 Reader = StrEnum("Reader", ["opencv4", "opencv5"])
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.", show_default=False)]
 _SHAPE = "An input's shape: 1,3,6,5 or 1x3x6x5 or x=1,3,6,5. Repeat it for more inputs."
@@ -28,7 +27,7 @@ Target = Annotated[str, typer.Option(metavar="|".join(TARGET_NAMES), parser=str.
 Threads = Annotated[int | None, typer.Option(min=1, metavar="N", help="CPU threads. The default is every core.")]
 
 _on_images = partial(typer.Option, rich_help_panel="Images, as in blobFromImage")
-Scale = Annotated[str | None, _on_images(metavar="FACTOR", help="Multiplies pixels of 0 to 255, as in 1/255.")]
+Scale = Annotated[str | None, _on_images(metavar="A,B,C", help="Multiplies pixels of 0 to 255, as in 1/255.")]
 Mean = Annotated[str | None, _on_images(metavar="A,B,C", help="Subtracted before scaling; one serves every channel.")]
 Size = Annotated[str | None, _on_images(metavar="WxH", help="Resize to this. The default is any declared size.")]
 SwapRB = Annotated[bool, _on_images("--swap-rb", help="Feed RGB instead of BGR.")]
@@ -62,26 +61,26 @@ def shapes(texts: Sequence[str] | None) -> dict[str | int, Shape]:
 
 def ranges(texts: Sequence[str] | None) -> dict[str | int, tuple[range, ...]]:
     """Shapes in which a size may be a range, such as 160..640. It includes both ends."""
-    found = {}
+    spans = {}
     for key, text in _by_input(texts).items():
         items = _items(re.sub(r"\s*(\.\.\.?|…)\s*", "..", text))
         ends = [re.fullmatch(f"({_SIZE})(?:\\.\\.({_SIZE}))?", item) for item in items]
-        found[key] = tuple(range(int(m[1]), int(m[2] or m[1]) + 1) if m else range(0) for m in ends)
-        if not all(found[key]):
+        spans[key] = tuple(range(int(m[1]), int(m[2] or m[1]) + 1) if m else range(0) for m in ends)
+        if not all(spans[key]):
             raise error(
                 f"--shape is {text!r}, but must be positive whole numbers or rising ranges, "
                 "as in --shape 1,3,160..640,160..640"
             )
-    return found
+    return spans
 
 
 def _by_input(texts: Sequence[str] | None) -> dict[str | int, str]:
     """By input name, or else by position among those without a name."""
-    found: dict[str | int, str] = {}
+    keyed: dict[str | int, str] = {}
     for text in texts or ():
         name, _, shape = text.rpartition("=")
-        if name.strip() in found:
+        if name.strip() in keyed:
             raise error(f"--shape is given twice for the input {name.strip()!r}")
-        position = sum(isinstance(key, int) for key in found)
-        found[name.strip() or position] = shape
-    return found
+        position = sum(isinstance(key, int) for key in keyed)
+        keyed[name.strip() or position] = shape
+    return keyed

@@ -5,28 +5,36 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from cvdnn_onnx.cli.terminal import Line, escaped
+from cvdnn_layers.base import Params
+from cvdnn_onnx.cli.classes import RankedClass
+from cvdnn_onnx.cli.tables import Column, Table
+from cvdnn_onnx.cli.terminal import Line, width
 from cvdnn_onnx.tools.checking import Check
-from cvdnn_onnx.tools.comparing import Comparison
-from cvdnn_onnx.tools.describing import HaloRecord, LayerRecord
-from cvdnn_onnx.tools.dialects import BEYOND_OPENCV4
+from cvdnn_onnx.tools.describing import HaloRecord, LayerRecord, Summary, TensorRecord
 from cvdnn_onnx.tools.fixing import Fix
+from cvdnn_onnx.tools.losses import by_own_loss
+from cvdnn_onnx.tools.outcomes import Comparison, Loss
 from cvdnn_onnx.tools.profiling import Profile
 from cvdnn_onnx.tools.subject import InspectedModel, count, spell
 
 Layers = Sequence[LayerRecord]
 MAX_ROWS = 40  # of a table, unless all are asked for
+MAX_LOSSES = 10  # the same for the layers that lose most to quantizing
+MAX_TENSORS = 5  # of the inputs in a summary, and of the outputs
+WIDE = 140  # columns of a terminal that has room for the types of fused layers
+LAYER = Column("layer", is_name=True)
 MAX_VALUES = 16  # of a parameter that is an array
 ORIGINS = {
     "here": "this layer computes something else: it also differs when run alone on their inputs",
     "earlier": "the difference comes from earlier, and grows here: run alone on their inputs, it agrees",
-    "fusion": "it agrees layer by layer, and differs only when the engines may fuse layers",
+    "fusion": "it agrees when run alone, and differs only where the engines may fuse layers",
     "unknown": "not known, since the layer could not be run alone on their inputs",
 }
 
 
 def dump(name: str, inspected: InspectedModel, layers: Layers, shown: Layers, axes: list[HaloRecord]) -> Iterator[Line]:
-    graph, types = inspected.graph, Counter(layer["type"] for layer in layers)
+    graph = inspected.graph
+    types = Counter(layer["type"] for layer in layers)
     weights = sum(array.size for array in graph.constants.values())
     yield f"{name}: {count(len(layers), 'layer')}, {count(weights, 'stored value')}", "bold"
     yield "  types   " + ", ".join(f"{number} {kind}" for kind, number in types.most_common())
@@ -47,6 +55,40 @@ def dump(name: str, inspected: InspectedModel, layers: Layers, shown: Layers, ax
         yield from layer_lines(layer)
 
 
+def summary(name: str, facts: Summary, layers: Layers) -> Iterator[Line]:
+    yield f"{name}: {count(len(layers), 'layer')}", "bold"
+    yield from _tensor_lines("input", facts["inputs"])
+    yield from _tensor_lines("output", facts["outputs"])
+    yield "  types   " + ", ".join(f"{number} {kind}" for kind, number in facts["types"].items())
+    weights = ", ".join(f"{number:,} {dtype}" for dtype, number in facts["weights"].items())
+    yield f"  weights {_prefixed(facts['weight_bytes'])}B" + (f": {weights}" if weights else "")
+    uncounted = f", and {count(facts['uncounted'], 'layer')} of unknown size" if facts["uncounted"] else ""
+    yield f"  a pass  {_prefixed(facts['flops'])}FLOPs{uncounted}"
+    broken = sum("problem" in layer for layer in layers)
+    if broken:
+        yield f"  {count(broken, 'layer')} cannot run: `check` says why", "error"
+
+
+def _tensor_lines(role: str, tensors: Sequence[TensorRecord]) -> Iterator[Line]:
+    for tensor in tensors[:MAX_TENSORS]:
+        shape, declared = tensor["shape"], tensor["declared"]
+        line = f"  {role:6}  {_tensor(tensor['name'], shape)} {tensor['dtype'] or ''}".rstrip()
+        if declared is not None and declared != shape:
+            line += f", declared as ({', '.join('?' if size is None else str(size) for size in declared)})"
+        yield line
+    if len(tensors) > MAX_TENSORS:
+        yield f"  {role:6}  and {len(tensors) - MAX_TENSORS:,} more (see --json)"
+
+
+def _prefixed(number: float) -> str:
+    """For a unit to follow: 8,740,000,000 is "8.74 G"."""
+    for prefix in "", "k", "M", "G":
+        if number < 999.5:
+            return f"{number:.3g} {prefix}"
+        number /= 1000
+    return f"{number:,.1f} T"
+
+
 def layer_lines(layer: LayerRecord) -> Iterator[Line]:
     yield f"{layer['name']} ({layer['type']})", "bold"
     if "problem" in layer:
@@ -56,7 +98,8 @@ def layer_lines(layer: LayerRecord) -> Iterator[Line]:
             yield f"  {'blob  ' if name in layer['blobs'] else 'input '}  {_tensor(name, shape)}"
     yield from (f"  output  {_tensor(*pair)}" for pair in zip(layer["outputs"], layer["output_shapes"]) if pair[0])
     if "pads" in layer:
-        sums, pads = layer["arithmetic"], layer["pads"]
+        sums = layer["arithmetic"]
+        pads = layer["pads"]
         for axis, size, begin, end in zip(("depth", "height", "width")[-len(sums) :], sums, pads, pads[len(sums) :]):
             yield f"  {axis:6}  {size}  (resolved pads {begin}, {end})", "note"
     if "algorithm" in layer:
@@ -95,16 +138,19 @@ def check(name: str, report: Check) -> Iterator[Line]:
         yield ""
         yield f"{severity}: {_some(names)} ({kind}): {message}", severity
         yield from (f"  {engine} {does}" for engine, does in engines)
-    claims = {claim for finding in report.layers for claim in finding.engines.items()}
-    old = {does for engine, does in claims if engine == "OpenCV 4"}
-    flag = " --for opencv4" if old and old.isdisjoint(BEYOND_OPENCV4) else ""
-    if report.ok and (flag or len(claims) > len(old)):
+    others_misread = any(finding.engines.keys() - {"OpenCV 4"} for finding in report.layers)
+    by_opencv4 = [finding for finding in report.layers if "OpenCV 4" in finding.engines]
+    for_opencv4 = by_opencv4 and not any(finding.beyond_opencv4 for finding in by_opencv4)
+    if report.ok and (for_opencv4 or others_misread):
+        flag = " --for opencv4" if for_opencv4 else ""
         yield ""
-        yield f"For a model that they read alike: cvdnn-onnx fix {name} -o fixed.onnx{flag}"
+        yield f"For a model that they read alike: cvdnn-onnx fix {name} -o fixed.onnx{flag}", "command"
 
 
 def compare(report: Comparison, everything: bool) -> Iterator[Line]:
-    layers, first, culprit = report.layers, report.first, report.culprit
+    layers = report.layers
+    first = report.first
+    culprit = report.culprit
     if first:
         outcome = first.outcome
         yield f"{report.engine} differs. The first layer that differs is {outcome.name} ({outcome.type})", "error"
@@ -136,22 +182,75 @@ def compare(report: Comparison, everything: bool) -> Iterator[Line]:
     elif first and first.origin == "earlier":
         yield ""
         yield "No later layer was found to differ when run alone.", "note"
-    yield from _outcomes(report, everything)
+    if everything or not report.ok:
+        yield from _outcomes(report, everything)
 
 
 def _outcomes(report: Comparison, everything: bool) -> Iterator[Line]:
     """A table of the layers around the first that differs."""
-    layers, first, start = report.layers, report.first, 0
+    layers = report.layers
+    first = report.first.outcome if report.first else None
     if len(layers) > MAX_ROWS and not everything:
-        centre = layers.index(first.outcome) if first else len(layers)
+        centre = layers.index(first) if first else len(layers)
         start = min(max(centre - MAX_ROWS // 2, 0), len(layers) - MAX_ROWS)
+        layers = layers[start : start + MAX_ROWS]
     rows = []
-    for layer in layers[start : None if everything else start + MAX_ROWS]:
-        theirs = "refused" if layer.their_shape is None else spell(layer.their_shape)
-        mark = "<- first" if first and layer is first.outcome else "differs" * layer.differs
-        rows.append((layer.name, layer.type, spell(layer.shape), theirs, _figure(layer.error, ".1e"), mark))
-    if rows:
-        yield from _table(("layer", "type", "ours", "theirs", "error", ""), rows, len(layers))
+    for layer in layers:
+        marks = []
+        if layer.differs:
+            marks.append("<- first" if layer is first else "differs")
+        if layer.their_shape != layer.shape:
+            marks.append("refused" if layer.their_shape is None else f"theirs {spell(layer.their_shape)}")
+        rows.append((layer.name, layer.type, spell(layer.shape), _figure(layer.error, ".1e"), ", ".join(marks)))
+    columns = LAYER, Column("type"), Column("shape"), Column("error", is_number=True), Column("", wraps=True)
+    yield from _table(columns, rows, len(report.layers))
+
+
+def losses(name: str, report: Comparison, everything: bool) -> Iterator[Line]:
+    """Of a model against the float one that it was made from."""
+    yield f"{name} against {report.engine}", "bold" if report.ok else "error"
+    for output in report.outputs:
+        if output.error is None:
+            yield f"  output  {output.tensor}: its size is {spell(output.shape)}, not {spell(output.their_shape)}"
+            continue
+        beyond = ", above the tolerance" if output.differs else ""
+        yield f"  output  {output.tensor}: signal to noise {output.snr:.1f} dB, error {output.error:.1e}{beyond}"
+        if output.same_top is not None:
+            items = output.shape[0] if len(output.shape) > 1 else 1
+            yield f"          the best class stays for {round(output.same_top * items):,} of {count(items, 'item')}"
+    layers = [layer for layer in report.layers if isinstance(layer, Loss)]
+    shown = layers if everything else sorted(layers, key=by_own_loss)[:MAX_LOSSES]
+    if shown:
+        yield ""
+        which = "Each layer" if everything else "The layers that lose most"
+        yield f"{which}, in dB: alone on exact inputs, and with all before."
+    rows = [(layer.name, layer.type, _figure(layer.snr_alone, ".1f"), f"{layer.snr:.1f}") for layer in shown]
+    columns = LAYER, Column("type"), Column("alone", is_number=True), Column("so far", is_number=True)
+    yield from _table(columns, rows, len(layers))
+
+
+def run(record: Params) -> Iterator[Line]:
+    """One forward pass."""
+    before, after = (", ".join(map(spell, record[key].values())) for key in ("input_shapes", "shapes"))
+    written = f" -> {record['output']} ({after})" if "output" in record else ""
+    yield f"{', '.join(record['inputs'])} ({before}){written}", "bold" if "top" in record else ""
+    items = record.get("top", ())
+    for number, ranked in enumerate(items):
+        if len(items) > 1:
+            yield f"item {number}"
+        yield _classes(ranked)
+
+
+def _classes(ranked: Sequence[RankedClass]) -> Table:
+    columns = [Column("class", is_number=True), Column("score", is_number=True)]
+    cells = [[str(entry["index"]) for entry in ranked], [f"{entry['score']:.4g}" for entry in ranked]]
+    if ranked[0]["softmax"] is not None:
+        columns.append(Column("softmax", is_number=True))
+        cells.append([_figure(entry["softmax"], ".1%") for entry in ranked])
+    if ranked[0]["label"] is not None:
+        columns.append(Column("label", wraps=True))
+        cells.append([str(entry["label"]) for entry in ranked])
+    return Table(columns, list(zip(*cells)))
 
 
 def fix(output: str, report: Fix) -> Iterator[Line]:
@@ -176,13 +275,23 @@ def profile(report: Profile, everything: bool) -> Iterator[Line]:
     for layer in report.layers:
         shares[layer.type] += layer.share
     yield "  " + ", ".join(f"{kind} {shares[kind]:.0%}" for kind in sorted(shares, key=lambda k: -shares[k])[:8])
+    slowest = sorted(report.layers, key=lambda layer: -layer.milliseconds)
+    lists_fused = width() >= WIDE
     rows = []
-    for layer in sorted(report.layers, key=lambda layer: -layer.milliseconds)[: None if everything else MAX_ROWS]:
+    for layer in slowest if everything else slowest[:MAX_ROWS]:
+        kind = f"{layer.type} +{len(layer.fused)}" if layer.fused and not lists_fused else layer.type
         cost = f"{layer.milliseconds:.3f}", f"{layer.share:.1%}", _figure(layer.gflops, ".1f")
-        how = _algorithm(layer.algorithm, layer.reason), " ".join(layer.fused_types)
-        rows.append((layer.name, layer.type, *cost, *how))
-    header = "layer", "type", "ms", "share", "GFLOP/s", "algorithm", "fused"
-    yield from _table(header, rows, len(report.layers), right=(2, 3, 4))
+        row = layer.name, kind, *cost, _algorithm(layer.algorithm, layer.reason)
+        rows.append((*row, _tally(layer.fused_types)) if lists_fused else row)
+    figures = [Column(header, is_number=True) for header in ("ms", "share", "GFLOP/s")]
+    columns = [LAYER, Column("type"), *figures, Column("algorithm", wraps=True)]
+    if lists_fused:
+        columns.append(Column("fused", wraps=True))
+    yield from _table(columns, rows, len(report.layers))
+
+
+def _tally(types: Sequence[str]) -> str:
+    return ", ".join(kind if number == 1 else f"{number} {kind}" for kind, number in Counter(types).items())
 
 
 def _figure(number: float | None, form: str) -> str:
@@ -190,14 +299,14 @@ def _figure(number: float | None, form: str) -> str:
 
 
 def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:MAX_ROWS]) + f" and {len(names) - MAX_ROWS:,} more (see --json)" * (len(names) > MAX_ROWS)
+    more = f" and {len(names) - MAX_ROWS:,} more (see --json)" if len(names) > MAX_ROWS else ""
+    return ", ".join(names[:MAX_ROWS]) + more
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]], total: int, right: Sequence[int] = ()) -> list[Line]:
-    """Plain aligned columns, never cut short: a name must survive a copy, and a row a grep. `total` rows exist."""
-    cells = [[escaped(cell) for cell in row] for row in (header, *rows)]
-    widths = [min(max(map(len, column)), 48) for column in zip(*cells)]
-    aligned = [[(c.rjust if i in right else c.ljust)(widths[i]) for i, c in enumerate(row)] for row in cells]
-    first, *rest = ["  ".join(row).rstrip() for row in aligned]
-    more = [(f"and {total - len(rows):,} more: --all shows them", "dim")] if total > len(rows) else []
-    return ["", (first, "bold"), *rest, *more]
+def _table(columns: Sequence[Column], rows: Sequence[Sequence[str]], total: int) -> Iterator[Line]:
+    """`total` rows exist."""
+    if rows:
+        yield ""
+        yield Table(columns, rows)
+    if total > len(rows):
+        yield f"and {total - len(rows):,} more: --all shows them", "dim"

@@ -5,7 +5,10 @@ import errno
 import json
 import math
 import os
+import re
+import shutil
 import sys
+import textwrap
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TextIO
@@ -13,10 +16,13 @@ from typing import Any, TextIO
 import numpy as np
 
 from cvdnn_layers import compiling
+from cvdnn_onnx.cli.tables import Table, laid_out
 
 JSON_VERSION = 1
 STYLES = {"bold": 1, "dim": 2, "error": 31, "good": 32, "warning": 33, "note": 36}
-Line = str | tuple[str, str]  # a text, or a text and its style
+UNLIMITED = 1 << 16  # columns
+Styled = tuple[str, str]  # a text and its style. One in the style "command" is never wrapped, so that it can be copied.
+Line = str | Styled | Table
 
 
 def escaped(text: str) -> str:
@@ -24,21 +30,47 @@ def escaped(text: str) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
+def width() -> int:
+    """The terminal's, or what COLUMNS says. A pipe or a file gets whole lines, for grep."""
+    if os.environ.get("COLUMNS") or sys.stdout and sys.stdout.isatty():
+        return shutil.get_terminal_size().columns
+    return UNLIMITED
+
+
 def say(lines: Iterable[Line]) -> None:
-    _write(sys.stdout, lines)
+    columns = width()
+    _write(sys.stdout, [fitted for line in lines for fitted in _fitted(line, columns)])
 
 
 def tell(kind: str, *messages: str) -> None:
-    """`kind` is "note", "warning" or "error"."""
-    _write(sys.stderr, [(f"{kind}: {line}", kind) for message in messages for line in message.split("\n")])
+    """`kind` is "note", "warning" or "error". Each message is one line, whatever names it quotes."""
+    _write(sys.stderr, [(f"{kind}: {message}", kind) for message in messages])
 
 
-def _write(stream: TextIO | None, lines: Iterable[Line]) -> None:
+def _fitted(line: Line, columns: int) -> list[Styled]:
+    if isinstance(line, Table):
+        safe = line._replace(rows=[[escaped(cell) for cell in row] for row in line.rows])
+        header, *rows = laid_out(safe, columns)
+        return [(header, "bold"), *[(row, "") for row in rows]]
+    text, style = (line, "") if isinstance(line, str) else line
+    text = escaped(text)
+    if len(text) <= columns or style == "command":
+        return [(text, style)]
+    label = re.match(r" +\S{1,7}  +", text)  # as in "  cause   ...", which goes on below its own start
+    indent = " " * (label.end() if label else len(text) - len(text.lstrip()) + 2)
+    glued = re.sub(r"(?<= )([0-9,]*[0-9]) ", "\\1\0", text)  # "10 Div" stays on one line; escaped text holds no NUL
+    parts = textwrap.wrap(glued, columns, subsequent_indent=indent, break_on_hyphens=False)
+    return [(part.replace("\0", " "), style) for part in parts]
+
+
+def _write(stream: TextIO | None, lines: Iterable[Styled]) -> None:
     if stream is None:  # the shell closed it
         return
     coloured = stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-    pairs = [(line, "") if isinstance(line, str) else line for line in lines]
-    texts = [f"\x1b[{STYLES[s]}m{escaped(text)}\x1b[0m" if s and coloured else escaped(text) for text, s in pairs]
+    texts = [
+        f"\x1b[{STYLES[style]}m{escaped(text)}\x1b[0m" if coloured and style in STYLES else escaped(text)
+        for text, style in lines
+    ]
     try:
         stream.write("".join(f"{text}\n" for text in texts))
         stream.flush()
@@ -49,7 +81,8 @@ def _write(stream: TextIO | None, lines: Iterable[Line]) -> None:
 
 
 def say_json(report: object) -> None:
-    say(json.dumps({"version": JSON_VERSION} | _plain(report), indent=2, allow_nan=False).split("\n"))
+    text = json.dumps({"version": JSON_VERSION} | _plain(report), indent=2, allow_nan=False)
+    _write(sys.stdout, [(line, "") for line in text.split("\n")])
 
 
 def _plain(value: object) -> Any:

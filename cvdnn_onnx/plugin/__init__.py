@@ -7,7 +7,7 @@ import numpy as np
 from cvdnn_layers.base import error
 from cvdnn_onnx.guarded import guarded
 from cvdnn_onnx.importer import Source, load_model
-from cvdnn_onnx.opencv import import_cv2
+from cvdnn_onnx.opencv import import_cv2, import_cv2_dnn, opencvs
 from cvdnn_onnx.plugin.layer import LAYER_TYPE, OpenCVLayer, bind
 from cvdnn_onnx.plugin.rewrite import replace_deconvolutions
 
@@ -21,14 +21,14 @@ def readNetFromONNX(onnxFile: Source) -> Any:
     global _registered
     cv2 = import_cv2("cvdnn_onnx.plugin")
     if not _registered:
-        cv2.dnn_registerLayer(LAYER_TYPE, OpenCVLayer)
+        opencvs("dnn_registerLayer")(LAYER_TYPE, OpenCVLayer)
         _registered = True
     model, deconvolutions = replace_deconvolutions(load_model(onnxFile), not cv2.__version__.startswith("4."))
     try:
         buffer = np.frombuffer(model.SerializeToString(), np.uint8)
     except Exception as fault:  # protobuf raises the same for both causes
         raise error(f"OpenCV needs the model in one piece, but it is over 2 GB or memory ran out: {fault}") from fault
-    net = cv2.dnn.readNetFromONNX(buffer)
+    net = import_cv2_dnn("cvdnn_onnx.plugin").readNetFromONNX(buffer)
     if net.empty():
         raise error(f"OpenCV {cv2.__version__} cannot import this model (see its log): try cvdnn_onnx.readNetFromONNX")
     bind(net, deconvolutions)

@@ -38,7 +38,9 @@ class PluginDeconvolution:
             (y,) = node.layer.infer(x, weights, *bias)
         self.scale = np.array([1, 0, *[0 if geometry.output_shape else s for s in geometry.strides]], np.int64)
         self.offset = y.shape - self.scale * x.shape
-        self.net, self.dtype, self.key = Net(graph), y.dtype, next(_KEYS)
+        self.net = Net(graph)
+        self.dtype = y.dtype
+        self.key = next(_KEYS)
         _BY_KEY[self.key] = self
 
 
@@ -47,12 +49,14 @@ class OpenCVLayer:
 
     def __init__(self, params: dict[str, int], blobs: Sequence[Array]) -> None:
         self.key = params["key"]
-        self.getMemoryShapes, self.forward = _muted(self._shapes), _muted(guarded(self._forward, "forward"))
+        self.getMemoryShapes = _muted(self._shapes)
+        self.forward = _muted(guarded(self._forward, "forward"))
 
     def _shapes(self, inputs: Sequence[Sequence[int]]) -> list[list[int]]:
         """It leaves refusing to `forward`, since OpenCV 4 also asks at import, with 0 for each undeclared size."""
-        found, shape = _BY_KEY[self.key], inputs[0]
-        sizes = np.resize(shape, len(found.scale)) * found.scale + found.offset
+        layer = _BY_KEY[self.key]
+        shape = inputs[0]
+        sizes = np.resize(shape, len(layer.scale)) * layer.scale + layer.offset
         return [(np.maximum(sizes, 1) if min(shape) > 0 else sizes).tolist()]
 
     def _forward(self, inputs: Sequence[Array]) -> list[Array]:
@@ -79,9 +83,11 @@ def _muted(function: Callable[[Given], list[Made]]) -> Callable[[Given], list[Ma
                 return
             except BaseException as fault:
                 _hook_errors()
-                _pending.fault, answer = fault, [[]]
+                _pending.fault = fault
+                answer = [[]]
 
-    next(server := serve())
+    server = serve()
+    next(server)
     return server.send
 
 
@@ -111,5 +117,6 @@ def bind(net: Any, deconvolutions: Sequence[PluginDeconvolution]) -> None:
     owner = np.zeros((1, 1), np.float32).view(_Owner)
     owner.deconvolutions = deconvolutions
     for name in net.getLayerNames():
-        if (layer := net.getLayer(net.getLayerId(name))).type == LAYER_TYPE:
+        layer = net.getLayer(net.getLayerId(name))
+        if layer.type == LAYER_TYPE:
             layer.blobs = [owner]

@@ -41,7 +41,8 @@ def replace_deconvolutions(model: Model, opencv5: bool) -> tuple[onnx.ModelProto
 
 def _rewrite(graph: GraphProto, outer: Recipes, opsets: Opsets, opencv5: bool) -> list[PluginDeconvolution]:
     recipes = {**outer, **{tensor.name: {tensor.name: tensor} for tensor in graph.initializer}}
-    nodes, made = [], []
+    nodes = []
+    made = []
     for node in graph.node:
         for subgraph in subgraphs(node):
             made += _rewrite(subgraph, recipes, opsets, opencv5)
@@ -87,17 +88,21 @@ def _build(node: NodeProto, recipes: Recipes, opsets: Opsets) -> PluginDeconvolu
 
 
 def _custom_nodes(node: NodeProto, layer: PluginDeconvolution, graph: GraphProto, opencv5: bool) -> list[NodeProto]:
-    x, y, nodes = node.input[0], node.output[0], []
+    x = node.input[0]
+    y = node.output[0]
+    nodes = []
 
     def stored(name: str, value: Array) -> str:
         graph.initializer.append(numpy_helper.from_array(value, f"{y}/cvdnn/{name}"))
         return graph.initializer[-1].name
 
     def op(op_type: str, *inputs: str) -> str:
-        nodes.append(helper.make_node(op_type, inputs, [name := f"{y}/cvdnn/{op_type}"], name))
+        name = f"{y}/cvdnn/{op_type}"
+        nodes.append(helper.make_node(op_type, inputs, [name], name))
         return name
 
-    inputs, outputs = [x], [y]
+    inputs = [x]
+    outputs = [y]
     if opencv5:  # it gives a Python layer one output per input, each shaped like the first input
         sizes = op("Add", op("Mul", op("Shape", x), stored("scale", layer.scale)), stored("offset", layer.offset))
         inputs.insert(0, op("ConstantOfShape", op("Max", sizes, stored("least", np.ones_like(layer.scale)))))

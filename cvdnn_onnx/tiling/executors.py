@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Executor, Future
 from functools import cached_property, lru_cache, partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
 
 from cvdnn_layers.base import Array, blame
 from cvdnn_onnx.runtime.session import Session
@@ -117,7 +117,7 @@ def _kept_by_cluster(client: Client, parcel: _Parcel) -> _Parcel:
     """A future that stands for the parcel in a task. Scattered data would be lost with its workers; a task is rerun."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sending large graph")  # it advises scattering
-        return client.submit(_unpack, parcel.pickled, pure=False)
+        return cast(_Parcel, client.submit(_unpack, parcel.pickled, pure=False))
 
 
 def _blaming(name: str, work: Callable[[], Returned]) -> Returned:

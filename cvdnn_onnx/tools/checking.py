@@ -8,6 +8,7 @@ from cvdnn_layers.ops.convolution import Convolution
 from cvdnn_onnx.graph import Graph, Node
 from cvdnn_onnx.guarded import guarded
 from cvdnn_onnx.importer import Source, load_model
+from cvdnn_onnx.specs import stored_specs
 from cvdnn_onnx.tools.dialects import Case, misreadings
 from cvdnn_onnx.tools.subject import GUESSES, InspectedModel, Shapes, fitting_input
 
@@ -19,6 +20,7 @@ class Finding:
     severity: str  # "error" if the model cannot run because of it, else "warning"
     message: str
     engines: dict[str, str] = field(default_factory=dict)  # what each engine that misreads the node does
+    beyond_opencv4: bool = False  # `fix` cannot make OpenCV 4 read it
 
 
 @dataclass(frozen=True)
@@ -68,8 +70,10 @@ def _findings(inspected: InspectedModel, graph: Graph, outer: Mapping[str, Tenso
             except error as fault:
                 yield Finding(node.name, node.type, "error", str(fault).removeprefix(label))
             else:
-                if case and (engines := misreadings(case)):
-                    yield Finding(node.name, node.type, "warning", "engines read it differently", engines)
+                engines = misreadings(case) if case else {}
+                if case and engines:
+                    message = "engines read it differently"
+                    yield Finding(node.name, node.type, "warning", message, engines, case.beyond_opencv4)
         for branch in node.branches:
             yield from _findings(inspected, branch, specs)
 
@@ -79,20 +83,22 @@ def _refused_at_any_size(inspected: InspectedModel, node: Node) -> bool:
     messages = set()
     for _, specs, refusals in inspected.attempts:
         message = refusals.get(node)
-        if message and isinstance(node.layer, Convolution) and (x := specs.get(node.inputs[0])):
-            message = message.replace(str(x.shape), str(x.shape[:2]))
+        if message and isinstance(node.layer, Convolution) and node.inputs[0] in specs:
+            shape = specs[node.inputs[0]].shape
+            message = message.replace(str(shape), str(shape[:2]))
         if message or node.outputs[0] in specs:
             messages.add(message)
     return len(messages) == 1
 
 
 def with_constants(graph: Graph, specs: Mapping[str, TensorSpec]) -> dict[str, TensorSpec]:
-    return {**specs, **{name: TensorSpec.of(array) for name, array in graph.constants.items()}}
+    return {**specs, **stored_specs(graph)}
 
 
 def case_of(inspected: InspectedModel, node: Node, specs: Mapping[str, TensorSpec]) -> Case | None:
     """A deconvolution's geometry. Any convolution is validated on the way, on a stand-in if its input is unknown."""
-    if not isinstance(node.layer, Convolution) or not (stand_in := fitting_input(node, specs, GUESSES[1])):
+    stand_in = fitting_input(node, specs, GUESSES[1])
+    if not isinstance(node.layer, Convolution) or not stand_in:
         return None
     weights = specs[node.inputs[1]]
     x = specs.get(node.inputs[0]) or TensorSpec(stand_in, weights.dtype)

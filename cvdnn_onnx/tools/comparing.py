@@ -1,9 +1,9 @@
 """Running a model here and in another engine, layer by layer."""
 
+import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from itertools import takewhile
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,62 +12,24 @@ from cvdnn_onnx.graph import Node
 from cvdnn_onnx.guarded import guarded
 from cvdnn_onnx.importer import Source
 from cvdnn_onnx.tools import peers
-from cvdnn_onnx.tools.describing import LayerRecord, describe_layer
+from cvdnn_onnx.tools.describing import describe_layer
 from cvdnn_onnx.tools.dialects import spell_shift
 from cvdnn_onnx.tools.difference import find_shift, is_rounding, relative_error
 from cvdnn_onnx.tools.isolating import OURS, Pieces, Probe
+from cvdnn_onnx.tools.losses import measure_losses
+from cvdnn_onnx.tools.outcomes import Comparison, Difference, Outcome
 from cvdnn_onnx.tools.subject import InspectedModel, Shapes, spell
 
 Tensors = dict[str, Array]
 Makers = dict[str, Node]  # by tensor
+ENGINES = (*peers.PACKAGES, OURS)
 ROUNDED_TYPES = "Convolution", "Deconvolution", "MatMul", "Gemm"
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """One output of one layer, in both engines."""
-
-    name: str
-    type: str
-    tensor: str
-    shape: tuple[int, ...]
-    their_shape: tuple[int, ...] | None  # None if they refused it
-    error: float | None  # the largest difference over the largest value; None if the shapes differ
-    differs: bool
-
-
-@dataclass(frozen=True)
-class Difference:
-    layer: LayerRecord  # as `dump --json` gives it
-    outcome: Outcome
-    cause: str  # "size", "shift", "values" or "refusal"
-    explanation: str
-    shift: tuple[int, ...] | None = None  # of their picture against ours, if that makes the common part agree
-    # "here" if our layer makes something else of their inputs, "earlier" if it then agrees, "fusion" if a model's
-    # output differs only when the model runs whole, and "unknown" if the layer could not be run alone.
-    origin: str = "unknown"
-    error_alone: float | None = None  # on their inputs
-
-
-@dataclass(frozen=True)
-class Comparison:
-    ok: bool  # the engines agree
-    engine: str  # with its version
-    tolerance: float
-    first: Difference | None
-    refusal: str  # what the other engine said, if it refused the model or crashed
-    layers: list[Outcome]
-    notes: list[str]
-    # Ours and theirs at the first layer that differs, else at the last.
-    arrays: tuple[Array, Array | None] = field(repr=False, compare=False)
-    culprit: Difference | None = None  # the first layer whose origin is "here": `first`, a later one or none
-    worst: Outcome | None = None  # against "float32": the layer that loses most, on exact inputs
 
 
 @guarded
 def compare(
     model: Source,
-    against: str = "opencv",
+    against: Source = "opencv",
     inputs: Array | Mapping[str, Array] | None = None,
     shapes: Shapes = None,
     seed: int = 0,
@@ -78,13 +40,23 @@ def compare(
 
     Inputs that are not given are random. `tolerance` is a share of a tensor's largest value: by default 1e-3,
     or 1e-2 in 16 bits. Our side runs on `target`: "cpu", "cpu16" or "cuda". Against "float32", this package on
-    its default target, the result tells what "cpu16" costs.
+    its default target, the result tells what "cpu16" costs. Against another model, the float one that this was
+    quantized from, it tells what that cost in `outputs`, and where in `layers`.
     """
-    if against not in (*peers.PACKAGES, OURS):
-        raise error(f"the engine is {against!r}, but must be one of {', '.join(peers.PACKAGES)}, {OURS}")
+    engine = against if isinstance(against, str) and against in ENGINES else None
+    if not engine and isinstance(against, str) and not os.path.exists(os.path.expanduser(against)):
+        raise error(f"against is {against!r}, but must be one of {', '.join(ENGINES)}, or a model's file")
     inspected = InspectedModel(model, shapes, target)
-    keyed: Mapping[Any, Array] = inputs if isinstance(inputs, Mapping) else {} if inputs is None else {0: inputs}
-    feeds = inspected.feeds({inspected.input_name(key, keyed): x for key, x in keyed.items()}, seed)
+    feeds = inspected.feeds(inspected.by_input(inputs), seed)
+    if engine:
+        return _against_engine(inspected, engine, feeds, 1e-2 if tolerance is None and target == "cpu16" else tolerance)
+    report = measure_losses(inspected, InspectedModel(against), feeds, tolerance)
+    if inputs is None or not len(inputs):
+        report.notes.append("the input is noise, which the scales were not chosen for: give real data with --input")
+    return report
+
+
+def _against_engine(inspected: InspectedModel, engine: str, feeds: Tensors, tolerance: float | None) -> Comparison:
     notes = inspected.warnings + inspected.notes
     makers, random = _comparable(inspected)
     if random:
@@ -92,16 +64,35 @@ def compare(
     if not makers:
         raise error("no layer can be compared: each is constant or depends on random numbers")
 
-    search = _Search(inspected, against, feeds, makers, 1e-2 if tolerance is None and target == "cpu16" else tolerance)
+    search = _Search(inspected, engine, feeds, makers, tolerance)
     search.run()
-    layers, whole, first, tolerance = search.layers, search.whole, search.first, search.tolerance
-    if not whole.refusal and len(layers) < len(makers):
-        notes.append(f"{against} does not give {len(makers) - len(layers)} of the inner tensors")
-    if tiny := [layer.name for layer in layers if not layer.differs and (layer.error or 0) > tolerance]:
+    layers = search.layers
+    refusal = search.whole.refusal
+    if not refusal and len(layers) < len(makers):
+        notes.append(f"{engine} does not give {len(makers) - len(layers)} of the inner tensors")
+    tiny = [layer.name for layer in layers if not layer.differs and (layer.error or 0) > search.tolerance]
+    if tiny:
         notes.append(f"{len(tiny)} above the tolerance, such as {tiny[0]!r}, differ by less than 1e-6 and pass")
-    ok, engine = not (first or whole.refusal), whole.engine or against
-    worst = max([loss for loss in search.losses if loss.error], key=_distance, default=None)
-    return Comparison(ok, engine, tolerance, first, whole.refusal, layers, notes, search.arrays, search.culprit, worst)
+    return Comparison(
+        ok=not (search.first or refusal),
+        engine=search.whole.engine or engine,
+        tolerance=search.tolerance,
+        first=search.first,
+        refusal=refusal,
+        layers=layers,
+        notes=notes,
+        arrays=search.arrays,
+        culprit=search.culprit,
+        worst=max([loss for loss in search.losses if loss.error], key=_distance, default=None),
+    )
+
+
+class _Trial(NamedTuple):
+    """What both engines make of the same inputs to one layer, and what follows from that."""
+
+    origin: str
+    ours: Array | None = None
+    theirs: Array | None = None
 
 
 class _Search:
@@ -110,7 +101,9 @@ class _Search:
     def __init__(
         self, inspected: InspectedModel, engine: str, feeds: Tensors, makers: Makers, tolerance: float | None
     ) -> None:
-        self.inspected, self.makers, self.pieces = inspected, makers, Pieces(inspected, feeds, list(makers))
+        self.inspected = inspected
+        self.makers = makers
+        self.pieces = Pieces(inspected, feeds, list(makers))
         # Asking for inner tensors keeps an engine from fusing, so the outputs come from a run of the model as it is.
         outputs = [name for name in inspected.graph.outputs if name in makers]
         self.outputs = self.pieces.run(outputs) if outputs else {}
@@ -155,47 +148,51 @@ class _Search:
         y, other = (self.outputs[name], self.whole.tensors[name]) if whole else (ours.get(name), theirs.get(name))
         if y is None or other is None and not refused:
             return
-        self.layers.append(outcome := self.outcome(name, y, other))
+        outcome = self.outcome(name, y, other)
+        self.layers.append(outcome)
         if self.probe.engine == OURS and outcome.type in ROUNDED_TYPES and name in theirs:
             self.losses.append(self.outcome(name, self.pieces.alone(name, theirs), theirs[name]))
         if not self.first:
             self.arrays = y, other
         if not outcome.differs or self.culprit:
             return
-        origin, alone = ("here", None) if other is None else self.origin(name, ours, theirs)
-        if not self.first or origin == "here":
-            if self.first and alone is not None:  # leave out what it inherits
-                y, other = alone, theirs[name]
-            diagnosis = _diagnose(y, None if other is None else _with_rank(other, y), self.tolerance)
-            error_alone = None if alone is None else self.outcome(name, alone, theirs[name]).error
-            layer = describe_layer(self.inspected, self.makers[name])
-            found = Difference(layer, outcome, *diagnosis, origin, error_alone)
-            self.first, self.culprit = self.first or found, found if origin == "here" else None
+        trial = _Trial("here") if other is None else self.try_alone(name, ours, theirs)
+        if self.first and trial.origin != "here":
+            return
+        if self.first and trial.ours is not None:  # leave out what it inherits
+            y, other = trial.ours, trial.theirs
+        diagnosis = _diagnose(y, None if other is None else _with_rank(other, y), self.tolerance)
+        error_alone = None if trial.ours is None else self.outcome(name, trial.ours, trial.theirs).error
+        layer = describe_layer(self.inspected, self.makers[name])
+        difference = Difference(layer, outcome, *diagnosis, trial.origin, error_alone)
+        self.first = self.first or difference
+        if trial.origin == "here":
+            self.culprit = difference
 
-    def origin(self, name: str, ours: Tensors, theirs: Tensors) -> tuple[str, Array | None]:
-        """Also what our layer makes of their inputs."""
+    def try_alone(self, name: str, ours: Tensors, theirs: Tensors) -> _Trial:
+        """Run a layer that differs on their inputs."""
         if name not in theirs:
-            return "unknown", None
+            return _Trial("unknown")
         if not self.differs(name, ours[name], theirs):
-            return "fusion", None
+            return _Trial("fusion")
         try:
             alone = self.pieces.alone(name, theirs)
         except error:
-            return "unknown", None
+            return _Trial("unknown")
         if not self.differs(name, alone, theirs):
-            return "earlier", alone
-        if self.first:  # past that layer, nothing has shown that these tensors were not fused away
-            asked = [*self.pieces.sources(name, theirs), name]
-            again = theirs | {key: y for tensor in asked for key, y in self.probe.run([tensor]).tensors.items()}
-            if not self.differs(name, self.pieces.alone(name, again), again):
-                return "earlier", None
-        return "here", alone
+            return _Trial("earlier", alone, theirs[name])
+        # They may not have made it of the inputs that they showed: a Conv and its QuantizeLinear run as one step.
+        their_alone = self.probe.alone(name, self.pieces.operands(name, theirs))
+        if their_alone is not None and not self.outcome(name, alone, their_alone).differs:
+            return _Trial("fusion", alone, their_alone)
+        return _Trial("here", alone, theirs[name])
 
     def differs(self, name: str, y: Array, theirs: Tensors) -> bool:
         return self.outcome(name, y, theirs[name]).differs
 
     def outcome(self, name: str, ours: Array, theirs: Array | None) -> Outcome:
-        node, theirs = self.makers[name], None if theirs is None else _with_rank(theirs, ours)
+        node = self.makers[name]
+        theirs = None if theirs is None else _with_rank(theirs, ours)
         if theirs is None or theirs.shape != ours.shape:
             return Outcome(node.name, node.type, name, ours.shape, getattr(theirs, "shape", None), None, True)
         apart = relative_error(ours, theirs)
@@ -205,7 +202,10 @@ class _Search:
 
 def _comparable(inspected: InspectedModel) -> tuple[Makers, int]:
     """The tensors that depend on the inputs' values and on no random number, and how many layers do depend on one."""
-    graph, random, makers, skipped = inspected.graph, set[str](), dict[str, Node](), 0
+    graph = inspected.graph
+    random: set[str] = set()
+    makers: Makers = {}
+    skipped = 0
     in_file = {name for node in inspected.model.proto.graph.node for name in node.output}  # and not inside a function
     wanted = in_file & {*inspected.varying, *graph.outputs}
     for node in graph.nodes:

@@ -7,11 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from cvdnn_layers.geometry import Axis, Geometry
-from cvdnn_onnx.tools.subject import spell
+from cvdnn_onnx.tools.subject import count, spell
 
 Window = tuple[int, int]  # on one axis: the output's size, and where in the uncropped result it begins
-
-BEYOND_OPENCV4 = "does not support 3-D", "refuses weights or a bias that are not constant"  # no rewrite helps
 
 
 class Case(NamedTuple):
@@ -34,11 +32,17 @@ class Case(NamedTuple):
     def overpadded(self) -> bool:
         return any(padding >= stride for padding, stride in zip(self.geometry.output_padding, self.geometry.strides))
 
+    @property
+    def beyond_opencv4(self) -> bool:
+        """No rewrite can make OpenCV 4 read it."""
+        return len(self.axes) == 3 or self.fed_weights
+
     def cut(self, odd_from_end: bool, counting_padding: bool = True) -> list[Window]:
         """The right sizes, with the surplus split in another way."""
-        paddings = [padding * counting_padding for padding in self.geometry.output_padding]
+        paddings = [padding if counting_padding else 0 for padding in self.geometry.output_padding]
         totals = [max(axis.begin + axis.end + padding, 0) for axis, padding in zip(self.axes, paddings)]
-        return [(axis.out, (total + (not odd_from_end)) // 2) for axis, total in zip(self.axes, totals)]
+        odd_at_start = 0 if odd_from_end else 1
+        return [(axis.out, (total + odd_at_start) // 2) for axis, total in zip(self.axes, totals)]
 
     def ungrown(self) -> list[Window]:
         """SAME, where it may crop the result but not extend it."""
@@ -78,9 +82,12 @@ def _opencv5(case: Case) -> Reading:
 
 
 def _opencv4(case: Case) -> Reading:
-    geometry, asked = case.geometry, case.geometry.output_shape
-    if len(case.axes) == 3 or case.fed_weights:
-        return BEYOND_OPENCV4[case.fed_weights]
+    geometry = case.geometry
+    asked = geometry.output_shape
+    if case.fed_weights:
+        return "refuses weights or a bias that are not constant"
+    if len(case.axes) == 3:
+        return "does not support 3-D"
     if len(case.axes) == 1:
         return "does not support 1-D"
     if any(axis.span > axis.kernel for axis in case.axes):
@@ -122,21 +129,24 @@ DIALECTS: dict[str, Callable[[Case], Reading]] = {
 
 def misreadings(case: Case) -> dict[str, str]:
     """What each engine does, if it does not follow the rule."""
-    found = {}
+    faults = {}
+    sizes = [axis.out for axis in case.axes]
     for engine, read in DIALECTS.items():
-        if isinstance(reading := read(case), str):
-            found[engine] = reading
-        elif (sizes := [out for out, _ in reading]) != [axis.out for axis in case.axes]:
-            found[engine] = f"gives {spell(sizes)}, not {spell([axis.out for axis in case.axes])}"
+        reading = read(case)
+        if isinstance(reading, str):
+            faults[engine] = reading
+        elif [out for out, _ in reading] != sizes:
+            faults[engine] = f"gives {spell([out for out, _ in reading])}, not {spell(sizes)}"
         elif reading != case.windows:
             shift = [axis.begin - begin for axis, (_, begin) in zip(case.axes, reading)]
-            found[engine] = f"gives the right size, but {spell_shift(shift)}"
+            faults[engine] = f"gives the right size, but {spell_shift(shift)}"
     if case.dynamic:  # OpenVINO's users may or may not set the shapes before they compile
         static = misreadings(case._replace(dynamic=False))
-        found = static | {k: f"{v}, while an input size is dynamic" for k, v in found.items() if v != static.get(k)}
-    if "onnxruntime" not in found and _misinferred(case):
-        found["onnxruntime"] = "computes it right, but infers a wrong shape and may refuse the layers that follow"
-    return found
+        only_dynamic = {engine: does for engine, does in faults.items() if does != static.get(engine)}
+        faults = static | {engine: f"{does}, while an input size is dynamic" for engine, does in only_dynamic.items()}
+    if "onnxruntime" not in faults and _misinferred(case):
+        faults["onnxruntime"] = "computes it right, but infers a wrong shape and may refuse the layers that follow"
+    return faults
 
 
 def _misinferred(case: Case) -> bool:
@@ -149,5 +159,5 @@ def _misinferred(case: Case) -> bool:
 def spell_shift(shift: Sequence[int]) -> str:
     """A positive shift moves the picture towards the end of its axis."""
     ways = [("forward", "back"), ("up", "down"), ("left", "right")][-len(shift) :]
-    steps = [f"{abs(by)} pixel{'s' * (abs(by) > 1)} {way[by > 0]}" for by, way in zip(shift, ways) if by]
+    steps = [f"{count(abs(by), 'pixel')} {on if by > 0 else back}" for by, (back, on) in zip(shift, ways) if by]
     return "shifted " + " and ".join(steps)

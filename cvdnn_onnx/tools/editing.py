@@ -1,8 +1,6 @@
-"""Editing a ModelProto, and reading and writing the files around it."""
+"""Editing a ModelProto, and reading a TensorProto."""
 
-import os
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
@@ -43,25 +41,3 @@ def read_tensor(data: bytes) -> tuple[str, Array]:
     except DecodeError:
         raise error("it is not an ONNX TensorProto") from None
     return tensor.name, Model(onnx.ModelProto(), None).array(tensor)
-
-
-def write_whole(path: Path, data: bytes) -> None:
-    """The file appears complete or not at all."""
-    real = Path(os.path.realpath(path))
-    partial = real.parent / f".{os.getpid()}.partial"
-    try:
-        if path.exists() and not path.is_file():  # a pipe or a device, such as /dev/null, must not be replaced
-            path.write_bytes(data)
-        else:
-            partial.write_bytes(data)
-            partial.replace(real)
-    except OSError as fault:
-        raise error(f"cannot write {str(path)!r}: {fault.strerror}") from None
-    finally:
-        if partial.exists():
-            partial.unlink()
-
-
-def refuse_overwrite(output: Path, inputs: Iterable[Path]) -> None:
-    if output.exists() and any(path.exists() and output.samefile(path) for path in inputs):
-        raise error(f"the output {str(output)!r} is also an input, and inputs are never overwritten: pick another name")

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -18,13 +18,14 @@ from cvdnn_onnx.importer import Source, import_graph, load_model
 from cvdnn_onnx.importer.wiring import every_node, remove_inputs
 from cvdnn_onnx.net import Net
 from cvdnn_onnx.optimize import optimize
-from cvdnn_onnx.planner.shapes import infer_specs
+from cvdnn_onnx.specs import infer_specs
 from cvdnn_onnx.tools.checking import case_of, with_constants
-from cvdnn_onnx.tools.dialects import BEYOND_OPENCV4, misreadings
+from cvdnn_onnx.tools.dialects import misreadings
 from cvdnn_onnx.tools.difference import relative_error
-from cvdnn_onnx.tools.editing import declaration, redeclare, refuse_overwrite, serialized, write_whole
+from cvdnn_onnx.tools.editing import declaration, redeclare, serialized
 from cvdnn_onnx.tools.rewriting import Chain, rewrite
 from cvdnn_onnx.tools.subject import InspectedModel, Shapes, spell
+from cvdnn_onnx.tools.writing import refuse_overwrite, write_whole
 
 
 @dataclass(frozen=True)
@@ -52,27 +53,32 @@ def fix(
     The result is run against the original, and only then written to `output`, if that is given.
     """
     inspected = InspectedModel(model, shapes)
-    if output is not None:
-        refuse_overwrite(output := Path(output).expanduser(), _files(model, inspected))
+    target = None if output is None else Path(output).expanduser()
+    if target:
+        refuse_overwrite([target], inspected.files())
     inspected.require_runnable()
     flat = inspected
     in_functions = [node for body in inspected.model.proto.functions for node in every_node(body.node)]
     if any(node.op_type == "ConvTranspose" for node in in_functions):
         flat = InspectedModel(onnx.inliner.inline_local_functions(inspected.model.inlined()), shapes)
     fixer = _Fixer(flat, opencv4)
-    fixer.other_changes += ["moved the external weights into the file"] * any(_external(inspected))
-    fixer.other_changes += ["inlined the model's functions"] * (flat is not inspected)
+    if inspected.model.external_files():
+        fixer.other_changes.append("moved the external weights into the file")
+    if flat is not inspected:
+        fixer.other_changes.append("inlined the model's functions")
     fixer.mend(fixer.proto.graph, flat.graph, flat.specs)
     fixer.declare()
     apart = _verify(inspected, fixer.proto)
-    if output is not None:
-        write_whole(Path(output), serialized(fixer.proto))
+    if target:
+        write_whole(target, serialized(fixer.proto))
     return Fix(fixer.changes, fixer.other_changes, apart, inspected.notes, fixer.proto)
 
 
 class _Fixer:
     def __init__(self, inspected: InspectedModel, opencv4: bool) -> None:
-        self.inspected, self.opencv4, self.proto = inspected, opencv4, inspected.model.inlined()
+        self.inspected = inspected
+        self.opencv4 = opencv4
+        self.proto = inspected.model.inlined()
         self.opset = next((entry.version for entry in self.proto.opset_import if entry.domain in ("", "ai.onnx")), 1)
         taken = [name for node in every_node(self.proto.graph.node) for name in (node.name, *node.input, *node.output)]
         self.names = UniqueNames([*taken, *inspected.specs])
@@ -87,10 +93,10 @@ class _Fixer:
         return infer_specs(self.inspected.graph, self.inspected.inputs | {name: spec})[0]
 
     def mend(self, proto: onnx.GraphProto, graph: Graph, outer: Mapping[str, TensorSpec]) -> None:
-        specs, makers = with_constants(graph, outer), {name: node for node in graph.nodes for name in node.outputs}
+        specs = with_constants(graph, outer)
         old_weights = set()
         for index, original in reversed(list(enumerate(proto.node))):
-            node = makers.get(original.output[0])
+            node = graph.makers.get(original.output[0])
             if node and node.branches:
                 branches = {attribute.name: attribute.g for attribute in original.attribute}
                 keys = ("then_branch", "else_branch") if node.type == "If" else ("body",)
@@ -109,14 +115,15 @@ class _Fixer:
     def replacement(
         self, original: onnx.NodeProto, node: Node, graph: Graph, specs: Mapping[str, TensorSpec]
     ) -> list[onnx.NodeProto]:
-        if (case := case_of(self.inspected, node, specs)) is None:
+        case = case_of(self.inspected, node, specs)
+        if case is None:
             raise error("the shape of its weights is only known in a run, so it cannot be checked or rewritten")
         engines = {name: does for name, does in misreadings(case).items() if self.opencv4 or name != "OpenCV 4"}
         if not engines:
             return []
         if case.geometry.output_shape:
             self.pin(node)
-        if self.opencv4 and engines.get("OpenCV 4") in BEYOND_OPENCV4:
+        if self.opencv4 and case.beyond_opencv4:
             raise error(f"OpenCV 4 {engines['OpenCV 4']}, and no rewrite can change that")
         weights = specs[node.inputs[1]].value
         if weights is None and self.opencv4:
@@ -133,10 +140,13 @@ class _Fixer:
         if node.inputs[0] not in inspected.specs:
             raise error("its output_shape stands for pads that depend on a size that is only known in a run")
         for value in [value for value in self.proto.graph.input if value.name in inspected.inputs]:
-            spec, axes = inspected.inputs[value.name], inspected.open_axes(value.name)
+            spec = inspected.inputs[value.name]
+            axes = inspected.open_axes(value.name)
             for axis in range(spec.rank) if axes is None else axes:
                 x = self.doubled(value.name, axis).get(node.inputs[0])
-                if x.shape[2:] == inspected.specs[node.inputs[0]].shape[2:] if x else axis == 0:
+                # If the model refuses the doubled size, only the batch is taken not to matter.
+                unaffected = x.shape[2:] == inspected.specs[node.inputs[0]].shape[2:] if x else axis == 0
+                if unaffected:
                     continue
                 if value.name in inspected.picked:
                     raise error(
@@ -145,12 +155,14 @@ class _Fixer:
                     )
                 if not value.type.tensor_type.HasField("shape"):
                     value.CopyFrom(declaration(value.name, spec))
-                if (dim := value.type.tensor_type.shape.dim[axis]).dim_value <= 0:
+                dim = value.type.tensor_type.shape.dim[axis]
+                if dim.dim_value <= 0:
                     dim.dim_value = spec.shape[axis]
                     self.other_changes.append(f"pinned axis {axis} of the input {value.name!r} to {dim.dim_value}")
 
     def declare(self) -> None:
-        graph, specs = self.proto.graph, self.inspected.specs
+        graph = self.proto.graph
+        specs = self.inspected.specs
         mended = redeclare(graph.input, self.inspected.inputs, sized=True)
         if mended or self.changes:
             mended += redeclare([*graph.output, *graph.value_info], specs)
@@ -163,7 +175,8 @@ class _Fixer:
 
 
 def _verify(inspected: InspectedModel, fixed: onnx.ModelProto) -> float:
-    feeds, results = inspected.feeds(), []
+    feeds = inspected.feeds()
+    results = []
     for proto in inspected.model.inlined(), onnx.load_from_string(serialized(fixed)):
         for node in every_node(proto.graph.node):  # so that both draw the same numbers
             random = node.op_type.startswith("Random") or node.op_type in ("Bernoulli", "Multinomial")
@@ -191,18 +204,3 @@ def _flattened(y: Array) -> Array:
 def _drop_if_unread(graph: onnx.GraphProto, names: set[str]) -> None:
     read = {name for node in every_node(graph.node) for name in node.input} | {value.name for value in graph.output}
     remove_inputs(graph, names & {tensor.name for tensor in graph.initializer} - read)
-
-
-def _external(inspected: InspectedModel) -> Iterator[str]:
-    graph = inspected.model.proto.graph
-    tensors = [*graph.initializer]
-    for attribute in [attribute for node in every_node(graph.node) for attribute in node.attribute]:
-        tensors += [attribute.t, *attribute.g.initializer]
-    return (entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location")
-
-
-def _files(model: Source, inspected: InspectedModel) -> list[Path]:
-    if not isinstance(model, str | os.PathLike):
-        return []
-    path = Path(model).expanduser()
-    return [path, *[path.parent / location for location in set(_external(inspected))]]

@@ -45,17 +45,20 @@ def run_here(engine: str, path: Path, feeds: Mapping[str, np.ndarray], outputs: 
             os.environ["ORT_DISABLE_TELEMETRY"] = "1"
             import onnxruntime
 
+            if onnxruntime.__name__ != "onnxruntime":
+                raise ImportError("cvdnn_onnx is installed in its place")
             engine = f"onnxruntime {onnxruntime.__version__}"
             options = onnxruntime.SessionOptions()
-            options.log_severity_level, options.enable_cpu_mem_arena = 4, False  # the arena grows by doubling
+            options.log_severity_level = 4
+            options.enable_cpu_mem_arena = False  # the arena grows by doubling
             results = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"]).run(outputs, feeds)
         else:
             sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # no usage reports
             import openvino
 
             engine = f"OpenVINO {openvino.__version__.partition('-')[0]}"
-            found = openvino.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(dict(feeds))
-            results = [found[name] for name in outputs]
+            by_name = openvino.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(dict(feeds))
+            results = [by_name[name] for name in outputs]
         return Answer({name: y for name, y in zip(outputs, results) if y is not None}, "", engine)
     except (ImportError, MemoryError):
         raise
@@ -76,14 +79,16 @@ def run_apart(engine: str, path: Path, feeds: Mapping[str, np.ndarray], outputs:
     last = said.rpartition("\n")[2].strip()
     if child.returncode == KILLED:
         raise MemoryError("the system killed its process, as it does when memory runs out")
-    if child.returncode and (sign := OUT_OF_MEMORY.search(said)):
+    sign = OUT_OF_MEMORY.search(said)
+    if child.returncode and sign:
         raise MemoryError(last if sign[0] in last else sign[0])
     if child.returncode < 0:
         return Answer({}, f"it crashed: {signal.strsignal(-child.returncode)}")
     if child.returncode == UNINSTALLED:
         raise ImportError(last)
     if child.returncode:
-        return Answer({}, f"it crashed with the exit status {child.returncode}" + f": {last}" * bool(last))
+        crash = f"it crashed with the exit status {child.returncode}"
+        return Answer({}, f"{crash}: {last}" if last else crash)
     with letter.open("rb") as file:
         answer = Answer(*pickle.load(file))
     if OUT_OF_MEMORY.search(answer.refusal):

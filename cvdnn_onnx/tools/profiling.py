@@ -2,18 +2,24 @@
 
 import statistics
 import time
-from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from cvdnn_layers.base import Array
+from cvdnn_layers.ops.casting import Cast, Quantizing
+from cvdnn_layers.ops.convolution import Convolution
+from cvdnn_layers.ops.matrix import Einsum, Gemm, MatMul
+from cvdnn_layers.ops.movement import Transpose
+from cvdnn_layers.ops.padding import Pad
+from cvdnn_layers.ops.quantized import IntegerProduct, Requantizing
+from cvdnn_layers.ops.shape import Reshaping
 from cvdnn_onnx.graph import Node
 from cvdnn_onnx.net.explaining import explain
-from cvdnn_onnx.net.names import leader
 from cvdnn_onnx.tools.subject import InspectedModel
 
 
 @dataclass(frozen=True)
-class Cost:
+class LayerTime:
     name: str
     type: str
     milliseconds: float
@@ -23,53 +29,81 @@ class Cost:
     fused: list[str]  # the names of the other layers that it does
     fused_types: list[str]
     reason: str  # why it runs in NumPy; empty if it does not
+    added: bool  # the file has no such layer: the optimizer put it in, as it does a change of layout
 
 
 @dataclass(frozen=True)
 class Profile:
     milliseconds: float  # of a whole call of `forward`
     runs: int
-    layers: list[Cost]  # in running order; folded layers and views cost nothing and are left out
+    layers: list[LayerTime]  # in running order; folded layers and views cost nothing and are left out
+
+
+@dataclass
+class _Group:
+    """One node of the optimized graph, over all runs."""
+
+    node: Node
+    seconds: list[float]
+    reasons: dict[str, str] = field(default_factory=dict)  # by algorithm
 
 
 def profile(inspected: InspectedModel, feeds: dict[str, Array], runs: int) -> Profile:
     """Medians over `runs` passes, after one that plans and compiles."""
-    net, outputs = inspected.net(), list(inspected.graph.outputs)
+    net = inspected.net()
+    outputs = list(inspected.graph.outputs)
     net.forward(feeds, outputs)
     walls = []
-    seconds: dict[Node, list[float]] = defaultdict(lambda: [0.0] * runs)
-    used: dict[Node, dict[str, str]] = defaultdict(dict)
-    nodes: dict[tuple[str, ...], Node] = {}
+    groups: dict[tuple[str, ...], _Group] = {}
     for run in range(runs):
         start = time.perf_counter()
         net.forward(feeds, outputs)
         walls.append(time.perf_counter() - start)
-        for node, algorithm, reason, elapsed in explain(net).calls:
-            node = nodes.setdefault((node.name, *node.outputs), node)
-            seconds[node][run] += elapsed
-            used[node][algorithm] = reason
-    medians = {node: statistics.median(values) for node, values in seconds.items()}
-    total, layers = sum(medians.values()) or 1, []
-    imported = {node.name: node for node in inspected.graph.nodes}  # a half-precision layer runs on other tensors
-    for node, median in medians.items():
-        first, members = leader(node), node.members()
-        rest = [member for member in members if member is not first]
-        flops = sum(_flops(inspected, imported.get(member.name, member)) for member in members)
-        rate = flops / median / 1e9 if _flops(inspected, imported.get(first.name, first)) and median else None
-        algorithm, names, types = " + ".join(used[node]), [n.name for n in rest], [n.type for n in rest]
-        reason = "; ".join(filter(None, used[node].values()))
-        layers.append(Cost(first.name, first.type, median * 1e3, median / total, rate, algorithm, names, types, reason))
+        for call in explain(net).calls:
+            group = groups.setdefault((call.node.name, *call.node.outputs), _Group(call.node, [0.0] * runs))
+            group.seconds[run] += call.seconds
+            group.reasons[call.algorithm] = call.reason
+    total = sum(statistics.median(group.seconds) for group in groups.values()) or 1
+    # Names are unique only within one graph, so the outermost has the last word.
+    imported = {node.name: node for node in (*inspected.graph.walk(), *inspected.graph.nodes)}
+    layers = [_layer_time(inspected, imported, group, total) for group in groups.values()]
     return Profile(statistics.median(walls) * 1e3, runs, layers)
 
 
-def algorithms(inspected: InspectedModel) -> dict[str, tuple[str, str]]:
-    """By layer name, how it runs at the model's shapes, and why if that is in NumPy."""
-    layers = profile(inspected, inspected.feeds(), runs=1).layers
-    fused = {name: (f"part of {layer.name}", "") for layer in layers for name in layer.fused}
+def _layer_time(inspected: InspectedModel, imported: Mapping[str, Node], group: _Group, total: float) -> LayerTime:
+    """In the file's terms: what runs in a layer's place may be of another type, and on other tensors."""
+    members = list(dict.fromkeys(imported.get(member.name, member) for member in group.node.members()))
+    main = main_layer(members)
+    others = [member for member in members if member is not main]
+    seconds = statistics.median(group.seconds)
+    flops = sum(inspected.flops(member) or 0 for member in members)
+    return LayerTime(
+        name=main.name,
+        type=main.type,
+        milliseconds=seconds * 1e3,
+        share=seconds / total,
+        gflops=flops / seconds / 1e9 if inspected.flops(main) and seconds else None,
+        algorithm=" + ".join(group.reasons),
+        fused=[member.name for member in others],
+        fused_types=[member.type for member in others],
+        reason="; ".join(filter(None, group.reasons.values())),
+        added=main.name not in imported,
+    )
+
+
+def main_layer(members: Sequence[Node]) -> Node:
+    """The layer that a fused group is called by: its product, or else the first that does more than move data."""
+
+    def rank(node: Node) -> int:
+        if isinstance(node.layer, Convolution | MatMul | Gemm | Einsum | IntegerProduct | Requantizing):
+            return 0
+        return 2 if isinstance(node.layer, Quantizing | Cast | Pad | Transpose | Reshaping) else 1
+
+    return min(members, key=rank)
+
+
+def algorithms(inspected: InspectedModel, report: Profile) -> dict[str, tuple[str, str]]:
+    """By layer name, how it ran, and why if that is in NumPy."""
+    fused = {name: (f"part of {layer.name}", "") for layer in report.layers for name in layer.fused}
     holders = {node.name: ("its subgraphs' layers", "") for node in inspected.graph.walk() if node.branches}
-    return holders | fused | {layer.name: (layer.algorithm, layer.reason) for layer in layers}
-
-
-def _flops(inspected: InspectedModel, node: Node) -> int:
-    known = all(name in inspected.specs for name in node.inputs + node.outputs if name)
-    return node.flops(inspected.specs) if known else 0
+    return holders | fused | {layer.name: (layer.algorithm, layer.reason) for layer in report.layers}

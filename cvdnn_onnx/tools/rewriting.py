@@ -21,7 +21,10 @@ class Chain:
     """New nodes, each reading the one before."""
 
     def __init__(self, start: str, stem: str, opset: int, names: UniqueNames) -> None:
-        self.last, self.stem, self.opset, self.names = start, stem, opset, names
+        self.last = start
+        self.stem = stem
+        self.opset = opset
+        self.names = names
         self.nodes: list[onnx.NodeProto] = []
 
     def constant(self, role: str, array: Array) -> str:
@@ -46,24 +49,30 @@ def rewrite(
 
     OpenCV 4 also needs two spatial axes, no dilation, and even pads (none on a pointwise kernel): a Slice helps.
     """
-    said, operands = [], list(node.input[1:])
+    said = []
+    operands = list(node.input[1:])
     lifted = opencv4 and len(axes) == 1
     dilated = opencv4 and any(axis.span > axis.kernel for axis in axes)
     if lifted or dilated:
         assert weights is not None
-        check_size(spec := TensorSpec((*weights.shape[:2], *[axis.span for axis in axes]), weights.dtype))
+        spec = TensorSpec((*weights.shape[:2], *[axis.span for axis in axes]), weights.dtype)
+        check_size(spec)
         dense = np.zeros(spec.shape, spec.dtype)
         dense[tuple(slice(None, None, step) for step in (1, 1, *[axis.dilation for axis in axes]))] = weights
         operands[0] = chain.constant("weights", dense[:, :, None] if lifted else dense)
-        said += ["baked the dilation into the kernel"] * dilated + ["made it 2-D, with a height of 1"] * lifted
+    if dilated:
+        said.append("baked the dilation into the kernel")
     if opencv4:
-        axes = [UNIT_AXIS] * lifted + [axis._replace(kernel=axis.span, dilation=1) for axis in axes]
+        axes = [axis._replace(kernel=axis.span, dilation=1) for axis in axes]
     if lifted:
+        axes = [UNIT_AXIS, *axes]
         chain.add("Unsqueeze", axes=[2])
+        said.append("made it 2-D, with a height of 1")
 
     begins = [0 if opencv4 and is_pointwise(axes) else axis.begin for axis in axes]
     # output_padding must stay below the stride. Each zero pixel after the input gives a stride more to cut from.
-    appended = [max((begin * opencv4 - axis.end) // axis.stride, 0) for axis, begin in zip(axes, begins)]
+    least_ends = begins if opencv4 else [0] * len(axes)
+    appended = [max((least - axis.end) // axis.stride, 0) for axis, least in zip(axes, least_ends)]
     surplus = [axis.end + count * axis.stride for axis, count in zip(axes, appended)]
     ends = begins if opencv4 else [max(end, 0) for end in surplus]
     pads = begins + ends
@@ -81,7 +90,7 @@ def rewrite(
     group = next((attribute.i for attribute in node.attribute if attribute.name == "group"), 1)
     chain.add("ConvTranspose", operands, node.name, group=group, **attributes)
     dropped = [attribute.name for attribute in node.attribute if attribute.name in ("auto_pad", "output_shape")]
-    explicit = f"pads {pads}" + f" and output_padding {output_padding}" * any(output_padding)
+    explicit = f"pads {pads} and output_padding {output_padding}" if any(output_padding) else f"pads {pads}"
     said.insert(0, f"replaced {' and '.join(dropped)} by {explicit}" if dropped else f"set {explicit}")
 
     heads = [axis.begin - begin for axis, begin in zip(axes, begins)]

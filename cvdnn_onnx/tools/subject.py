@@ -1,8 +1,10 @@
 """A model under examination: imported whatever its faults, with a size for every input."""
 
+import os
 import warnings
 from collections.abc import Container, Mapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,20 +14,30 @@ from cvdnn_onnx.graph import Graph, Node, check_size
 from cvdnn_onnx.importer import Source, import_graph, load_model
 from cvdnn_onnx.importer.loading import Model
 from cvdnn_onnx.net import Net
-from cvdnn_onnx.net.blobs import convert, find_channel_axis
 from cvdnn_onnx.net.devices import target_id
 from cvdnn_onnx.net.inspection import as_shape
-from cvdnn_onnx.planner.shapes import infer_specs
-from cvdnn_onnx.problems import refuse_problems, stopped
+from cvdnn_onnx.problems import Lines, refuse_problems, stopped
+from cvdnn_onnx.runtime.blobs import convert
+from cvdnn_onnx.runtime.channels import takes_channels_last
+from cvdnn_onnx.specs import Specs, infer_specs
 
 # The first input's shape, or shapes by input name or position.
 Shapes = Sequence[int] | Mapping[Any, Sequence[int]] | None
 GUESSES = (64, 224, 48, 256, 28)  # tried in turn for the sizes that nothing tells
 
 
+class SizeAttempt(NamedTuple):
+    """What follows from one guess at the inputs' sizes."""
+
+    inputs: Specs
+    specs: Specs
+    refusals: dict[Node, str]
+
+
 class InspectedModel:
     def __init__(self, source: Source | Model, shapes: Shapes = None, target: str = "cpu") -> None:
         self.target = target_id(target)
+        self.path = _path_of(source)
         self.model = source if isinstance(source, Model) else load_model(source)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
@@ -37,26 +49,39 @@ class InspectedModel:
                 self.varying.update(filter(None, node.outputs))
         self.resize(shapes)
 
+    def files(self) -> list[Path]:
+        """Those that the model was read from, with its external weights."""
+        return [self.path, *self.model.external_files()] if self.path else []
+
     def resize(self, shapes: Shapes) -> None:
         """Infer every spec from these shapes, from the declared ones, and from the first guess that the model takes."""
-        keyed = shapes if isinstance(shapes, Mapping) else {} if shapes is None else {0: shapes}
-        self.given = {self.input_name(key, keyed): as_shape(shape) for key, shape in keyed.items()}
+        self.given = {name: as_shape(shape) for name, shape in self.by_input(shapes).items()}
         symbols: dict[object, int] = {}  # inputs that call a size by the same name share it
         for name, shape in self.given.items():
-            if (declared := self.graph.inputs[name].shape) is not None and len(declared) != len(shape):
+            declared = self.graph.inputs[name].shape
+            if declared is not None and len(declared) != len(shape):
                 raise error(
                     f"the shape {spell(shape)} has {len(shape)} axes, but the input {name!r} is {spell(declared)}"
                 )
             pairs = zip(declared or (), shape)
             symbols.update((key, size) for key, size in pairs if key and (declared or ()).count(key) == 1)
         self.picked = [name for name in self.graph.inputs if name not in self.given and self.open_axes(name) != []]
-        self.attempts = []
+        self.attempts: list[SizeAttempt] = []
         for guess in GUESSES:
-            inputs = {name: spec for name in self.graph.inputs if (spec := self._input(name, guess, symbols))}
-            self.attempts.append((inputs, *infer_specs(self.graph, inputs)))
-            if not (self.picked and self.attempts[-1][2]):
+            guessed = {name: self._input(name, guess, symbols) for name in self.graph.inputs}
+            inputs = {name: spec for name, spec in guessed.items() if spec}
+            attempt = SizeAttempt(inputs, *infer_specs(self.graph, inputs))
+            self.attempts.append(attempt)
+            if not self.picked or not attempt.refusals:
                 break
-        self.inputs, self.specs, self.refusals = min(self.attempts, key=lambda attempt: len(attempt[2]))
+        self.inputs, self.specs, self.refusals = min(self.attempts, key=lambda attempt: len(attempt.refusals))
+
+    def by_input(self, given: Any) -> dict[str, Any]:
+        """By input name, from nothing, from one thing for the first input, or from a dict by name or position."""
+        if given is None:
+            return {}
+        keyed = given if isinstance(given, Mapping) else {0: given}
+        return {self.input_name(key, keyed): item for key, item in keyed.items()}
 
     def input_name(self, key: str | int, named: Container[object] = ()) -> str:
         """A position counts the inputs that are not `named`."""
@@ -72,6 +97,11 @@ class InspectedModel:
     def shape(self, tensor: str) -> Shape | None:
         return self.specs[tensor].shape if tensor in self.specs else None
 
+    def flops(self, node: Node) -> int | None:
+        """None if the shape of one of its tensors is not known."""
+        known = all(name in self.specs for name in node.inputs + node.outputs if name)
+        return node.flops(self.specs) if known else None
+
     def open_axes(self, name: str) -> list[int] | None:
         """The axes of an input that the file leaves dynamic; None if it leaves even the rank open."""
         shape = self.graph.inputs[name].shape
@@ -81,7 +111,7 @@ class InspectedModel:
         declared = self.graph.inputs[name]
         shape: Any = self.given.get(name, declared.shape)
         if name in self.picked:
-            readers = (node for node in self.graph.nodes if node.inputs[:1] == (name,))
+            readers = (node for node in self.graph.readers(name) if node.inputs[0] == name)
             fitting = next(filter(None, (fitting_input(node, self.graph.constants, guess) for node in readers)), ())
             shape = [None] * len(fitting) if shape is None and fitting else shape
             if shape is None:
@@ -89,7 +119,7 @@ class InspectedModel:
             if len(fitting) != len(shape):
                 fitting = (1, *[guess] * len(shape))
                 if len(shape) == 4:
-                    fitting = (1, 3, guess, guess) if find_channel_axis(self.graph, name) == 1 else (1, guess, guess, 3)
+                    fitting = (1, guess, guess, 3) if takes_channels_last(self.graph, name) else (1, 3, guess, guess)
             shape = [size if isinstance(size, int) else symbols.get(size, other) for size, other in zip(shape, fitting)]
         return TensorSpec(tuple(shape), declared.dtype)
 
@@ -121,7 +151,7 @@ class InspectedModel:
         if all(stopped(self.graph)):
             refuse_problems(self.graph.nodes)
         if self.refusals and at_these_shapes:
-            raise error("\n".join([*self.refusals.values(), *self.notes]))
+            raise error(Lines.joined([*self.refusals.values(), *self.notes]))
 
     def net(self, graph: Graph | None = None) -> Net:
         net = Net(graph or self.graph)
@@ -129,14 +159,22 @@ class InspectedModel:
         return net
 
 
+def _path_of(source: Source | Model) -> Path | None:
+    """An open file has a name too."""
+    name = source if isinstance(source, str | os.PathLike) else getattr(source, "name", None)
+    return Path(os.fsdecode(name)).expanduser() if isinstance(name, str | os.PathLike) else None
+
+
 def noise(specs: Mapping[str, TensorSpec], seed: int = 0) -> dict[str, Array]:
     """Wide integers are usually indices or lengths, so they stay at 0 and 1."""
-    rng, feeds = np.random.default_rng(seed), {}
+    rng = np.random.default_rng(seed)
+    feeds = {}
     for name, spec in specs.items():
         check_size(spec)
         if spec.dtype.kind in "biu":
             top = 127 if spec.dtype.kind != "b" and spec.dtype.itemsize == 1 else 1
-            feeds[name] = rng.integers(int(spec.size == 1), top, spec.shape, spec.dtype, endpoint=True)
+            least = 1 if spec.size == 1 else 0  # a lone one is likely a length
+            feeds[name] = rng.integers(least, top, spec.shape, spec.dtype, endpoint=True)
         else:
             feeds[name] = rng.random(spec.shape, np.float32).astype(spec.dtype, copy=False)
     return feeds
@@ -145,8 +183,9 @@ def noise(specs: Mapping[str, TensorSpec], seed: int = 0) -> dict[str, Array]:
 def fitting_input(node: Node, stored: Mapping[str, Array | TensorSpec], size: int) -> Shape:
     """A shape that a convolution with known weights should take, or () for any other node."""
     weights = stored.get(node.inputs[1]) if len(node.inputs) > 1 else None
-    if not isinstance(node.layer, Convolution) or weights is None or (rank := len(weights.shape) - 2) < 1:
+    if not isinstance(node.layer, Convolution) or weights is None or len(weights.shape) < 3:
         return ()
+    rank = len(weights.shape) - 2
     try:
         geometry = node.layer.geometry(rank)
     except error:
@@ -162,4 +201,4 @@ def spell(shape: Sequence[int | str | None] | None) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"

@@ -16,6 +16,7 @@ from cvdnn_onnx.tools.subject import InspectedModel, count, noise
 Ranges = Mapping[str, Sequence[range]]  # by input, the sizes of each axis
 SweptAxis = tuple[object, range]  # a label, and the sizes. Equal ones move together.
 SAMPLES = 2048
+DIAGONAL_STEPS = 16
 MAX_RUNS = 128  # of a model whose shapes depend on data, so that planning alone cannot tell its kernels
 ALIGNMENTS = [2**bits for bits in range(9)]  # a model that halves its input five times may take multiples of 32 only
 # The type, the parameters, and the shapes of the input and the weights.
@@ -33,10 +34,15 @@ TYPICAL = [
 
 def warm_typical(target: str, advance: Callable[[], None]) -> None:
     """Each layer with a bias, alone and before a Relu."""
+    rng = np.random.default_rng(0)
     for kind, params, x, weights in TYPICAL:
-        layer, channels = create(kind, params), weights[kind == "Deconvolution"]
-        constants = {"w": np.ones(weights, FLOAT32), "b": np.ones(channels, FLOAT32)}
-        nodes = Node.of(kind, layer, ["x", "w", "b"], ["y"]), Node.of("Relu", create("Relu", {}), ["y"], ["z"])
+        channels = weights[1] if kind == "Deconvolution" else weights[0]
+        # Weights that do not look trained, such as all ones, would get neither Winograd nor 16 bits.
+        constants = {"w": rng.standard_normal(weights, FLOAT32), "b": rng.standard_normal(channels, FLOAT32)}
+        nodes = (
+            Node.of(kind, create(kind, params), ["x", "w", "b"], ["y"]),
+            Node.of("Relu", create("Relu", {}), ["y"], ["z"]),
+        )
         net = Net(Graph(nodes, {"x": Declared(FLOAT32, x)}, ("y", "z"), constants))
         net.setPreferableTarget(target_id(target))
         for output in "yz":
@@ -56,10 +62,12 @@ def warm(inspected: InspectedModel, ranges: Ranges, fixed: dict[str, Array], adv
     inspected.require_runnable(at_these_shapes=False)
     free = {name: spec for name, spec in inspected.inputs.items() if name not in fixed}
     places = _shared_axes(inspected, free, ranges)
-    axes = list(dict.fromkeys(axis for own in places.values() for axis in own))
-    net, names = inspected.net(), inspected.graph.outputs
+    axes = list(dict.fromkeys(axis for swept in places.values() for axis in swept))
+    session = inspected.net().session
+    names = inspected.graph.outputs
     requests = dict.fromkeys([names[:1], names])  # asking for one output or for all may fuse differently
-    given, ran = {name: TensorSpec.of(x) for name, x in fixed.items()}, list[Shape]()
+    given = {name: TensorSpec.of(x) for name, x in fixed.items()}
+    ran: list[Shape] = []
     refusals: dict[Shape, str] = {}  # empty for a size that the model takes
 
     def runs(point: Shape) -> bool:
@@ -67,9 +75,9 @@ def warm(inspected: InspectedModel, ranges: Ranges, fixed: dict[str, Array], adv
             sizes = dict(zip(axes, point))
             specs = {name: TensorSpec(tuple(sizes[axis] for axis in places[name]), x.dtype) for name, x in free.items()}
             try:
-                if not all(load_kernels(net, own, specs | given) for own in requests):
+                if not all(session.load_kernels(specs | given, outputs) for outputs in requests):
                     for outputs in requests:
-                        net.forward(noise(specs) | fixed, outputs)
+                        session.run(noise(specs) | fixed, outputs)
                     ran.append(point)
                 refusals[point] = ""
             except error as refusal:
@@ -79,7 +87,9 @@ def warm(inspected: InspectedModel, ranges: Ranges, fixed: dict[str, Array], adv
     spans = [span for _, span in axes]
     for point in _points(spans):
         if len(ran) < MAX_RUNS:
-            any(runs(tuple(_aligned(size, span, step) for size, span in zip(point, spans))) for step in ALIGNMENTS)
+            for step in ALIGNMENTS:
+                if runs(tuple(_aligned(size, span, step) for size, span in zip(point, spans))):
+                    break
         advance()
     messages = list(filter(None, refusals.values()))
     if len(messages) == len(refusals):
@@ -87,11 +97,6 @@ def warm(inspected: InspectedModel, ranges: Ranges, fixed: dict[str, Array], adv
     notes = [f"planned {count(len(refusals) - len(messages), 'size')} within the ranges"] if ranged else []
     notes += [f"the model refuses {len(messages)} others, as in: {messages[0]}"] if messages else []
     return inspected.notes + notes
-
-
-def load_kernels(net: Net, outputs: tuple[str, ...], inputs: Mapping[str, TensorSpec]) -> bool:
-    """Those that a forward pass would need. False if only running it can tell."""
-    return net._engine.program(outputs).load_kernels(inputs, net._engine.options())
 
 
 def _shared_axes(inspected: InspectedModel, free: dict[str, TensorSpec], ranges: Ranges) -> dict[str, list[SweptAxis]]:
@@ -102,7 +107,7 @@ def _shared_axes(inspected: InspectedModel, free: dict[str, TensorSpec], ranges:
         # Twice in one input, a name only means "any".
         unique = [size if isinstance(size, str) and declared[name].count(size) == 1 else "" for size in declared[name]]
         axes[name] = [(label or (name, i), span) for i, (label, span) in enumerate(zip(unique, ranges[name]))]
-    named = {label: (label, span) for own in axes.values() for label, span in own if len(span) > 1}
+    named = {label: (label, span) for swept in axes.values() for label, span in swept if len(span) > 1}
     for name in filter(lambda name: name not in ranges, free):
         axes[name] = [named.get(label, (n, range(n, n + 1))) for label, n in zip(declared[name], free[name].shape)]
     return axes
@@ -113,12 +118,17 @@ def _points(spans: Sequence[range]) -> Iterator[Shape]:
 
     A layer's algorithm changes only at steps of its own sizes, so a lattice meets those that picks would miss.
     """
-    draw, steps, picks = random.Random(0), 16, []
+    draw = random.Random(0)
+    picks = []
     for sample in range(SAMPLES):
-        shares = [sample / steps if sample <= steps else draw.choice([0, 1, *[draw.random()] * 6]) for _ in spans]
+        if sample <= DIAGONAL_STEPS:
+            shares = [sample / DIAGONAL_STEPS] * len(spans)
+        else:  # each end of a range gets one pick in eight
+            shares = [draw.choice([0, 1, *[draw.random()] * 6]) for _ in spans]
         picks.append(tuple(round(span[0] * (span[-1] / span[0]) ** share) for span, share in zip(spans, shares)))
     lattices = ([span[-span[0] % 2**bits :: 2**bits] or span[:1] for span in spans] for bits in range(64))
-    lattice = list(product(*next(own for own in lattices if math.prod(map(len, own)) <= SAMPLES - MAX_RUNS)))
+    finest = next(sizes for sizes in lattices if math.prod(map(len, sizes)) <= SAMPLES - MAX_RUNS)
+    lattice = list(product(*finest))
     yield from [*picks[:MAX_RUNS], *lattice, *picks[MAX_RUNS:]][:SAMPLES]
 
 

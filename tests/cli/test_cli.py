@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import zipfile
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -18,9 +19,12 @@ import cvdnn_onnx as dnn
 from chains import Chain
 from cvdnn_layers import cache
 from cvdnn_onnx.cli import demo, main
+from cvdnn_onnx.net.devices import target_id
+from cvdnn_onnx.runtime.engine import timings
+from cvdnn_onnx.runtime.session import Session
 from cvdnn_onnx.tools import warming
 from misread import deconvolution
-from models import assert_close, graph_model, needs_onnxruntime, node_model, randn
+from models import assert_close, graph_model, needs_links, needs_onnxruntime, node_model, randn
 
 COMMANDS = ["dump", "check", "compare", "fix", "profile", "run", "warmup", "demo"]
 KERAS = demo.KERAS_CASE
@@ -43,6 +47,7 @@ class Result(NamedTuple):
 def cli(capsys, tmp_path, monkeypatch):
     """Runs a command in an empty folder. A model among the arguments is saved, and replaced by its path."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("COLUMNS", raising=False)
 
     def run(*arguments):
         for argument in arguments:
@@ -139,6 +144,9 @@ def test_a_closed_stdout_is_quiet(cli, monkeypatch):
         (["run", KERAS, "missing.npy", "-o", "y.npy"], "missing.npy"),
         (["run", KERAS, "x.npy", "-o", "y.txt"], "'.txt'"),
         (["run", KERAS, "x.png", "-o", "y.npy", "--scale", "0,5"], "point for decimals"),
+        (["run", KERAS, "x.npy"], "--top 5"),
+        (["run", KERAS, "x.png", "-o", "y.npy", "--scale", "1,0,1"], "erase"),
+        (["dump", KERAS, "--summary", "--plan"], "lists no layers"),
         (["warmup", "--shape", "1,2"], "MODEL"),
     ],
 )
@@ -305,15 +313,15 @@ def test_warmup_shows_progress_on_a_terminal_and_fills_the_cache(tmp_path):
 @pytest.fixture
 def shapes_run(monkeypatch):
     """The shapes whose kernels were loaded."""
-    found, load_kernels = set(), warming.load_kernels
+    shapes, load_kernels = set(), Session.load_kernels
 
-    def watched(net, outputs, inputs):
-        loaded = load_kernels(net, outputs, inputs)
-        found.add(tuple(x.shape for x in inputs.values()))
+    def watched(session, inputs, outputs):
+        loaded = load_kernels(session, inputs, outputs)
+        shapes.add(tuple(x.shape for x in inputs.values()))
         return loaded
 
-    monkeypatch.setattr(warming, "load_kernels", watched)
-    return found
+    monkeypatch.setattr(Session, "load_kernels", watched)
+    return shapes
 
 
 def parsed(text):
@@ -367,9 +375,27 @@ def test_a_bad_range_is_refused(cli, shape):
     assert status == 2 and "rising ranges" in err
 
 
-def test_warmup_without_a_model(cli):
-    status, out, _ = cli("warmup")
+@pytest.mark.parametrize("target", ["cpu", "cpu16"])
+def test_warmup_without_a_model_runs_the_algorithms_that_trained_weights_get(cli, monkeypatch, target):
+    algorithms, run = set(), Session.run
+
+    def watched(session, feeds, outputs=(), trace=None):
+        results = run(session, feeds, outputs, trace)
+        algorithms.update(call.algorithm for call in timings(trace))
+        return results
+
+    monkeypatch.setattr(Session, "run", watched)
+    if target == "cpu16":  # one layer shows it, and each costs a compilation
+        monkeypatch.setattr(warming, "TYPICAL", warming.TYPICAL[1:2])
+    status, out, _ = cli("warmup", "--target", target)
     assert status == 0 and "cache is warm" in out
+    warmed = set(algorithms)
+
+    net = dnn.readNetFromONNX(node_model("Conv", x := randn(1, 64, 56, 56), randn(64, 64, 3, 3), pads=[1] * 4))
+    net.setPreferableTarget(target_id(target))
+    algorithms.clear()
+    net.forward(x)
+    assert algorithms and algorithms <= warmed
 
 
 def test_the_demo_dumps_the_keras_case_and_draws(cli):
@@ -388,3 +414,144 @@ def test_the_small_upscaler_beats_bicubic_on_a_picture_that_it_never_saw():
     assert demo.UPSCALER.stat().st_size < 100_000 and onnx.load(demo.UPSCALER).graph.node[-1].op_type == "ConvTranspose"
     scores, _ = demo.upscale(dnn.readNetFromONNX(demo.UPSCALER))
     assert scores["deconvolution"] > scores["bicubic"] + 0.5
+
+
+@needs_links
+@pytest.mark.parametrize(
+    "written", ["a=b/in.png", "link.png", "hard.png", "new/../a=b/in.png", "model.png", "weights.png"]
+)
+@pytest.mark.parametrize("command", ["run", "compare"])
+def test_no_command_overwrites_an_input_by_any_path(cli, command, written):
+    model = node_model("Mul", randn(1, 3, 10, 12), randn(3, 1, 1))
+    onnx.save(model, "model.png", save_as_external_data=True, location="weights.png", size_threshold=0)
+    os.mkdir("a=b")
+    cv2.imwrite("a=b/in.png", PIXELS)
+    os.symlink("a=b/in.png", "link.png")
+    os.link("a=b/in.png", "hard.png")
+    before = {path: path.read_bytes() for path in Path().rglob("*.png")}
+    for given in "a=b/in.png", "x=a=b/in.png":
+        options = [given, "-o"] if command == "run" else ["--against", "float32", "--input", given, "--plot"]
+        status, _, err = cli(command, "model.png", *options, written)
+        assert status == 2 and "never overwritten" in err
+    assert before == {path: path.read_bytes() for path in Path().rglob("*.png")}
+
+
+def test_a_folder_of_results_holds_no_input_and_no_name_twice(cli):
+    for path in "one/x.npy", "two/x.npy", "two/x.npy-2.npy":
+        Path(path).parent.mkdir(exist_ok=True)
+        np.save(path, randn(2))
+    assert "never overwritten" in cli("run", identity(2), "one", "-o", "new/../one").err
+    assert cli("run", identity(2), "one", "two", "-o", "out").status == 0
+    assert len(os.listdir("out")) == 3
+
+
+def test_a_plot_does_not_overwrite_the_other_model(cli):
+    onnx.save(identity(2), "other.png")
+    assert "never overwritten" in cli("compare", identity(2), "--against", "other.png", "--plot", "other.png").err
+
+
+def test_an_outputs_name_is_no_path_out_of_the_archive(cli):
+    names = ["../../y", "/y", "%2Fy", "C:y", "..\\y", "a\0b", "a\0c", "model/out:0"]
+    nodes = [helper.make_node("Add", ["x", f"{i}"], [name]) for i, name in enumerate(names)]
+    stored = {f"{i}": np.float32([i]) for i in range(len(names))}
+    np.save("x.npy", np.zeros(1))
+    status, _, err = cli("run", graph_model(nodes, {"x": randn(1)}, stored, names), "x.npy", "-o", "y.npz")
+    keys = ["..%2F..%2Fy", "%2Fy_1", "%2Fy", "C%3Ay", "..%5Cy", "a%00b", "a%00c", "model/out:0"]
+    assert status == 0 and "stored as '..%2F..%2Fy'" in err
+    assert zipfile.ZipFile("y.npz").namelist() == [f"{key}.npy" for key in keys]
+    assert [np.load("y.npz")[key].item() for key in keys] == list(range(len(names)))
+
+
+@pytest.mark.parametrize("command", [["run", "x.npy", "-o", "y.npz"], ["profile"]])
+def test_a_name_starts_no_line_of_an_error(cli, command):
+    nodes = [helper.make_node("Op\nFORGED", ["x"], ["t"]), helper.make_node("Other", ["t"], ["y"])]
+    np.save("x.npy", randn(2))
+    status, _, err = cli(command[0], graph_model(nodes, {"x": randn(2)}), *command[1:])
+    first, second = err.splitlines()
+    assert status == 2 and first.startswith("error: Op\\nFORGED") and second.startswith("error: Other")
+
+
+def long_named_int8_model():
+    stem = "/features/[bold]a rather long name/" * 3
+    nodes = [
+        helper.make_node("QuantizeLinear", ["x", "s", "z"], ["q"], f"{stem}quantize"),
+        helper.make_node("DequantizeLinear", ["q", "s", "z"], ["d"], f"{stem}dequantize"),
+        helper.make_node("DequantizeLinear", ["w", "s"], ["f"], f"{stem}weights"),
+        helper.make_node("Gemm", ["d", "f"], ["y"], f"{stem}[red]classifier"),
+    ]
+    stored = {"s": np.float32(0.02), "z": np.uint8(128), "w": (randn(64, 10) * 30).astype(np.int8)}
+    return graph_model(nodes, {"x": randn(1, 64)}, stored)
+
+
+def test_profile_calls_a_fused_group_by_its_main_layer(cli):
+    last = cli("profile", long_named_int8_model(), "--json").json["layers"][-1]
+    assert last["type"] == "Gemm" and "DequantizeLinear" in last["fused_types"]
+    assert last["name"] in cli("profile", long_named_int8_model()).out  # a pipe gets whole names
+
+
+@pytest.mark.parametrize("columns", [60, 80, 150])
+@pytest.mark.parametrize("command", [["profile"], ["compare", "--against", "float32", "--all"]])
+def test_tables_fit_the_terminal_and_keep_the_end_of_a_name(cli, monkeypatch, command, columns):
+    monkeypatch.setenv("COLUMNS", str(columns))
+    status, out, _ = cli(command[0], long_named_int8_model(), *command[1:])
+    assert status == 0 and max(map(len, out.splitlines())) <= columns and "[red]classifier" in out
+
+
+def test_compare_is_one_line_when_all_agrees(cli):
+    [line] = cli("compare", identity(2), "--against", "FLOAT32").out.splitlines()
+    assert "agrees" in line
+
+
+def test_a_summary_fits_one_screen(cli, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    chain, y = Chain(dtype=np.float32), "x"
+    outputs = [y := chain.conv(y) for _ in range(50)]
+    model = chain.model({"x": randn(1, 2, 10, 10)}, *outputs)
+    out = cli("dump", model, "--summary", "--shape", "1,2,10,10").out
+    assert len(out.splitlines()) < 24
+    assert all(
+        text in out for text in ("x [1x2x10x10] float32", "and 45 more", "50 Convolution", "7.2 kB", "360 kFLOPs")
+    )
+    assert cli("dump", model, "--summary", "--shape", "1,2,10,10", "--json").json["summary"]["flops"] == 360_000
+
+
+def test_imagenets_normalisation_can_be_said(cli):
+    mean, deviation = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
+    flags = "--mean", "123.675,116.28,103.53", "--scale", "1/58.395,1/57.12,1/57.375", "--swap-rb"
+    cv2.imwrite("in.png", PIXELS)
+    model = identity(1, 3, "h", "w")
+    cli("run", model, "in.png", "-o", "y.npy", *flags)
+    assert_close(np.load("y.npy")[0].transpose(1, 2, 0), (PIXELS[..., ::-1] / 255 - mean) / deviation)
+    cli("run", model, "in.png", "-o", "out.png", *flags)
+    np.testing.assert_array_equal(cv2.imread("out.png"), PIXELS)
+    for command in ["profile"], ["compare", "--against", "float32"]:
+        assert cli(command[0], model, *command[1:], "-i", "in.png", *flags).status == 0
+        assert "--scale has 3 values" in cli(command[0], identity(1, 1, 4, 4), "-i", "in.png", "--scale", "1,2,3").err
+
+
+def test_top_prints_a_classifiers_answer(cli):
+    np.save("x.npy", np.log([[2, 5, 3], [7, 1, 2]])[..., None, None])
+    Path("labels.txt").write_bytes("\ufeffcat\r\ncafé au lait \r\ndog\r\n\r\n".encode())
+    arguments = "run", identity("n", 3, 1, 1), "x.npy", "--top", 2, "--labels", "labels.txt"
+    [result] = cli(*arguments, "--json").json["results"]
+    assert [[entry["label"] for entry in item] for item in result["top"]] == [["café au lait", "dog"], ["cat", "dog"]]
+    assert cli(*arguments).out.splitlines()[3].split(None, 3) == ["1", "1.609", "50.0%", "café au lait"]
+    assert "never overwritten" in cli(*arguments[:-1], Path("labels.txt").rename("l.npy"), "-o", "l.npy").err
+
+
+def test_top_refuses_a_picture_and_labels_that_do_not_match(cli):
+    np.save("picture.npy", randn(1, 3, 4, 4))
+    assert "one score for each class" in cli("run", identity(1, 3, 4, 4), "picture.npy", "--top", 1).err
+    np.save("x.npy", randn(1, 3))
+    Path("labels.txt").write_text("background\ncat\nfox\ndog")
+    status, _, err = cli("run", identity(1, 3), "x.npy", "--top", 1, "--labels", "labels.txt")
+    assert status == 2 and "4 lines" in err and "3 classes" in err
+
+
+def test_compare_against_the_float_model_says_what_it_cost(cli):
+    onnx.save(parsed("g (float[1, 64] x) => (y) { [layer] y = Neg (x) }"), "float.onnx")
+    rough = parsed("g (float[1, 64] x) => (y) <float k = {-1.01}> { y = Mul (x, k) }")
+    status, out, err = cli("compare", rough, "--against", "float.onnx", "--plot", "plot.png")
+    assert status == 0 and "signal to noise 40.0 dB" in out and "stays for 1 of 1" in out and "noise" in err
+    strict = cli("compare", rough, "--against", "float.onnx", "--tolerance", 0.001, "--json")
+    assert strict.status == 1 and strict.json["worst"]["name"] == "layer"

@@ -1,11 +1,14 @@
 """`check`, `compare` and `fix` as functions. What concerns OpenCV's versions is in opencv/."""
 
 import os
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import pytest
 from hypothesis import given
+from numpy.linalg import norm
 from onnx import helper
 
 import cvdnn_onnx as dnn
@@ -165,6 +168,59 @@ def test_a_flipped_step_of_a_quantize_is_not_blamed_on_it():
 
 
 @needs_onnxruntime
+def test_a_quantize_that_the_other_engine_fuses_into_a_convolution_is_not_blamed():
+    model = parse(
+        """g (float[1, 3, 128, 128] x) => (float[1, 32, 126, 126] y) {
+            bytes = QuantizeLinear (x, step, zero)  rounded = DequantizeLinear (bytes, step, zero)
+            weights = DequantizeLinear (w, small, none)  c = Conv (rounded, weights, bias)
+            [last] q = QuantizeLinear (c, step, zero)  y = DequantizeLinear (q, step, zero)
+        }""",
+        w=(randn(32, 3, 3, 3) * 20).astype(np.int8),
+        bias=randn(32),
+        step=np.float32(0.02),
+        zero=np.uint8(128),
+        small=np.float32(0.003),
+        none=np.int8(0),
+    )
+    report = compare(model, "onnxruntime")
+    assert report.first.outcome.name == "last" and report.culprit is None
+
+
+@pytest.mark.parametrize("form", ["QDQ", "QOperator"])
+def test_compare_finds_the_layer_that_quantizing_hurts(form, tmp_path):
+    quantization = pytest.importorskip("onnxruntime.quantization")
+    # One weight is so large that the others round to 0, and it meets only a channel that is all zeros.
+    first, outlier = randn(8, 8, 1, 1), randn(8, 8, 1, 1)
+    first[0], outlier[0, 0] = 0, 500
+    model = parse(
+        """g (float[1, 8, 8, 8] x) => (float[1, 8, 8, 8] y) {
+            [first] a = Conv (x, w1)  b = Relu (a)  [hurt] c = Conv (b, w2)  d = Relu (c)  [last] y = Conv (d, w3)
+        }""",
+        w1=first,
+        w2=outlier,
+        w3=randn(8, 8, 1, 1),
+    )
+    x, paths = randn(1, 8, 8, 8), [tmp_path / "float.onnx", tmp_path / "int8.onnx"]
+    reader = SimpleNamespace(get_next=partial(next, iter([{"x": x}]), None))
+    onnx.save(model, paths[0])
+    options = {"quant_format": quantization.QuantFormat[form], "activation_type": quantization.QuantType.QUInt8}
+    quantization.quantize_static(*paths, reader, **options)
+
+    report = compare(paths[1], paths[0], x)
+    layers = {layer.name: layer for layer in report.layers}
+    assert report.ok and report.worst.name == "hurt"
+    assert layers["hurt"].snr_alone < 15 and layers["first"].snr_alone > 30
+    assert layers["last"].snr < 15 < 30 < layers["last"].snr_alone
+    exact, rough = (dnn.readNetFromONNX(path).forward(x) for path in paths)
+    assert report.outputs[0].snr == pytest.approx(20 * np.log10(norm(exact) / norm(exact - rough)), abs=0.01)
+
+
+def test_compare_refuses_a_model_with_other_inputs():
+    with pytest.raises(dnn.error, match="made from"):
+        compare(parse("g (float[2] x) => (y) { y = Neg (x) }"), parse("g (float[2] z) => (y) { y = Neg (z) }"))
+
+
+@needs_onnxruntime
 def test_compare_finds_the_same_in_batches_of_one_layer(monkeypatch):
     model = amplified("n = NonZero (x)  c = Cast <to = 1> (n)  y = Sum (s, s)")
     whole = compare(model, "onnxruntime")
@@ -278,6 +334,8 @@ def test_fix_never_overwrites_its_input_and_takes_external_weights_along(tmp_pat
         with pytest.raises(dnn.error, match="never overwritten"):
             fix(path, tmp_path / name)
     fix(path, tmp_path / "fixed.onnx")
+    with (tmp_path / "fixed.onnx").open("rb") as file, pytest.raises(dnn.error, match="never overwritten"):
+        fix(file, tmp_path / "fixed.onnx")
     assert_close(dnn.readNetFromONNX((tmp_path / "fixed.onnx").read_bytes()).forward(X), expected)
 
 
