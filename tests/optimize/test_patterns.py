@@ -10,7 +10,7 @@ from onnx.reference import ReferenceEvaluator
 
 import cvdnn_onnx as dnn
 from cvdnn_onnx.net.explaining import explain
-from models import assert_close, randn
+from models import assert_close, graph_model, randn, run_onnxruntime
 
 STORED = "<float epsilon = {0.01}, float one = {1}, float two = {2}, float four = {4}, int64[1] last = {-1}>"
 CENTRED = "mean = ReduceMean(x, last) centred = Sub(x, mean)"
@@ -136,3 +136,36 @@ def test_spelled_out_attention(scaling, values):
     if len(values) == 4:
         before = ["elementwise"] if scaling == "Div(two, q)" else []
         assert [call.algorithm for call in calls] == [*before, "attention"]
+
+
+TOKENS = {name: randn(2, QUERIES, 32, seed=seed) for seed, name in enumerate("qkv")}
+LENGTHS = np.int32([QUERIES, QUERIES - 9])
+MICROSOFT_FORMS = {
+    "Attention <num_heads = 4, unidirectional = 1> (q, w, b, lengths)": {
+        "q": TOKENS["q"],
+        "w": randn(32, 96) / 6,
+        "b": randn(96),
+        "lengths": LENGTHS,
+    },
+    "MultiHeadAttention <num_heads = 4> (q, k, v)": TOKENS,
+    'MultiHeadAttention <num_heads = 4, scale = 0.2> (q, k, v, "", mask, bias)': TOKENS
+    | {"mask": np.int32(np.arange(QUERIES) < LENGTHS[:, None]), "bias": randn(1, 4, QUERIES, QUERIES)},
+    'GroupQueryAttention <num_heads = 4, kv_num_heads = 2, softcap = 3.0> (q, k, v, "", "", last, total)': {
+        "q": TOKENS["q"],
+        "k": randn(2, QUERIES, 16),
+        "v": randn(2, QUERIES, 16, seed=1),
+        "last": np.int32([QUERIES - 1] * 2),
+        "total": np.array(QUERIES, np.int32),
+    },
+}
+
+
+@pytest.mark.parametrize("node", MICROSOFT_FORMS)
+def test_onnxruntimes_attention_ops_are_fused(node):
+    feeds = MICROSOFT_FORMS[node]
+    results = "y, keys, values" if node.startswith("Group") else "y"
+    model = graph_model([parser.parse_node(f"{results} = com.microsoft.{node}")], feeds)
+    model.opset_import.add(domain="com.microsoft", version=1)
+    net = dnn.readNetFromONNX(model)
+    assert_close(net.forward(feeds), run_onnxruntime(model, feeds)[0], 1e-4)
+    assert "attention" in {call.algorithm for call in explain(net).calls}

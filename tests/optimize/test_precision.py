@@ -213,9 +213,8 @@ def test_zero_points_that_need_no_correction(op, x, weights, zero, weights_zero)
     net, plain = dnn.readNetFromONNX(model), dnn.readNetFromONNX(model)
     plain.enableFusion(False)
     assert_close(net.forward(x), plain.forward(x))
-    assert explain(net).calls[-1].node.layer.head.facts.neutral_zero_points == (
-        op == "Conv"
-    )  # a MatMul's image is its weights
+    facts = explain(net).calls[-1].node.layer.head.facts
+    assert facts.neutral_zero_points == (op == "Conv")  # a MatMul's image is its weights
 
 
 @pytest.mark.parametrize("outputs", [["y"], ["y", "both"]], ids=["alone", "with the floats"])
