@@ -88,7 +88,7 @@ def _attention(match: Match) -> Node:
     links += [(x.scaling.layer, (None, x.factor)) for x in matrices if x.scaling]
     factors = len(links)
     for earlier, node in zip(scores, chain):
-        operands = [None if name == earlier.outputs[0] else name for name in node.inputs]
+        operands: Sequence[str | None] = [None if name == earlier.outputs[0] else name for name in node.inputs]
         zeros = _added_zeros(node, operands, graph)
         if zeros:  # adding them could only change the shape
             links.append((create("Expand", {}), (None, zeros.inputs[0])))

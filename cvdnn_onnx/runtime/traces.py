@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -20,7 +20,8 @@ def lone_schedule(node: Node, reason: str) -> Schedule:
     return Schedule([Call(node, 0, ())], [step], (), {}, 0, 0, ())
 
 
-class _Total(NamedTuple):
+@dataclass(slots=True)
+class _Total:
     """The seconds of many runs."""
 
     seconds: Array
