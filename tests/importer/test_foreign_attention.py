@@ -157,24 +157,17 @@ def test_a_part_of_each_head_is_rotated():
     assert_agrees("GroupQueryAttention", *operands, **HEADS, do_rotary=1)
 
 
-def newer_form(*operands, **options):
-    try:
-        return run_theirs("GroupQueryAttention", *operands, **options)
-    except Exception as refusal:
-        pytest.skip(f"this onnxruntime lacks the form: {refusal}")
-
-
 @pytest.mark.parametrize("new", [1, 3])
 def test_a_layer_that_shares_another_layers_cache(new):
     q, k, v, *others = step(new, [5], 5)
     operands = q, k[:, :0], v[:, :0], *others, *ANGLES
-    expected = newer_form(*operands, **HEADS, do_rotary=1)
+    expected = run_theirs("GroupQueryAttention", *operands, **HEADS, do_rotary=1)
     assert_same(run("GroupQueryAttention", *operands, **HEADS, do_rotary=1), expected)
 
 
 def test_chunks_that_are_padded_at_their_end():
     operands = *step(3, [7, 4], 10), *ANGLES, *[None] * 7, np.int32([3, 1])
-    expected = newer_form(*operands, **HEADS, do_rotary=1)
+    expected = run_theirs("GroupQueryAttention", *operands, **HEADS, do_rotary=1)
     y, keys, _ = run("GroupQueryAttention", *operands, **HEADS, do_rotary=1)
     assert_same([y[0], y[1, :1], keys[1, :, :4]], [expected[0][0], expected[0][1, :1], expected[1][1, :, :4]])
 
@@ -196,8 +189,8 @@ def test_one_net_reads_a_prompt_and_then_generates(dtype, tolerance):
         return [x.astype(dtype) if x.dtype.kind == "f" else x for x in (*step(*sizes), *randn(2, 40, 8) / 2)]
 
     model, _ = foreign_model("GroupQueryAttention", operands(1, [1], 0), **HEADS, do_rotary=1)
-    for x in model.graph.input:
-        x.type.tensor_type.ClearField("shape")
+    for x, axis in zip(model.graph.input, [1, 1, 1, 2, 2]):
+        x.type.tensor_type.shape.dim[axis].dim_param = f"length of {x.name}"
     net = dnn.readNetFromONNX(model)
     for new, total in (20, 20), (1, 21), (1, 22), (1, 23), (1, 24), (9, 33), (1, 1):
         feeds = {f"x{i}": np.asarray(x) for i, x in enumerate(operands(new, [total], total - new))}

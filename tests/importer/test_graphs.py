@@ -280,3 +280,10 @@ def test_a_spelled_out_softmax_runs_as_one_layer(axis, ending, joined):
     model, x = parse(body, inputs="float[3, 3] x", outputs="float[3, 3] y", opset=11), randn(3, 3)
     assert optimize(imported(model), ["y"], True, {}).nodes[-1].type == joined
     assert_close(dnn.readNetFromONNX(model).forward(x), run_onnxruntime(model, {"x": x})[0])
+
+
+def test_an_input_may_be_a_sequence():
+    graph = imported(parse("y = ConcatFromSequence <axis = 0> (x)", inputs="seq(int32[n]) x"))
+    assert graph.inputs["x"].dtype == object
+    with pytest.raises(dnn.error, match="is sequence of int32, but Relu takes"):
+        imported(parse("y = Relu(x)", inputs="seq(int32[n]) x"))

@@ -77,3 +77,10 @@ def test_listed_numbers_are_read_as_onnx_reads_them(dtype):
     array = load_model(parser.parse_model(MODEL)).array(tensor)
     assert not tensor.raw_data and array.dtype == values.dtype
     assert array.tobytes() == numpy_helper.to_array(tensor).tobytes()
+
+
+@pytest.mark.skipif(not hasattr(onnx.TensorProto, "FLOAT6E2M3"), reason="this onnx has no float6")
+def test_listed_numbers_of_6_bits_have_an_entry_each():
+    values = [0.5, 1, 1.5, 2, 3, 4, -1, 0]
+    tensor = helper.make_tensor("w", onnx.TensorProto.FLOAT6E2M3, [8], values)
+    assert load_model(parser.parse_model(MODEL)).array(tensor).astype(float).tolist() == values

@@ -65,7 +65,7 @@ def test_suppression_among_many_boxes(centred):
         ("axis 3 is out of range", "Gather", [ints(0)], {"axis": 3}),
         ("index 4 is out of range", "GatherElements", [ints([[4]])], {"axis": 1}),
         ("must fit in the data", "GatherElements", [np.zeros((4, 1, 1), np.int64)], {"axis": 1}),
-        ("index 5 is out of range for axis 2 .* from -5 to 4", "GatherND", [ints(0, 0, 5)], {}),
+        ("index 5 is out of range for an axis of size 5", "GatherND", [ints(0, 0, 5)], {}),
         ("1 to 3 coordinates", "GatherND", [ints(0, 0, 0, 0)], {}),
         ("share 1 batch axes", "GatherND", [ints([0], [0])], {"batch_dims": 1}),
         ("index 3 is out of range", "ScatterND", [ints([3]), X[:1]], {}),

@@ -141,7 +141,7 @@ def test_one_net_takes_many_sizes(op, make, stored, attributes):
     [
         ("NonZero", [np.ones(1000, np.uint8)], "8,000"),
         ("Unique", [np.ones(1000, np.uint8)], "8,000"),
-        ("NonMaxSuppression", [randn(1, 2, 4), randn(1, 200, 2), ints(2**63 - 1), None, floats(-9)], "9,600"),
+        ("NonMaxSuppression", [randn(1, 2, 4), randn(1, 200, 2), ints(2**63 - 1), None, floats(-9)], "4,800"),
     ],
 )
 def test_a_result_whose_size_depends_on_data_is_held_to_the_limit(op, operands, size):

@@ -111,3 +111,11 @@ def test_a_grid_far_outside_reads_zeros():
 )
 def test_refusals(message, op, stored, attributes):
     assert_refused(message, op, X, *stored, **attributes)
+
+
+def test_a_nearest_point_is_reflected_before_it_is_rounded():
+    """As in PyTorch. -1.5 reflects to 0.5 and rounds to 0, where ONNX rounds to -2 and reflects to 1."""
+    pixels = np.float32([-1.5, -2.5, 4.5, 5.5])
+    grid = np.stack([(2 * pixels + 1) / 4 - 1, np.zeros(4, np.float32)], 1).reshape(1, 1, 4, 2)
+    x = np.arange(4, dtype=np.float32).reshape(1, 1, 1, 4)
+    assert run("GridSample", x, grid, mode="nearest", padding_mode="reflection").ravel().tolist() == [0, 2, 2, 2]

@@ -121,10 +121,11 @@ def MultiHeadAttention(
     )  # fmt: skip
 
 
-def _rotated(op: Writer, x: str, cos: str, sin: str, interleaved: int) -> str:
+def _rotated(op: Writer, x: str, cos: str, sin: str, interleaved: int, whole: bool) -> str:
     """Turns pairs along the last axis, one for each angle. What lies beyond those pairs passes unchanged.
 
     With 3 angles the pairs are (0, 3), (1, 4), (2, 5), or if interleaved (0, 1), (2, 3), (4, 5).
+    `whole` promises that nothing lies beyond them.
     """
     half = op.size(cos, -1)
     width = op.Add(half, half)
@@ -137,7 +138,9 @@ def _rotated(op: Writer, x: str, cos: str, sin: str, interleaved: int) -> str:
     if interleaved:
         pairs = op.Concat(*(op.Unsqueeze(part, [-1]) for part in turned), axis=-1)
         turned = [op.Reshape(pairs, op.Concat(op.Shape(x, end=-1), width, axis=0), allowzero=1)]
-    return op.Concat(*turned, op.Slice(x, width, [END], [-1]), axis=-1)
+    if not whole:
+        turned.append(op.Slice(x, width, [END], [-1]))
+    return op.Concat(*turned, axis=-1)
 
 
 @expansion(MICROSOFT)
@@ -158,7 +161,7 @@ def RotaryEmbedding(
     else:
         size = op.Mul(op.size(cos_cache, 1), [2])
     by_head = op.Concat(op.Shape(x, end=-1), op.Div(op.size(x, -1), size), size, axis=0)
-    y = _rotated(op, op.Reshape(x, by_head, allowzero=1), cos, sin, interleaved)
+    y = _rotated(op, op.Reshape(x, by_head, allowzero=1), cos, sin, interleaved, whole=not rotary_embedding_dim)
     return op.Reshape(y, op.Shape(x), allowzero=1)
 
 
@@ -167,6 +170,15 @@ def _given_positions(op: Writer, position_ids: str, positions: str, total: str) 
     first = op.Slice(op.Reshape(op.Cast(position_ids, to=INT64), [-1]), [0], [1])
     is_prompt = op.Equal(op.size(positions, 1), total)
     return op.Where(is_prompt, op.Add(positions, first), op.Cast(position_ids, to=INT64))
+
+
+def _turns_whole_heads(op: Writer, past_key: str, cos_cache: str) -> bool:
+    """Going by declared sizes. Should a run bring others, its keys do not fit its past, and are refused."""
+    past = op.known_shape(past_key) if past_key else None
+    table = op.known_shape(cos_cache)
+    if not past or not table or table[-1] is None:
+        return False
+    return past[-1] == 2 * table[-1]
 
 
 def _softmax_with_sink(op: Writer, scores: str, sink: Value) -> str:
@@ -212,9 +224,10 @@ def GroupQueryAttention(
     if do_rotary == 1:
         ids = _given_positions(op, position_ids, positions, total) if position_ids else positions
         rows = op.Squeeze(op.RotaryPositions(op.Shape(q), op.Shape(cos_cache), ids), [-1])
-        q = _rotated(op, q, op.Gather(cos_cache, rows), op.Gather(sin_cache, rows), rotary_interleaved)
+        whole = _turns_whole_heads(op, past_key, cos_cache)
+        q = _rotated(op, q, op.Gather(cos_cache, rows), op.Gather(sin_cache, rows), rotary_interleaved, whole)
         rows = op.Slice(rows, [0], op.size(k, 2), [2])  # none, where the layer shares another's cache
-        k = _rotated(op, k, op.Gather(cos_cache, rows), op.Gather(sin_cache, rows), rotary_interleaved)
+        k = _rotated(op, k, op.Gather(cos_cache, rows), op.Gather(sin_cache, rows), rotary_interleaved, whole)
     present_key = op.AppendToCache(k, positions, total, past_key)
     present_value = op.AppendToCache(v, positions, total, past_value)
 

@@ -86,13 +86,16 @@ class Writer:
         name = self.Constant(value=np.asarray(value))
         return self.CastLike(name, like) if isinstance(value, float) else name
 
-    def rank(self, operand: str) -> int | None:
-        """Of one of the expanded node's own operands, if that can be told at import."""
+    def known_shape(self, operand: str) -> list[int | None] | None:
+        """Of one of the expanded node's own operands, as far as it can be told at import. Its sizes are only hints."""
         kind = self.node.scope.type_of(self.node.inputs[self._formals.index(operand)]).tensor_type
-        return len(kind.shape.dim) if kind.HasField("shape") else None
+        return [size.dim_value or None for size in kind.shape.dim] if kind.HasField("shape") else None
+
+    def rank(self, operand: str) -> int | None:
+        shape = self.known_shape(operand)
+        return None if shape is None else len(shape)
 
     def dtype(self, operand: str) -> np.dtype | None:
-        """Likewise."""
         return self.node.dtype(self._formals.index(operand)) if operand else None
 
     def size(self, x: str, axis: int) -> str:

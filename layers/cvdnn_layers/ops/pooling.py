@@ -189,6 +189,6 @@ class MaxUnpool(Windowed):
     def reference(self, x: Array, indices: Array, output_shape: Array | None = None) -> Array:
         y = np.zeros(self.infer(*specs_of(x, indices, output_shape))[0].shape, x.dtype)
         if (outside := indices[(indices < 0) | (indices >= y.size)]).size:
-            raise error(f"index {outside[0]} is out of bounds for an output of shape {y.shape}")
+            raise error(f"index {outside[0]} is out of range for an output of shape {y.shape}")
         y.ravel()[indices] = x
         return y
