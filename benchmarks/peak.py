@@ -1,4 +1,4 @@
-"""One core's multiply-add peak for each type, at the vector width that Numba compiles for."""
+"""One core's multiply-add peak for each type, at the vector width that kernels are compiled for."""
 
 import time
 
@@ -63,7 +63,9 @@ if amx.available():  # 4 x 256 vectors in a 16th of the turns. A split float is 
 
 def peak_gflops(dtype: str = "float32") -> float:
     chains, products = TYPES[dtype]
-    memory, kernel, times = aligned(8192), entry_point(chains), []
+    memory = aligned(8192)
+    kernel = entry_point(chains)
+    times = []
     memory[:] = 0
     for _ in range(30):
         start = time.perf_counter()

@@ -33,6 +33,11 @@ STORED = {
     "three": np.array([3]),
     "end": np.array([-1]),
     "picks": np.array([5, 1, 7]),
+    "axis": np.array(3),
+    "two": np.array(2),
+    "off_on": np.array([0.0, 1]),
+    "place": np.array([[0, 1]]),
+    "boxes": np.array([1, -1, 4]),
     "rows": np.array([-1, CHANNELS]),
     "steps": np.array([-1, 1, CHANNELS]),
 }
@@ -65,6 +70,20 @@ CASES = {
     "Split": "y, z = Split<axis=3, num_outputs=2>(x)",
     "GatherElements": "i = Cast<to=7>(x) z = Sub(i, i) y = GatherElements(x, z)",
     "ScatterElements": "i = Cast<to=7>(x) z = Sub(i, i) y = ScatterElements(x, z, x)",
+    "GatherND": "y = GatherND(x, place)",
+    "ScatterND": "u = GatherND(x, place) y = ScatterND(x, place, u)",
+    "OneHot": "i = ArgMax<axis=1>(x) y = OneHot(i, two, off_on)",
+    "TopK": "y, i = TopK<axis=1>(x, three)",
+    "Trilu": "y = Trilu(x)",
+    "MaxUnpool": "p, i = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x) "
+    "s = Shape(x) y = MaxUnpool<kernel_shape=[2,2], strides=[2,2]>(p, i, s)",
+    "NonMaxSuppression": "b = Reshape(x, boxes) m1 = ReduceMax(b, end) s = Transpose<perm=[0,2,1]>(m1) "
+    "y = NonMaxSuppression(b, s, one)",
+    "CumSum": "y = CumSum(x, axis)",
+    "CumProd": "y = CumProd(x, axis)",
+    "BitShift": 'q = QuantizeLinear(x, step) y = BitShift<direction="LEFT">(q, q)',
+    "BitwiseNot": "i = Cast<to=6>(x) y = BitwiseNot(i)",
+    **{op: f"i = Cast<to=6>(x) y = {op}(i, i)" for op in ("BitwiseAnd", "BitwiseOr", "BitwiseXor", "Mod")},
     "RoiAlign": "y = RoiAlign<output_height=7, output_width=7>(x, box, zero)",
     "DynamicQuantizeLinear": "y, s, z = DynamicQuantizeLinear(x)",
     "Gather": "y = Gather<axis=1>(x, picks)",
@@ -90,14 +109,17 @@ CASES = {
 
 def peak_mib(kind: str, count: int) -> float:
     """Beyond the imports, for the largest input and then `count` others, most of them small."""
+    opset = 26 if kind == "CumProd" else 21
     model = parser.parse_model(
-        f'<ir_version: 10, opset_import: ["": 21]> g (float[] x) => (float[] y) {{{CASES[kind]}}}'
+        f'<ir_version: 10, opset_import: ["": {opset}]> g (float[] x) => (float[] y) {{{CASES[kind]}}}'
     )
     stored = {name: x.astype(np.float32) if x.dtype.kind == "f" else x for name, x in STORED.items()}
     model.graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in stored.items())
     dnn.setNumThreads(1)
-    before, net = status_mib("VmRSS"), dnn.readNetFromONNX(model)
-    values, sizes = np.ones(CHANNELS * np.prod(LARGEST), np.float32), {LARGEST: None}
+    before = status_mib("VmRSS")
+    net = dnn.readNetFromONNX(model)
+    values = np.ones(CHANNELS * np.prod(LARGEST), np.float32)
+    sizes = {LARGEST: None}
     while len(sizes) <= count:
         sizes[tuple(round(3 * (side / 3) ** random.random() ** 1.5) for side in LARGEST)] = None
     for height, width in [*sizes, LARGEST]:
@@ -108,13 +130,14 @@ def peak_mib(kind: str, count: int) -> float:
 def main() -> int:
     from cvdnn_layers.cpu.backend import LOWERINGS
 
-    missing, worst = sorted({layer.type for layer in LOWERINGS} - CASES.keys()), 0.0
+    missing = sorted({layer.type for layer in LOWERINGS} - CASES.keys())
+    worst = 0.0
     for kind in sys.argv[1:] or CASES:
         Worker()(peak_mib, kind, SIZES)  # fills the JIT cache
         alone, soaked = (Worker()(peak_mib, kind, count) for count in (0, SIZES))
         print(f"{kind:22} {alone:6.1f} MiB alone, {soaked:6.1f} after {SIZES} sizes: {soaked / alone:.2f}x", flush=True)
         worst = max(worst, soaked / alone)
-    print(f"worst {worst:.2f}x" + f"; no case for {', '.join(missing)}" * bool(missing))
+    print(f"worst {worst:.2f}x" + (f"; no case for {', '.join(missing)}" if missing else ""))
     return int(worst > MAX_RATIO or bool(missing))
 
 

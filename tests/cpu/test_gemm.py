@@ -8,14 +8,16 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import cvdnn_layers.ops  # noqa: F401
+import cvdnn_onnx as dnn
 from cvdnn_layers.base import OperandFacts, TensorSpec, create
 from cvdnn_layers.cpu.backend import CpuBackend
 from cvdnn_layers.cpu.gemm import arguments, choice, convolution
 from cvdnn_layers.jit.target import TARGET
 from cvdnn_layers.lowering import PlanOptions
+from cvdnn_onnx.net.explaining import explain
 from geometries import Case, cases
 from guarded import check, run_guarded
-from models import randn
+from models import assert_close, node_model, randn
 
 
 @settings(max_examples=150)
@@ -187,3 +189,12 @@ def test_denormal_weights_count_as_zero_but_only_within_the_kernel():
     tiny = np.full((4, 4), 1e-40, np.float32)
     assert not run_guarded(create("MatMul", {}), np.ones((4, 4), np.float32), tiny)[1][0].any()
     assert (tiny * 2 > tiny).all()
+
+
+@pytest.mark.parametrize("kind", ["pruned", "ternary"])
+def test_a_stored_matrix_is_packed_for_few_rows_whatever_its_values(kind):
+    a, b = randn(3, 400), randn(400, 400)
+    b = b * (b > 1.7) if kind == "pruned" else np.sign(np.rint(b))
+    net = dnn.readNetFromONNX(node_model("MatMul", a, b))
+    assert_close(net.forward(a), a @ b)
+    assert sum(packing.nbytes for packing in explain(net).schedules[0].packings) >= b.nbytes

@@ -268,3 +268,14 @@ def test_recurrent_layers(op, more, direction, batch, hidden):
     rows, states = layer.gates * hidden, [randn(sides, batch, hidden, seed=i) for i in range(layer.states)]
     optional = [randn(sides, 2 * rows), None, *states] * (batch > 1)
     check(layer, randn(4 + batch % 3, batch, 9), randn(sides, rows, 9) / 3, randn(sides, rows, hidden) / 6, *optional)
+
+
+@pytest.mark.parametrize("op", ["Softmax", "LogSoftmax", "ReduceLogSumExp"])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_no_exponential_overflows_at_the_ends_of_float32(op, axis):
+    top = np.finfo(np.float32).max
+    rows = np.float32([[-top] * 3, [top] * 3, [-top, 0, -top], [top, 0, 1], [-np.inf, -top, -top]])
+    x = rows if axis else rows.T.copy()
+    layer = create(op, {"axes": (axis,)} if op.startswith("Reduce") else {"axis": axis})
+    _, [y] = run_guarded(layer, x)
+    np.testing.assert_allclose(y, layer.evaluate(x.astype(np.float64))[0], rtol=1e-6, atol=1e-30)

@@ -42,7 +42,9 @@ class Scratch:
     """A thread's own memory. Within a step, it remembers what the last task left there, in its first cache line."""
 
     def __init__(self, address: Value) -> None:
-        self.address, self._holds, self.floats = address, ints(address), Pointer(address) + LINE
+        self.address = address
+        self._holds = ints(address)
+        self.floats = Pointer(address) + LINE
 
     def forget(self) -> None:
         self._holds[0] = -1
@@ -68,7 +70,8 @@ class RowTasks(NamedTuple):
     def bounds(self, task: Value) -> tuple[Value, Value, Value, Value]:
         """The first row, the row to stop at, the first column, and the number of columns."""
         band, piece = unravel(task, [self.pieces])
-        first, left = band * self.rows_each, piece * self.piece
+        first = band * self.rows_each
+        left = piece * self.piece
         return first, min_(first + self.rows_each, self.rows), left, min_(self.piece, self.width - left)
 
 
@@ -78,7 +81,8 @@ def cut_rows(rows: int, width: int, vector_cycles: float, unit: int = LANES) -> 
     vectors = ceil_div(width, unit)
     row_cycles = vectors * vector_cycles + 10
     pieces = min(int(row_cycles // TASK_CYCLES) + 1, vectors)
-    piece, each = ceil_div(vectors, pieces) * unit, max(int(TASK_CYCLES // row_cycles), 1)
+    piece = ceil_div(vectors, pieces) * unit
+    each = max(int(TASK_CYCLES // row_cycles), 1)
     pieces = ceil_div(width, piece)
     return RowTasks(rows, width, each, pieces, piece, total=ceil_div(rows, each) * pieces, cycles=rows * row_cycles)
 

@@ -50,7 +50,8 @@ def quantize(p: QuantizeArgs, tensors: QuantizeTensors, task: Value, scratch: Sc
         lows.set(min_(lows, load(Pointer(tensors.ranges) + 2 * piece * LANES)))
         highs.set(maximum(highs, load(Pointer(tensors.ranges) + (2 * piece + 1) * LANES)))
     low = across(lows, min_)
-    scale = select((spacing := (across(highs, maximum) - low) / 255) == 0, 1, spacing)
+    spacing = (across(highs, maximum) - low) / 255
+    scale = select(spacing == 0, 1, spacing)
     zero = saturated(builtin("rint", -low / scale))
     with when(task == 0):
         store_first(Pointer(tensors.scale), scale)

@@ -112,7 +112,8 @@ def numbered(way: Way, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor
 
     steps = []
     for kernel, handles in way.steps:
-        operands, packings = list[int](), list[PackedOperand]()
+        operands: list[int] = []
+        packings: list[PackedOperand] = []
         for position, handle in enumerate(handles):
             if isinstance(handle, Packed):
                 sources = tuple(map(number_of, handle.sources))

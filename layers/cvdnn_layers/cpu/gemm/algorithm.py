@@ -105,7 +105,9 @@ class Algorithm:
     @cached_property
     def fraction_bits(self) -> list[int]:
         """For each axis, those that keep the transformed weights of an exact format whole."""
-        return [axis.transform.fraction_bits or 0 if self.format.is_exact else 0 for axis in self.axes]
+        if not self.format.is_exact:
+            return [0] * len(self.axes)
+        return [axis.transform.fraction_bits or 0 for axis in self.axes]
 
     @cached_property
     def name(self) -> str:

@@ -113,7 +113,11 @@ def _scratch(a: Algorithm, channels: int, axes: Sequence[GridAxis]) -> tuple[tas
     n, _, h, w = axes
     channel_pitch = odd_lines(n.box * n.pitch)
     plane_pitch = odd_lines(channels * channel_pitch + LANES)
-    overshoot = LANES if a.axes[-1].transform.dilation > 1 else 2 if a.tile.along_channels else 0
+    overshoot = 0  # sums that are written or read beyond the last pixel
+    if a.axes[-1].transform.dilation > 1:
+        overshoot = LANES
+    elif a.tile.along_channels:
+        overshoot = 2
     sums_pitch = odd_lines(sum([(axis.box - 1) * axis.pitch for axis in axes]) + 1 + overshoot)
     sums_at = a.planes * plane_pitch
     combined_at = sums_at + (a.tiles * a.rows + 1) * sums_pitch

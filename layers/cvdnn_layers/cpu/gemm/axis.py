@@ -29,12 +29,15 @@ import numpy as np
 
 from cvdnn_layers.base import Array
 from cvdnn_layers.cpu.gemm.winograd import Transform, matrices
+from cvdnn_layers.cpu.launch import ceil_div
 from cvdnn_layers.geometry import Axis
 from cvdnn_layers.jit.target import LANES
 from cvdnn_layers.symbolic import opaque
 
 Phase = tuple[tuple[int, int], ...]  # each tap's index in the kernel, and its offset in the input
-WINOGRAD_TILES, MAX_FILTER = (2, 4), 4
+WINOGRAD_TILES = 2, 4
+MAX_FILTER = 4  # taps of one transform
+MAX_WINOGRAD_KERNEL = 64
 
 
 class Read(NamedTuple):
@@ -80,8 +83,9 @@ class AxisAlgorithm:
         return tuple(map(tuple, matrix.tolist()))
 
     def grid(self, out: int) -> int:
-        tile, dilation = self.transform.tile, self.transform.dilation
-        return -(-(out + self.lead) // (self.phases * tile * dilation)) * dilation
+        """The positions that make so many outputs. Dilated tiles come in whole runs."""
+        dilation = self.transform.dilation
+        return ceil_div(out + self.lead, self.phases * self.transform.tile * dilation) * dilation
 
     def filtered(self, weights: Array, axis: int) -> Array:
         """The kernel's axis becomes one with an entry for each read."""
@@ -113,10 +117,11 @@ def _winograd(phases: Sequence[Phase], kernel: int, lead: int, tile: int, balanc
     transform = Transform(tile, min(length, MAX_FILTER), dilation, balanced)
     if balanced and transform.points != 6:
         return None
-    products, filters = [], []
+    products = []
+    filters = []
     for phase in phases:
         for point, row in enumerate(matrices(transform)[1]):
-            pieces = np.zeros((-(-length // transform.taps), kernel))
+            pieces = np.zeros((ceil_div(length, transform.taps), kernel))
             for tap, offset in phase:
                 piece, position = divmod((offset - origin) // dilation, transform.taps)
                 pieces[piece, tap] = row[position]
@@ -129,8 +134,12 @@ def _winograd(phases: Sequence[Phase], kernel: int, lead: int, tile: int, balanc
 def phases_of(taps: Sequence[int], stride: int, dilation: int, begin: int, transposed: bool) -> list[Phase]:
     phases: list[list[tuple[int, int]]] = [[] for _ in range(stride if transposed else 1)]
     for tap in taps:
-        back, phase = divmod(tap * dilation - begin, stride)
-        phases[phase if transposed else 0].append((tap, -back if transposed else tap * dilation - begin))
+        offset = tap * dilation - begin
+        if transposed:
+            back, phase = divmod(offset, stride)
+            phases[phase].append((tap, -back))
+        else:
+            phases[0].append((tap, offset))
     return [tuple(sorted(phase, key=lambda tap: tap[1])) for phase in phases]
 
 
@@ -139,16 +148,18 @@ def phases_of(taps: Sequence[int], stride: int, dilation: int, begin: int, trans
 def _algorithms(
     kernel: int, stride: int, dilation: int, begin: int, transposed: bool, taps: Sequence[int]
 ) -> tuple[AxisAlgorithm, ...]:
-    found: list[AxisAlgorithm | None] = []
+    offered: list[AxisAlgorithm | None] = []
     # Starting the grid where the uncropped output starts makes all phases read the same inputs, for one more position.
     for lead in sorted({0, begin % stride}) if transposed else [0]:
-        ordered, step = phases_of(taps, stride, dilation, begin - lead, transposed), 1 if transposed else stride
-        found.append(shifted := _direct(ordered, step, lead, im2col=False))
+        ordered = phases_of(taps, stride, dilation, begin - lead, transposed)
+        step = 1 if transposed else stride
+        shifted = _direct(ordered, step, lead, im2col=False)
+        offered.append(shifted)
         if shifted.halo:
-            found.append(_direct(ordered, step, lead, im2col=True))
-        if step == 1 and kernel <= 64:
-            found += [_winograd(ordered, kernel, lead, *form) for form in product(WINOGRAD_TILES, (False, True))]
-    return tuple(replace(one, kernel=kernel, transposed=transposed) for one in found if one)
+            offered.append(_direct(ordered, step, lead, im2col=True))
+        if step == 1 and kernel <= MAX_WINOGRAD_KERNEL:
+            offered += [_winograd(ordered, kernel, lead, *form) for form in product(WINOGRAD_TILES, (False, True))]
+    return tuple(replace(one, kernel=kernel, transposed=transposed) for one in offered if one)
 
 
 def algorithms_for(axis: Axis, transposed: bool) -> tuple[AxisAlgorithm, ...]:
@@ -162,7 +173,8 @@ def _on_a_small_map(axis: Axis, transposed: bool) -> tuple[AxisAlgorithm, ...]:
     """Some taps may meet nothing but padding. A long kernel loses them in eighths, so that sizes share their tables."""
     every = range(axis.kernel)
     taps: Sequence[int] = tuple([tap for tap in every if axis.reach(tap, transposed)]) or every
-    if (eighth := axis.kernel // 8) > 8:
+    eighth = axis.kernel // 8
+    if eighth > 8:
         taps = range(taps[0] // eighth * eighth, min((taps[-1] // eighth + 1) * eighth, axis.kernel))
     return _algorithms(axis.kernel, axis.stride, axis.dilation, axis.begin, transposed, taps)
 

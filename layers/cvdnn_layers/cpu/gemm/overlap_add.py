@@ -21,6 +21,13 @@ from cvdnn_layers.jit.target import LANES, TARGET
 from cvdnn_layers.jit.vectors import gather, load, row_reader, span, store
 from cvdnn_layers.symbolic import min_of, opaque
 
+# Cycles, for a run of outputs that takes one vector from each phase.
+RUN_START = 60
+PHASE_START = 10
+TAP_START = 12  # along W
+LOAD = 5
+GATHERED_OUTPUT = 3
+
 
 class PhaseTap(NamedTuple):
     tap: int
@@ -59,7 +66,9 @@ def _lines(along: PhasedAxis, position: Value) -> Iterator[tuple[int, Value]]:
 def overlap(p: OverlapArgs, tensors: Tensors, task: Value, scratch: Scratch, variant: Ending) -> None:
     """The input is the products: (batch, channel, taps..., pixels...)."""
     d, h, w = p.d.axis, p.h.axis, p.w.axis
-    x, y, finisher = Pointer(tensors.x), variant.output.at(tensors.y), Finisher(variant, tensors.epilogue, p.strides)
+    x = Pointer(tensors.x)
+    y = variant.output.at(tensors.y)
+    finisher = Finisher(variant, tensors.epilogue, p.strides)
     first, stop, left, width = p.tasks.bounds(task)
     for index in loop(first, stop):
         plane, depth, line = unravel(index, [d.out, h.out])
@@ -94,7 +103,8 @@ def add_up(work: Work[Layer], axes: Sequence[Axis], products: Tensor) -> NamedSt
     strides = map_strides(work.epilogue)
     order = np.arange(w.stride * LANES, dtype=np.int32).reshape(w.stride, LANES).T.copy()
     loads = d.kernel * h.kernel * w.kernel / (d.stride * h.stride)
-    per_run = loads * 5 + w.kernel * 12 + w.stride * 10 + min_of(w.out, w.stride * LANES) * 3 + 60
+    outputs = min_of(w.out, w.stride * LANES)
+    per_run = RUN_START + loads * LOAD + w.kernel * TAP_START + w.stride * PHASE_START + outputs * GATHERED_OUTPUT
     tasks = cut_rows(batch * channels * d.out * h.out, w.out, per_run, w.stride * LANES)
     along_d, along_h, along_w = (PhasedAxis(a, *_tap_tables(a.kernel, a.stride, a.dilation, a.begin)) for a in axes)
     arguments = OverlapArgs(tasks, channels=channels, order=order, d=along_d, h=along_h, w=along_w, strides=strides)

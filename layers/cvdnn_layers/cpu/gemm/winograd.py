@@ -31,7 +31,9 @@ class Transform(NamedTuple):
     @property
     def fraction_bits(self) -> int | None:
         """F(2, 3) halves its weights, and all else about it is whole. Larger ones take thirds: None."""
-        return None if self.points > 4 else int(self.points == 4)
+        if self.points > 4:
+            return None
+        return 1 if self.points == 4 else 0
 
 
 @cache
@@ -80,7 +82,8 @@ def _viewed(values: Sequence[Value], kind: Kind) -> list[Value]:
 
 def to_points(transform: Transform, inputs: Sequence[Value], kind: Kind = VECTOR) -> list[Value]:
     """`kind` is what the vectors' bits stand for."""
-    b, inputs = matrices(transform)[2], _viewed(inputs, kind)
+    _, _, b = matrices(transform)
+    inputs = _viewed(inputs, kind)
     results = [weighted(row, inputs) for row in b]
     for i in _opposites(transform):
         common, differing = (b[i] + b[i + 1]) / 2, (b[i] - b[i + 1]) / 2
@@ -91,7 +94,8 @@ def to_points(transform: Transform, inputs: Sequence[Value], kind: Kind = VECTOR
 
 
 def from_points(transform: Transform, products: Sequence[Value], kind: Kind = VECTOR) -> list[Value]:
-    a, products = matrices(transform)[0].copy(), _viewed(products, kind)
+    a = matrices(transform)[0].copy()
+    products = _viewed(products, kind)
     for i in _opposites(transform):
         products[i : i + 2] = products[i] + products[i + 1], products[i] - products[i + 1]
         a[:, i], a[:, i + 1] = (a[:, i] + a[:, i + 1]) / 2, (a[:, i] - a[:, i + 1]) / 2
