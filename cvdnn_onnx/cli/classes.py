@@ -27,7 +27,7 @@ def read_labels(path: Path) -> list[str]:
         raise error(f"the labels in {str(path)!r} are not in UTF-8: save the file in that encoding") from None
     except OSError as fault:
         raise error(f"cannot read the labels in {str(path)!r}: {fault.strerror}") from None
-    return [line.strip() for line in lines if line.strip()]
+    return [" ".join(line.split()) for line in lines if line.strip()]
 
 
 def scores_output(graph: Graph) -> str:

@@ -284,7 +284,7 @@ def profile(report: Profile, everything: bool) -> Iterator[Line]:
         row = layer.name, kind, *cost, _algorithm(layer.algorithm, layer.reason)
         rows.append((*row, _tally(layer.fused_types)) if lists_fused else row)
     figures = [Column(header, is_number=True) for header in ("ms", "share", "GFLOP/s")]
-    columns = [LAYER, Column("type"), *figures, Column("algorithm", wraps=True)]
+    columns = [LAYER, Column("type", tight_width=len("Deconvolution +2")), *figures, Column("algorithm", wraps=True)]
     if lists_fused:
         columns.append(Column("fused", wraps=True))
     yield from _table(columns, rows, len(report.layers))

@@ -54,9 +54,9 @@ def _findings(inspected: InspectedModel, graph: Graph, outer: Mapping[str, Tenso
     specs = with_constants(graph, outer)
     for node in graph.nodes:
         label = f"{node.label}: "
-        for warning in inspected.warnings:
-            if warning.startswith(label):
-                yield Finding(node.name, node.type, "warning", warning.removeprefix(label))
+        for warning in inspected.node_warnings:
+            if warning.node == node.name:
+                yield Finding(node.name, node.type, "warning", warning.advice)
         if node.problem:
             yield Finding(node.name, node.type, "error", node.problem)
         elif refusal := inspected.refusals.get(node, "").removeprefix(label):

@@ -16,7 +16,7 @@ from cvdnn_onnx.importer.loading import Model
 from cvdnn_onnx.net import Net
 from cvdnn_onnx.net.devices import target_id
 from cvdnn_onnx.net.inspection import as_shape
-from cvdnn_onnx.problems import Lines, refuse_problems, stopped
+from cvdnn_onnx.problems import Lines, NodeWarning, refuse_problems, stopped
 from cvdnn_onnx.runtime.blobs import convert
 from cvdnn_onnx.runtime.channels import takes_channels_last
 from cvdnn_onnx.specs import Specs, infer_specs
@@ -43,6 +43,7 @@ class InspectedModel:
             warnings.simplefilter("always")
             self.graph = import_graph(self.model, lenient=True)
         self.warnings = [str(warning.message) for warning in caught]
+        self.node_warnings = [warning.message for warning in caught if isinstance(warning.message, NodeWarning)]
         self.varying = set(self.graph.inputs)  # the tensors that depend on the inputs' values
         for node in self.graph.walk():
             if not self.varying.isdisjoint(node.inputs) and not (node.layer and node.layer.shape_only):
