@@ -254,5 +254,5 @@ def test_the_loader_declines_what_it_does_not_know(code):
 
 @on_linux
 def test_the_loader_declines_where_executable_memory_is_refused(code, monkeypatch):
-    monkeypatch.setattr(ctypes.CDLL, "mprotect", lambda *_: -1, raising=False)
+    monkeypatch.setattr(elf._libc(), "mprotect", lambda *_: -1)
     assert elf.load("clear", code) is None

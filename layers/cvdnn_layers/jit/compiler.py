@@ -3,6 +3,8 @@
 Nothing here is safe from two threads at once: callers go through background.py.
 """
 
+import re
+from collections.abc import Sequence
 from functools import cache
 
 from llvmlite import binding as llvm
@@ -52,6 +54,33 @@ def optimized(text: str, machine: llvm.TargetMachine, scalar: bool = False) -> l
 def object_code(text: str, target: Target, scalar: bool = False) -> bytes:
     machine = machine_for(target)
     return machine.emit_object(optimized(text, machine, scalar))
+
+
+def portable_ir(text: str, target: Target, scalar: bool = False) -> str:
+    """Optimised, and with the target noted on each function, so that one module can hold several targets' kernels."""
+    module = optimized(text, machine_for(target), scalar)
+    for function in module.functions:
+        function.add_function_attribute("nounwind")  # so that each has a group of attributes
+    noted = f'"target-cpu"="{target.model}" "target-features"="{target.features}" '
+    return re.sub(r"(?m)^(attributes #\d+ = \{ .*)\}$", lambda group: f"{group[1]}{noted}}}", str(module))
+
+
+def library_code(texts: Sequence[str], visible: str, architecture: str) -> bytes:
+    """These modules as one position-independent object for Linux, which shows the linker only one symbol."""
+    triple = f"{architecture}-unknown-linux-gnu"
+    machine = llvm.Target.from_triple(triple).create_target_machine(opt=3, reloc="pic", codemodel="small")
+    modules = [llvm.parse_assembly(text, _CONTEXT) for text in texts]
+    for module in modules:
+        module.triple = triple
+        module.data_layout = str(machine.target_data)
+    library, *others = modules
+    for module in others:
+        library.link_in(module)
+    for symbol in *library.functions, *library.global_variables:
+        if not symbol.is_declaration and symbol.name != visible:
+            symbol.linkage = "internal" if symbol.is_function else "private"
+    library.verify()
+    return machine.emit_object(library)
 
 
 @cache

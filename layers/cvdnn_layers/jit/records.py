@@ -74,9 +74,14 @@ def _leaves(kind: type, path: str = "record", whole: bool = False) -> Iterator[t
 
 
 @cache
+def word_types(kind: type) -> tuple[type, ...]:
+    """What each of a record's words is, up to any Rows. Those hold only integers."""
+    return tuple([hint for _, hint in _leaves(kind) if get_origin(hint) is not Rows])
+
+
 def size_of(kind: type) -> int:
     """In words, without any Rows."""
-    return sum(get_origin(hint) is not Rows for _, hint in _leaves(kind))
+    return len(word_types(kind))
 
 
 @cache

@@ -1,0 +1,107 @@
+"""A model's schedules at fixed sizes, for a C library. The ordinary planner makes them, and nothing is run."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import NoReturn
+
+import numpy as np
+
+from cvdnn_layers.aot.image import BoundSchedule, Image, LibraryPlan, image_of
+from cvdnn_layers.base import Array, TensorSpec, error
+from cvdnn_layers.cpu.backend import CpuBackend
+from cvdnn_layers.lowering import ARENA, FIRST_INPUT, STORED, NumpyStep, PlanOptions, Runner, Schedule
+from cvdnn_onnx.graph import Graph
+from cvdnn_onnx.planner.actions import Decider
+from cvdnn_onnx.planner.packing import PackedWeights
+from cvdnn_onnx.planner.segments import Segment, cut
+from cvdnn_onnx.problems import Lines
+from cvdnn_onnx.runtime.engine import Program
+from cvdnn_onnx.runtime.plans import PLANNING
+from cvdnn_onnx.runtime.session import Session
+from cvdnn_onnx.runtime.traces import Trace
+from cvdnn_onnx.tools.specializing import specialized, with_distinct_outputs
+from cvdnn_onnx.tools.subject import count
+
+THREAD_COUNTS = 1, 2, 4, 8, 16  # each gets a plan, since tasks are cut for the threads. They share kernels and weights.
+MAX_LISTED = 20
+
+
+class _PlanningBackend(CpuBackend):
+    """Its runners give zeros, which take no memory until they are read."""
+
+    def linker(self, example: Schedule) -> Callable[[Schedule, PlanOptions], Runner]:  # type: ignore[override]
+        return lambda schedule, _: lambda inputs: (_zeros(schedule.outputs), list)
+
+    def expect_work(self, options: PlanOptions) -> None:
+        pass
+
+
+def planned(session: Session, inputs: Mapping[str, TensorSpec]) -> tuple[Image, list[TensorSpec]]:
+    """The image for this process's target, and the specs of the outputs."""
+    graph = with_distinct_outputs(session.graph)
+    if _data_dependent(graph):
+        graph = specialized(graph, inputs)
+    with PLANNING:
+        decider = Decider(_PlanningBackend(), PackedWeights())
+        program = Program(graph, graph.outputs, session.settings.fusion, decider, {})
+        if obstacles := _data_dependent(program.graph):
+            _refuse(obstacles)
+        plans = []
+        for threads in THREAD_COUNTS:
+            usual, outputs = _schedules(program, inputs, session.options()._replace(threads=threads))
+            plans.append(LibraryPlan(threads, usual))
+        return image_of(plans), outputs
+
+
+def _zeros(specs: Iterable[TensorSpec]) -> list[Array]:
+    return [np.zeros(spec.shape, spec.dtype) for spec in specs]
+
+
+def _schedules(
+    program: Program, inputs: Mapping[str, TensorSpec], options: PlanOptions
+) -> tuple[list[BoundSchedule], list[TensorSpec]]:
+    """There is a second one if an output is an input or a constant, which is only copied."""
+    trace: Trace = []
+    results = program.run(dict(zip(inputs, _zeros(inputs.values()))), options, trace)
+    schedules = [schedule for schedule, _ in trace]
+    in_numpy = {
+        call.node.label: kernel.reason
+        for schedule in schedules
+        for call in schedule.calls
+        if isinstance(kernel := schedule.steps[call.step].kernel, NumpyStep)
+    }
+    if in_numpy:
+        _refuse(in_numpy)
+    input_slots = {name: slot for slot, name in enumerate(inputs, FIRST_INPUT)}
+    output_slots = {name: slot for slot, name in enumerate(program.graph.outputs, FIRST_INPUT + len(inputs))}
+    bound = []
+    for schedule, (segment, _) in zip(schedules, cut(program.graph), strict=True):
+        assert isinstance(segment, Segment)
+        slots = STORED, ARENA, *[input_slots[x] for x in segment.inputs], *[output_slots[y] for y in segment.outputs]
+        bound.append(BoundSchedule(schedule, slots))
+    return bound, [TensorSpec(y.shape, y.dtype) for y in results]
+
+
+def _data_dependent(graph: Graph) -> dict[str, str]:
+    """By label, why a node cannot be planned before the data is there."""
+    varying = set(graph.inputs)
+    obstacles = {}
+    for node in graph.nodes:
+        if not node.layer:
+            continue
+        if node.branches:
+            obstacles[node.label] = "which nodes it runs, or how often, is decided as it runs"
+        elif node.layer.data_dependent:
+            obstacles[node.label] = "its output's shape depends on data"
+        elif names := [name for name in node.value_inputs() if name in varying]:
+            obstacles[node.label] = f"its output's shape depends on the values of {names[0]!r}"
+        if not node.layer.shape_only and not (node.layer.deterministic and varying.isdisjoint(node.inputs)):
+            varying.update(filter(None, node.outputs))
+    return obstacles
+
+
+def _refuse(obstacles: Mapping[str, str]) -> NoReturn:
+    lines = [f"the model cannot be compiled, because of {count(len(obstacles), 'node')} that only Python can run:"]
+    lines += [f"{label}: {reason}" for label, reason in list(obstacles.items())[:MAX_LISTED]]
+    if len(obstacles) > MAX_LISTED:
+        lines.append(f"and {len(obstacles) - MAX_LISTED} more")
+    raise error(Lines.joined(lines))
