@@ -72,6 +72,16 @@ def test_cross_attention_from_a_cache(bias):
     assert_agrees("MultiHeadAttention", Q, *randn(2, 2, 2, 5, 8), bias, np.int32([5, 3]), num_heads=2)
 
 
+@pytest.mark.parametrize("shape", [(2, 5, 16), (2, 2, 5, 8)])
+@pytest.mark.parametrize("bias", [None, BIAS])
+def test_keys_whose_rank_only_a_run_tells(shape, bias):
+    model, feeds = foreign_model("MultiHeadAttention", [Q, *randn(2, *shape), bias], num_heads=2)
+    expected = run_onnxruntime(model, feeds)
+    for x in model.graph.input:
+        x.type.tensor_type.ClearField("shape")
+    assert_same([dnn.readNetFromONNX(model).forward(feeds)], expected)
+
+
 def test_values_of_another_width():
     assert_agrees("MultiHeadAttention", Q, K, randn(2, 4, 6), randn(38), num_heads=2)
 
@@ -92,10 +102,13 @@ def test_half_precision_keeps_its_type_and_hides_masked_keys():
     assert_same(results, [expected.astype(np.float16)], 1e-3)
 
 
+PART = {"num_heads": 2, "rotary_embedding_dim": 4}
+
+
 @pytest.mark.parametrize("interleaved", [0, 1])
 @pytest.mark.parametrize("shape", [(2, 3, 32), (2, 2, 3, 16)])
 @pytest.mark.parametrize("ids", [[4], [[5, 0, 2], [1, 1, 7]]])
-@pytest.mark.parametrize("width, options", [(8, {}), (2, {"num_heads": 2, "rotary_embedding_dim": 4, "scale": 2.0})])
+@pytest.mark.parametrize("width, options", [(8, {}), (2, PART | {"scale": 2.0}), (8, PART | {"is_packed_batching": 1})])
 def test_rotary_embedding(shape, ids, interleaved, width, options):
     assert_agrees(
         "RotaryEmbedding", randn(*shape), np.int64(ids), *randn(2, 8, width), interleaved=interleaved, **options
@@ -118,7 +131,7 @@ def step(new, lengths, room, packed=False):
 STEPS = {
     "a prompt without a past": (4, [4, 4], None),
     "a prompt with an empty past": (4, [4], 0),
-    "prompts of unequal lengths": (4, [4, 2], 0),
+    "prompts of unequal lengths": (6, [6, 2], 0),
     "a token": (1, [6, 6], 5),
     "tokens of unequal sequences": (1, [3, 6], 5),
     "a second prompt": (3, [8], 5),

@@ -89,6 +89,31 @@ def _of_rank_3(op: Writer, name: str, x: str) -> str:
     return x if rank else op.Transpose(x, perm=[0, 1, 2])  # it refuses another rank
 
 
+def _with_biases(op: Writer, qkv: Sequence[str], bias: str) -> Sequence[str]:
+    if not bias:
+        return qkv
+    widths = op.Concat(*(op.size(x, 2) for x in qkv), axis=0)
+    return [op.Add(x, part) for x, part in zip(qkv, op.several(3, "Split", bias, widths))]
+
+
+def _heads_of_either_rank(op: Writer, x: str, bias: str, heads: int) -> str:
+    """Where only a run tells whether keys are (batch, length, heads * size), or come from a cache and need nothing.
+
+    Both are seen as (batch, outer, length, inner, size), where one of outer and inner is the heads and the other 1.
+    """
+    batch = op.size(x, 0)
+    length = op.size(x, -2)
+    outer = op.ReduceProd(op.Shape(x, start=1, end=-2))
+    inner = op.Div([heads], outer)
+    size = op.Div(op.size(x, -1), inner)
+    parts = op.Transpose(op.Reshape(x, op.Concat(batch, outer, length, inner, size, axis=0)), perm=[0, 1, 3, 2, 4])
+    y = op.Reshape(parts, op.Concat(batch, [heads], length, size, axis=0))
+    if not bias:
+        return y
+    is_new = op.Equal(op.Size(op.Shape(x)), 3)
+    return op.Add(y, op.Where(is_new, op.Reshape(bias, [heads, 1, -1]), op.CastLike(0, x)))
+
+
 @expansion(MICROSOFT)
 def MultiHeadAttention(
     op: Writer, query: str, key: str = "", value: str = "", bias: str = "", key_padding_mask: str = "",
@@ -99,22 +124,21 @@ def MultiHeadAttention(
     _check_together(past_key=past_key, past_value=past_value)
     if value and not key:
         raise error("it has a value, but no key")
-    cached = []  # cross-attention's keys and values, which have their bias and their heads already
     if not key:
-        plain = _unstacked(op, query, 3)
-    elif not value:
-        plain = [_of_rank_3(op, "query", query), *_unstacked(op, key, 2)]
-    elif 4 in (op.rank(key), op.rank(value)):
-        plain = [_of_rank_3(op, "query", query)]
-        cached = [key, value]
+        q, k, v = (_split_heads(op, x, num_heads) for x in _with_biases(op, _unstacked(op, query, 3), bias))
+    elif not value or 3 in (op.rank(key), op.rank(value)):
+        others = [_of_rank_3(op, "key", key), _of_rank_3(op, "value", value)] if value else _unstacked(op, key, 2)
+        plain = _with_biases(op, [_of_rank_3(op, "query", query), *others], bias)
+        q, k, v = (_split_heads(op, x, num_heads) for x in plain)
     else:
-        plain = [_of_rank_3(op, name, x) for name, x in {"query": query, "key": key, "value": value}.items()]
-    if bias and cached:
-        plain = [op.Add(plain[0], op.Slice(bias, [0], op.size(plain[0], 2)))]
-    elif bias:
-        widths = op.Concat(*(op.size(x, 2) for x in plain), axis=0)
-        plain = [op.Add(x, part) for x, part in zip(plain, op.several(3, "Split", bias, widths))]
-    q, k, v = [_split_heads(op, x, num_heads) for x in plain] + cached
+        query = _of_rank_3(op, "query", query)
+        width = op.size(query, 2)
+        q = _split_heads(op, biased(op, query, bias and op.Slice(bias, [0], width)), num_heads)
+        k, v = key, value  # cross-attention's, from a cache: they have their bias and their heads already
+        if 4 not in (op.rank(key), op.rank(value)):
+            value_starts = op.Add(width, width)
+            k = _heads_of_either_rank(op, key, bias and op.Slice(bias, width, value_starts), num_heads)
+            v = _heads_of_either_rank(op, value, bias and op.Slice(bias, value_starts, [END]), num_heads)
     return _attend(
         op, q, k, v, [past_key, past_value], key_padding_mask, attention_bias,
         causal=int(unidirectional == 1), scale=scale, hidden=mask_filter_value,
@@ -146,16 +170,19 @@ def _rotated(op: Writer, x: str, cos: str, sin: str, interleaved: int, whole: bo
 @expansion(MICROSOFT)
 def RotaryEmbedding(
     op: Writer, x: str, position_ids: str, cos_cache: str, sin_cache: str,
-    *, interleaved: int = 0, num_heads: int = 0, rotary_embedding_dim: int = 0, is_packed_batching: Literal[0] = 0,
+    *, interleaved: int = 0, num_heads: int = 0, rotary_embedding_dim: int = 0, is_packed_batching: int = 0,
     scale: float = 1.0,
 ) -> str:  # fmt: skip
     """x is (batch, length, heads * size) or (batch, heads, length, size). onnxruntime's kernels ignore `scale`."""
     if rotary_embedding_dim < 0 or rotary_embedding_dim % 2 or (rotary_embedding_dim and num_heads < 1):
         raise error(f"rotary_embedding_dim is {rotary_embedding_dim}, but must be even, and needs num_heads")
     rows = op.RotaryPositions(op.Shape(x), op.Shape(cos_cache), position_ids)
-    cos, sin = (op.Gather(table, rows) for table in (cos_cache, sin_cache))
-    if rotary_embedding_dim:
-        cos, sin = (op.Slice(angles, [0], [rotary_embedding_dim // 2], [-1]) for angles in (cos, sin))
+    tables = [cos_cache, sin_cache]
+    if rotary_embedding_dim:  # onnxruntime reads a table as rows of this length, even if its own are longer
+        shape = op.Concat(op.size(cos_cache, 0), [rotary_embedding_dim // 2], axis=0)
+        tables = [op.Reshape(op.Slice(op.Reshape(table, [-1]), [0], op.ReduceProd(shape)), shape) for table in tables]
+    cos, sin = (op.Gather(table, rows) for table in tables)
+    if num_heads > 0:
         width = op.Mul(op.ReduceProd(op.Shape(x, start=1, end=-2)), op.size(x, -1))  # of all the heads together
         size = op.Div(width, [num_heads])
     else:
@@ -253,5 +280,8 @@ def GroupQueryAttention(
         shares = _softmax_with_sink(op, scores, 0)
     else:
         shares = op.Softmax(scores)
-    y = op.Transpose(op.MatMul(shares, v), perm=[0, 3, 1, 2, 4])
-    return [op.Reshape(y, [0, 0, -1]), present_key, present_value]
+    y = op.Reshape(op.Transpose(op.MatMul(shares, v), perm=[0, 3, 1, 2, 4]), [0, 0, -1])
+    if local_window_size > 0:  # padding whose window lies wholly beyond its sequence gives zeros
+        beyond_end = op.Sub(positions, op.Reshape(op.Cast(seqlens_k, to=INT64), [-1, 1]))
+        y = op.Where(op.Unsqueeze(op.Less(beyond_end, local_window_size), [2]), y, op.CastLike(0, y))
+    return [y, present_key, present_value]
