@@ -52,8 +52,7 @@ def _rewrite(graph: GraphProto, outer: Recipes, opsets: Opsets, opencv5: bool) -
             nodes += _custom_nodes(node, made[-1], graph, opencv5)
             continue
         if ours:
-            label = node.name or node.output[0]
-            warnings.warn(f"node {label!r} (Deconvolution) has no stored weights, so OpenCV runs it", stacklevel=5)
+            _leave_to_opencv(node)
         elif all(name in recipes for name in node.input if name) and not subgraphs(node):
             recipe = _merged(node.input, recipes) | dict.fromkeys(node.output[:1], node)
             recipes.update((name, recipe) for name in node.output)
@@ -61,6 +60,19 @@ def _rewrite(graph: GraphProto, outer: Recipes, opsets: Opsets, opencv5: bool) -
     del graph.node[:]
     graph.node.extend(nodes)
     return made
+
+
+def _leave_to_opencv(node: NodeProto) -> None:
+    """OpenCV 5 reads a ConvTranspose right, except that it may cut an output_shape's odd pixel from the wrong side."""
+    label = f"node {node.name or node.output[0]!r} (Deconvolution)"
+    attributes = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+    cuts_alike = attributes.get("auto_pad") == b"SAME_UPPER" and not any(attributes.get("output_padding", ()))
+    if attributes.get("output_shape") and not cuts_alike:
+        raise error(
+            f"{label} has no stored weights, so OpenCV would run it, and may shift the result of an output_shape: "
+            "give it pads in place of that, as `cvdnn-onnx fix` does, or use cvdnn_onnx.readNetFromONNX"
+        )
+    warnings.warn(f"{label} has no stored weights, so OpenCV runs it", stacklevel=6)
 
 
 def _merged(names: Iterable[str], recipes: Recipes) -> dict[str, TensorProto | NodeProto]:

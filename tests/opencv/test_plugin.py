@@ -87,6 +87,9 @@ def test_a_node_in_a_branch_and_one_with_fed_weights():
     fed = graph_model([helper.make_node("ConvTranspose", ["x", "w"], ["y"], "up")], {"x": X, "w": W})
     with pytest.warns(UserWarning, match="'up'.*no stored weights"):
         plugin.readNetFromONNX(fed)
+    fed.graph.node[0].attribute.append(helper.make_attribute("output_shape", [5, 5]))
+    with pytest.raises(dnn.error, match="'up'.*may shift"):
+        plugin.readNetFromONNX(fed)
 
 
 @pytest.mark.parametrize("dtype, tolerance", [(np.float64, 1e-5), (np.float16, 2e-3)])
