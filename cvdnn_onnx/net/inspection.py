@@ -19,13 +19,13 @@ from cvdnn_onnx.graph import Graph, Node
 from cvdnn_onnx.guarded import guarded_methods
 from cvdnn_onnx.listing import listing
 from cvdnn_onnx.net.names import LayerNames, leader, opencv_type
-from cvdnn_onnx.planner.shapes import infer_specs
 from cvdnn_onnx.problems import refuse_problems
 from cvdnn_onnx.runtime.blobs import convert
 from cvdnn_onnx.runtime.custom import CustomLayer
 from cvdnn_onnx.runtime.engine import timings
 from cvdnn_onnx.runtime.plans import Trace
 from cvdnn_onnx.runtime.session import Session
+from cvdnn_onnx.specs import infer_specs
 
 SHAPE_KEYWORDS = "netInputShape", "netInputShapes"
 PerLayer = tuple[tuple[Array, ...], ...]

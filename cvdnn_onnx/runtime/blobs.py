@@ -9,8 +9,8 @@ import numpy as np
 from cvdnn_layers.base import Array, Shape, TensorSpec, error
 from cvdnn_onnx.graph import Graph
 from cvdnn_onnx.limits import LIMITS
-from cvdnn_onnx.planner.shapes import infer_specs
 from cvdnn_onnx.runtime.channels import COLOURS, takes_channels_last
+from cvdnn_onnx.specs import infer_specs
 
 
 def convert(what: str, value: object, dtype: np.dtype | None = None) -> Array:
@@ -66,6 +66,8 @@ class Input:
             flags = blob.flags
             if flags.c_contiguous and flags.aligned:
                 return blob
+        if self.dtype.hasobject:
+            return _container(self.label, blob)
         blob = convert(self.label, blob, self.dtype)
         self.check(blob.shape)
         return blob
@@ -114,6 +116,16 @@ class Input:
         for channel, value in enumerate(means):
             result.swapaxes(0, self.channel_axis)[channel] -= value
         return result * scale
+
+
+def _container(what: str, value: object) -> Array:
+    """A sequence, as a vector of objects that are arrays; or an optional's content."""
+    if isinstance(value, list | tuple):
+        sequence = np.empty(len(value), object)
+        for index, element in enumerate(value):
+            sequence[index] = convert(f"element {index} of {what}", element)
+        return sequence
+    return value if isinstance(value, np.ndarray) and value.dtype.hasobject else convert(what, value)
 
 
 def layout_hint(graph: Graph, inputs: Mapping[str, Input], blobs: Mapping[str, Array]) -> str:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from cvdnn_layers import threads
-from cvdnn_layers.base import Array, TensorSpec, error
+from cvdnn_layers.base import Array, Shape, TensorSpec, error
 from cvdnn_layers.jit.background import Background
 from cvdnn_layers.lowering import Backend, PlanOptions
 from cvdnn_layers.recent import Recent
-from cvdnn_onnx.graph import Graph
+from cvdnn_onnx.graph import Graph, prune
 from cvdnn_onnx.limits import LIMITS
 from cvdnn_onnx.listing import listing
 from cvdnn_onnx.planner.actions import Decider
@@ -20,29 +21,48 @@ from cvdnn_onnx.planner.packing import PackedWeights
 from cvdnn_onnx.runtime import pickling
 from cvdnn_onnx.runtime.blobs import Input, layout_hint
 from cvdnn_onnx.runtime.engine import Program, Settings
-from cvdnn_onnx.runtime.fixed_sizes import Exported, SizeCheck
-from cvdnn_onnx.runtime.plans import PLANNING, Trace
+from cvdnn_onnx.runtime.fixed_sizes import Exported, SizeCheck, as_exported
+from cvdnn_onnx.runtime.plans import PLANNING
+from cvdnn_onnx.runtime.traces import Trace
 
 MAX_FEEDINGS = 4
+MAX_SIZE_CHECKS = 8
 MAX_PROGRAM_BYTES = 128 << 20
 BYTES_FOR_A_NODE = 4000  # an estimate, with its plans
 _options = lru_cache(16)(PlanOptions)  # quicker than making one, which a tiny layer would feel
 
 
+class _Request(NamedTuple):
+    """All that is kept for one set of outputs."""
+
+    program: Program
+    sizes: SizeCheck
+    repeated: list[int]  # the places of the outputs that are asked for again later
+
+
 class Session:
     """A graph and its settings, ready to run from any number of threads. Neither changes: make another Session."""
 
-    def __init__(self, graph: Graph, settings: Settings | None = None, exported: Exported | None = None) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        settings: Settings | None = None,
+        exported: Exported | None = None,
+        backend: Backend | None = None,
+    ) -> None:
         """`exported` has the shapes that the file declared, if the graph's inputs have been declared anew."""
         self.graph = graph
         self.settings = settings or Settings()
         self.exported = {name: x.shape for name, x in graph.inputs.items()} if exported is None else exported
         self.inputs = {name: Input(graph, name) for name in graph.inputs}
+        if backend:
+            self._backend = backend
         self._folded = WeakValueDictionary[str, Array]()  # as long as a program reads them
         self._packed = PackedWeights()
-        self._programs = Recent[Program](MAX_PROGRAM_BYTES)
+        self._requests = Recent[_Request](MAX_PROGRAM_BYTES)
         self._feedings = Recent[Session](max_items=MAX_FEEDINGS)
-        self._size_check = SizeCheck(graph, self.exported)
+        self._size_checks = Recent[SizeCheck](max_items=MAX_SIZE_CHECKS)
+        self._usual_shapes: dict[str, Shape | None] = dict.fromkeys(graph.inputs)  # the latest that was as exported
 
     def run(
         self, feeds: Mapping[str, object], outputs: tuple[str, ...] = (), trace: Trace | None = None
@@ -53,30 +73,38 @@ class Session:
         """
         inputs = self.inputs
         blobs = {}
+        is_as_exported = True
         for name in feeds:
             if name not in inputs:
                 return self.feeding(feeds).run(feeds, outputs, trace)
-            blobs[name] = inputs[name].take(feeds[name])
+            blob = blobs[name] = inputs[name].take(feeds[name])
+            if blob.shape != self._usual_shapes[name] and not self._is_as_exported(name, blob.shape):
+                is_as_exported = False
         outputs = outputs or self.graph.outputs
-        program = self._programs.get(outputs) or self.program(outputs)
+        program, sizes, repeated = self._requests.get(outputs) or self._request(outputs)
         if len(blobs) < len(inputs):
             _check_fed(program.graph, blobs)
+        if trace is None:
+            trace = []
         try:
-            results = program.run(blobs, self.options(), [] if trace is None else trace)
+            options = self.options()
+            items = None if is_as_exported else sizes.items({name: x.shape for name, x in blobs.items()})
+            if items:
+                return items.run(partial(program.run, options=options, trace=trace), blobs, sizes.graph)
+            results = program.run(blobs, options, trace)
         except error as refusal:
-            if hint := layout_hint(program.graph, inputs, blobs):
+            if hint := layout_hint(sizes.graph, inputs, blobs):
                 raise error(f"{refusal}{hint}") from refusal.__cause__
             raise
         finally:
             self._backend.end_pass()
-        if self._size_check.needed:
-            self._size_check(self.graph, outputs, blobs)
-        if len(results) == 1:
-            return results
-        return [y.copy() if outputs[i] in outputs[:i] else y for i, y in enumerate(results)]
+        for place in repeated:
+            results[place] = results[place].copy()
+        return results
 
-    def forward(self, feeds: Mapping[str, Array], outputs: list[str]) -> list[Array]:
-        return self.run(feeds, tuple(outputs))
+    def check_sizes(self, shapes: Mapping[str, Shape], outputs: tuple[str, ...] = ()) -> bool:
+        """Refuse, as a run would, a size that the file was not exported for. False if a run would go item by item."""
+        return self._size_check(outputs or self.graph.outputs).items(shapes) is None
 
     def input(self, name: object) -> Input:
         """An input of the graph, or an initializer that a call may give another value."""
@@ -98,7 +126,9 @@ class Session:
 
     def with_graph(self, graph: Graph) -> Session:
         """A Session with the same settings, for an edited graph or a part of this one."""
-        return Session(graph, self.settings, self.exported)
+        is_fed_within = any(name not in self.exported and name not in self.graph.feedable for name in graph.inputs)
+        # The file declares no size for an inner tensor, so only the whole graph can be checked.
+        return Session(graph, self.settings, {} if is_fed_within else self.exported)
 
     def configured(self, **changes: bool | int | None) -> Session:
         """A Session of the same graph with these of its settings changed. It is this one if none does."""
@@ -107,15 +137,7 @@ class Session:
 
     def program(self, outputs: tuple[str, ...]) -> Program:
         """The program that computes these tensors, inner ones too. It needs the inputs of its own `graph` only."""
-        with PLANNING:
-            program = self._programs.get(outputs)
-            if program is None:
-                _check_known(self.graph, outputs)
-                decider = Decider(self._backend, self._packed)
-                program = Program(self.graph, outputs, self.settings.fusion, decider, self._folded)
-                self._programs.put(outputs, program, BYTES_FOR_A_NODE * (len(program.graph.nodes) + 25))
-                self._programs.trim()
-        return program
+        return self._request(outputs).program
 
     def options(self) -> PlanOptions:
         settings = self.settings
@@ -124,6 +146,29 @@ class Session:
     def load_kernels(self, inputs: Mapping[str, TensorSpec], outputs: tuple[str, ...] = ()) -> bool:
         """Those that a run would need. False if only a run can tell, since some shape depends on data."""
         return self.program(outputs or self.graph.outputs).load_kernels(inputs, self.options())
+
+    def _request(self, outputs: tuple[str, ...]) -> _Request:
+        with PLANNING:
+            request = self._requests.get(outputs)
+            if request is None:
+                _check_known(self.graph, outputs)
+                decider = Decider(self._backend, self._packed)
+                program = Program(self.graph, outputs, self.settings.fusion, decider, self._folded)
+                last_places = {name: place for place, name in enumerate(outputs)}
+                repeated = [place for place, name in enumerate(outputs) if place != last_places[name]]
+                request = _Request(program, self._size_check(outputs), repeated)
+                self._requests.put(outputs, request, BYTES_FOR_A_NODE * (len(program.graph.nodes) + 25))
+                self._requests.trim()
+        return request
+
+    def _size_check(self, outputs: tuple[str, ...]) -> SizeCheck:
+        return self._size_checks.remember(outputs, lambda: SizeCheck(prune(self.graph, outputs), self.exported))
+
+    def _is_as_exported(self, name: str, shape: Shape) -> bool:
+        if shape != as_exported(self.exported.get(name), shape):
+            return False
+        self._usual_shapes[name] = shape
+        return True
 
     @cached_property
     def _backend(self) -> Backend:
