@@ -12,12 +12,10 @@ from numpy.typing import ArrayLike
 
 from cvdnn_layers.base import Array, error
 from cvdnn_layers.recent import Recent
-from cvdnn_onnx.graph import Declared, Graph
+from cvdnn_onnx.graph import SMALL, Declared, Graph, prune
 from cvdnn_onnx.guarded import guarded_methods
 from cvdnn_onnx.net import devices
 from cvdnn_onnx.net.inspection import Inspection, PerThread, as_shape
-from cvdnn_onnx.optimize.fold import prune
-from cvdnn_onnx.planner.keys import SMALL
 from cvdnn_onnx.problems import refuse_problems
 from cvdnn_onnx.runtime import pickling
 from cvdnn_onnx.runtime.blobs import Input, check_copy, convert

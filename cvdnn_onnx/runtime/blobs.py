@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from cvdnn_layers.base import Array, Shape, TensorSpec, error
+from cvdnn_layers.ops.sequences import EMPTY
 from cvdnn_onnx.graph import Graph
 from cvdnn_onnx.limits import LIMITS
 from cvdnn_onnx.runtime.channels import COLOURS, takes_channels_last
@@ -119,13 +120,14 @@ class Input:
 
 
 def _container(what: str, value: object) -> Array:
-    """A sequence, as a vector of objects that are arrays; or an optional's content."""
-    if isinstance(value, list | tuple):
-        sequence = np.empty(len(value), object)
-        for index, element in enumerate(value):
-            sequence[index] = convert(f"element {index} of {what}", element)
-        return sequence
-    return value if isinstance(value, np.ndarray) and value.dtype.hasobject else convert(what, value)
+    """A sequence, as a vector of objects that are arrays; or an optional's tensor, or EMPTY if it has none."""
+    if value is None:
+        return EMPTY
+    if isinstance(value, list | tuple) or isinstance(value, np.ndarray) and value.dtype.hasobject:
+        if isinstance(value, np.ndarray) and not value.ndim:
+            return EMPTY
+        return np.fromiter([convert(what, element).copy() for element in value], object)
+    return convert(what, value)
 
 
 def layout_hint(graph: Graph, inputs: Mapping[str, Input], blobs: Mapping[str, Array]) -> str:

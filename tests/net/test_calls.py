@@ -80,11 +80,13 @@ def test_ordinary_blobs(net, spoil):
     np.testing.assert_array_equal(net.forward(), right)
 
 
-def test_declared_batch_and_size_are_hints(net):
+def test_a_declared_batch_or_size_binds_only_a_model_that_holds_it(net):
     assert net.forward(randn(0, 3, 6, 5)).shape == (0, 2, 8, 6)
     assert net.forward(randn(2, 3, 3, 9)).shape == (2, 2, 2, 14)
     keras = dnn.readNetFromONNX(regression_case("keras_83")[0])
-    assert keras.forward(randn(2, 29, 30, 1)).shape == (2, 83, 83, 1)
+    assert keras.forward(randn(2, 28, 28, 1)).shape == (2, 83, 83, 1)
+    with pytest.raises(dnn.error, match="'deconv'.* output size 83 is stored"):
+        keras.forward(randn(2, 29, 30, 1))
     sequence = dnn.readNetFromONNX(node_model("Relu", randn(1, 7, 4)))
     assert sequence.forward(randn(1, 9, 4)).shape == (1, 9, 4)
 
