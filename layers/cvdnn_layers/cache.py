@@ -31,7 +31,8 @@ def _folders() -> list[Path]:
     for count, folder in enumerate(folders, 1):
         with suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
-            (probe := _draft(folder)).touch()
+            probe = _draft(folder)
+            probe.touch()
             probe.unlink()
             return folders[:count]
     return folders
@@ -46,13 +47,15 @@ def read(name: str) -> Any:
     for folder in _folders():
         with suppress(OSError):
             content = (folder / f"{name}.jit").read_bytes()
-            if content[:8] == _checksum(name, data := content[8:]):
+            data = content[8:]
+            if content[:8] == _checksum(name, data):
                 return marshal.loads(data)
     return None
 
 
 def write(name: str, value: Any) -> None:
-    data, draft = marshal.dumps(value), _draft(_folders()[-1])
+    data = marshal.dumps(value)
+    draft = _draft(_folders()[-1])
     with suppress(OSError):
         try:
             draft.write_bytes(_checksum(name, data) + data)

@@ -179,7 +179,10 @@ class _ImageWriter:
         record_type, *_ = get_type_hints(loader.DEFINITIONS[launch.kernels[0]].function).values()
         tables = {records.address(table): table for table in sorted(launch.tables, key=lambda table: table.nbytes)}
         words: list[Word] = list(launch.arguments)
-        for position, kind in enumerate(records.word_types(record_type)):
+        kinds = records.word_types(record_type)
+        assert kinds.count(records.Kernel) == len(launch.kernels) - 1, record_type
+        assert kinds.count(records.Table) == len(launch.tables), record_type
+        for position, kind in enumerate(kinds):
             if kind is records.Kernel:
                 words[position] = self._cell(launch.arguments[position])
             elif kind is records.Table:

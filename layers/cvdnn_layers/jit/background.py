@@ -1,4 +1,4 @@
-"""Work that Ctrl-C must not cut in two: importing the back end or Numba, and every call into LLVM.
+"""Work that Ctrl-C must not cut in two: importing the back end, LLVM or Numba, and every call into LLVM.
 
 Python raises KeyboardInterrupt in the main thread alone. So this work gets a thread of its own, and the caller only
 waits, which it can give up at any moment. Meanwhile it may write the next kernel.
@@ -19,7 +19,8 @@ class Background(Generic[Result]):
     """Not threading's Thread or a Future: an interrupt can leave their locks half taken."""
 
     def __init__(self, function: Callable[[], Result]) -> None:
-        self._function, self._done = function, _thread.allocate_lock()
+        self._function = function
+        self._done = _thread.allocate_lock()
         self._outcome: tuple[Result] | BaseException | None = None
         self._done.acquire()
         if not _ending and threading.get_ident() == threading.main_thread().ident:

@@ -37,7 +37,9 @@ def add_dots(total: Value, a: Value, b: Value) -> Value:
 def add_quads(total: Value, a: Value, b: Value) -> Value:
     """The same for four bytes, where the target has `quads_per_cycle`: VNNI's vpdpbusd, or Arm's sdot."""
     if TARGET.is_x86:
-        name, kind = f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", INDICES
+        name = f"llvm.x86.avx512.vpdpbusd.{32 * LANES}"
+        kind = INDICES
     else:
-        name, kind = "llvm.aarch64.neon.sdot.v4i32.v16i8", ir.VectorType(ir.IntType(8), 4 * LANES)
+        name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
+        kind = ir.VectorType(ir.IntType(8), 4 * LANES)
     return intrinsic(name, INDICES, total.raw, a.cast("bitcast", kind).raw, b.cast("bitcast", kind).raw)

@@ -17,9 +17,14 @@ from llvmlite import ir
 
 from cvdnn_layers.jit.target import LANES
 
-INT, INT32, FLOAT, DOUBLE, BOOL = ir.IntType(64), ir.IntType(32), ir.FloatType(), ir.DoubleType(), ir.IntType(1)
+INT = ir.IntType(64)
+INT32 = ir.IntType(32)
+BOOL = ir.IntType(1)
+FLOAT = ir.FloatType()
+DOUBLE = ir.DoubleType()
 VECTOR, DOUBLES, INDICES, MASK = (ir.VectorType(element, LANES) for element in (FLOAT, DOUBLE, INT32, BOOL))
-VOID, LANE_BITS = ir.VoidType(), ir.IntType(LANES)  # the second is a mask, as one number
+LANE_BITS = ir.IntType(LANES)  # a mask, as one number
+VOID = ir.VoidType()
 KERNEL = ir.FunctionType(VOID, [INT] * 4)
 
 # A Python number is a constant. A record's fields are declared as they are written, and are Values within a kernel.
@@ -28,10 +33,17 @@ Number: TypeAlias = "Value | float"
 Address: TypeAlias = "Value | int | np.ndarray"
 Kind: TypeAlias = ir.Type
 
-_builders: list[ir.IRBuilder] = []  # kernels are written under the planner's lock
+
+class Builder(ir.IRBuilder):
+    def __init__(self, block: ir.Block) -> None:
+        super().__init__(block)
+        self.records: dict[int, tuple[object, Value]] = {}  # by id, each that was read, and its address
 
 
-def emit() -> ir.IRBuilder:
+_builders: list[Builder] = []  # kernels are written under the planner's lock
+
+
+def emit() -> Builder:
     return _builders[-1]
 
 
@@ -40,7 +52,7 @@ def function(module: ir.Module, name: str) -> Iterator[list[Value]]:
     """Write a kernel's body within. Gives its arguments."""
     defined = ir.Function(module, KERNEL, name)
     defined.attributes.add("nounwind")
-    _builders.append(ir.IRBuilder(defined.append_basic_block()))
+    _builders.append(Builder(defined.append_basic_block()))
     try:
         yield list(map(Value, defined.args))
         emit().ret_void()
@@ -63,16 +75,21 @@ def raw(x: Number, kind: ir.Type = INT) -> ir.Value:
 
 def _kind(*operands: Number) -> ir.Type:
     known = [x.kind for x in operands if isinstance(x, Value)]
-    return known[0] if known else VECTOR if isinstance(operands[0], float) else INT
+    if known:
+        return known[0]
+    return VECTOR if isinstance(operands[0], float) else INT
 
 
 def _arithmetic(on_ints: str, on_floats: str = "", swapped: bool = False) -> Callable[[Value, Number], Value]:
     def method(self: Value, other: Number) -> Value:
-        operands = (self.raw, raw(other, self.kind))[:: -1 if swapped else 1]
+        operands = [self.raw, raw(other, self.kind)]
+        if swapped:
+            operands.reverse()
         if not _is_floating(self.kind):
             return Value(getattr(emit(), on_ints)(*operands))
         # Floats may fuse into an FMA. Doubles serve where a result must be NumPy's to the bit.
-        return Value(getattr(emit(), on_floats)(*operands, flags=["contract"] * (self.kind in (FLOAT, VECTOR))))
+        flags = ["contract"] if self.kind in (FLOAT, VECTOR) else []
+        return Value(getattr(emit(), on_floats)(*operands, flags=flags))
 
     return method
 
@@ -90,14 +107,18 @@ class Value:
     """A number or a condition, or a vector of them. // and % take no negative numbers."""
 
     def __init__(self, value: ir.Value) -> None:
-        self.raw, self.kind = value, value.type
+        self.raw = value
+        self.kind = value.type
 
     __add__ = __radd__ = _arithmetic("add", "fadd")
     __mul__ = __rmul__ = _arithmetic("mul", "fmul")
     __and__ = __rand__ = _arithmetic("and_")
-    __sub__, __rsub__ = _arithmetic("sub", "fsub"), _arithmetic("sub", "fsub", swapped=True)
-    __truediv__, __rtruediv__ = _arithmetic("", "fdiv"), _arithmetic("", "fdiv", swapped=True)
-    __floordiv__, __mod__ = _arithmetic("udiv"), _arithmetic("urem")
+    __sub__ = _arithmetic("sub", "fsub")
+    __rsub__ = _arithmetic("sub", "fsub", swapped=True)
+    __truediv__ = _arithmetic("", "fdiv")
+    __rtruediv__ = _arithmetic("", "fdiv", swapped=True)
+    __floordiv__ = _arithmetic("udiv")
+    __mod__ = _arithmetic("urem")
     __or__, __xor__, __lshift__, __rshift__ = map(_arithmetic, ("or_", "xor", "shl", "ashr"))
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
     __eq__, __ne__ = map(_comparison, ("==", "!="))  # type: ignore[assignment]
@@ -143,7 +164,8 @@ class Pointer:
     def __init__(self, address: Address, element: ir.Type = FLOAT, dtype: str = "") -> None:
         assert isinstance(address, Value)
         self.raw = address.raw if address.kind.is_pointer else emit().inttoptr(address.raw, element.as_pointer())
-        self.element, self.dtype = element, dtype
+        self.element = element
+        self.dtype = dtype
 
     def __add__(self, count: Int) -> Pointer:
         return Pointer(Value(emit().gep(self.raw, [raw(count)])), self.element, self.dtype)
@@ -169,7 +191,8 @@ def stack(count: int, element: ir.Type = INT) -> Pointer:
 
 
 def intrinsic(name: str, result: ir.Type, *arguments: ir.Value) -> Value:
-    module, kind = emit().module, ir.FunctionType(result, [x.type for x in arguments])
+    module = emit().module
+    kind = ir.FunctionType(result, [x.type for x in arguments])
     return Value(emit().call(module.globals.get(name) or ir.Function(module, kind, name), arguments))
 
 
@@ -235,7 +258,8 @@ def repeat(condition: Callable[[], Value]) -> Iterator[None]:
 
 def loop(start: Int, stop: Int | None = None, step: Int = 1) -> Iterator[Value]:
     """Like `range`, with a positive step."""
-    counter, limit = (Variable(0), start) if stop is None else (Variable(start), stop)
+    counter = Variable(0 if stop is None else start)
+    limit = start if stop is None else stop
     with repeat(lambda: counter < limit):
         yield counter.get()
         counter.set(counter + step)

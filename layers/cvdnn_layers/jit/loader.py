@@ -23,7 +23,8 @@ from cvdnn_layers.symbolic import opaque
 
 Function = Callable[..., None]
 Word: TypeAlias = object
-KERNELS_FOR_A_WORKER, MAX_WORKERS = 3, 6  # it takes as long to start as two kernels do, and one thread feeds them all
+KERNELS_FOR_A_WORKER = 3  # it takes as long to start as two kernels take to compile
+MAX_WORKERS = 6  # one thread writes the IR for them all
 _ONLY_CACHED = -1
 
 
@@ -58,7 +59,8 @@ def load(kernels: Iterable[int]) -> None:
     """Make these ready to be called, or only cache them if the target is not this machine's. 0 stands for none."""
     missing = []
     for kernel in kernels:
-        if kernel and not (definition := DEFINITIONS[kernel]).cell.value:
+        definition = DEFINITIONS[kernel] if kernel else None
+        if definition and not definition.cell.value:
             if code := disk.read(definition.name):
                 _install(definition, code)
             else:

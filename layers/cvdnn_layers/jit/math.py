@@ -21,7 +21,8 @@ def flushing_denormals() -> Iterator[None]:
     if not TARGET.is_x86:
         yield
         return
-    before, control = stack(1, ir.INT32), stack(1, ir.INT32)
+    before = stack(1, ir.INT32)
+    control = stack(1, ir.INT32)
     intrinsic("llvm.x86.sse.stmxcsr", ir.VOID, before.raw)
     control[0] = before[0] | _FLUSH_BITS
     intrinsic("llvm.x86.sse.ldmxcsr", ir.VOID, control.raw)
@@ -58,7 +59,8 @@ _LOG2_HIGH = 0.693359375  # so few bits that its multiples are exact
 def _exp_parts(x: Value) -> tuple[Value, Value]:
     """A factor near 1, and a power of 2."""
     shifted = x * math.log2(math.e) + _ROUNDER
-    n, power = shifted - _ROUNDER, shifted.cast("bitcast", INDICES) - splat(_ROUNDER).cast("bitcast", INDICES)
+    n = shifted - _ROUNDER
+    power = shifted.cast("bitcast", INDICES) - splat(_ROUNDER).cast("bitcast", INDICES)
     return _polynomial(x - n * _LOG2_HIGH - n * (math.log(2) - _LOG2_HIGH), _EXP), power
 
 
@@ -89,7 +91,8 @@ def sigmoid(x: Value) -> Value:
 
 def _saturating(above: Sequence[float], below: Sequence[float], limit: float, x: Value) -> Value:
     """An odd function that has reached 1 at `limit`: x times a rational function of its square."""
-    size, square = builtin("fabs", x), x * x
+    size = builtin("fabs", x)
+    square = x * x
     ratio = min_(size * _polynomial(square, above) / _polynomial(square, below), 1.0)
     return builtin("copysign", select(size > limit, 1.0, ratio), x)
 
@@ -103,14 +106,16 @@ def log(x: Value, kind: ir.Kind = VECTOR, terms: int = 5) -> Value:
     bits = select(tiny, x * 2.0**23, x).cast("bitcast", INDICES) - _SQRT_HALF_BITS
     e = ((bits >> 23) - select(tiny, splat(23), 0)).cast("sitofp", kind)
     m = ((bits & 0x7FFFFF) + _SQRT_HALF_BITS).cast("bitcast", VECTOR).cast("fpext", kind)
-    s, nan = (m - 1) / (m + 1), Value(ir.raw(math.nan, kind))
+    s = (m - 1) / (m + 1)
+    nan = Value(ir.raw(math.nan, kind))
     result = e * math.log(2) + s * _polynomial(s * s, [2 / (2 * i + 1) for i in reversed(range(terms))])
     return select(x > 0, select(x < math.inf, result, math.inf), select(x == 0, -math.inf, nan))
 
 
 def power(x: Value, y: Value) -> Value:
     """In doubles, so that 2 ** 3 is 8 and a large result is as exact as a small one."""
-    size, whole = builtin("fabs", x), builtin("floor", y) == y
+    size = builtin("fabs", x)
+    whole = builtin("floor", y) == y
     t = min_(max_(y.cast("fpext", DOUBLES) * log(size, DOUBLES, 7), -110), 100)
     n = builtin("rint", t * math.log2(math.e))
     result = _polynomial(t - n * math.log(2), [1 / math.factorial(i) for i in reversed(range(10))])
@@ -135,7 +140,8 @@ def _sine(name: str, quarter_turns: int, x: Value) -> Value:
     result = Variable((value.cast("bitcast", INDICES) ^ odd).cast("bitcast", VECTOR))
     huge = builtin("fabs", x) > 2.0**22
     with ir.when(huge.cast("bitcast", ir.LANE_BITS) != 0, likely=False):
-        store(values := stack(LANES, ir.FLOAT), x)
+        values = stack(LANES, ir.FLOAT)
+        store(values, x)
         for i in ir.loop(LANES):
             values[i] = intrinsic(f"llvm.{name}.f32", ir.FLOAT, values[i].raw)  # the C library's
         result.set(select(huge, load(values), result))
@@ -145,7 +151,8 @@ def _sine(name: str, quarter_turns: int, x: Value) -> Value:
 def atan(x: Value) -> Value:
     """Taylor's series, about 0, 1 or infinity."""
     size = builtin("fabs", x)
-    far, middle = size > math.tan(3 * math.pi / 8), size > math.tan(math.pi / 8)
+    far = size > math.tan(3 * math.pi / 8)
+    middle = size > math.tan(math.pi / 8)
     t = select(far, -1.0, select(middle, size - 1, size)) / select(far, size, select(middle, size + 1, 1))
     start = select(far, math.pi / 2, select(middle, math.pi / 4, splat(0.0)))
     return builtin("copysign", start + t * _polynomial(t * t, [(-1) ** i / (2 * i + 1) for i in reversed(range(9))]), x)

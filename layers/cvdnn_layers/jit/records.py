@@ -66,7 +66,8 @@ def fields(kind: type) -> dict[str, type]:
 
 def _leaves(kind: type, path: str = "record", whole: bool = False) -> Iterator[tuple[str, type]]:
     """`whole` leaves a record of nothing but integers in one piece."""
-    if not fields(kind) or whole and hasattr(kind, "_fields") and set(fields(kind).values()) == {int}:
+    is_plain = hasattr(kind, "_fields") and set(fields(kind).values()) == {int}
+    if not fields(kind) or (whole and is_plain):
         yield path, kind
         return
     for part, hint in fields(kind).items():
@@ -87,18 +88,23 @@ def size_of(kind: type) -> int:
 @cache
 def _flattener(kind: type) -> Callable[[object], tuple[tuple[int, ...], tuple[Kernel, ...], tuple[Table, ...]]]:
     """Compiled to one expression, since every new size flattens a record for each layer."""
-    words, kernels, tables = "", "", ""
-    for path, hint in _leaves(kind, whole=True):
-        if fields(hint):
-            words += f"*{path},"
-        elif get_origin(hint) is Rows:
-            words += f"*chain(*{path})," if fields(get_args(hint)[0]) else f"*{path},"
-        else:
-            words += f"bits({path})," if hint is float else f"address({path})," if hint is Table else f"{path},"
-        kernels += f"{path}," * (hint is Kernel)
-        tables += f"{path}," * (hint is Table)
+    leaves = list(_leaves(kind, whole=True))
+    words = "".join([f"{_words_of(path, hint)}," for path, hint in leaves])
+    kernels = "".join([f"{path}," for path, hint in leaves if hint is Kernel])
+    tables = "".join([f"{path}," for path, hint in leaves if hint is Table])
     names = {"bits": _bits, "address": opaque(address), "chain": chain}
     return eval(f"lambda record: (({words}), ({kernels}), ({tables}))", names)
+
+
+def _words_of(path: str, hint: type) -> str:
+    """Python's text for a field's words."""
+    if get_origin(hint) is Rows:
+        return f"*chain(*{path})" if fields(get_args(hint)[0]) else f"*{path}"
+    if fields(hint):
+        return f"*{path}"
+    if hint is float:
+        return f"bits({path})"
+    return f"address({path})" if hint is Table else path
 
 
 def flatten(record: tuple[object, ...]) -> tuple[tuple[int, ...], tuple[Kernel, ...], tuple[Table, ...]]:
@@ -108,7 +114,8 @@ def flatten(record: tuple[object, ...]) -> tuple[tuple[int, ...], tuple[Kernel, 
 
 class _RowsAt:
     def __init__(self, kind: type, first: Pointer) -> None:
-        self._kind, self._first = kind, first
+        self._kind = kind
+        self._first = first
 
     def __getitem__(self, index: Int) -> object:
         return _read(self._kind, self._first + index * size_of(self._kind))
@@ -128,8 +135,9 @@ def _read(kind: type, words: Pointer) -> Any:
 
 def read(kind: type[Record], start: Address, index: Int = 0) -> Record:
     """In a kernel: the record at this address, or a later one of a table of them."""
-    record = _read(kind, words := ints(start) + index * size_of(kind))
-    vars(emit()).setdefault("records", {})[id(record)] = record, words.address
+    words = ints(start) + index * size_of(kind)
+    record = _read(kind, words)
+    emit().records[id(record)] = record, words.address
     return record
 
 
@@ -148,14 +156,25 @@ def stored(record: Record) -> Record:
 
 def call(kernel: Int, *arguments: Int | Pointer | tuple[object, ...]) -> None:
     """In a kernel: call another Kernel. A record is passed by its address."""
-    words: Sequence[Int] = [
-        address_of(x) if isinstance(x, tuple) else x.address if isinstance(x, Pointer) else x for x in arguments
-    ]
+    words = [_passed(argument) for argument in arguments]
+    words += [0] * (len(KERNEL.args) - len(words))
     function = emit().inttoptr(ints(kernel)[0].raw, KERNEL.as_pointer())
-    emit().call(function, [raw(word) for word in (*words, 0, 0, 0, 0)[: len(KERNEL.args)]])
+    emit().call(function, list(map(raw, words)))
+
+
+def _passed(argument: Int | Pointer | tuple[object, ...]) -> Int:
+    if isinstance(argument, tuple):
+        return address_of(argument)
+    return argument.address if isinstance(argument, Pointer) else argument
 
 
 def received(kernel: Callable[..., None], words: Sequence[Value]) -> list[object]:
     """A kernel's arguments, as its annotations ask: a record is read, and any other class is made from the word."""
+
+    def made(kind: type, word: Value) -> object:
+        if fields(kind):
+            return read(kind, word)
+        return word if kind is Value else kind(word)
+
     kinds = [hint for name, hint in get_type_hints(kernel).items() if name not in ("variant", "return")]
-    return [read(kind, x) if fields(kind) else x if kind is Value else kind(x) for kind, x in zip(kinds, words)]
+    return list(map(made, kinds, words))

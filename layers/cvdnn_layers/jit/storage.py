@@ -33,7 +33,9 @@ def _to_bfloat16(x: Value) -> Value:
     return select(x != x, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).cast("trunc", _INTS[16])
 
 
-_BYTE, _SHORT, _HALVES = ir.IntType(8), ir.IntType(16), ir.VectorType(ir.HalfType(), LANES)
+_BYTE = ir.IntType(8)
+_SHORT = ir.IntType(16)
+_HALVES = ir.VectorType(ir.HalfType(), LANES)
 STORAGES = {
     "float32": Storage(FLOAT),
     "bfloat16": Storage(_SHORT, lambda x: (x.cast("zext", INDICES) << 16).cast("bitcast", VECTOR), _to_bfloat16),

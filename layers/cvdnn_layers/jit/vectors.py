@@ -90,10 +90,11 @@ def _masked_name(operation: str, pointer: Pointer) -> str:
 
 
 def _masked_read(operation: str, pointer: Pointer, where: llvm.Value, mask: Value, fill: Number) -> Value:
-    kind, plain = _kind(pointer), pointer.element == ir.FLOAT
+    kind = _kind(pointer)
+    plain = pointer.element == ir.FLOAT
     name = _masked_name(operation, pointer)
-    found = intrinsic(name, kind, where, INT32(_bytes(pointer)), mask.raw, raw(fill if plain else 0, kind))
-    return found if plain else select(mask, _widened(pointer, found), fill)
+    loaded = intrinsic(name, kind, where, INT32(_bytes(pointer)), mask.raw, raw(fill if plain else 0, kind))
+    return loaded if plain else select(mask, _widened(pointer, loaded), fill)
 
 
 def _masked_write(operation: str, pointer: Pointer, where: llvm.Value, mask: Value, value: Value) -> None:
@@ -106,10 +107,10 @@ def load(pointer: Pointer, mask: Mask = None, fill: Number = 0) -> Value:
         return _widened(pointer, Value(emit().load(_as_vector(pointer), align=_bytes(pointer))))
     if TARGET.masks_runs(_bytes(pointer)):
         return _masked_read("load", pointer, _as_vector(pointer), mask, fill)
-    found = ir.Variable(_widened(pointer, Value(_kind(pointer)(None))))
+    loaded = ir.Variable(_widened(pointer, Value(_kind(pointer)(None))))
     for whole in ir.either(_is_whole(mask), likely=True):
-        found.set(load(pointer) if whole else gather(pointer, lanes(), mask, fill))
-    return found.get()
+        loaded.set(load(pointer) if whole else gather(pointer, lanes(), mask, fill))
+    return loaded.get()
 
 
 def load_splat(pointer: Pointer) -> Value:
@@ -151,15 +152,16 @@ def _scattered(pointer: Pointer, indices: Value, mask: Mask) -> tuple[llvm.Value
     """The lanes' addresses, and what is left of the mask for the instruction to apply."""
     total = broadcast(pointer.address) + indices.cast("sext", llvm.VectorType(ir.INT, LANES)) * _bytes(pointer)
     if mask is not None and not TARGET.masks_gathers(_bytes(pointer)):
-        total, mask = select(mask, total, broadcast(ir.stack(1).address)), None
+        total = select(mask, total, broadcast(ir.stack(1).address))
+        mask = None
     addresses = emit().inttoptr(total.raw, llvm.VectorType(pointer.element.as_pointer(), LANES))
     return addresses, Value(raw(1, ir.MASK)) if mask is None else mask
 
 
 def gather(pointer: Pointer, indices: Value, mask: Mask = None, fill: Number = 0) -> Value:
     addresses, applied = _scattered(pointer, indices, mask)
-    found = _masked_read("gather", pointer, addresses, applied, fill)
-    return found if mask is None or mask is applied else select(mask, found, fill)
+    gathered = _masked_read("gather", pointer, addresses, applied, fill)
+    return gathered if mask is None or mask is applied else select(mask, gathered, fill)
 
 
 def scatter(pointer: Pointer, indices: Value, value: Value, mask: Mask = None) -> None:
@@ -183,20 +185,24 @@ def span(count: Int) -> Iterator[tuple[Int, Mask]]:
 def pick(vectors: Sequence[Value], indices: Sequence[int | None]) -> Value:
     """Lane i is element `indices[i]` of the vectors laid end to end. None leaves a lane open."""
     used = sorted({i // LANES for i in indices if i is not None}) or [0]
-    halves = used[: (len(used) + 1) // 2], used[(len(used) + 1) // 2 :] or used
+    middle = (len(used) + 1) // 2
+    halves = used[:middle], used[middle:] or used
     if len(used) <= 2:
         sources = [vectors[half[0]] for half in halves]
         order = [i if i is None else i % LANES + LANES * used.index(i // LANES) for i in indices]
     else:
         parts = [[i if i is not None and i // LANES in half else None for i in indices] for half in halves]
         sources = [pick(vectors, part) for part in parts]
-        order = [i if i is None else lane + LANES * (i // LANES in halves[1]) for lane, i in enumerate(indices)]
+        starts = {vector: LANES * side for side, half in enumerate(halves) for vector in half}
+        order = [i if i is None else lane + starts[i // LANES] for lane, i in enumerate(indices)]
     return Value(emit().shuffle_vector(sources[0].raw, sources[1].raw, INDICES([i or 0 for i in order])))
 
 
 def permute(vector: Value, indices: Value) -> Value:
     """`pick` from one vector, by indices known only at run time. LLVM makes one instruction of this."""
-    result, source, order = ir.VECTOR(llvm.Undefined), vector.raw, indices.raw
+    result = ir.VECTOR(llvm.Undefined)
+    source = vector.raw
+    order = indices.raw
     for i in map(INT32, range(LANES)):
         result = emit().insert_element(result, emit().extract_element(source, emit().extract_element(order, i)), i)
     return Value(result)
@@ -214,7 +220,8 @@ def interleave(vectors: Sequence[Value], run: int = 1) -> list[Value]:
 
 def load_columns(pointer: Pointer, pitch: Int, rows: Int, columns: Int) -> list[Value]:
     """A matrix's corner, as a vector for each column. Lanes beyond its last row repeat that."""
-    last, mask = Value(raw(rows)) - 1, first_lanes(columns)
+    last = Value(raw(rows)) - 1
+    mask = first_lanes(columns)
     return interleave([load(pointer + ir.min_(i, last) * pitch, mask) for i in range(LANES)])
 
 
@@ -230,9 +237,9 @@ def deinterleave(vectors: Sequence[Value], step: int, count: int, run: int = 1) 
     if step > 2 and step % 2 == 0 and run == 1 and count <= 2 * step and step <= LANES:
         pairs = [deinterleave(vectors[i : i + 2], 2, 2) for i in range(0, step, 2)]
         halves = [deinterleave([pair[odd] for pair in pairs], step // 2, step // 2) for odd in (0, 1)]
-        found = [halves[e % 2][e // 2] for e in range(step)]
-        later = [pick([found[e], vectors[step]], [*range(1, LANES), LANES + e]) for e in range(max(count - step, 0))]
-        return (found + later)[:count]
+        parted = [halves[e % 2][e // 2] for e in range(step)]
+        later = [pick([parted[e], vectors[step]], [*range(1, LANES), LANES + e]) for e in range(max(count - step, 0))]
+        return (parted + later)[:count]
     used = LANES // run * run
     firsts = [lane // run * step * run + lane % run for lane in range(used)]
     return [pick(vectors, [i + e * run for i in firsts] + [None] * (LANES - used)) for e in range(count)]

@@ -16,7 +16,8 @@ from cvdnn_layers.jit.ir import Int, Pointer, Value, Variable, emit, ints, loop,
 from cvdnn_layers.jit.records import Kernel, Rows, Table, address_of, call, read, size_of, stored
 from cvdnn_layers.jit.target import TARGET
 
-MAX_STEPS, MAX_OPERANDS = 256, 40
+MAX_STEPS = 256  # of one table
+MAX_OPERANDS = 40  # of one step
 
 
 class Mailbox(IntEnum):

@@ -21,7 +21,8 @@ from cvdnn_layers.lowering import ARENA
 
 LARGE_BYTES = 32 << 20  # a smaller workspace is kept as long as its Net
 # A large one goes after so many passes that needed under a quarter of it, or after so long without a pass.
-MAX_SMALL_PASSES, MAX_IDLE_SECONDS = 3, 5.0
+MAX_SMALL_PASSES = 3
+MAX_IDLE_SECONDS = 5.0
 
 
 def make_room(nbytes: int) -> None:
