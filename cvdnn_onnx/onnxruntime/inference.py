@@ -14,6 +14,7 @@ from cvdnn_onnx.onnxruntime import loading
 from cvdnn_onnx.onnxruntime.binding import IOBinding
 from cvdnn_onnx.onnxruntime.environment import CPU, Providers, warn_of_other_providers
 from cvdnn_onnx.onnxruntime.errors import Fail, InvalidArgument, WrongType, WrongValue
+from cvdnn_onnx.onnxruntime.labels import labelled
 from cvdnn_onnx.onnxruntime.options import RunOptions, SessionOptions, refuse_saving, thread_count
 from cvdnn_onnx.onnxruntime.profiling import Recorder
 from cvdnn_onnx.onnxruntime.signature import ModelMetadata, NodeArg
@@ -64,7 +65,7 @@ class InferenceSession:
         """These outputs, or all for None, from arrays, lists or OrtValues by input name."""
         if isinstance(output_names, str):
             raise WrongType(f"output_names is {output_names!r}, but must be a list of names, or None")
-        names = tuple(output_names or ())
+        names = tuple(output_names or self.__session.graph.outputs)
         if not self.__outputs.issuperset(names):
             unknown = next(name for name in names if name not in self.__outputs)
             outputs = listing(self.__session.graph.outputs)
@@ -80,7 +81,8 @@ class InferenceSession:
             raise Fail(str(refusal)) from refusal.__cause__
         if recorder := self.__recorder:
             recorder.record(trace, start_ns)
-        return list(map(as_result, results))
+        labels = self.__signature.labels
+        return [labelled(name, y, labels[name]) if name in labels else as_result(y) for name, y in zip(names, results)]
 
     def __taken(self, input_feed: Feeds) -> dict[str, Array]:
         if not self.__required.issubset(input_feed.keys()):

@@ -8,6 +8,7 @@ import numpy as np
 
 from cvdnn_onnx.graph import Graph
 from cvdnn_onnx.importer.protos import numpy_type, pb
+from cvdnn_onnx.onnxruntime.labels import labels_of_outputs
 
 NO_VERSION = 2**63 - 1  # what onnxruntime reports for a model that states none
 MAX_SHAPE_BYTES = 1024  # shape inference reads the values of no larger tensor
@@ -51,6 +52,7 @@ class Signature:
         self.input_types = {x.name: _copy(x.type) for x in proto.graph.input}
         self.inputs = [_described(name, self.input_types[name]) for name in graph.inputs]
         self.initializers = [_described(name, self.input_types[name]) for name in graph.feedable]
+        self.labels = labels_of_outputs(proto.graph)
         self.metadata = ModelMetadata(
             proto.producer_name,
             proto.graph.name,
@@ -90,12 +92,18 @@ def type_name(kind: pb.TypeProto) -> str:
             return f"seq({type_name(kind.sequence_type.elem_type)})"
         case "optional_type":
             return f"optional({type_name(kind.optional_type.elem_type)})"
+        case "map_type":
+            return f"map({_element_name(kind.map_type.key_type)},{type_name(kind.map_type.value_type)})"
         case _:
             return tensor_name(kind.tensor_type.elem_type)
 
 
 def tensor_name(element_type: int) -> str:
-    return f"tensor({pb.TensorProto.DataType.Name(element_type).lower()})"
+    return f"tensor({_element_name(element_type)})"
+
+
+def _element_name(element_type: int) -> str:
+    return pb.TensorProto.DataType.Name(element_type).lower()
 
 
 def element_type_of(dtype: np.dtype) -> int:

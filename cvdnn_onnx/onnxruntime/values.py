@@ -14,7 +14,7 @@ from cvdnn_onnx.importer.protos import pb
 from cvdnn_onnx.onnxruntime.errors import InvalidArgument, Misuse
 from cvdnn_onnx.onnxruntime.signature import dtype_of, element_type_of, sizes_of, tensor_name, type_name
 
-Result = Any  # an array; or a list of arrays for a sequence, or None for an empty optional. The caller knows which
+Result = Any  # an array, a list of arrays or of dicts, or None. The caller knows which
 
 
 class OrtValue:
@@ -147,6 +147,8 @@ class Intake:
             return np.fromiter([np.array(self._tensor(item), order="C") for item in value], object, len(value))
         array = self._tensor(value)
         self._check_shape(array.shape)
+        if self.is_optional:  # a Session takes a container's contents as they are
+            return np.array(array, order="C")
         self._accepted = array.shape
         return array
 

@@ -89,6 +89,33 @@ def test_a_sequence_comes_as_a_list_and_an_empty_optional_as_none():
     assert_same(call)
 
 
+@pytest.mark.parametrize("feeds", [{"rows": [X, X[:1]], "maybe": X[::-1]}, {"rows": [], "maybe": None}, {"rows": [X]}])
+def test_a_sequence_is_fed_as_a_list_and_an_optional_may_be_left_out(feeds):
+    text = """g (seq(float[N,2]) rows, optional(float[N,2]) maybe) => (seq(float[N,2]) same, int64 count, bool given) {
+        same = Identity(rows)  count = SequenceLength(rows)  given = OptionalHasElement(maybe) }"""
+
+    def call(ort):
+        session = ort.InferenceSession(buffer(text))
+        return session.get_inputs(), session.run(None, feeds)
+
+    assert_same(call)
+
+
+@pytest.mark.parametrize("key, labels", [("int64", "int64s = [7, 3]"), ("string", 'strings = ["cat", "dog"]')])
+def test_a_classifiers_scores_come_as_a_dict_for_each_row(key, labels):
+    proto = model(
+        f"""g (float[N,2] x) => (float[N,2] scores, seq(map({key}, float[])) named) {{
+        scores = Abs(x)  named = ai.onnx.ml.ZipMap <classlabels_{labels}> (scores) }}"""
+    )
+    proto.opset_import.add(domain="ai.onnx.ml", version=1)
+
+    def call(ort):
+        session = ort.InferenceSession(proto.SerializeToString())
+        return session.get_outputs(), session.run(None, {"x": X})
+
+    assert_same(call)
+
+
 @pytest.mark.parametrize(
     "text",
     [
