@@ -46,7 +46,9 @@ def main() -> None:
     ids = json.loads(locate(f"{args.model}/tokenizer.json").read_bytes())["model"]["vocab"]
     language = "en-gb" if voice.name.startswith("b") else "en-us"
     symbols = " ".join(args.text.split()) if args.phonemes else phonemes(args.text, language)
-    if not (tokens := [[ids[s] for s in phrase] for phrase in phrases("".join(s for s in symbols if s in ids))]):
+    known = "".join(symbol for symbol in symbols if symbol in ids)
+    tokens = [[ids[symbol] for symbol in phrase] for phrase in phrases(known)]
+    if not tokens:
         parser.error("the text has nothing to say")
 
     net = dnn.readNetFromONNX(locate(f"{args.model}/onnx/model.onnx"))
