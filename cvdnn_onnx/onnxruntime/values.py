@@ -144,11 +144,9 @@ class Intake:
         if self._is_sequence:
             if not isinstance(value, list):
                 raise InvalidArgument(f"input {self.name!r} has the type {type(value).__name__}, not a list of arrays")
-            return np.fromiter([np.array(self._tensor(item), order="C") for item in value], object, len(value))
+            return np.fromiter(map(self._tensor, value), object)
         array = self._tensor(value)
         self._check_shape(array.shape)
-        if self.is_optional:  # a Session takes a container's contents as they are
-            return np.array(array, order="C")
         self._accepted = array.shape
         return array
 
