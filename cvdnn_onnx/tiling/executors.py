@@ -12,7 +12,7 @@ from concurrent.futures import Executor, Future
 from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, TypeVar, cast
 
-from cvdnn_layers.base import Array, blame
+from cvdnn_layers.base import Array, blame, error
 from cvdnn_onnx.runtime.session import Session
 
 if TYPE_CHECKING:
@@ -54,25 +54,34 @@ def run_tiles(
         for name, feeds in tiles:
             yield _blaming(name, partial(session.run, feeds))
         return
-    client = _blaming("reaching the cluster", partial(_dask_client, executor))
+    on_dask = _is_dasks(executor)
+    client = _blaming("reaching the cluster", partial(_dask_client, executor)) if on_dask else None
     parcel = _kept_by_cluster(client, _Parcel(session)) if client else _Parcel(session)
-    in_flight: deque[tuple[str, Future[Sequence[Array]]]] = deque()
+    submit = partial(executor.submit, _run_tile, parcel)
+    in_flight: deque[tuple[str, Feeds, Future[Sequence[Array]]]] = deque()
 
     def oldest_result() -> Sequence[Array]:
-        name, future = in_flight.popleft()
+        name, feeds, future = in_flight.popleft()
+        # Dask's executor garbles a result whose worker is lost just as it arrives, and reports that as a failure.
+        if on_dask and not isinstance(_blaming(name, future.exception), error | None):
+            future = _blaming(name, partial(submit, feeds))
         return _blaming(name, future.result)
 
     try:
         for name, feeds in tiles:
-            future = _blaming(name, partial(executor.submit, _run_tile, parcel, feeds))
-            in_flight.append((name, future))
+            in_flight.append((name, feeds, _blaming(name, partial(submit, feeds))))
             if len(in_flight) >= TILES_PER_THREAD * _threads(client):
                 yield oldest_result()
         while in_flight:
             yield oldest_result()
     finally:
-        for _, future in in_flight:
+        for _, _, future in in_flight:
             future.cancel()
+
+
+def _is_dasks(executor: Executor) -> bool:
+    module = sys.modules.get("distributed.cfexecutor")
+    return module is not None and isinstance(executor, module.ClientExecutor)
 
 
 def _threads(client: Client | None) -> int:
@@ -86,13 +95,8 @@ def _dask_client(executor: Executor) -> Client | None:
 
     The task that finds that out also has an adaptive cluster start its first worker.
     """
-    if "distributed" not in sys.modules:
-        return None
     from distributed import Client
-    from distributed.cfexecutor import ClientExecutor
 
-    if not isinstance(executor, ClientExecutor):
-        return None
     try:
         client = Client.current()
     except ValueError:  # there is no default client

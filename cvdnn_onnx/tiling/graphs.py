@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 
-from cvdnn_layers.base import Array, TensorSpec, error
+from cvdnn_layers.base import Array, Shape, TensorSpec, error
 from cvdnn_layers.ops.control import Identity, If
 from cvdnn_onnx.graph import SMALL, Graph, Node
 from cvdnn_onnx.planner.segments import values_needed
@@ -28,6 +28,15 @@ def input_specs(graph: Graph, blobs: Mapping[str, Array]) -> Specs:
         value = blob.astype(declared.dtype) if name in needed and blob.size <= SMALL else None
         specs[name] = TensorSpec(blob.shape, declared.dtype, value)
     return specs
+
+
+def shapes_of(tensors: Mapping[str, Array] | Specs) -> dict[str, Shape]:
+    return {name: x.shape for name, x in tensors.items()}
+
+
+def for_crops(whole: Session, graph: Graph) -> Session:
+    """A Session that takes any size. It is the whole input that must suit the file: a crop only repeats its work."""
+    return Session(graph, whole.settings, exported={})
 
 
 def key_of(specs: Specs) -> Hashable:

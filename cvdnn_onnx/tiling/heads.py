@@ -18,8 +18,8 @@ from cvdnn_onnx.graph import Graph, between
 from cvdnn_onnx.runtime.session import Session
 from cvdnn_onnx.tiling.fields import GLOBAL, RANDOM, Obstacle
 from cvdnn_onnx.tiling.footprints import has_rule
-from cvdnn_onnx.tiling.graphs import Spawn, check_inputs, input_specs
-from cvdnn_onnx.tiling.streams import Blobs, Pipeline, Pipelines, StageContext, refusing
+from cvdnn_onnx.tiling.graphs import Spawn, check_inputs, for_crops, input_specs, shapes_of
+from cvdnn_onnx.tiling.streams import Blobs, Pipeline, Pipelines, StageContext, check_exported_sizes, refusing
 
 FIRST_PIECE = 4096  # output samples, a fifth of a second of speech
 MAX_GROWTH = 16  # pieces double up to this, since a longer one wastes less on its halo and there is sound to play
@@ -32,7 +32,8 @@ class HeadAndTail:
 
     def __init__(self, graph: Graph, spawn: Spawn) -> None:
         self._graph = graph
-        self._spawn = spawn
+        self._whole = spawn(graph)
+        self._spawn = partial(for_crops, self._whole)
         self._heads = Recent[Session](max_items=MAX_HEADS)
         self._from_shapes = {"", *graph.constants}
         self._obstacles: list[Obstacle] = []
@@ -50,6 +51,7 @@ class HeadAndTail:
 
     def forward(self, blobs: Blobs) -> Iterator[Array]:
         check_inputs(self._graph, blobs)
+        check_exported_sizes(self._whole, shapes_of(blobs))
         with refusing():
             while True:
                 pipelines = self._tail

@@ -13,13 +13,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cvdnn_layers.base import Array, TensorSpec, error
+from cvdnn_layers.base import Array, Shape, TensorSpec, error
 from cvdnn_layers.ops.convolution import Windowed
 from cvdnn_layers.recent import Recent
 from cvdnn_onnx.graph import Declared, Graph, between, check_size
+from cvdnn_onnx.runtime.session import Session
 from cvdnn_onnx.specs import Specs
 from cvdnn_onnx.tiling.fields import SIZED, Margins, Obstacle, ReceptiveField, Track, with_companions
-from cvdnn_onnx.tiling.graphs import Spawn, input_specs, key_of, resolve
+from cvdnn_onnx.tiling.graphs import Spawn, for_crops, input_specs, key_of, resolve, shapes_of
 from cvdnn_onnx.tiling.grids import is_long_enough
 
 # A stream's length is unknown, so the graph is analysed at the first of these that it takes.
@@ -42,9 +43,9 @@ class StageContext(NamedTuple):
 
 
 class _StreamStage:
-    def __init__(self, field: ReceptiveField, spawn: Spawn) -> None:
+    def __init__(self, field: ReceptiveField, whole: Session) -> None:
         self.field = field
-        self._session = spawn(field.graph)
+        self._session = for_crops(whole, field.graph)
         self._crops = Recent[dict[str, Margins]](max_items=MAX_CROPS)
         for node, edges in field.edges.items():
             if edges[0][1].drifts:
@@ -134,8 +135,9 @@ def _in_input_pixels(field: ReceptiveField, pixels: int) -> int:
 class Pipeline:
     """A graph's stages, for one kind of input. It holds no stream's state, so streams share it."""
 
-    def __init__(self, graph: Graph, spawn: Spawn, inputs: Specs, cut: dict[str, Track]) -> None:
-        self._graph = graph
+    def __init__(self, whole: Session, inputs: Specs, cut: dict[str, Track]) -> None:
+        graph = self._graph = whole.graph
+        self._whole = whole
         self._inputs = inputs
         self._cut = cut
         self._is_endless = False
@@ -152,13 +154,13 @@ class Pipeline:
         self.stages = []
         for joint in [*self._joints(), None]:
             part = between(self._flat, {name: specs[name].dtype for name in cut}, [joint] if joint else graph.outputs)
-            self.stages.append(_StreamStage(ReceptiveField(part, specs, cut), spawn))
+            self.stages.append(_StreamStage(ReceptiveField(part, specs, cut), whole))
             cut = {joint: Track(self.field.tracks[joint].dim)} if joint else {}
 
     def advance(self, contexts: Sequence[StageContext], blobs: Blobs, last: bool) -> tuple[list[StageContext], Blobs]:
         """The new contexts, and what has become final. A failure leaves the old contexts as they were."""
         if last:
-            self._check_branches(self._received(contexts) + blobs[self.field.lead].shape[-1])
+            self._check_total(self._received(contexts) + blobs[self.field.lead].shape[-1])
         updated = []
         pieces: Blobs = {}
         for stage, context in zip(self.stages, contexts or repeat(StageContext())):
@@ -178,16 +180,25 @@ class Pipeline:
         if self._is_endless:
             return
         field = self.field
+        check_exported_sizes(self._whole, shapes_of(self._inputs_at(field.length + field.period)))
         in_floats = any(field.specs[name].dtype.kind not in "biu" for name in field.sized)
         self.check_up_to(_in_input_pixels(field, ENDLESS_IN_FLOATS if in_floats else ENDLESS))
         self._is_endless = True
 
+    def _check_total(self, length: int) -> None:
+        self._check_branches(length)
+        if length <= _in_input_pixels(self.field, ENDLESS):
+            check_exported_sizes(self._whole, shapes_of(self._inputs_at(length)))
+
     def _received(self, contexts: Sequence[StageContext]) -> int:
         return contexts[0].start + contexts[0].held[self.field.lead].shape[-1] if contexts else 0
 
-    def _at(self, length: int) -> tuple[Graph, Specs]:
+    def _inputs_at(self, length: int) -> Specs:
         resized = {name: track.resized(self._inputs[name], length * track.scale) for name, track in self._cut.items()}
-        return resolve(self._graph, self._inputs | resized)
+        return self._inputs | resized
+
+    def _at(self, length: int) -> tuple[Graph, Specs]:
+        return resolve(self._graph, self._inputs_at(length))
 
     def _at_a_trial_length(self, lead: str) -> tuple[Graph, Specs]:
         declared = (self._graph.inputs[lead].shape or [None])[-1]
@@ -230,7 +241,7 @@ class Pipelines:
 
     def __init__(self, graph: Graph, spawn: Spawn) -> None:
         self.graph = graph
-        self._spawn = spawn
+        self._session = spawn(graph)
         self._pipelines = Recent[Pipeline](max_items=MAX_PIPELINES)
 
     def get(self, inputs: Specs, lead: str) -> Pipeline:
@@ -238,7 +249,7 @@ class Pipelines:
         moving = [name for name, x in inputs.items() if name == lead or self._may_move(name, x, length)]
         tracks = {name: Track(inputs[name].rank - 1, Fraction(inputs[name].shape[-1], length)) for name in moving}
         key = key_of(inputs | {name: track.resized(inputs[name], 0) for name, track in tracks.items()})
-        attempt = partial(Pipeline, self.graph, self._spawn, inputs)
+        attempt = partial(Pipeline, self._session, inputs)
         return self._pipelines.remember((key, *tracks.values()), partial(with_companions, lead, tracks, attempt))
 
     def _may_move(self, name: str, x: TensorSpec, length: int) -> bool:
@@ -322,6 +333,12 @@ class Stream:
         pipeline = self._pipelines.get(inputs | empty, lead)
         pipeline.check_endless()
         return pipeline
+
+
+def check_exported_sizes(whole: Session, shapes: Mapping[str, Shape]) -> None:
+    """Refuse an input that a whole pass would, since the stages take any."""
+    if not whole.check_sizes(shapes):
+        raise error("the model holds the size of its batch, so give each item a stream of its own")
 
 
 def _likely_blob(declared: Declared) -> Array:

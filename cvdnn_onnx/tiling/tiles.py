@@ -10,18 +10,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cvdnn_layers.base import Array, TensorSpec, error
+from cvdnn_layers.base import Array, Shape, TensorSpec, error
 from cvdnn_layers.ops.operands import along
 from cvdnn_layers.recent import Recent
 from cvdnn_onnx.graph import Graph
 from cvdnn_onnx.limits import LIMITS
+from cvdnn_onnx.runtime.fixed_sizes import as_exported
 from cvdnn_onnx.runtime.session import Session
 from cvdnn_onnx.specs import Specs
 from cvdnn_onnx.tiling.axes import SpatialAxis, share_that_fits, spatial_axes
 from cvdnn_onnx.tiling.blending import Blending
 from cvdnn_onnx.tiling.executors import run_tiles
-from cvdnn_onnx.tiling.fields import Obstacle, ReceptiveField, with_companions
-from cvdnn_onnx.tiling.graphs import Spawn, input_specs, key_of, resolve
+from cvdnn_onnx.tiling.fields import Obstacle, ReceptiveField, Track, with_companions
+from cvdnn_onnx.tiling.graphs import Spawn, for_crops, input_specs, key_of, resolve, shapes_of
 from cvdnn_onnx.tiling.grids import Grid, TapTable, exact_grid, overlap_of, with_tap_tables
 
 DEFAULT_BYTES = 1 << 30  # for a tile's tensors. The limits are only ceilings.
@@ -52,6 +53,7 @@ class Tiler:
     def __init__(self, graph: Graph, spawn: Spawn) -> None:
         self._graph = graph
         self._session = spawn(graph)
+        self._for_crops = for_crops(self._session, graph)
         self._tilings = Recent[Tiling](max_items=MAX_TILINGS)
 
     def forward(
@@ -98,6 +100,33 @@ class Tiler:
         if not any(x.size for x in inputs.values()):  # such as a batch of none, which is one tile
             results = self._session.run({name: np.empty(x.shape, x.dtype) for name, x in inputs.items()})
             return Tiling(self._session, [], dict(zip(self._graph.outputs, map(TensorSpec.of, results))))
+        exported = {name: as_exported(self._session.exported.get(name), x.shape) for name, x in inputs.items()}
+        shapes = shapes_of(inputs)
+        if overlap:  # the picture may have any size, and each pass checks that of its window
+            batches = {name: shape[0] for name, shape in shapes.items() if len(shape) > 1}
+            shapes = exported | {name: (size, *exported[name][1:]) for name, size in batches.items()}
+        if self._session.check_sizes(shapes):
+            return self._plan_batch(inputs, tile, overlap)
+        return self._plan_items(inputs, exported, tile, overlap)
+
+    def _plan_items(
+        self, inputs: Specs, exported: Mapping[str, Shape], tile: Sequence[int], overlap: Sequence[int]
+    ) -> Tiling:
+        """For a graph that holds the size of its batch: one item's tiles, each of which the Session runs for all."""
+        batched = [name for name, x in inputs.items() if x.shape[:1] != exported[name][:1]]
+        size = exported[batched[0]][0]
+        total = inputs[batched[0]].shape[0]
+        batch = Track(0)
+        tiling = self._plan_batch(inputs | {name: batch.resized(inputs[name], size) for name in batched}, tile, overlap)
+        for name, y in tiling.outputs.items():
+            if y.shape[:1] != (size,) or any(grid.dim == 0 for grid in tiling.grids):
+                raise error(f"the model holds a batch of {size}, and output {name!r} has none: give so many at a time")
+        only_batch = {name: (size, *[None] * (inputs[name].rank - 1)) for name in batched}
+        session = self._session if overlap else Session(tiling.session.graph, self._session.settings, only_batch)
+        outputs = {name: batch.resized(y, total) for name, y in tiling.outputs.items()}
+        return tiling._replace(session=session, outputs=outputs)
+
+    def _plan_batch(self, inputs: Specs, tile: Sequence[int], overlap: Sequence[int]) -> Tiling:
         axes = spatial_axes(self._graph, inputs)
         tile = _per_axis("tileSize", tile, axes)
         overlap = _per_axis("overlap", overlap, axes)
@@ -117,7 +146,7 @@ class Tiler:
         cut = [field for field, grid in zip(fields, grids) if len(grid.starts) > 1]
         drifting = {node for field in cut for node, edges in field.edges.items() if edges[0][1].drifts}
         tiled, tables = with_tap_tables(graph, specs, drifting)
-        session = self._session if tiled.nodes == self._graph.nodes else self._session.with_graph(tiled)
+        session = self._for_crops if tiled.nodes == self._graph.nodes else for_crops(self._session, tiled)
         return Tiling(session, grids, {name: specs[name] for name in graph.outputs}, tables)
 
 

@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from cvdnn_layers.base import TensorSpec, error
+from cvdnn_layers.base import Shape, TensorSpec, error
 from cvdnn_layers.ops.convolution import Convolution
 from cvdnn_onnx.graph import Graph, Node
 from cvdnn_onnx.guarded import guarded
 from cvdnn_onnx.importer import Source, load_model
+from cvdnn_onnx.runtime.fixed_sizes import as_exported
 from cvdnn_onnx.specs import stored_specs
 from cvdnn_onnx.tools.dialects import Case, misreadings
 from cvdnn_onnx.tools.subject import GUESSES, InspectedModel, Shapes, fitting_input
@@ -43,11 +44,24 @@ def check(model: Source, shapes: Shapes = None) -> Check:
     except error as fault:  # such as a cycle, which leaves no graph to go through
         graph = loaded.proto.graph
         return Check(False, len(graph.node), [Finding(graph.name, "graph", "error", str(fault))], [])
+    findings = []
     if shapes is not None and len(shapes):
         inspected.resize(shapes)
-    findings = sorted(_findings(inspected, inspected.graph, inspected.specs), key=lambda finding: finding.severity)
+        try:
+            if not inspected.takes_whole_batch():  # each item runs at the declared size of the batch
+                inspected.resize({name: _one_item(inspected, name) for name in inspected.given})
+        except error as refusal:
+            if not inspected.refusals:
+                findings.append(Finding(loaded.proto.graph.name, "graph", "error", str(refusal)))
+    findings += _findings(inspected, inspected.graph, inspected.specs)
+    findings.sort(key=lambda finding: finding.severity)
     ok = all(finding.severity != "error" for finding in findings)
     return Check(ok, len(list(inspected.graph.walk())), findings, inspected.notes)
+
+
+def _one_item(inspected: InspectedModel, name: str) -> Shape:
+    given = inspected.given[name]
+    return as_exported(inspected.graph.inputs[name].shape, given)[:1] + given[1:]
 
 
 def _findings(inspected: InspectedModel, graph: Graph, outer: Mapping[str, TensorSpec]) -> Iterator[Finding]:

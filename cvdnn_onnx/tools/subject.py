@@ -19,6 +19,7 @@ from cvdnn_onnx.net.inspection import as_shape
 from cvdnn_onnx.problems import Lines, NodeWarning, refuse_problems, stopped
 from cvdnn_onnx.runtime.blobs import convert
 from cvdnn_onnx.runtime.channels import takes_channels_last
+from cvdnn_onnx.runtime.session import Session
 from cvdnn_onnx.specs import Specs, infer_specs
 
 # The first input's shape, or shapes by input name or position.
@@ -151,8 +152,12 @@ class InspectedModel:
     def require_runnable(self, at_these_shapes: bool = True) -> None:
         if all(stopped(self.graph)):
             refuse_problems(self.graph.nodes)
-        if self.refusals and at_these_shapes:
+        if self.refusals and at_these_shapes and self.takes_whole_batch():
             raise error(Lines.joined([*self.refusals.values(), *self.notes]))
+
+    def takes_whole_batch(self) -> bool:
+        """False if its items would run one by one. Raises if the file was exported for another size, and holds it."""
+        return Session(self.graph).check_sizes({name: x.shape for name, x in self.inputs.items()})
 
     def net(self, graph: Graph | None = None) -> Net:
         net = Net(graph or self.graph)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from onnx import TensorProto, ValueInfoProto, helper
+from onnx import TensorProto, ValueInfoProto, helper, parser
 
 import cvdnn_onnx as dnn
 from chains import END, Chain, random_chain
@@ -209,3 +209,15 @@ def test_a_model_without_a_local_tail_is_refused():
     c("Tanh", c("Softmax", c.conv("x")))
     with pytest.raises(dnn.error, match=r"cannot stream.*'softmax1' \(Softmax\)"):
         c.net(X).forwardStream(X)
+
+
+def test_a_size_that_a_later_stage_holds_is_refused_as_in_a_whole_pass():
+    text = """<ir_version: 8, opset_import: ["": 17]> g (float[1, 1, 16] x) => (y) <float[1, 1, 1] w = {2}> {
+        doubled = Conv (x, w)
+        [bins] y = AveragePool <kernel_shape = [8], strides = [8]> (doubled)
+    }"""
+    net, x = dnn.readNetFromONNX(parser.parse_model(text)), randn(1, 1, 64)
+    for start in net.forwardStream, lambda x: net.createStream().push(x):
+        with pytest.raises(dnn.error, match="'bins'.*exported for"):
+            start(x)
+    assert_close(np.concatenate(list(net.forwardStream(x[..., :16])), -1), net.forward(x[..., :16]))

@@ -1,6 +1,7 @@
 """forwardTiled: exact tiles against the whole pass, and blended ones."""
 
 import gc
+import itertools
 import logging
 import os
 import tracemalloc
@@ -311,6 +312,16 @@ def test_tiles_survive_the_loss_of_every_dask_worker():
         assert_close(tiled, net.forward(X))
 
 
+def test_a_result_that_dask_garbles_is_asked_for_again():
+    net, garbled = convolutions(), Future()
+    garbled.set_exception(ValueError("not enough values to unpack"))
+    with cluster_in_this_process(1) as cluster, cluster.get_client() as client:
+        executor, calls = client.get_executor(), itertools.count()
+        submit = executor.submit
+        executor.submit = lambda *task, **options: garbled if next(calls) == 2 else submit(*task, **options)
+        assert_close(net.forwardTiled(X, 16, executor=executor), net.forward(X))
+
+
 def test_the_executor_of_another_dask_client_works_and_says_what_it_costs():
     net = convolutions()
     with cluster_in_this_process(1) as first, first.get_client() as client:  # noqa: SIM117
@@ -472,3 +483,27 @@ def test_a_sequence_is_not_blended():
 def test_progress_must_be_a_function():
     with pytest.raises(dnn.error, match="progress is True"):
         convolutions().forwardTiled(X, 16, progress=True)
+
+
+# The pooling stands for an adaptive one into two bins, which only the declared size makes right.
+BINNED = """g (float[1, 1, 16, 16] x) => (y) {
+    [bins] y = AveragePool <kernel_shape = [8, 8], strides = [8, 8]> (x)
+}"""
+
+
+def test_it_is_the_whole_picture_that_must_have_the_exported_size():
+    x = randn(1, 1, 16, 16)
+    assert_exact(parsed(BINNED), x)
+    with pytest.raises(dnn.error, match="'bins'.*exported for"):  # although each tile would have the declared size
+        parsed(BINNED).forwardTiled(randn(1, 1, 32, 32), 16)
+    with pytest.raises(dnn.error, match="'bins'.*exported for"):
+        parsed(BINNED).forwardTiled(randn(1, 1, 64, 64), 32, 8)
+
+
+@pytest.mark.parametrize("overlap", [None, 4])
+def test_a_model_that_holds_its_batch_is_tiled_item_by_item(overlap):
+    net = parsed(
+        """g (float[1, 2, h, w] x) => (y) <int64[4] shape = {1, 2, 0, -1}> { r = Reshape (x, shape)  y = Neg (r) }"""
+    )
+    x = randn(3, 2, 20, 24)
+    assert_close(net.forwardTiled(x, 8, overlap), -x, 1e-6)

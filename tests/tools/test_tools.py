@@ -91,6 +91,13 @@ def test_check_does_not_blame_the_model_for_a_size_that_it_picked():
     assert not check(parse("g (float[1, 3, h, w] x) => (float y) { y = ConvTranspose (x, w) }", w=W)).ok
 
 
+def test_check_knows_which_sizes_a_file_of_fixed_size_takes():
+    model = parse("g (float[1, 4, 6] x) => (y) <int64[3] s = {1, 6, 4}> { [held] y = Reshape (x, s) }")
+    assert check(model, (3, 4, 6)).ok  # item by item
+    report = check(model, (1, 6, 4))
+    assert not report.ok and "'held'" in report.layers[0].message
+
+
 def test_check_passes_on_the_warning_about_old_exporters():
     model, _ = deconvolution(X, W, opset=9, strides=[2, 2], output_shape=[8, 8])
     assert any(finding.name == "up" and "odd" in finding.message for finding in check(model).layers)
