@@ -13,8 +13,9 @@ import typer
 import cvdnn_onnx
 from cvdnn_layers.base import Array, error
 from cvdnn_onnx import tools
+from cvdnn_onnx.cli import building, drawing, images, options, reports, running
 from cvdnn_onnx.cli import demo as showcase
-from cvdnn_onnx.cli import drawing, images, options, reports, running
+from cvdnn_onnx.cli.building import Constants, Cpus
 from cvdnn_onnx.cli.files import InputFile, read_feeds
 from cvdnn_onnx.cli.images import Preprocessing, write_image
 from cvdnn_onnx.cli.options import InputFiles, Json, Mean, Model, Scale, ShapeTexts, Size, SwapRB, Target, Threads
@@ -288,27 +289,61 @@ def warmup(
     shape: ShapeTexts = None,
     inputs: InputFiles = None,
     target: Target = "cpu",
+    cpus: Cpus = None,
     as_json: Json = False,
 ) -> None:
     """Compile a model's kernels into the disk cache, so that its first run is fast. --shape takes ranges."""
+    from cvdnn_layers.jit.elsewhere import on_target, target_names  # it may have to compile
+
+    if (shape or inputs) and not model:
+        raise error("--shape and --input need a MODEL")
+    names = target_names(cpus or ())
+    compiled: list[str] = []
+    for name in names:
+        kernels, notes = on_target(name, partial(_warm_up, model, shape, inputs, target, f"warming up for {name}"))
+        compiled += kernels
+    done = f"compiled {count(len(compiled), 'kernel')}" if compiled else "every kernel was already compiled"
+    verdict = f"The cache is warm for {', '.join(names)}: {done}"
+    _report(as_json, {"compiled": compiled, "cpus": names}, [(verdict, "good")], notes)
+
+
+def _warm_up(
+    model: Path | None, shape: list[str] | None, inputs: list[str] | None, target: str, activity: str
+) -> tuple[list[str], list[str]]:
+    """The kernels that were compiled, and notes."""
     spans = options.ranges(shape)
-    notes: list[str] = []
     compiled: list[str] = []
     with observing(compiled.append):
-        if model:
-            inspected = InspectedModel(model, {key: [axis[-1] for axis in axes] for key, axes in spans.items()}, target)
-            given = _given(inspected, _input_files(inspected, inputs), Preprocessing())
-            ranges = {inspected.input_name(key, spans): axes for key, axes in spans.items()}
-            ranged = any(len(axis) > 1 for axes in spans.values() for axis in axes)
-            with progress("warming up", warming.SAMPLES if ranged else None) as advance:
-                notes = warming.warm(inspected, ranges, given, advance)
-        elif shape or inputs:
-            raise error("--shape and --input need a MODEL")
-        else:
-            with progress("warming up", len(warming.TYPICAL)) as advance:
+        if not model:
+            with progress(activity, len(warming.TYPICAL)) as advance:
                 warming.warm_typical(target, advance)
-    done = f"compiled {count(len(compiled), 'kernel')}" if compiled else "every kernel was already compiled"
-    _report(as_json, {"compiled": compiled}, [(f"The cache is warm: {done}", "good")], notes)
+            return compiled, []
+        inspected = InspectedModel(model, {key: [axis[-1] for axis in axes] for key, axes in spans.items()}, target)
+        given = _given(inspected, _input_files(inspected, inputs), Preprocessing())
+        ranges = {inspected.input_name(key, spans): axes for key, axes in spans.items()}
+        ranged = any(len(axis) > 1 for axes in spans.values() for axis in axes)
+        with progress(activity, warming.SAMPLES if ranged else None) as advance:
+            return compiled, warming.warm(inspected, ranges, given, advance)
+
+
+@app.command("compile", epilog="Example: cvdnn-onnx compile model.onnx -o build --name model --shape 1,3,224,224")
+def compile_(
+    model: Model,
+    output: Annotated[Path, _output(metavar="DIR", help="The folder to write into.", show_default=False)],
+    name: Annotated[str, typer.Option(help="What the files' and the functions' names start with.")] = "model",
+    shape: ShapeTexts = None,
+    constant: Constants = None,
+    target: Target = "cpu",
+    cpus: Cpus = None,
+    as_json: Json = False,
+) -> None:
+    """Write a model as a C library, for fixed sizes. It needs neither Python nor anything of ours to run."""
+    from cvdnn_onnx.tools.libraries import compile_library  # it imports LLVM
+
+    inspected = InspectedModel(model, options.shapes(shape), target)
+    with progress("compiling"):
+        library = compile_library(inspected, output, name, cpus or (), building.constants(constant))
+    _report(as_json, building.library_report(library), building.library_lines(library), inspected.notes)
 
 
 @app.command(epilog="Example: cvdnn-onnx demo")

@@ -48,6 +48,8 @@ def compile_library(
     session = inspected.net().session
     for key, spec in inputs.items():
         session.inputs[key].check(spec.shape)
+    if not session.check_sizes({key: spec.shape for key, spec in inspected.inputs.items()}):
+        raise error("the model holds the batch size that it was exported for: compile it for that, and loop")
     work = partial(planned, session.with_graph(graph), inputs)
     images = []
     for cpu in cpus:

@@ -11,6 +11,7 @@ from cvdnn_layers.base import FLOAT32, Array, Shape, TensorSpec, create, error
 from cvdnn_onnx.graph import Declared, Graph, Node
 from cvdnn_onnx.net import Net
 from cvdnn_onnx.net.devices import target_id
+from cvdnn_onnx.runtime.session import Session
 from cvdnn_onnx.tools.subject import InspectedModel, count, noise
 
 Ranges = Mapping[str, Sequence[range]]  # by input, the sizes of each axis
@@ -46,7 +47,7 @@ def warm_typical(target: str, advance: Callable[[], None]) -> None:
         net = Net(Graph(nodes, {"x": Declared(FLOAT32, x)}, ("y", "z"), constants))
         net.setPreferableTarget(target_id(target))
         for output in "yz":
-            net.forward(np.ones(x, FLOAT32), output)
+            _runnable_here(net.session).run({"x": np.ones(x, FLOAT32)}, (output,), [])
         advance()
 
 
@@ -64,6 +65,7 @@ def warm(inspected: InspectedModel, ranges: Ranges, fixed: dict[str, Array], adv
     places = _shared_axes(inspected, free, ranges)
     axes = list(dict.fromkeys(axis for swept in places.values() for axis in swept))
     session = inspected.net().session
+    running = _runnable_here(session)
     names = inspected.graph.outputs
     requests = dict.fromkeys([names[:1], names])  # asking for one output or for all may fuse differently
     given = {name: TensorSpec.of(x) for name, x in fixed.items()}
@@ -77,7 +79,7 @@ def warm(inspected: InspectedModel, ranges: Ranges, fixed: dict[str, Array], adv
             try:
                 if not all(session.load_kernels(specs | given, outputs) for outputs in requests):
                     for outputs in requests:
-                        session.run(noise(specs) | fixed, outputs)
+                        running.run(noise(specs) | fixed, outputs)
                     ran.append(point)
                 refusals[point] = ""
             except error as refusal:
@@ -97,6 +99,12 @@ def warm(inspected: InspectedModel, ranges: Ranges, fixed: dict[str, Array], adv
     notes = [f"planned {count(len(refusals) - len(messages), 'size')} within the ranges"] if ranged else []
     notes += [f"the model refuses {len(messages)} others, as in: {messages[0]}"] if messages else []
     return inspected.notes + notes
+
+
+def _runnable_here(session: Session) -> Session:
+    from cvdnn_onnx.tools.other_cpus import runnable_here  # it imports the kernels, which most commands do without
+
+    return runnable_here(session)
 
 
 def _shared_axes(inspected: InspectedModel, free: dict[str, TensorSpec], ranges: Ranges) -> dict[str, list[SweptAxis]]:

@@ -26,7 +26,7 @@ from cvdnn_onnx.tools import warming
 from misread import deconvolution
 from models import assert_close, graph_model, needs_links, needs_onnxruntime, node_model, randn
 
-COMMANDS = ["dump", "check", "compare", "fix", "profile", "run", "warmup", "demo"]
+COMMANDS = ["dump", "check", "compare", "fix", "profile", "run", "warmup", "compile", "demo"]
 KERAS = demo.KERAS_CASE
 PIXELS = np.random.default_rng(0).integers(0, 256, (10, 12, 3), np.uint8)
 
