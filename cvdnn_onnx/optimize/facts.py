@@ -7,7 +7,8 @@ import numpy as np
 from cvdnn_layers.base import OperandFacts
 from cvdnn_layers.ops.convolution import Convolution
 from cvdnn_layers.ops.matrix import Gemm, MatMul
-from cvdnn_layers.ops.quantized import BiasedProduct, Dequantized, IntegerProduct, QLinearConv, Requantizing
+from cvdnn_layers.ops.quantized import IntegerProduct, QLinearConv, Requantizing
+from cvdnn_layers.substitutes import BiasedProduct, Dequantized
 from cvdnn_onnx.graph import Graph, Node
 from cvdnn_onnx.optimize.filters import looks_trained
 

@@ -49,13 +49,15 @@ class Plans:
         self._templates = Recent[PlanTemplate](max_items=MAX_TEMPLATES)
 
     def run(self, inputs: Sequence[Array], options: PlanOptions, trace: Trace) -> list[Array]:
-        key: _Key = ()
-        for index, x in enumerate(inputs):
-            key += ((x.shape, x.dtype, x.tobytes() if self._by_value[index] else None),)
-        schedule, runner = self._plans.get((key, options)) or self._plan(key, options)
+        schedule, runner = self._plan_for(inputs, options)
         results, seconds = runner(inputs)
         trace.append((schedule, seconds))
         return results
+
+    def schedule(self, inputs: Sequence[Array], options: PlanOptions) -> Schedule:
+        """The one that `run` would use. It is planned and kept, but not run."""
+        schedule, _ = self._plan_for(inputs, options)
+        return schedule
 
     def load_kernels(self, inputs: Sequence[TensorSpec], options: PlanOptions) -> bool:
         """Those that a run would need, without a plan or a run. False if that takes values which are not given."""
@@ -67,6 +69,12 @@ class Plans:
             kernels = [step.kernel for step in steps_for(self._info, keys, options)]
             self._decider.backend.load([kernel for kernel in kernels if isinstance(kernel, Launch)])
         return True
+
+    def _plan_for(self, inputs: Sequence[Array], options: PlanOptions) -> Plan:
+        key: _Key = ()
+        for index, x in enumerate(inputs):
+            key += ((x.shape, x.dtype, x.tobytes() if self._by_value[index] else None),)
+        return self._plans.get((key, options)) or self._plan(key, options)
 
     def _plan(self, key: _Key, options: PlanOptions) -> Plan:
         inputs = [

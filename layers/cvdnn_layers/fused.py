@@ -11,7 +11,7 @@ from cvdnn_layers.expression import Expression, Term, Values
 from cvdnn_layers.lowering import Declined
 from cvdnn_layers.ops.activations import PRelu
 from cvdnn_layers.ops.elementwise import Elementwise, is_fusable
-from cvdnn_layers.substitutes import Member, Standardize  # noqa: F401
+from cvdnn_layers.substitutes import Member
 
 Specs = Sequence[TensorSpec | None]
 

@@ -109,6 +109,4 @@ class Attention(Layer):
         if any([factor.size != 1 for factor in factors]) or (factors and min(q.rank, k.rank) < 2):
             raise error("a factor of Q or K is not one number, or they are not matrices")
         [shares] = self.form.softmax.infer(self.scores(inputs)[-1])
-        if v.rank > shares.rank:
-            raise error("V has more axes than the scores")
         return MatMul({}).infer(shares, v)

@@ -150,3 +150,4 @@ def test_v_may_have_more_axes_than_the_scores(form):
     model.graph.node.insert(3, onnx.helper.make_node("Unsqueeze", ["c", "first"], ["wider"]))
     net = dnn.readNetFromONNX(model)
     assert_close(net.forward(feeds), unfused(model, feeds))
+    assert "attention" in [call.algorithm for call in explain(net).calls]

@@ -15,7 +15,8 @@ from cvdnn_layers.cpu.formats import INT16, SPLIT_BFLOAT16, byte_formats
 from cvdnn_layers.cpu.gemm import arguments, choice, convolution, matmul, quantized
 from cvdnn_layers.jit import amx
 from cvdnn_layers.jit.target import LANES
-from cvdnn_layers.ops.quantized import MAX_INTEGER_TAPS, Dequantized
+from cvdnn_layers.ops.quantized import MAX_INTEGER_TAPS
+from cvdnn_layers.substitutes import Dequantized
 from geometries import Case, cases
 from guarded import run_guarded
 from models import assert_close, randn

@@ -158,7 +158,7 @@ def test_whole_numbers_are_compared_exactly(op, function, bound):
     x = np.array([-(2**63), -4, -3, 0, 2**24 - 2, 2**24 - 1, 2**24, 2**24 + 1, 2**63 - 1])
     net = dnn.readNetFromONNX(node_model(op, x, np.array(bound)))
     assert net.forward(x).tolist() == function(x, bound).tolist()
-    assert calls(net)[0][0] == ("elementwise" if bound < 2**24 else "numpy")
+    assert calls(net)[0][0] == "elementwise"
 
 
 def test_a_long_chain_reuses_two_buffers():

@@ -12,12 +12,12 @@ from cvdnn_layers.cpu.registry import Work, lowers
 from cvdnn_layers.cpu.tensors import Tensor, TensorField, Way, step, temporary
 from cvdnn_layers.cpu.views import padded
 from cvdnn_layers.expression import Term
-from cvdnn_layers.fused import Standardize
 from cvdnn_layers.jit.ir import Pointer, Value, select
 from cvdnn_layers.jit.math import builtin, flushing_denormals, log, normal_exp
 from cvdnn_layers.jit.vectors import load, splat, store
 from cvdnn_layers.lowering import Declined
 from cvdnn_layers.ops import normalization as norms
+from cvdnn_layers.substitutes import Standardize
 
 
 class MomentTensors(NamedTuple):

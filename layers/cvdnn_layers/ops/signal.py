@@ -14,7 +14,6 @@ from cvdnn_layers.ops import operands
 from cvdnn_layers.ops.casting import Retyping
 from cvdnn_layers.ops.operands import Flag, OptionalSpec, axis_index, check_floating, or_none, scalar, specs_of, widened
 from cvdnn_layers.ops.summation import blocks
-from cvdnn_layers.ops.ufuncs import Function
 
 
 def _numbers(parts: Array) -> Array:
@@ -125,13 +124,6 @@ class DFT(Layer):
 
     def flops(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
         return 5 * outputs[0].size // 2 * self.extent(*inputs)[1].bit_length()
-
-
-class Atan2(Function):
-    """The phase of x + iy, from y and x. ONNX has no such op: this stands for the form that PyTorch spells out."""
-
-    type = "Atan2"
-    function = np.arctan2
 
 
 @register("MelWeightMatrix")
