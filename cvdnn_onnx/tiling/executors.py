@@ -17,6 +17,7 @@ from cvdnn_onnx.runtime.session import Session
 
 if TYPE_CHECKING:
     from distributed import Client
+    from distributed.cfexecutor import ClientExecutor
 
 TILES_PER_THREAD = 2  # in flight: one runs while the other travels
 Feeds = Mapping[str, Array]
@@ -57,8 +58,10 @@ def run_tiles(
     on_dask = _is_dasks(executor)
     client = _blaming("reaching the cluster", partial(_dask_client, executor)) if on_dask else None
     parcel = _kept_by_cluster(client, _Parcel(session)) if client else _Parcel(session)
-    submit = partial(executor.submit, _run_tile, parcel)
     in_flight: deque[tuple[str, Feeds, Future[Sequence[Array]]]] = deque()
+
+    def submit(feeds: Feeds) -> Future[Sequence[Array]]:
+        return executor.submit(_run_tile, parcel, feeds)
 
     def oldest_result() -> Sequence[Array]:
         name, feeds, future = in_flight.popleft()
@@ -101,7 +104,7 @@ def _dask_client(executor: Executor) -> Client | None:
         client = Client.current()
     except ValueError:  # there is no default client
         client = None
-    if client and executor.submit(_worker_address, pure=False).result() in client.nthreads():
+    if client and cast("ClientExecutor", executor).submit(_worker_address, pure=False).result() in client.nthreads():
         return client
     warnings.warn(
         "the executor is not that of Dask's current client, so every tile carries the weights: "
