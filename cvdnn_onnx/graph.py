@@ -47,6 +47,7 @@ class Node:
     problem: str = ""  # why it cannot run
     branches: tuple[Graph, ...] = ()  # the subgraphs of an If, Loop or Scan
     parts: tuple[Node, ...] = ()  # a fused or rewritten node: what it stands for, in order
+    is_inserted: bool = False  # it only changes a layout, and stands for no node of the file
 
     @classmethod
     def of(
@@ -60,7 +61,7 @@ class Node:
         return f"node {first.name!r} ({first.type})"
 
     def members(self) -> list[Node]:
-        return [member for part in self.parts for member in part.members()] or [self]
+        return [member for part in self.parts if not part.is_inserted for member in part.members()] or [self]
 
     def stored(self, graph: Graph) -> set[str]:
         """The constants that it reads, or that its parts would."""

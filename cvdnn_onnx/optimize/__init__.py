@@ -8,6 +8,7 @@ from cvdnn_onnx.optimize.attention import find_attention, guard_after_product
 from cvdnn_onnx.optimize.facts import note_facts
 from cvdnn_onnx.optimize.fold import fold_constants, merge_duplicates
 from cvdnn_onnx.optimize.fuse import fuse
+from cvdnn_onnx.optimize.layout import Estimate, choose_layouts
 from cvdnn_onnx.optimize.quantized import keep_integers
 from cvdnn_onnx.optimize.rewrite import rewrite
 from cvdnn_onnx.optimize.selection import split_suppression
@@ -15,8 +16,17 @@ from cvdnn_onnx.optimize.widen import widen
 from cvdnn_onnx.problems import refuse_problems
 
 
-def optimize(graph: Graph, outputs: Sequence[str], fusion: bool, folded: MutableMapping[str, Array]) -> Graph:
-    """A graph that computes just these tensors. `folded` carries folded constants between calls on one model."""
+def optimize(
+    graph: Graph,
+    outputs: Sequence[str],
+    fusion: bool,
+    folded: MutableMapping[str, Array],
+    estimate: Estimate | None = None,
+) -> Graph:
+    """A graph that computes just these tensors. `folded` carries folded constants between calls on one model.
+
+    With a back end's `estimate`, maps lie channels last wherever that is faster.
+    """
     graph = prune(widen(graph), outputs)
     refuse_problems(graph.nodes)
     graph = split_suppression(graph)
@@ -24,4 +34,5 @@ def optimize(graph: Graph, outputs: Sequence[str], fusion: bool, folded: Mutable
         return note_facts(fold_constants(graph, folded))
     graph = fold_constants(keep_integers(graph, folded), folded)
     graph = prune(guard_after_product(rewrite(merge_duplicates(graph))), outputs)
-    return fuse(note_facts(prune(find_attention(graph), outputs)))
+    graph = note_facts(prune(find_attention(graph), outputs))
+    return fuse(choose_layouts(graph, estimate) if estimate else graph)

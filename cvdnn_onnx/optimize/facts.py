@@ -4,16 +4,23 @@ from dataclasses import replace
 
 import numpy as np
 
-from cvdnn_layers.base import OperandFacts
+from cvdnn_layers.base import Layer, OperandFacts
 from cvdnn_layers.ops.convolution import Convolution
 from cvdnn_layers.ops.matrix import Gemm, MatMul
-from cvdnn_layers.ops.quantized import IntegerProduct, QLinearConv, Requantizing
+from cvdnn_layers.ops.quantized import IntegerProduct, Requantizing
 from cvdnn_layers.substitutes import BiasedProduct, Dequantized
 from cvdnn_onnx.graph import Graph, Node
 from cvdnn_onnx.optimize.filters import looks_trained
 
 _FLOAT_PRODUCTS = Convolution, MatMul, Gemm
-_INTEGER_PRODUCTS = IntegerProduct, Requantizing, BiasedProduct, Dequantized
+# The positions of the input's zero point, the weights, and their zero points.
+_ZERO_POINT_PLACES = {
+    IntegerProduct: (2, 1, 3),
+    Requantizing: (2, 3, 5),
+    BiasedProduct: (3, 2, 4),
+    Dequantized: (2, 3, 5),
+}
+_INTEGER_PRODUCTS = tuple(_ZERO_POINT_PLACES)
 
 
 def note_facts(graph: Graph) -> Graph:
@@ -25,7 +32,7 @@ def _informed(node: Node, graph: Graph) -> Node:
         return node
     stored = frozenset(position for position, name in enumerate(node.inputs) if name in graph.constants)
     if isinstance(node.layer, _INTEGER_PRODUCTS):
-        facts = OperandFacts(stored, neutral_zero_points=_has_neutral_zero_points(node, graph))
+        facts = _integer_facts(node, graph, stored)
         return replace(node, layer=node.layer.knowing(facts))
     weights = node.inputs[1]
     trained = weights in graph.constants and looks_trained(graph.constants[weights])
@@ -50,11 +57,9 @@ def _comes_from_trained(weights: str, graph: Graph) -> bool:
     return False
 
 
-def _has_neutral_zero_points(node: Node, graph: Graph) -> bool:
-    """Whether it is a convolution with such as 0 for uint8 input and 0 for int8 weights."""
-    product = node.layer.product if isinstance(node.layer, Dequantized) else node.layer
-    if not isinstance(product, Convolution | QLinearConv) or len(node.inputs) < 6:
-        return False
+def _integer_facts(node: Node, graph: Graph, stored: frozenset[int]) -> OperandFacts:
+    positions = next(places for kind, places in _ZERO_POINT_PLACES.items() if isinstance(node.layer, kind))
+    x_zero, weights, weight_zeros = ((*node.inputs, "", "")[position] for position in positions)
 
     def lies_above_lowest(name: str, distance: int) -> bool:
         zeros = graph.constants.get(name)
@@ -62,4 +67,15 @@ def _has_neutral_zero_points(node: Node, graph: Graph) -> bool:
             return False
         return bool((zeros == np.iinfo(zeros.dtype).min + distance).all())
 
-    return lies_above_lowest(node.inputs[2], 0) and lies_above_lowest(node.inputs[5], 128)
+    is_signed = weights in graph.constants and graph.constants[weights].dtype == np.int8
+    is_centred = lies_above_lowest(weight_zeros, 128) if weight_zeros else is_signed
+    # A MatMul's image may be either factor.
+    convolves = isinstance(_float_product(node.layer), Convolution)
+    is_neutral = convolves and is_centred and lies_above_lowest(x_zero, 0)
+    return OperandFacts(stored, centred_weights=is_centred, neutral_zero_points=is_neutral)
+
+
+def _float_product(layer: Layer) -> Layer:
+    integer = layer.integer if isinstance(layer, Requantizing | BiasedProduct) else layer
+    assert isinstance(integer, IntegerProduct | Dequantized)
+    return integer.product

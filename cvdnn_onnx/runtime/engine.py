@@ -15,6 +15,7 @@ from cvdnn_layers.ops.control import Control
 from cvdnn_layers.ops.sequences import ContainerLayer
 from cvdnn_onnx.graph import Graph, Node
 from cvdnn_onnx.optimize import optimize
+from cvdnn_onnx.optimize.layout import Estimate
 from cvdnn_onnx.planner.actions import Decider
 from cvdnn_onnx.planner.segments import cut
 from cvdnn_onnx.runtime.control import Branch, Compute, run_control
@@ -41,13 +42,15 @@ class Program:
         graph: Graph,
         outputs: Sequence[str],
         fusion: bool,
+        estimate: Estimate,
         decider: Decider,
         folded: MutableMapping[str, Array],
         fresh: bool = True,
     ) -> None:
         """Unless `fresh`, an output may be a tensor that something else holds too."""
-        self.graph = graph = optimize(graph, outputs, fusion, folded)
+        self.graph = graph = optimize(graph, outputs, fusion, folded, estimate)
         self._fusion = fusion
+        self._estimate = estimate
         self._decider = decider
         self._branches: dict[Graph, Branch] = {}
         handed_on = [name for name, node in graph.makers.items() if isinstance(node.layer, Control | ContainerLayer)]
@@ -93,7 +96,7 @@ class Program:
 
     def _branch(self, graph: Graph) -> Branch:
         def computing(outputs: Sequence[str]) -> Compute:
-            return Program(graph, outputs, self._fusion, self._decider, {}, fresh=False).run
+            return Program(graph, outputs, self._fusion, self._estimate, self._decider, {}, fresh=False).run
 
         if graph not in self._branches:
             with PLANNING:

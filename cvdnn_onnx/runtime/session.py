@@ -17,6 +17,7 @@ from cvdnn_onnx.graph import Graph, prune
 from cvdnn_onnx.limits import LIMITS
 from cvdnn_onnx.listing import listing
 from cvdnn_onnx.planner.actions import Decider
+from cvdnn_onnx.planner.estimating import estimate
 from cvdnn_onnx.planner.packing import PackedWeights
 from cvdnn_onnx.runtime import pickling
 from cvdnn_onnx.runtime.blobs import Input, layout_hint
@@ -153,7 +154,8 @@ class Session:
             if request is None:
                 _check_known(self.graph, outputs)
                 decider = Decider(self._backend, self._packed)
-                program = Program(self.graph, outputs, self.settings.fusion, decider, self._folded)
+                cycles = partial(estimate, self._backend, self.options())
+                program = Program(self.graph, outputs, self.settings.fusion, cycles, decider, self._folded)
                 last_places = {name: place for place, name in enumerate(outputs)}
                 repeated = [place for place, name in enumerate(outputs) if place != last_places[name]]
                 request = _Request(program, self._size_check(outputs), repeated)

@@ -1,6 +1,7 @@
 """A model's schedules at fixed sizes, for a C library. The ordinary planner makes them, and nothing is run."""
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import NoReturn
 
 import numpy as np
@@ -11,6 +12,7 @@ from cvdnn_layers.cpu.backend import CpuBackend
 from cvdnn_layers.lowering import ARENA, FIRST_INPUT, STORED, NumpyStep, PlanOptions, Runner, Schedule
 from cvdnn_onnx.graph import Graph
 from cvdnn_onnx.planner.actions import Decider
+from cvdnn_onnx.planner.estimating import estimate
 from cvdnn_onnx.planner.packing import PackedWeights
 from cvdnn_onnx.planner.segments import Segment, cut
 from cvdnn_onnx.problems import Lines
@@ -42,7 +44,8 @@ def planned(session: Session, inputs: Mapping[str, TensorSpec]) -> tuple[Image, 
         graph = specialized(graph, inputs)
     with PLANNING:
         decider = Decider(_PlanningBackend(), PackedWeights())
-        program = Program(graph, graph.outputs, session.settings.fusion, decider, {})
+        cycles = partial(estimate, decider.backend, session.options())
+        program = Program(graph, graph.outputs, session.settings.fusion, cycles, decider, {})
         if obstacles := _data_dependent(program.graph):
             _refuse(obstacles)
         plans = []

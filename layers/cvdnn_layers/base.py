@@ -105,6 +105,7 @@ class OperandFacts(NamedTuple):
     stored: frozenset[int] = frozenset()  # the positions of those that are constants, and so can be packed once
     trained_weights: bool = False  # they are stored and look trained, so 16 bits will do if the user asks for them
     designed_weights: bool = False  # as a mask's are, so they must be summed plainly: no Winograd
+    centred_weights: bool = False  # they are bytes whose zero points are all the middle one: 0 in int8, 128 in uint8
     neutral_zero_points: bool = False  # the input's is the lowest byte, as after a Relu, and the weights' the middle
 
 

@@ -10,13 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cvdnn_layers.base import Layer, Shape, TensorSpec, create, error
-from cvdnn_layers.expression import Primitives, Values
-from cvdnn_layers.ops.elementwise import Elementwise
+from cvdnn_layers.base import FLOAT32, Array, Layer, Shape, TensorSpec, create, error
+from cvdnn_layers.expression import Primitives, Term, Values
+from cvdnn_layers.ops.elementwise import Elementwise, broadcast
 from cvdnn_layers.ops.matrix import MatMul
 from cvdnn_layers.ops.movement import Transpose
 from cvdnn_layers.ops.normalization import Softmax
-from cvdnn_layers.ops.quantized import BiasedProduct, Dequantized  # noqa: F401
+from cvdnn_layers.ops.operands import check_floating, check_same_type
+from cvdnn_layers.ops.quantized import INT32, IntegerProduct, saturated, saturating
 from cvdnn_layers.ops.ufuncs import Function, Predicate
 
 Member = tuple[Layer, tuple[int | None, ...]]  # a layer within another, and where its operands come from
@@ -110,3 +111,70 @@ class Attention(Layer):
             raise error("a factor of Q or K is not one number, or they are not matrices")
         [shares] = self.form.softmax.infer(self.scores(inputs)[-1])
         return MatMul({}).infer(shares, v)
+
+
+class BiasedProduct(Layer):
+    """An int32 bias plus an integer `product`, cast to float32. Operands: the bias, and then the product's."""
+
+    type = "BiasedProduct"
+    takes_epilogue = True
+
+    def __init__(self, integer: IntegerProduct) -> None:
+        self.params = integer.params
+        self.integer = integer
+        self.signature = BiasedProduct, integer.signature
+
+    def infer(self, bias: TensorSpec, *factors: TensorSpec) -> list[TensorSpec]:
+        [y] = self.integer.infer(*factors)
+        if bias.dtype != INT32 or broadcast([y.shape, bias.shape]) != y.shape:
+            raise error(f"the bias is {bias.dtype} {bias.shape}, but must be int32 and broadcast to {y.shape}")
+        return [TensorSpec(y.shape, FLOAT32)]
+
+    def flops(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
+        return self.integer.flops(inputs[1:], outputs)
+
+
+class Dequantized(Layer):
+    """`product` of two dequantized factors. Operands: each with its scale and zero point, and a float bias if any.
+
+    The optimizer checks the scales.
+    """
+
+    type = "Dequantized"
+    takes_epilogue = True
+
+    def __init__(self, product: Layer) -> None:
+        self.params = product.params
+        self.product = product
+        self.signature = Dequantized, product.signature
+
+    def infer(self, *inputs: TensorSpec) -> Sequence[TensorSpec]:
+        a, _, a_zero, b, _, b_zero, *biases = inputs
+        check_same_type(a, a_zero)
+        check_same_type(b, b_zero)
+        return self.product.infer(TensorSpec(a.shape, FLOAT32), TensorSpec(b.shape, FLOAT32), *biases)
+
+    def flops(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
+        return self.product.flops([inputs[0], inputs[3]], outputs)
+
+
+class Saturate(Elementwise):
+    """QuantizeLinear to bytes, of values that count its steps already. Operands: those, and the zero point."""
+
+    type = "Saturate"
+    mixes_types = True
+
+    def output_type(self, inputs: Sequence[TensorSpec]) -> np.dtype:
+        check_floating(inputs[0])
+        return inputs[1].dtype
+
+    def untraceable(self, dtypes: Sequence[np.dtype], result: np.dtype) -> np.dtype | None:
+        return None if dtypes[0] == FLOAT32 else dtypes[0]
+
+    def trace(self, result: np.dtype, *operands: Values | None) -> Values:
+        steps, zero = operands
+        assert isinstance(steps, Term)
+        return saturating(steps, zero, np.iinfo(result).min, np.iinfo(result).max)
+
+    def reference(self, steps: Array, zero: Array) -> Array:
+        return saturated(np.array(steps, FLOAT32), zero)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import cvdnn_layers.ops  # noqa: F401
 from cvdnn_layers.base import create
-from cvdnn_layers.cpu.gemm import convolution
+from cvdnn_layers.cpu import products
 from cvdnn_layers.fused import Fused
 from geometries import Case
 from guarded import run_guarded
@@ -55,7 +55,7 @@ def test_a_head_with_an_epilogue(way, data):
     count = len(inputs)
     own = tuple(None if x is None else i for i, x in enumerate(inputs))
     layer = Fused([(head, own), (create("Sub", {}), (count, count + 1)), (create("Abs", {}), (count + 2,))])
-    with mock.patch.object(convolution, "cycles_of", lambda way: algorithm not in way.algorithm):
+    with mock.patch.object(products, "cycles_of", lambda way: algorithm not in way.algorithm):
         used, (y,) = run_guarded(layer, *inputs, other, winograd=algorithm == "winograd")
     assert algorithm in used
     assert_close(y, abs(other - result), 1e-4 if algorithm == "winograd" else 1e-5)

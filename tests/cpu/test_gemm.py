@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 import cvdnn_layers.ops  # noqa: F401
 import cvdnn_onnx as dnn
 from cvdnn_layers.base import OperandFacts, TensorSpec, create
+from cvdnn_layers.cpu import products
 from cvdnn_layers.cpu.backend import CpuBackend
-from cvdnn_layers.cpu.gemm import arguments, choice, convolution
+from cvdnn_layers.cpu.gemm import arguments, choice
 from cvdnn_layers.jit.target import TARGET
 from cvdnn_layers.lowering import PlanOptions
 from cvdnn_onnx.net.explaining import explain
@@ -49,7 +50,7 @@ def test_every_algorithm_and_box_matches_the_reference(case, data):
 @given(cases("ConvTranspose"))
 def test_overlap_add_matches_the_reference(case):
     assume(any(k > s for k, s in zip(case.weights[2:], case.attributes["strides"])) and max(case.x[2:]) > 1)
-    with mock.patch.object(convolution, "cycles_of", lambda way: "overlap" not in way.algorithm):
+    with mock.patch.object(products, "cycles_of", lambda way: "overlap" not in way.algorithm):
         assert "overlap" in check(case.layer(), *case.arrays())
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import cvdnn_layers.ops  # noqa: F401
 from cvdnn_layers.base import OperandFacts, create
 from cvdnn_layers.cpu.formats import INT16, SPLIT_BFLOAT16, byte_formats
-from cvdnn_layers.cpu.gemm import arguments, choice, convolution, matmul, quantized
+from cvdnn_layers.cpu.gemm import arguments, choice, convolution, quantized
 from cvdnn_layers.jit import amx
 from cvdnn_layers.jit.target import LANES
 from cvdnn_layers.ops.quantized import MAX_INTEGER_TAPS
@@ -27,9 +27,7 @@ PADDED = Case("Conv", (1, 33, 19, 21), (14, 33, 3, 3), {"pads": [1] * 4})
 @pytest.fixture(params=[INT16, SPLIT_BFLOAT16] if amx.available() else [INT16], ids=str)
 def each_rounding(request, monkeypatch):
     """Pairs of int16, and of bfloat16 on a CPU with AMX, whatever they cost. Gives the largest error of a few terms."""
-    for module in convolution, matmul:
-        monkeypatch.setattr(module, "roundings", lambda channels: [request.param] * (channels > 1))
-    monkeypatch.setattr(matmul, "WORTH_ROUNDING", 0)
+    monkeypatch.setattr(convolution, "roundings", lambda channels: [request.param] * (channels > 1))
     return 2**-10 if request.param == SPLIT_BFLOAT16 else 2e-4
 
 
@@ -155,17 +153,6 @@ def test_neither_the_box_nor_the_threads_change_a_bit(each_rounding, algorithm):
         _, whole = rounded(PADDED.layer(), *PADDED.arrays(), threads=1)
     with named(algorithm, box=lambda size: min(size, 3)):
         np.testing.assert_array_equal(rounded(PADDED.layer(), *PADDED.arrays(), threads=16)[1], whole)
-
-
-@pytest.mark.parametrize("a", [(1, 2), (13, 101), (2, 7, 64), (2, 3, 1, 47)], ids=str)
-def test_matmul_and_gemm_in_16_bits(each_rounding, a):
-    products = [(create("MatMul", {}), randn(*a), randn(a[-1], 35))]
-    products += [(create("Gemm", {"transB": 1, "alpha": 0.5}), randn(*a), randn(35, a[-1]), randn(35))] * (len(a) == 2)
-    for layer, *inputs in products:
-        with named("gemm"):
-            algorithm, y = rounded(layer, *inputs)
-        assert "16 bits" in algorithm
-        assert_close(y, in_doubles(layer, *inputs), 1.5 * each_rounding)
 
 
 @pytest.fixture(params=byte_formats(), ids=str)

@@ -150,8 +150,8 @@ def qdq(op, x, weights, axis, scales, bias=None, **attributes):
         (*qdq("Gemm", (5, 33), (12, 33), 0, (12,), 12, transB=1, alpha=2.0), False),
         (*qdq("MatMul", (5, 12), (12, 12), 0, (12,)), False),  # its scales run along the sum
         (*qdq("ConvTranspose", (1, 6, 5), (6, 3, 2), 1, (3,), group=2), False),
-        (*qdq("Conv", (1, 2, 300), (4, 2, 65), 0, (4,)), False),
-        (*qdq("Conv", (1, 6, 9, 9), (6, 1, 3, 3), 0, (6,), group=6), False),
+        (*qdq("Conv", (1, 2, 300), (4, 2, 65), 0, (4,)), True),
+        (*qdq("Conv", (1, 6, 9, 9), (6, 1, 3, 3), 0, (6,), group=6), True),
     ],
     ids=lambda value: "",
 )
@@ -258,4 +258,5 @@ def test_qdq_weights_stay_bytes_and_are_packed_before_the_first_pass(op, x, weig
     [schedule] = explain(net).schedules
     [packing] = schedule.packings
     assert packing.sources[0].dtype == np.int8 and packing.nbytes < 4 * np.prod(weights)
-    assert sum("8 bits" in step.algorithm for step in schedule.steps) == 2  # the input into words, and the product
+    assert any("8 bits" in step.algorithm for step in schedule.steps)
+    assert all(step.algorithm != "pack weights" for step in schedule.steps)

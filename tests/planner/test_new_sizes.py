@@ -230,6 +230,7 @@ def test_one_recording_serves_tall_and_wide_maps_of_any_size(node, monkeypatch):
 
 
 def test_one_recording_serves_every_algorithm_of_a_convolution(monkeypatch):
+    monkeypatch.setattr("cvdnn_layers.cpu.products._cheapest", lambda offers: offers[0]())  # each GEMM has its own
     model = sizeless([("Conv", "x w", "y", {"pads": [1] * 4})], {"w": randn(64, 64, 3, 3) / 24})
     net, algorithms = dnn.readNetFromONNX(model), set()
     for size in (5, 6), (7, 9):
@@ -259,7 +260,7 @@ def test_weights_that_are_fed_are_packed_for_each_size(node, shapes, replays):
 
 
 def test_a_replayed_layer_keeps_the_name_of_its_algorithm(replays, monkeypatch):
-    monkeypatch.setattr("cvdnn_layers.cpu.gemm.convolution.cycles_of", lambda way: -len(way.steps))
+    monkeypatch.setattr("cvdnn_layers.cpu.products.cycles_of", lambda way: -len(way.steps))
     net = dnn.readNetFromONNX(sizeless([("ConvTranspose", "x w", "y", {"strides": [2]})], {"w": randn(8, 1, 4)}))
     for length in 20, 22, 24, 26:
         net.forward(randn(1, 8, length))

@@ -12,7 +12,7 @@ from cvdnn_layers.cpu.executor.loop import MAX_OPERANDS
 from cvdnn_layers.cpu.executor.pool import POOL
 from cvdnn_layers.cpu.executor.table import Linker
 from cvdnn_layers.cpu.executor.workspace import Workspaces
-from cvdnn_layers.cpu.registry import LOWERINGS, BoundEpilogue, Work
+from cvdnn_layers.cpu.registry import BoundEpilogue, Work, lowered
 from cvdnn_layers.cpu.tensors import Tensor, numbered
 from cvdnn_layers.jit import loader
 from cvdnn_layers.lowering import Declined, Launch, Lowering, PlanOptions, Schedule
@@ -29,20 +29,11 @@ class CpuBackend:
         self, layer: Layer, inputs: Sequence[TensorSpec | None], outputs: Sequence[TensorSpec], options: PlanOptions
     ) -> Lowering:
         head, count, epilogue = split_in_any_type(layer, inputs)
-        if type(head) not in LOWERINGS:
-            raise Declined(f"{head.type} has no native kernel")
-        function, dtypes = LOWERINGS[type(head)]
-        data = [spec for i, spec in enumerate(inputs[:count]) if spec and i not in head.value_inputs]
-        if any([0 in spec.shape for spec in (*data, *outputs)]):
-            raise Declined("a tensor is empty")
-        for spec in data:
-            if dtypes is not None and spec.dtype not in dtypes:
-                raise Declined(f"its kernel takes no {spec.dtype}")
         given = [Tensor(spec) if spec else None for spec in inputs]
         results = [Tensor(spec) for spec in outputs]
         work = Work(head, given[:count], results, BoundEpilogue.of(epilogue, given), options)
         check_storable(work.epilogue)
-        lowering = numbered(function(work), given, results)
+        lowering = numbered(lowered(work), given, results)
         if any([len(step.operands) > MAX_OPERANDS for step in lowering.steps]):
             raise Declined(f"a kernel takes at most {MAX_OPERANDS} operands")
         return lowering

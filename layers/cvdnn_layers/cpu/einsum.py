@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from cvdnn_layers.cpu.copy import copying
-from cvdnn_layers.cpu.gemm.matmul import matmul
+from cvdnn_layers.cpu.products import matmul
 from cvdnn_layers.cpu.registry import Work, lowers
 from cvdnn_layers.cpu.tensors import NamedStep, Tensor, Way, temporary
 from cvdnn_layers.cpu.views import View

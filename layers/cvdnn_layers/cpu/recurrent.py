@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cvdnn_layers.base import FLOAT32, Array, TensorSpec
+from cvdnn_layers.base import FLOAT32, Array, OperandFacts, TensorSpec
 from cvdnn_layers.cpu.formats.float32 import FLOATS
-from cvdnn_layers.cpu.gemm.matmul import gemm
 from cvdnn_layers.cpu.launch import Scratch, ceil_div, launch
+from cvdnn_layers.cpu.products import gemm
 from cvdnn_layers.cpu.registry import Work, lowers
 from cvdnn_layers.cpu.tensors import Packed, TensorField, Way, step, temporary
 from cvdnn_layers.cpu.tile import RegisterTile, Side
@@ -182,7 +182,8 @@ def recurrent(work: Work[RNN]) -> Way:
 
     driven = temporary((steps * batch, directions * units))
     matrices = x.reshaped((steps * batch, inputs)), input_weights.reshaped((directions * units, inputs))
-    driving = work.nested(gemm, Gemm({"transB": 1}), matrices, driven)
+    product = Gemm({"transB": 1}).knowing(OperandFacts(stored=frozenset([1])))  # if they are not, each pass packs them
+    driving = work.nested(gemm, product, matrices, driven)
 
     pitch = ceil_div(hidden, LANES) * LANES
     packed = TensorSpec((directions, pitch, units), FLOAT32)

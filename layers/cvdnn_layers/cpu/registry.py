@@ -12,7 +12,8 @@ from cvdnn_layers.base import FLOAT32, Layer, Shape, TensorSpec
 from cvdnn_layers.cpu.tensors import NamedStep, Tensor, Way
 from cvdnn_layers.expression import Expression, Term
 from cvdnn_layers.fused import Epilogue
-from cvdnn_layers.lowering import PlanOptions
+from cvdnn_layers.layout import Layout
+from cvdnn_layers.lowering import Declined, PlanOptions
 
 L = TypeVar("L", bound=Layer, covariant=True)
 Lowered = TypeVar("Lowered", bound=Layer)
@@ -70,6 +71,7 @@ class Work(NamedTuple, Generic[L]):
     outputs: Sequence[Tensor]
     epilogue: BoundEpilogue
     options: PlanOptions
+    layout: Layout = Layout()  # only lowerings that channels_last/relaid.py calls meet another. Shapes are as maps lie.
 
     def input(self, index: int = 0) -> Tensor:
         tensor = self.inputs[index]
@@ -125,3 +127,18 @@ def lowers(*classes: type[Lowered], dtypes: Types = (FLOAT32,)) -> Callable[[Low
         return function
 
     return add
+
+
+def lowered(work: Work[Layer]) -> Way:
+    """By the lowering that is registered for its layer."""
+    layer = work.layer
+    if type(layer) not in LOWERINGS:
+        raise Declined(f"{layer.type} has no native kernel")
+    function, dtypes = LOWERINGS[type(layer)]
+    data = [x for position, x in enumerate(work.inputs) if x and position not in layer.value_inputs]
+    if any([0 in x.shape for x in (*data, *work.outputs)]):
+        raise Declined("a tensor is empty")
+    for x in data:
+        if dtypes is not None and x.dtype not in dtypes:
+            raise Declined(f"its kernel takes no {x.dtype}")
+    return function(work)

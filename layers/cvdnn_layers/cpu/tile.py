@@ -4,7 +4,7 @@ Each step loads a few vectors of one side and broadcasts a few words of the othe
 and 3 vectors, 11 loads feed 24 multiplications, and 24 + 3 + 1 of the 32 registers are in use.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import Enum, auto
 from itertools import pairwise
 from typing import TypeVar
@@ -45,6 +45,19 @@ class RegisterTile:
                     total.set(add(total, image=spread, weights=vector))
                 else:
                     total.set(add(total, image=vector, weights=spread))
+
+    def add_paired(
+        self,
+        words: Iterable[Sequence[Value]],
+        vectors: Sequence[Sequence[Value]],
+        plus: Callable[[Value, Value], Value],
+    ) -> None:
+        """Three steps, in two multiplications and two additions: see formats/pairing.py."""
+        add = self.format.add
+        for totals, triple in zip(self.sums, words):
+            a1, a2, a3 = map(splat, triple)
+            for total, b1, b2, b3 in zip(totals, *vectors):
+                total.set(add(add(total, image=a3, weights=b3), image=plus(a1, b2), weights=plus(a2, b1)))
 
     def rescaled(self, i: int, j: int, word_step: Value, vector_steps: Value) -> Value:
         """A sum of a format that has steps, as floats."""

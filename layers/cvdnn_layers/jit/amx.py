@@ -3,6 +3,8 @@
 A word is two bfloat16 or four bytes, as in dots.py. So the unit does 256 of a vector's dot products in 16 cycles.
 """
 
+from __future__ import annotations
+
 import ctypes
 import sys
 from collections.abc import Iterable, Iterator
@@ -67,23 +69,28 @@ def product(
     target_pitch: Int,
     of_bytes: bool = False,
     once: bool = False,
+    image_pitch: Int | None = None,
 ) -> None:
     """Up to four registers of sums, `down` by `across`, stored as a matrix at `target`.
 
     Each step is SIDE words of a right matrix, whose rows lie `pitch` apart, and of a left one, whose rows of SIDE words
     lie end to end. Of bytes, the left ones are signed and the right ones are not. A right matrix that is read only
     `once` does not push the left one out of the L1 cache.
+
+    With an `image_pitch` the left matrix is the image: its rows lie that far apart, and its bytes are unsigned.
     """
     load_right = "tileloaddt164" if once else "tileloadd64"
+    left_pitch = SIDE if image_pitch is None else image_pitch
+    dot_of_bytes = "tdpbsud" if image_pitch is None else "tdpbusd"
     for register in _SUMS[: down * across]:
         _instruction("tilezero", register)
     for right, left in steps:
         for i in range(down):
-            _instruction("tileloadd64", _LEFT[i], *_rows(left + i * SIDE * SIDE, SIDE))
+            _instruction("tileloadd64", _LEFT[i], *_rows(left + i * SIDE * left_pitch, left_pitch))
             for j in range(across):
                 if i == 0:
                     _instruction(load_right, _RIGHT[j % 2], *_rows(right + j * SIDE, pitch))
-                _instruction("tdpbsud" if of_bytes else "tdpbf16ps", i * across + j, _LEFT[i], _RIGHT[j % 2])
+                _instruction(dot_of_bytes if of_bytes else "tdpbf16ps", i * across + j, _LEFT[i], _RIGHT[j % 2])
     for register in _SUMS[: down * across]:
         corner = target + (register // across * target_pitch + register % across) * SIDE
         _instruction("tilestored64", register, *_rows(corner, target_pitch))

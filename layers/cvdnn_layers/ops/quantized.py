@@ -7,8 +7,8 @@ from typing import ClassVar
 import numpy as np
 
 from cvdnn_layers.base import FLOAT32, Array, Layer, Shape, TensorSpec, error, register
+from cvdnn_layers.expression import Term, Values
 from cvdnn_layers.ops.convolution import Convolution
-from cvdnn_layers.ops.elementwise import broadcast
 from cvdnn_layers.ops.matrix import MatMul
 from cvdnn_layers.ops.operands import OptionalSpec, along, check_floating, check_same_type
 
@@ -23,7 +23,7 @@ def _check_bytes(name: str, x: TensorSpec) -> None:
         raise error(f"{name} is {x.dtype}, but must be int8 or uint8")
 
 
-def _saturated(steps: Array, zero: Array) -> Array:
+def saturated(steps: Array, zero: Array) -> Array:
     """Steps from the zero point, rounded to its type. `steps` is overwritten."""
     np.rint(steps, out=steps)
     steps += zero.reshape(())
@@ -37,7 +37,8 @@ class IntegerProduct(Layer):
     takes_epilogue = True
 
     def __init__(self, params: Mapping[str, object]) -> None:
-        self.params, self.product = dict(params), self.product_type(params)
+        self.params = dict(params)
+        self.product = self.product_type(params)
 
     def terms(self, b: Shape) -> int:
         """How many products make one sum."""
@@ -111,7 +112,8 @@ class Requantizing(Layer):
     takes_epilogue = True
 
     def __init__(self, params: Mapping[str, object]) -> None:
-        self.params, self.integer = dict(params), self.integer_type(params)
+        self.params = dict(params)
+        self.integer = self.integer_type(params)
 
     def rescale(self, a: Array, a_scale: Array, b: Array, b_scale: Array) -> Array:
         """The scale of the integer sums, in a shape that broadcasts to them."""
@@ -136,9 +138,10 @@ class Requantizing(Layer):
         sums = self.integer.reference(a, b, a_zero, b_zero)
         for bias in biases:
             sums += along(bias, 1, sums.ndim)
-        steps, scale = sums.astype(FLOAT32), self.rescale(a, a_scale.astype(FLOAT32), b, b_scale.astype(FLOAT32))
+        steps = sums.astype(FLOAT32)
+        scale = self.rescale(a, a_scale.astype(FLOAT32), b, b_scale.astype(FLOAT32))
         steps *= scale / y_scale.astype(FLOAT32).reshape(())
-        return _saturated(steps, y_zero)
+        return saturated(steps, y_zero)
 
     def flops(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
         return self.integer.flops([inputs[0], inputs[3]], outputs)
@@ -162,48 +165,9 @@ class QLinearConv(Requantizing):
         return a_scale.reshape(()) * along(b_scale.ravel(), 1, a.ndim)
 
 
-class BiasedProduct(Layer):
-    """An int32 bias plus an integer `product`, cast to float32. Operands: the bias, and then the product's.
-
-    Only the optimizer makes one. Its parts are its reference.
-    """
-
-    type = "BiasedProduct"
-    takes_epilogue = True
-
-    def __init__(self, integer: IntegerProduct) -> None:
-        self.params, self.integer, self.signature = integer.params, integer, (BiasedProduct, integer.signature)
-
-    def infer(self, bias: TensorSpec, *factors: TensorSpec) -> list[TensorSpec]:
-        [y] = self.integer.infer(*factors)
-        if bias.dtype != INT32 or broadcast([y.shape, bias.shape]) != y.shape:
-            raise error(f"the bias is {bias.dtype} {bias.shape}, but must be int32 and broadcast to {y.shape}")
-        return [TensorSpec(y.shape, FLOAT32)]
-
-    def flops(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
-        return self.integer.flops(inputs[1:], outputs)
-
-
-class Dequantized(Layer):
-    """`product` of two dequantized factors. Operands: each with its scale and zero point, and a float bias if any.
-
-    Only the optimizer makes one, and checks the scales. Its parts are its reference.
-    """
-
-    type = "Dequantized"
-    takes_epilogue = True
-
-    def __init__(self, product: Layer) -> None:
-        self.params, self.product, self.signature = product.params, product, (Dequantized, product.signature)
-
-    def infer(self, *inputs: TensorSpec) -> Sequence[TensorSpec]:
-        a, _, a_zero, b, _, b_zero, *biases = inputs
-        check_same_type(a, a_zero)
-        check_same_type(b, b_zero)
-        return self.product.infer(TensorSpec(a.shape, FLOAT32), TensorSpec(b.shape, FLOAT32), *biases)
-
-    def flops(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
-        return self.product.flops([inputs[0], inputs[3]], outputs)
+def saturating(steps: Term, zero: Values | None, low: float, high: float) -> Term:
+    """The formula of `saturated`."""
+    return Term("minimum", Term("maximum", Term("add", zero, Term("rint", steps)), low), high)
 
 
 @register("DynamicQuantizeLinear")
@@ -218,4 +182,4 @@ class DynamicQuantizeLinear(Layer):
         low, high = np.float32(x.min(initial=0)), np.float32(x.max(initial=0))
         scale = np.array((high - low) / 255 or 1, FLOAT32)
         zero = np.array(np.rint(-low / scale).clip(0, 255), UINT8)
-        return [_saturated(np.asarray(x / scale), zero), scale, zero]
+        return [saturated(np.asarray(x / scale), zero), scale, zero]

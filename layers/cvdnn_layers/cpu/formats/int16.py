@@ -10,21 +10,22 @@ step one too, and so reaches the sums.
 """
 
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from cvdnn_layers.base import Array
 from cvdnn_layers.cpu.formats.base import Format, WinogradSum
 from cvdnn_layers.cpu.formats.float32 import FLOATS
+from cvdnn_layers.cpu.formats.rows import CodedWeights, Row, RowCoding
 from cvdnn_layers.cpu.launch import RowTasks, Scratch, Tensors, cut_rows, launch
 from cvdnn_layers.cpu.tensors import WORD, NamedStep, Tensor, step, temporary
 from cvdnn_layers.jit.dots import add_dots, paired
 from cvdnn_layers.jit.ir import INDICES, VECTOR, Int, Pointer, Value, Variable, dot, loop, max_, select, when
 from cvdnn_layers.jit.math import builtin
 from cvdnn_layers.jit.target import LANES, TARGET
-from cvdnn_layers.jit.vectors import Mask, across, deinterleave, first_lanes, lane, load, splat, store
+from cvdnn_layers.jit.vectors import Mask, across, deinterleave, first_lanes, lane, load, span, splat, store
 
 MAX_NORM = 46_000  # in steps, with room for rounding
 MAX_PEAK = 32_000
@@ -63,14 +64,7 @@ class Int16(Format):
 
     def pack_weights(self, weights: Array) -> Array:
         """An image is packed alike."""
-        channels = weights.shape[-1]
-        words = np.zeros((*weights.shape[:-1], self.words(channels)), WORD)
-        steps = words.view(np.float32)[..., -1:]
-        with np.errstate(all="ignore"):
-            norms = np.sqrt(np.einsum("...i,...i", weights, weights, dtype=np.float64))
-            steps[..., 0] = np.maximum(np.maximum(norms / MAX_NORM, abs(weights).max(-1) / MAX_PEAK), _MIN_STEP)
-            words.view(np.int16)[..., :channels] = np.rint(weights / steps)
-        return words
+        return _rounded(weights, MAX_PEAK)
 
     @property
     def staged_as(self) -> Format:
@@ -78,6 +72,18 @@ class Int16(Format):
 
 
 INT16 = Int16()
+
+
+def _rounded(vectors: Array, peak: int) -> Array:
+    """Along the last axis, to words."""
+    channels = vectors.shape[-1]
+    words = np.zeros((*vectors.shape[:-1], INT16.words(channels)), WORD)
+    steps = words.view(np.float32)[..., -1:]
+    with np.errstate(all="ignore"):
+        norms = np.sqrt(np.einsum("...i,...i", vectors, vectors, dtype=np.float64))
+        steps[..., 0] = np.maximum(np.maximum(norms / MAX_NORM, abs(vectors).max(-1) / peak), _MIN_STEP)
+        words.view(np.int16)[..., :channels] = np.rint(vectors / steps)
+    return words
 
 
 class Magnitude:
@@ -96,12 +102,12 @@ class Magnitude:
         self._squares.set(across(self._squares, Value.__add__))
         self._peak.set(across(self._peak, max_))
 
-    def step(self, channels: Int) -> Value:
+    def step(self, channels: Int, peak: int = MAX_PEAK) -> Value:
         """Where the squares have left float32's range, the peak bounds the norm."""
         squares = self._squares
         bound = self._peak * (builtin("sqrt", splat(channels).cast("sitofp", VECTOR)) / MAX_NORM)
         by_norm = select((squares < _MIN_SQUARES) | (squares == np.inf), bound, builtin("sqrt", squares) / MAX_NORM)
-        return max_(by_norm, max_(self._peak / MAX_PEAK, _MIN_STEP))  # a NaN must come first
+        return max_(by_norm, max_(self._peak / peak, _MIN_STEP))  # a NaN must come first
 
 
 def round_columns(column: Pointer, pitch: Int, channels: Int, pairs: Int) -> None:
@@ -164,3 +170,37 @@ def rounded_rows(x: Tensor) -> tuple[NamedStep, Tensor]:
     words = temporary((*outer, INT16.words(channels)), WORD)
     kernel = launch(round_rows, None, RoundingArgs(tasks, channels), tasks.total, tasks.cycles)
     return step(kernel, Tensors(x, words)), words
+
+
+class Int16Rows(RowCoding):
+    """A row's extra is its step, and so is an output's lead."""
+
+    row_cycles = 25
+    vector_cycles = 2.5
+    peak: ClassVar[int] = MAX_PEAK
+
+    @property
+    def leads(self) -> int:
+        return 1
+
+    @property
+    def converts(self) -> bool:
+        return True
+
+    def pack(self, weights: Array, zeros: Array | None) -> CodedWeights:
+        words = _rounded(weights, self.peak)
+        return CodedWeights(words[..., :-1], [words[..., -1]])
+
+    def convert(self, row: Row) -> None:
+        magnitude = Magnitude()
+        for i, mask in span(row.terms):
+            magnitude.add(load(row.source + i, mask))
+        magnitude.merge_lanes()
+        steps = magnitude.step(row.terms, self.peak)
+        inverse = 1.0 / steps
+        for pair, (even, odd), _ in _in_twos(row.source, row.terms):
+            store(row.target + pair, paired(even * inverse, odd * inverse))
+        row.target[row.words] = lane(steps)
+
+    def closing(self, total: Value, extras: Pointer, leads: Sequence[Value]) -> Value:
+        return total.cast("sitofp", VECTOR) * leads[0] * splat(extras[0])

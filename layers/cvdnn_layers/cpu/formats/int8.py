@@ -10,6 +10,7 @@ If a and b are both 0, as they are on x86 for neutral zero points, the correctio
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from enum import Enum, auto
 from functools import reduce
 from operator import or_
@@ -19,14 +20,16 @@ import numpy as np
 
 from cvdnn_layers.base import Array
 from cvdnn_layers.cpu.formats.base import Format, OnAmx, WinogradSum
+from cvdnn_layers.cpu.formats.rows import CodedWeights, Row, RowCoding, in_words
 from cvdnn_layers.cpu.launch import ceil_div
 from cvdnn_layers.cpu.tensors import WORD, Tensor
 from cvdnn_layers.jit import amx
+from cvdnn_layers.jit.bytes import SHORTS, joined, zero_point
 from cvdnn_layers.jit.dots import FIRST_IS_SIGNED, INT16S, add_dots, add_quads
-from cvdnn_layers.jit.ir import INDICES, Int, Value, max_, select
+from cvdnn_layers.jit.ir import INDICES, VECTOR, Address, Int, Pointer, Value, Variable, max_, select
 from cvdnn_layers.jit.storage import tensor
 from cvdnn_layers.jit.target import TARGET
-from cvdnn_layers.jit.vectors import load_splat, splat
+from cvdnn_layers.jit.vectors import across, lane, lanes, load, load_splat, span, splat, store
 from cvdnn_layers.ops.quantized import MAX_INT32_TERMS
 
 BLOCK = 128  # channels, whose sum fits an int16
@@ -189,3 +192,117 @@ class Bytes(NamedTuple):
         minus = -self.add_up(splat(0), self._joined([zero] * 4) & 0xFF)
         low, high = (total, minus) if self.is_image else (minus, total + minus * splat(count))
         return (low & 0xFFFF) | (high << 16)
+
+
+def _signed(weights: Array, zeros: Array | None) -> tuple[Array, Array]:
+    """The weights as int8, and each output's zero point moved along."""
+    points = np.zeros(1, np.int32) if zeros is None else zeros.astype(np.int32).ravel()
+    if weights.dtype == np.uint8:
+        weights = (weights ^ np.uint8(128)).view(np.int8)
+        points -= 128
+    return weights, np.broadcast_to(points, weights.shape[:-1])
+
+
+@dataclass(frozen=True)
+class ByteRows(RowCoding):
+    """Rows keep their zero point a, and a sum opens with a times the output's lead, which is -sum(w - b)."""
+
+    format: ByteFormat
+    dtype: np.dtype  # the input's
+
+    def zero(self, address: Address | None) -> Value:
+        return splat(0) if address is None else zero_point(address, is_signed=self.dtype == np.int8)
+
+    def opening(self, extras: Pointer, leads: Sequence[Value], zero: Value | None) -> Value:
+        assert zero is not None
+        return leads[0].cast("bitcast", INDICES) * zero
+
+    def column(self, lines: Sequence[Value]) -> Value:
+        """Words of one channel each, from vectors of bytes. Where those are too few, the weights are 0."""
+        raise NotImplementedError
+
+
+class PairRows(ByteRows):
+    row_cycles = 6
+    vector_cycles = 0.7
+
+    @property
+    def leads(self) -> int:
+        return 1
+
+    @property
+    def converts(self) -> bool:
+        return True
+
+    def pack(self, weights: Array, zeros: Array | None) -> CodedWeights:
+        signed, points = _signed(weights, zeros)
+        pairs = signed - points[..., None].astype(np.int16)
+        return CodedWeights(in_words(pairs, self.words(weights.shape[-1])), [-pairs.sum(-1, np.int32)])
+
+    def _widened(self, x: Value) -> Value:
+        return x.cast("sext" if self.dtype == np.int8 else "zext", SHORTS)
+
+    def convert(self, row: Row) -> None:
+        source = tensor(row.source.address, "void8")
+        target = tensor(row.target.address, "void16")
+        for i, mask in span(row.terms):
+            store(target + i, self._widened(load(source + i, mask)))
+
+    def column(self, lines: Sequence[Value]) -> Value:
+        return joined([self._widened(lines[0]), self._widened(lines[-1])])
+
+
+@dataclass(frozen=True)
+class QuadRows(ByteRows):
+    """Unless the weights are centred, so that b is 0, a row's extra is sum(x), and an output's second lead is -b."""
+
+    is_centred: bool
+    row_cycles = 6
+    vector_cycles = 0.3
+
+    @property
+    def leads(self) -> int:
+        return 1 if self.is_centred else 2
+
+    @property
+    def _top_bits(self) -> int:
+        """Those to flip, for the bytes to be signed or unsigned as the instruction wants."""
+        return -0x7F7F7F80 if (self.dtype == np.int8) != FIRST_IS_SIGNED else 0
+
+    @property
+    def converts(self) -> bool:
+        return bool(self._top_bits) or not self.is_centred or self.format.on_amx  # AMX reads past a band's end
+
+    def words(self, terms: int) -> int:
+        return ceil_div(terms, 4 * self.format.abreast) * self.format.abreast
+
+    def zero(self, address: Address | None) -> Value:
+        shift = 128 if self.dtype == np.int8 else -128
+        return super().zero(address) + (shift if self._top_bits else 0)
+
+    def pack(self, weights: Array, zeros: Array | None) -> CodedWeights:
+        signed, points = _signed(weights, zeros)
+        terms = weights.shape[-1]
+        sums = signed.sum(-1, np.int32) - terms * points
+        return CodedWeights(in_words(signed, self.words(terms)), [-sums, -points][: self.leads])
+
+    def convert(self, row: Row) -> None:
+        total = Variable(splat(0))
+        for i, mask in span((row.terms + 3) // 4):
+            quads = load(row.source + i, mask).cast("bitcast", INDICES) ^ self._top_bits
+            store(row.target + i, quads.cast("bitcast", VECTOR))
+            if not self.is_centred:
+                count = max_(splat(row.terms) - lanes(i) * 4, 0)
+                kept = select(count < 4, (splat(1) << count * 8) - 1, -1)
+                total.set(add_quads(total, quads, kept & 0x01010101))
+        if not self.is_centred:
+            row.target[row.words] = lane(across(total, Value.__add__).cast("bitcast", VECTOR))
+
+    def opening(self, extras: Pointer, leads: Sequence[Value], zero: Value | None) -> Value:
+        total = super().opening(extras, leads, zero)
+        if self.is_centred:
+            return total
+        return total + leads[1].cast("bitcast", INDICES) * splat(extras[0]).cast("bitcast", INDICES)
+
+    def column(self, lines: Sequence[Value]) -> Value:
+        return joined([*lines, *[lines[-1]] * (4 - len(lines))]) ^ self._top_bits

@@ -12,8 +12,12 @@ import numpy as np
 
 from cvdnn_layers.base import Array
 from cvdnn_layers.cpu.formats.base import OnAmx, WinogradSum
+from cvdnn_layers.cpu.formats.rows import CodedWeights, Row, RowCoding, in_words
+from cvdnn_layers.cpu.launch import ceil_div
 from cvdnn_layers.jit import amx
-from cvdnn_layers.jit.ir import INDICES, VECTOR, Value
+from cvdnn_layers.jit.ir import INDICES, VECTOR, Value, loop
+from cvdnn_layers.jit.target import LANES
+from cvdnn_layers.jit.vectors import first_lanes, load, store
 
 MAX_NOISE_GAIN = 48  # Winograd's: up to here, the error stays at a third of bfloat16's
 _UPPER = -1 << 16
@@ -59,3 +63,22 @@ class SplitBfloat16(OnAmx):
 
 
 SPLIT_BFLOAT16 = SplitBfloat16()
+
+
+class SplitRows(RowCoding):
+    row_cycles = 4
+    vector_cycles = 2
+
+    @property
+    def converts(self) -> bool:
+        return True
+
+    def words(self, terms: int) -> int:
+        return ceil_div(terms, amx.SIDE) * amx.SIDE
+
+    def pack(self, weights: Array, zeros: Array | None) -> CodedWeights:
+        return CodedWeights(in_words(self.format.pack_weights(weights), self.words(weights.shape[-1])))
+
+    def convert(self, row: Row) -> None:
+        for i in loop(0, row.words, LANES):
+            store(row.target + i, self.format.image_word(load(row.source + i, first_lanes(row.terms - i))))

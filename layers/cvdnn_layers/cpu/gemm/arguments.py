@@ -14,7 +14,7 @@ from cvdnn_layers.cpu.gemm.algorithm import Algorithm, Packing
 from cvdnn_layers.cpu.gemm.axis import POINTWISE
 from cvdnn_layers.cpu.gemm.choice import Candidates, Request, choose, rounded
 from cvdnn_layers.cpu.gemm.cost import grid_of, shared
-from cvdnn_layers.cpu.gemm.microkernel import PANEL, MultiplyVariant, multiply
+from cvdnn_layers.cpu.gemm.microkernel import MultiplyVariant, multiply
 from cvdnn_layers.cpu.gemm.task import GemmArgs, GemmKernels, GridAxis, InputStrides, WeightStrides
 from cvdnn_layers.cpu.launch import ceil_div, launch, odd_lines
 from cvdnn_layers.jit.loader import kernel_for
@@ -45,7 +45,6 @@ class GemmShape(NamedTuple):
     format: Format = FLOATS
     corrections: int = 0  # among the channels, if those are quads
     stored_bytes: Bytes | None = None  # the weights, if they are yet to be put into words
-    in_panels: bool = False  # the input is (panels, channels, PANEL)
 
 
 def _pack_kernel(a: Algorithm) -> Kernel:
@@ -138,10 +137,10 @@ def _needs_no_staging(a: Algorithm, axes: Sequence[GridAxis]) -> bool:
 def _launch(p: GemmShape, threads: int, a: Algorithm, best_box: Sequence[int], pixel_cycles: float) -> Launch:
     grid = grid_of(a, (p.batch, *p.outs))
     blocks = ceil_div(p.outputs, a.block)
-    box = (1, 1, 1, PANEL) if p.in_panels else shared(grid, best_box, a, p.groups, threads)
+    box = shared(grid, best_box, a, p.groups, threads)
     n, d, h, w = axes = _grid_axes(p, a, grid, box)
     channels = a.format.words(p.channels) if a.format.converts_words else p.channels  # once staged
-    scratch, floats = _scratch(a, 0 if p.in_panels else channels, axes)
+    scratch, floats = _scratch(a, channels, axes)
     in_place = _needs_no_staging(a, axes) and blocks * a.tiles <= IN_PLACE_READS
     is_packed = a.packing is Packing.PREPACKED
     depth = (a.words if a.rounds else channels) - a.format.step_words
@@ -158,8 +157,7 @@ def _launch(p: GemmShape, threads: int, a: Algorithm, best_box: Sequence[int], p
         slab=SLAB if in_slabs else depth,
         block=a.block,
         run=a.run,
-        in_place=in_place and not p.in_panels,
-        in_panels=p.in_panels,
+        in_place=in_place,
         x=p.x,
         weights=WeightStrides(n=0, group=a.weights, row=0, column=0) if is_packed else p.weights,
         block_stride=a.steps * a.rows if is_packed else a.block * p.weights.row,

@@ -1,7 +1,6 @@
-"""Convolution and Deconvolution: which way to run one."""
+"""Convolution and Deconvolution on planar maps, with pixels along the vectors."""
 
 import math
-import operator
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -11,29 +10,24 @@ from cvdnn_layers.cpu.gemm import packing
 from cvdnn_layers.cpu.gemm.arguments import GemmShape, launch_convolution, launch_matrices
 from cvdnn_layers.cpu.gemm.axis import algorithms_for
 from cvdnn_layers.cpu.gemm.choice import Candidates
-from cvdnn_layers.cpu.gemm.overlap_add import add_up
 from cvdnn_layers.cpu.gemm.task import InputStrides, WeightStrides
 from cvdnn_layers.cpu.launch import Tensors
-from cvdnn_layers.cpu.registry import NO_EPILOGUE, Work, lowers
-from cvdnn_layers.cpu.tensors import Packed, Way, step, temporary
+from cvdnn_layers.cpu.registry import Work
+from cvdnn_layers.cpu.tensors import Packed, Way, step
 from cvdnn_layers.cpu.views import merge_axes, padded, strides_of
 from cvdnn_layers.cpu.window import check_range, sliding_window
 from cvdnn_layers.geometry import UNIT_AXIS, Axis
 from cvdnn_layers.lowering import Declined
-from cvdnn_layers.ops.convolution import Convolution, Deconvolution
-from cvdnn_layers.symbolic import opaque
+from cvdnn_layers.ops.convolution import Convolution
 
 MAX_TABLE_ENTRIES = 1 << 20  # taps or phases
-MAX_PRODUCTS = 1 << 24  # floats between the two steps of an overlap-add
 
 
-@lowers(Convolution, Deconvolution)
 def convolution(work: Work[Convolution]) -> Way:
+    """Its bias is in the epilogue already."""
     layer = work.layer
     x = work.input()
     axes: Sequence[Axis] = layer.axes(x.shape, work.input(1).shape)
-    if bias := work.optional(2):
-        work = work.after(operator.add, bias.reshaped((1, bias.size, *[1] * len(axes))))
     check_axes(axes, layer.transposed)
     if layer.group == x.shape[1] > 1 and not layer.transposed:
         with suppress(Declined):
@@ -41,12 +35,7 @@ def convolution(work: Work[Convolution]) -> Way:
     one_window = all([_is_one_window(axis, layer.transposed) for axis in axes])
     if one_window and layer.group == 1 and sum([axis.out > 1 for axis in axes]) < 3:
         return _over_the_batch(work)
-    axes = padded(axes, 3, UNIT_AXIS)
-    ways = [_on_the_grid(work, axes)]
-    # Only overlapping taps make the output's side the costlier one.
-    if layer.transposed and any([axis.kernel > axis.stride for axis in axes]):
-        ways += _overlap_add(work, axes)
-    return min(ways, key=cycles_of)
+    return on_the_grid(work, padded(axes, 3, UNIT_AXIS))
 
 
 def check_axes(axes: Sequence[Axis], transposed: bool) -> None:
@@ -54,10 +43,6 @@ def check_axes(axes: Sequence[Axis], transposed: bool) -> None:
     entries = [max(axis.kernel, axis.stride) if transposed else axis.kernel for axis in axes]
     if math.prod(entries) > MAX_TABLE_ENTRIES:
         raise Declined(f"it has more than {MAX_TABLE_ENTRIES:,} taps or phases")
-
-
-def cycles_of(way: Way) -> float:
-    return way.cycles
 
 
 def _is_one_window(axis: Axis, transposed: bool) -> bool:
@@ -126,7 +111,7 @@ def grid_shape(work: Work[Convolution], axes: Sequence[Axis]) -> tuple[GemmShape
     return shape, tuple([algorithms_for(axis, work.layer.transposed) for axis in axes])
 
 
-def _on_the_grid(work: Work[Convolution], axes: Sequence[Axis]) -> Way:
+def on_the_grid(work: Work[Convolution], axes: Sequence[Axis]) -> Way:
     shape, candidates = grid_shape(work, axes)
     if work.options.rounding and work.layer.facts.trained_weights and (offers := roundings(shape.channels)):
         shape = shape._replace(format=offers[0])
@@ -134,19 +119,3 @@ def _on_the_grid(work: Work[Convolution], axes: Sequence[Axis]) -> Way:
     name, kernel, packer = launch_convolution(shape, candidates, options)
     tensors = Tensors(work.input(0), work.output, Packed(packer, work.input(1)), work.epilogue.operands)
     return Way(name, [step(kernel, tensors)])
-
-
-def _overlap_add(work: Work[Convolution], axes: Sequence[Axis]) -> list[Way]:
-    """Multiply every pixel by every tap in one pointwise GEMM, and then add the products up, unless they are too many.
-
-    Nothing is staged and no padding is multiplied, which wins with many channels in, few out, or a tiny map.
-    """
-    d, h, w = axes
-    batch, outputs = work.output.shape[:2]
-    products = temporary((batch, outputs * d.kernel * h.kernel * w.kernel, d.size, h.size, w.size))
-    if products.size > MAX_PRODUCTS:
-        return []
-    pixels = [Axis(axis.size, axis.size, 1, 1, 1, 0, 0) for axis in axes]
-    multiply = _on_the_grid(work._replace(outputs=[products], epilogue=NO_EPILOGUE), pixels)
-    name = opaque(operator.add)(multiply.algorithm, ", then overlap-add")
-    return [Way(name, [*multiply.steps, add_up(work, axes, products)])]

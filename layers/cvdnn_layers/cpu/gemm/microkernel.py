@@ -66,9 +66,6 @@ def microkernels(vector_axis: VectorAxis, format: Format) -> list[MicroKernel]:
     ]
 
 
-PANEL = min(most_vectors(FLOATS, 6), 4) * LANES  # columns of a matrix that is packed for few rows
-
-
 class MultiplyVariant(NamedTuple):
     tile: MicroKernel
     packed: bool  # the weights come in the order in which they are used. Others are a strided matrix, with one tap.

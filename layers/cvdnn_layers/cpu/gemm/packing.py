@@ -10,9 +10,7 @@ import numpy as np
 from cvdnn_layers.base import FLOAT32, Array, TensorSpec
 from cvdnn_layers.cpu.formats.base import Format
 from cvdnn_layers.cpu.formats.int8 import Bytes
-from cvdnn_layers.cpu.formats.int16 import INT16
 from cvdnn_layers.cpu.gemm.algorithm import Algorithm
-from cvdnn_layers.cpu.gemm.microkernel import PANEL
 from cvdnn_layers.cpu.gemm.task import Box, GemmArgs
 from cvdnn_layers.cpu.gemm.winograd import weighted
 from cvdnn_layers.cpu.launch import aligned, ceil_div
@@ -47,40 +45,6 @@ def transposed(spec: TensorSpec) -> Packer:
         return x.reshape(-1, math.prod(x.shape[-inner:])).T.copy()
 
     return Packer(("transposed", inner), pack, TensorSpec((spec.size // spec.shape[0], spec.shape[0]), FLOAT32))
-
-
-def panels(channels: int, columns: int, is_transposed: bool) -> Packer:
-    """A MatMul's second matrix, in the order in which the micro-kernel reads it."""
-
-    def pack(b: Array) -> Array:
-        b = b.T if is_transposed else b
-        b = _zero_padded(b, 1, ceil_div(b.shape[1], PANEL) * PANEL).reshape(len(b), -1, PANEL).swapaxes(0, 1)
-        packed = _aligned(b.shape, FLOAT32)
-        np.copyto(packed, b)
-        return packed
-
-    return Packer(("panels", is_transposed), pack, TensorSpec((ceil_div(columns, PANEL), channels, PANEL), FLOAT32))
-
-
-def rounded_image(channels: int, columns: int, is_transposed: bool) -> Packer:
-    """A MatMul's second matrix, with each column rounded to 16 bits."""
-
-    def pack(b: Array) -> Array:
-        return np.ascontiguousarray(INT16.pack_weights(b if is_transposed else b.T).T)
-
-    return Packer(("rounded", is_transposed), pack, TensorSpec((INT16.words(channels), columns), WORD))
-
-
-def byte_image(side: Bytes, channels: int, columns: int, is_transposed: bool) -> Packer:
-    """A MatMul's second matrix of bytes, with each column in words."""
-
-    def pack(b: Array, zeros: Array | None = None) -> Array:
-        words = side.pack(b if is_transposed else b.T, None if zeros is None else zeros.ravel()).T
-        packed = _aligned(words.shape, WORD)
-        np.copyto(packed, words)
-        return packed
-
-    return Packer(("bytes", side, is_transposed), pack, TensorSpec((side.words(channels), columns), WORD))
 
 
 def _by_taps(a: Algorithm, groups: int, weights: Array) -> Array:

@@ -121,7 +121,6 @@ class GemmArgs(NamedTuple):
     block: int
     run: int  # the room, in words, that one tap of one tile has among the packed weights
     in_place: int  # whether the input needs no staging
-    in_panels: int  # whether it has been packed, a box after another
     x: InputStrides
     weights: WeightStrides
     block_stride: int  # of the weights
@@ -173,8 +172,8 @@ def gemm(p: GemmArgs, tensors: Tensors, task: Value, scratch: Scratch, variant: 
     pixels = dot([extent.length - 1 for extent in extents], [axis.pitch for axis in axes]) + 1
     x = Pointer(tensors.x) + (n.start * p.x.n + group * p.x.group)
     # The micro-kernel reads whole vectors, so a ragged box is staged even where the others are read in place.
-    in_place = (p.in_place != 0) & (pixels % LANES == 0) | (p.in_panels != 0)
-    corner = x + ((d.start * p.h.size + h.start) * p.w.size + w.start) * select(p.in_panels != 0, p.channels, 1)
+    in_place = (p.in_place != 0) & (pixels % LANES == 0)
+    corner = x + ((d.start * p.h.size + h.start) * p.w.size + w.start)
     sums, combined, packed = (scratch.floats + at for at in (plan.sums_at, plan.combined_at, plan.packed_at))
     box = stored(
         Box(

@@ -1,0 +1,185 @@
+"""Winograd's inner product, for cores whose adders are idle in a GEMM. It trades a multiplication for two additions:
+
+    a1 b1 + a2 b2 = (a1 + b2)(a2 + b1) - a1 a2 - b1 b2
+
+So 2*5 + 3*7 = (2 + 7)(3 + 5) - 6 - 35 = 31. The 6 belongs to the row alone and the 35 to the output, so those *terms*
+are summed once, and a sum opens with minus both. Words go in *triples* of three runs of 16. The first two runs are
+paired so, and the third is multiplied plainly, which keeps the multipliers and the adders equally busy.
+
+In int16 that is exact, if no value exceeds half of the range. In float32 it is about as exact as a plain sum if both
+sides have one size, and their terms are small. So:
+
+    - each input channel is scaled by a power of two that evens out its weights, and the weights by its inverse;
+    - each row, and each output's weights, are scaled by a power of two to a norm near 1;
+    - every other word of a first run changes its sign on both sides, or the terms would add up after a Relu;
+    - a row whose term is large all the same, or that holds a NaN or an infinity, has its tile summed plainly.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from cvdnn_layers.base import Array
+from cvdnn_layers.cpu.formats.int16 import Int16Rows
+from cvdnn_layers.cpu.formats.rows import CodedWeights, Row, RowCoding
+from cvdnn_layers.jit.dots import INT16S, add_dots
+from cvdnn_layers.jit.ir import BOOL, INDICES, VECTOR, Int, Pointer, Value, Variable, loop, raw, select
+from cvdnn_layers.jit.target import LANES
+from cvdnn_layers.jit.vectors import Mask, across, first_lanes, lane, load, span, splat, store
+
+RUN = 16  # words
+TRIPLE = 3 * RUN
+# Of a side with the norm 1, the square of its term plus the squares of the term's products, times its length. Noise has
+# 0.7 on average. Two outliers that meet in a pair have hundreds.
+MAX_ROW_TERM = 9.0
+MAX_WEIGHTS_TERM = 3.0  # on average over the outputs
+MAX_EVENING = 2.0**30
+_ORDINARY_SQUARES = 1e-30, 1e30  # beyond these, a row's norm may have left float32's range
+_FAR_EXPONENT = 32  # such a row is scaled by this power of two instead
+_TINY = float(np.finfo(np.float32).tiny)
+
+
+class Paired(RowCoding):
+    """A row's extras are its step and its term. An output's leads are its step and minus its term."""
+
+    @property
+    def suffix(self) -> str:
+        return f"{self.format.suffix}, paired"
+
+    @property
+    def leads(self) -> int:
+        return 2
+
+    @property
+    def converts(self) -> bool:
+        return True
+
+    def is_safe(self, extras: Pointer) -> Value:
+        """Whether a row may be paired."""
+        return Value(raw(1, BOOL))
+
+    def plus(self, image: Value, weights: Value) -> Value:
+        return image + weights
+
+    def opening(self, extras: Pointer, leads: Sequence[Value], zero: Value | None) -> Value:
+        kind = self.format.sum_kind
+        return leads[1].cast("bitcast", kind) - splat(extras[1]).cast("bitcast", kind)
+
+
+def _paired_runs(words: Array) -> tuple[Array, Array]:
+    """The first and the second run of each whole triple."""
+    whole = words.shape[-1] // TRIPLE * TRIPLE
+    runs = words[..., :whole].reshape(*words.shape[:-1], -1, 3, RUN)
+    return runs[..., 0, :], runs[..., 1, :]
+
+
+def _paired_vectors(row: Row) -> Iterator[tuple[Value, Value]]:
+    """The same in a kernel."""
+    for start in loop(0, row.words - TRIPLE + 1, TRIPLE):
+        for i in range(0, RUN, LANES):
+            yield load(row.target + (start + i)), load(row.target + (start + RUN + i))
+
+
+class PairedInt16(Paired, Int16Rows):
+    row_cycles = 32
+    vector_cycles = 2.7
+    peak = 2**14 - 1
+
+    def pack(self, weights: Array, zeros: Array | None) -> CodedWeights:
+        words, leads, _ = super().pack(weights, zeros)
+        first, second = (np.ascontiguousarray(run).view(np.int16) for run in _paired_runs(words))
+        return CodedWeights(words, [*leads, -np.einsum("...ij,...ij", first, second, dtype=np.int32)])
+
+    def convert(self, row: Row) -> None:
+        super().convert(row)
+        term = Variable(splat(0))
+        for first, second in _paired_vectors(row):
+            term.set(add_dots(term, first, second))
+        row.target[row.words + 1] = lane(across(term, Value.__add__).cast("bitcast", VECTOR))
+
+    def plus(self, image: Value, weights: Value) -> Value:
+        return image.cast("bitcast", INT16S) + weights.cast("bitcast", INT16S)
+
+
+def _nearest_power_of_two(sizes: Array, lowest: float, highest: float) -> Array:
+    return np.exp2(np.rint(np.log2(np.nan_to_num(sizes, nan=1).clip(lowest, highest)))).astype(np.float32)
+
+
+class _Scale(NamedTuple):
+    """Of a row, in a kernel."""
+
+    factor: Value
+    step: Value  # its inverse
+    is_ordinary: Value
+
+    @classmethod
+    def of(cls, squares: Value) -> "_Scale":
+        is_ordinary = (squares > _ORDINARY_SQUARES[0]) & (squares < _ORDINARY_SQUARES[1])
+        of_the_norm = ((squares.cast("bitcast", INDICES) >> 23) - 126) >> 1
+        exponent = select(is_ordinary, of_the_norm, select(squares < 1, splat(-_FAR_EXPONENT), _FAR_EXPONENT))
+        factor, step = (((127 + power) << 23).cast("bitcast", VECTOR) for power in (-exponent, exponent))
+        return cls(factor, step, is_ordinary)
+
+
+class PairedFloat32(Paired):
+    """The header has each channel's factor, and ends with the limit for a row's term. An unsafe row's term is NaN."""
+
+    row_cycles = 45
+    vector_cycles = 2.2
+
+    def header_words(self, terms: int) -> int:
+        return (terms + 2 * LANES) & -LANES
+
+    def pack(self, weights: Array, zeros: Array | None) -> CodedWeights:
+        terms = weights.shape[-1]
+        sizes = np.sqrt(np.einsum("poi,poi->i", weights, weights, dtype=np.float64))
+        factors = _nearest_power_of_two(sizes / np.median(sizes), 1 / MAX_EVENING, MAX_EVENING)
+        index = np.arange(terms)
+        factors[(index % TRIPLE < RUN) & (index % 2 == 1)] *= -1
+        words = weights / factors
+        squares = np.einsum("...i,...i", words, words, dtype=np.float64)
+        steps = _nearest_power_of_two(np.sqrt(squares), _TINY, 1 / _TINY)
+        words /= steps[..., None]
+        products = np.multiply(*_paired_runs(words))
+        sums = products.sum((-2, -1))
+        term_sizes = (np.einsum("...ij,...ij", products, products) + sums * sums) * terms
+        are_safe = (term_sizes * squares).sum() < MAX_WEIGHTS_TERM * squares.sum()
+        header = np.zeros(self.header_words(terms), np.float32)
+        header[:terms] = factors
+        header[-1] = MAX_ROW_TERM / terms if are_safe else -1
+        return CodedWeights(words, [np.where(squares == 0, np.float32(0), steps), -sums], header)
+
+    def convert(self, row: Row) -> None:
+        def evened(i: Int, mask: Mask, factor: Value | float = 1.0) -> Value:
+            return load(row.source + i, mask) * factor * load(row.header + i)
+
+        def add_square(total: Variable, value: Value) -> None:
+            total.set(total + value * value)
+
+        chains = Variable(0.0), Variable(0.0)
+        whole = row.terms & -(2 * LANES)
+        for i in loop(0, whole, 2 * LANES):
+            for offset, chain in zip((0, LANES), chains):
+                add_square(chain, evened(i + offset, None))
+        for i in loop(whole, row.terms, LANES):
+            add_square(chains[0], evened(i, first_lanes(row.terms - i)))
+        scale = _Scale.of(across(chains[0] + chains[1], Value.__add__))
+        for start, mask in span(row.terms):
+            store(row.target + start, evened(start, mask, scale.factor))
+        products = Variable(0.0)
+        squares = Variable(0.0)
+        for first, second in _paired_vectors(row):
+            products.set(products + first * second)
+            add_square(squares, first * second)
+        term = across(products, Value.__add__)
+        limit = splat(row.header[self.header_words(row.terms) - 1])  # type: ignore[arg-type]
+        is_safe = scale.is_ordinary & (across(squares, Value.__add__) + term * term < limit)
+        row.target[row.words] = lane(scale.step)
+        row.target[row.words + 1] = lane(select(is_safe, term, np.nan))
+
+    def is_safe(self, extras: Pointer) -> Value:
+        return extras[1] == extras[1]
+
+    def closing(self, total: Value, extras: Pointer, leads: Sequence[Value]) -> Value:
+        return total * leads[0] * splat(extras[0])

@@ -1,0 +1,91 @@
+"""What a number format adds for the GEMM on rows, where a whole row has one step, or one correction.
+
+A row's words may be followed by *extras* of its own, and an output's weights are led by some of theirs, its *leads*.
+A sum *opens* with what those say it would otherwise lack, and *closes* by being scaled back.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from cvdnn_layers.base import Array
+from cvdnn_layers.cpu.formats.base import Format
+from cvdnn_layers.cpu.tensors import WORD
+from cvdnn_layers.jit.ir import VECTOR, Address, Int, Pointer, Value, raw
+
+
+class CodedWeights(NamedTuple):
+    """Each array holds 32-bit words."""
+
+    words: Array  # (planes, outputs, words)
+    leads: Sequence[Array] = ()  # each (planes, outputs)
+    header: Array = np.empty(0, WORD)  # what `convert` needs to know of the weights
+
+
+class Row(NamedTuple):
+    """In a kernel. The target has room for a vector beyond its words."""
+
+    source: Pointer
+    target: Pointer
+    terms: Int
+    words: Int
+    header: Pointer
+
+
+@dataclass(frozen=True)
+class RowCoding:
+    """As it stands, it takes rows and weights for words. A subclass lies beside its format."""
+
+    format: Format
+    row_cycles: ClassVar[float] = 0  # that `convert` takes for each row,
+    vector_cycles: ClassVar[float] = 0  # and for each vector of its terms
+
+    @property
+    def suffix(self) -> str:
+        return self.format.suffix
+
+    @property
+    def leads(self) -> int:
+        return 0
+
+    @property
+    def converts(self) -> bool:
+        """Whether rows must be made into words, by `convert`."""
+        return False
+
+    def words(self, terms: int) -> int:
+        """Without the extras."""
+        return self.format.words(terms) - self.format.step_words
+
+    def header_words(self, terms: int) -> int:
+        return 0
+
+    def pack(self, weights: Array, zeros: Array | None) -> CodedWeights:
+        """From (planes, outputs, terms). Bytes may have a zero point, or one for each output."""
+        return CodedWeights(weights)
+
+    def convert(self, row: Row) -> None:
+        raise NotImplementedError
+
+    def zero(self, address: Address | None) -> Value | None:
+        """The input's zero point, as its words hold it."""
+        return None
+
+    def opening(self, extras: Pointer, leads: Sequence[Value], zero: Value | None) -> Value:
+        return Value(raw(0, self.format.sum_kind))
+
+    def closing(self, total: Value, extras: Pointer, leads: Sequence[Value]) -> Value:
+        """Floats, or the bits of an exact sum."""
+        return total.cast("bitcast", VECTOR)
+
+
+def in_words(values: Array, words: int) -> Array:
+    """Along the last axis, with zeros up to so many words."""
+    missing = words * 4 // values.itemsize - values.shape[-1]
+    if missing:
+        values = np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, missing)])
+    return np.ascontiguousarray(values).view(WORD)
