@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from onnx import helper
 
 import cvdnn_onnx as dnn
+from cvdnn_layers.lowering import Declined
 from cvdnn_onnx.net.explaining import explain
 from cvdnn_onnx.runtime import plans
 from models import assert_close, graph_model, node_model, randn, run_onnxruntime
@@ -175,8 +176,12 @@ def test_a_fused_node_is_refused_under_its_own_name():
         dnn.readNetFromONNX(graph_model(nodes, {"x": x}, STORED)).forward(x)
 
 
-def test_a_rewritten_node_and_a_plain_one_like_it_are_decided_apart():
-    x = randn(3, 4, dtype=np.float64)  # the CastLike becomes a Cast, which no kernel takes, and falls back on its parts
+def test_a_rewritten_node_and_a_plain_one_like_it_are_decided_apart(monkeypatch):
+    def decline(*_):
+        raise Declined("it has no kernel")
+
+    monkeypatch.setattr("cvdnn_layers.cpu.backend.CpuBackend.lower", decline)
+    x = randn(3, 4)  # the CastLike becomes a Cast, and then falls back on its parts
     nodes = [helper.make_node("CastLike", ["x", "like"], ["a"]), helper.make_node("Cast", ["x"], ["y"], to=7)]
     net = dnn.readNetFromONNX(graph_model(nodes, {"x": x}, {"like": np.int64(0)}, ["a", "y"]))
     np.testing.assert_array_equal(net.forward(x, ["a", "y"]), [x.astype(np.int64)] * 2)
