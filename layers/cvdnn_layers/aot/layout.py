@@ -37,7 +37,7 @@ class FeatureRecord(NamedTuple):
 
     leaf: int
     subleaf: int
-    index: int
+    word: int  # of eax, ebx, ecx and edx
     bit: int
     state: int
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from importlib.resources import files
+from inspect import get_annotations
 from string import Template
 
 from cvdnn_layers import __version__
@@ -61,7 +62,7 @@ def source(name: str) -> str:
         "BETWEEN_PASSES": pool.BETWEEN_PASSES,
         **{f"MAILBOX_{word.name}": word.value for word in (Mailbox.YIELD, Mailbox.PATIENCE, Mailbox.WORDS)},
     }
-    structs = [f"struct {tag} {{ int64_t {', '.join(record._fields)}; }};" for tag, record in _STRUCTS.items()]
+    structs = [f"struct {tag} {{ int64_t {', '.join(get_annotations(record))}; }};" for tag, record in _STRUCTS.items()]
     rules = [
         f"    {{{_literal(WORDING[rule].format(value='I', limit='N'))},\n     {_literal(WORDING[rule])}}},"
         for rule in Rule

@@ -59,10 +59,8 @@ def object_code(text: str, target: Target, scalar: bool = False) -> bytes:
 def portable_ir(text: str, target: Target, scalar: bool = False) -> str:
     """Optimised, and with the target noted on each function, so that one module can hold several targets' kernels."""
     module = optimized(text, machine_for(target), scalar)
-    for function in module.functions:
-        function.add_function_attribute("nounwind")  # so that each has a group of attributes
-    noted = f'"target-cpu"="{target.model}" "target-features"="{target.features}" '
-    return re.sub(r"(?m)^(attributes #\d+ = \{ .*)\}$", lambda group: f"{group[1]}{noted}}}", str(module))
+    noted = f'"target-cpu"="{target.model}" "target-features"="{target.features}"'
+    return re.sub(r"(?m)^define .*\)( \w*unnamed_addr)?", lambda head: f"{head[0]} {noted}", str(module))
 
 
 def library_code(texts: Sequence[str], visible: str, architecture: str) -> bytes:

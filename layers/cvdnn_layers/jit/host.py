@@ -3,6 +3,7 @@
 import ctypes
 import platform
 import sys
+from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
@@ -75,23 +76,25 @@ define void @NAME(i32 %leaf, i32 %subleaf, ptr %registers) nounwind {
 }"""
 
 
-@cache
-def _address(instruction: str) -> int:
+def _loaded(instruction: str) -> Callable[..., None]:
     name = disk.entry_name(instruction, machine_code.SOURCES)
-    text = _INSTRUCTION.replace("NAME", name).replace("INSTRUCTION", instruction)
+    code = disk.read(name)
+    if not code:
+        text = _INSTRUCTION.replace("NAME", name).replace("INSTRUCTION", instruction)
+        code = machine_code.build(name, text, TARGETS["sse2"])
+    return ctypes.CFUNCTYPE(None, ctypes.c_uint32, ctypes.c_uint32, ctypes.c_void_p)(machine_code.load(name, code))
 
-    def load() -> int:
-        return machine_code.load(name, disk.read(name) or machine_code.build(name, text, TARGETS["sse2"]))
 
-    return Background(load).result()
+@cache
+def _instructions() -> dict[str, Callable[..., None]]:
+    """Both, so that a cache from a CPU without XCR0 serves one that has it."""
+    return Background(lambda: {instruction: _loaded(instruction) for instruction in ("cpuid", "xgetbv")}).result()
 
 
 @cache
 def _ask(instruction: str, leaf: int, subleaf: int) -> list[int]:
     registers = (ctypes.c_uint32 * 4)()
-    ctypes.CFUNCTYPE(None, ctypes.c_uint32, ctypes.c_uint32, ctypes.c_void_p)(_address(instruction))(
-        leaf, subleaf, registers
-    )
+    _instructions()[instruction](leaf, subleaf, registers)
     return list(registers)
 
 
@@ -99,7 +102,11 @@ def _is_set(place: CpuidBit) -> bool:
     last_leaf = _ask("cpuid", place.leaf & 0x80000000, 0)[_EAX]
     if place.leaf > last_leaf or not _ask("cpuid", place.leaf, place.subleaf)[place.register] >> place.bit & 1:
         return False
-    return not place.state or _is_set(_HAS_XCR0) and _ask("xgetbv", 0, 0)[_EAX] & place.state == place.state
+    return not place.state or _saved_state() & place.state == place.state
+
+
+def _saved_state() -> int:
+    return _ask("xgetbv", 0, 0)[_EAX] if _is_set(_HAS_XCR0) else 0
 
 
 def _amd_family() -> int:

@@ -37,4 +37,4 @@ def view(address: Any, dtype: DTypeLike, shape: int | tuple[int, ...]) -> np.nda
     """The C-contiguous array at this address. This body serves a kernel that is called from Python, to debug it."""
     size = shape if isinstance(shape, int) else math.prod(shape)
     memory = (ctypes.c_char * (size * np.dtype(dtype).itemsize)).from_address(address)
-    return np.frombuffer(memory, dtype).reshape(shape)
+    return np.frombuffer(memoryview(memory), dtype).reshape(shape)
