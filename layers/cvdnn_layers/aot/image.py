@@ -180,7 +180,6 @@ class _ImageWriter:
         tables = {records.address(table): table for table in sorted(launch.tables, key=lambda table: table.nbytes)}
         words: list[Word] = list(launch.arguments)
         kinds = records.word_types(record_type)
-        assert kinds.count(records.Kernel) == len(launch.kernels) - 1, record_type
         assert kinds.count(records.Table) == len(launch.tables), record_type
         for position, kind in enumerate(kinds):
             if kind is records.Kernel:

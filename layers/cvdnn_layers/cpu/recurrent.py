@@ -14,6 +14,7 @@ from cvdnn_layers.cpu.registry import Work, lowers
 from cvdnn_layers.cpu.tensors import Packed, TensorField, Way, step, temporary
 from cvdnn_layers.cpu.tile import RegisterTile, Side
 from cvdnn_layers.jit.ir import Pointer, Value, loop, min_, select, unravel
+from cvdnn_layers.jit.loader import kernel_for
 from cvdnn_layers.jit.math import flushing_denormals, sigmoid, tanh
 from cvdnn_layers.jit.target import LANES, TARGET
 from cvdnn_layers.jit.vectors import LINE, first_lanes, load, prefetch, splat, store
@@ -162,7 +163,7 @@ def _pack(gates: int, weights: Array) -> Array:
 
 def _rows(batch: int, threads: int) -> int:
     """The items that share a task, where `threads` serve each direction."""
-    if batch <= threads:
+    if batch <= max(threads, 1):
         return 1
     return 2 if batch < 6 else TARGET.registers // 5
 
@@ -206,4 +207,7 @@ def recurrent(work: Work[RNN]) -> Way:
     tasks = directions * ceil_div(batch, variant.rows)
     arguments = RecurrentArgs(steps, batch, directions, hidden, pitch, reverse=layer.direction == "reverse")
     kernel = launch(recur, variant, arguments, tasks, tasks * steps * units * pitch / LANES, 4 * variant.rows * pitch)
+    # A cache must serve machines with more or fewer cores too, so their variants are loaded with this one.
+    others = [kernel_for(recur, variant._replace(rows=rows)) for rows in (1, _rows(batch, 1)) if rows != variant.rows]
+    kernel = kernel._replace(kernels=(*kernel.kernels, *others))
     return Way("gemm, then recurrence", [*driving, step(kernel, tensors)])
