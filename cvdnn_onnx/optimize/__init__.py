@@ -5,6 +5,7 @@ from collections.abc import MutableMapping, Sequence
 from cvdnn_layers.base import Array
 from cvdnn_onnx.graph import Graph, prune
 from cvdnn_onnx.optimize.attention import find_attention, guard_after_product
+from cvdnn_onnx.optimize.casts import transpose_bytes
 from cvdnn_onnx.optimize.facts import note_facts
 from cvdnn_onnx.optimize.fold import fold_constants, merge_duplicates
 from cvdnn_onnx.optimize.fuse import fuse
@@ -33,6 +34,6 @@ def optimize(
     if not fusion:
         return note_facts(fold_constants(graph, folded))
     graph = fold_constants(keep_integers(graph, folded), folded)
-    graph = prune(guard_after_product(rewrite(merge_duplicates(graph))), outputs)
+    graph = prune(guard_after_product(rewrite(transpose_bytes(merge_duplicates(graph)))), outputs)
     graph = note_facts(prune(find_attention(graph), outputs))
     return fuse(choose_layouts(graph, estimate) if estimate else graph)

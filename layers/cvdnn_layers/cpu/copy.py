@@ -54,6 +54,14 @@ class TransposeVariant(NamedTuple):
     interleaved: int  # if the target's axis is so short and leaves no gaps, its length
 
 
+def _transpose_square(p: TransposeArgs, source: Pointer, target: Pointer, height: Value, width: Value) -> None:
+    x_pitch, y_pitch = p.x_strides[-2], p.y_strides[-1]
+    for i in range(LANES):
+        prefetch(target + (i * y_pitch + LINE), write=True)
+        prefetch(source + (i * x_pitch + 2 * LINE))
+    store_rows(target, y_pitch, load_columns(source, x_pitch, height, width), width, height)
+
+
 def transpose(p: TransposeArgs, tensors: Tensors, task: Value, _: Scratch, variant: TransposeVariant) -> None:
     """It transposes squares of LANES by LANES."""
     element, interleaved = variant
@@ -62,18 +70,16 @@ def transpose(p: TransposeArgs, tensors: Tensors, task: Value, _: Scratch, varia
     for index in loop(first, stop):
         *outer, band = unravel(index, [*p.sizes[1:-2], (p.sizes[-2] + BAND - 1) // BAND])
         bottom = min_(p.sizes[-2], (band + 1) * BAND)
-        for column, top in ((j, i) for j in loop(left, left + width, LANES) for i in loop(band * BAND, bottom, LANES)):
-            corner, height, count = (*outer, top, column), min_(bottom - top, LANES), min_(left + width - column, LANES)
-            source, target = x + dot(corner, p.x_strides), y + dot(corner, p.y_strides)
-            if not interleaved:
-                for i in range(LANES):
-                    prefetch(target + (i * p.y_strides[-1] + LINE), write=True)
-                    prefetch(source + (i * p.x_strides[-2] + 2 * LINE))
-                square = load_columns(source, p.x_strides[-2], height, count)
-                store_rows(target, p.y_strides[-1], square, count, height)
-                continue
-            rows = [load(source + i * p.x_strides[-2], first_lanes(count)) for i in range(interleaved)]
-            _store_interleaved(target, rows, count)
+        for column in loop(left, left + width, LANES):
+            count = min_(left + width - column, LANES)
+            for top in loop(band * BAND, bottom, LANES):
+                corner = *outer, top, column
+                source, target = x + dot(corner, p.x_strides), y + dot(corner, p.y_strides)
+                if interleaved:
+                    rows = [load(source + i * p.x_strides[-2], first_lanes(count)) for i in range(interleaved)]
+                    _store_interleaved(target, rows, count)
+                else:
+                    _transpose_square(p, source, target, min_(bottom - top, LANES), count)
 
 
 def _store_interleaved(target: Pointer, vectors: Sequence[Value], count: Value, run: int = 1) -> None:
@@ -176,7 +182,8 @@ class StackVariant(NamedTuple):
 
 def stack_runs(p: RowTasks, tensors: Tensors, task: Value, _: Scratch, variant: StackVariant) -> None:
     """A Concat whose inputs take turns within a vector, as real and imaginary parts do. They are the `epilogue`."""
-    (element, inputs, run), (left, width) = variant, p.bounds(task)[2:]
+    element, inputs, run = variant
+    left, width = p.bounds(task)[2:]
     for at in loop(left, left + width, LANES):
         count = min_(left + width - at, LANES)
         vectors = [load(element.at(tensors.epilogue[i]) + at, first_lanes(count)) for i in range(inputs)]
@@ -185,7 +192,8 @@ def stack_runs(p: RowTasks, tensors: Tensors, task: Value, _: Scratch, variant: 
 
 @lowers(Concat, dtypes=None)
 def concat(work: Work[Concat]) -> Way:
-    parts, first = work.given, work.input()
+    parts = work.given
+    first = parts[0]
     run = next((n for n in (1, 2, 4, 8) if n < LANES and n == math.prod(first.shape[work.layer.axis :])), 0)
     alike = all([part.size == first.size for part in parts])
     if run and alike and len(parts) <= MAX_INTERLEAVED and first.dtype == FLOAT32:

@@ -5,14 +5,15 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from cvdnn_layers.base import Layer
 from cvdnn_layers.cpu.epilogue import Access, Ending, Finisher, Operand, PassArgs
 from cvdnn_layers.cpu.exact import ExactFormula
 from cvdnn_layers.cpu.launch import MAX_AXIS, RowTasks, Scratch, Tensors, cut_rows, launch
-from cvdnn_layers.cpu.registry import BoundEpilogue, Work, lowers
+from cvdnn_layers.cpu.registry import NO_EPILOGUE, BoundEpilogue, Work, lowers
 from cvdnn_layers.cpu.short_rows import ShortRowsVariant, Spread, short_rows
-from cvdnn_layers.cpu.tensors import NamedStep, Tensor, Way, step
+from cvdnn_layers.cpu.tensors import NamedStep, Tensor, Way, step, temporary
 from cvdnn_layers.cpu.views import RANK, View, merge_axes, padded
-from cvdnn_layers.expression import Expression
+from cvdnn_layers.expression import Expression, Term
 from cvdnn_layers.fused import Headless
 from cvdnn_layers.jit.ir import Pointer, Value, Variable, dot, loop, min_, repeat, unravel
 from cvdnn_layers.jit.target import LANES
@@ -117,6 +118,18 @@ def apply_epilogue(epilogue: BoundEpilogue, output: Tensor) -> NamedStep:
     tensors = [*epilogue.operands, output]
     kernel = one_pass(epilogue.expression, [x.dtype for x in tensors], [View.of(x.shape) for x in tensors])
     return step(kernel, Tensors(x=None, y=output, epilogue=epilogue.operands))
+
+
+def _written(_: Term, result: Term) -> Term:
+    return result
+
+
+def before_epilogue(work: Work[Layer]) -> tuple[Tensor, list[NamedStep]]:
+    """For a kernel that takes no epilogue: where it is to write, and any step that applies the epilogue to that."""
+    if work.epilogue == NO_EPILOGUE:
+        return work.output, []
+    result = temporary(work.output.shape)
+    return result, [apply_epilogue(work.after(_written, result).epilogue, work.output)]
 
 
 @lowers(Headless)

@@ -6,12 +6,13 @@ import numpy as np
 
 from cvdnn_layers.base import Layer, Shape, TensorSpec
 from cvdnn_layers.cpu.elementwise import one_pass
-from cvdnn_layers.cpu.exact import FLOAT_OPERATIONS, KINDS, OPERATIONS, ExactFormula, Operation
+from cvdnn_layers.cpu.exact import ExactFormula, Operation
 from cvdnn_layers.cpu.launch import Tensors
 from cvdnn_layers.cpu.registry import Work, lowers
 from cvdnn_layers.cpu.tensors import NamedStep, Tensor, Way, step
 from cvdnn_layers.cpu.views import View, element_of, padded
 from cvdnn_layers.fused import Epilogue, Fused, Member, Specs, split
+from cvdnn_layers.jit.typed import FLOAT_OPERATIONS, KINDS, OPERATIONS
 from cvdnn_layers.lowering import Declined
 from cvdnn_layers.ops.elementwise import Broadcasting, Clip
 from cvdnn_layers.ops.generators import ConstantOfShape
@@ -131,8 +132,8 @@ def exact_chain(work: Work[Layer]) -> Way:
 
 
 def filling(y: Tensor, value: float) -> NamedStep:
-    bits = _constant(value, y.dtype)._replace(dtype=f"int{8 * element_of(y.dtype).itemsize}")
-    return _pass([bits], [], y)
+    integer = f"int{8 * element_of(y.dtype).itemsize}"
+    return _pass([_constant(value, y.dtype)._replace(dtype=integer)], [], y)
 
 
 @lowers(ConstantOfShape)

@@ -28,10 +28,10 @@ class GatherTensors(NamedTuple):
 
 
 class GatherArgs(NamedTuple):
-    """The data is (outer, *sizes, inner), and the output (outer, count, inner)."""
+    """The data is (outer, *sizes, inner), and the output (outer, listed, inner)."""
 
-    tasks: RowTasks  # over (outer * count, inner)
-    count: int
+    tasks: RowTasks  # over (outer * listed, inner)
+    listed: int
     lists_apart: int  # the indices from one outer position to the next: 0 if all share one list
     sizes: Rows[int]
 
@@ -61,9 +61,9 @@ def _place(scratch: Scratch, indices: Pointer, sizes: Sequence[Int], outer: Valu
 
 def _rows(p: GatherArgs, first: Value, stop: Value) -> Iterator[tuple[Value, Value]]:
     """Each as its outer position, and its position in that one's list. No row costs a division."""
-    for outer in loop(first // p.count, (stop + p.count - 1) // p.count):
-        for listed in loop(max_(first - outer * p.count, 0), min_(stop - outer * p.count, p.count)):
-            yield outer, listed
+    for outer in loop(first // p.listed, (stop + p.listed - 1) // p.listed):
+        for entry in loop(max_(first - outer * p.listed, 0), min_(stop - outer * p.listed, p.listed)):
+            yield outer, entry
 
 
 def take_slices(p: GatherArgs, tensors: GatherTensors, task: Value, scratch: Scratch, variant: GatherVariant) -> None:
@@ -71,9 +71,9 @@ def take_slices(p: GatherArgs, tensors: GatherTensors, task: Value, scratch: Scr
     sizes = [p.sizes[i] for i in range(variant.coordinates)]
     inner = p.tasks.width
     first, stop, left, width = p.tasks.bounds(task)
-    for outer, listed in _rows(p, first, stop):
-        indices = tensor(tensors.indices, variant.index_type) + (outer * p.lists_apart + listed * variant.coordinates)
-        row = outer * p.count + listed
+    for outer, entry in _rows(p, first, stop):
+        indices = tensor(tensors.indices, variant.index_type) + (outer * p.lists_apart + entry * variant.coordinates)
+        row = outer * p.listed + entry
         with _place(scratch, indices, sizes, outer) as place:
             if variant.single:
                 y[row] = x[place]
@@ -88,9 +88,9 @@ def take_elements(p: GatherArgs, tensors: GatherTensors, task: Value, scratch: S
     size = p.sizes[0]
     inner = 1 if variant.single else p.tasks.width
     first, stop, left, width = p.tasks.bounds(task)
-    for outer, listed in _rows(p, first, stop):
+    for outer, entry in _rows(p, first, stop):
         for column in [0] if variant.single else loop(left, left + width):
-            target = (outer * p.count + listed) * inner + column
+            target = (outer * p.listed + entry) * inner + column
             with _place(scratch, indices + target, [size], outer) as place:
                 y[target] = x[place * inner + column]
 
@@ -142,7 +142,7 @@ def gathering_elements(work: Work[GatherElements]) -> Way:
     x, _, cutting = covered(x, indices, axis)
     inner = math.prod(x.shape[axis + 1 :])
     tasks = cut_rows(indices.size // inner, inner, 2 * min_of(inner, LANES))
-    arguments = GatherArgs(tasks, count=indices.shape[axis], lists_apart=0, sizes=[x.shape[axis]])
+    arguments = GatherArgs(tasks, listed=indices.shape[axis], lists_apart=0, sizes=[x.shape[axis]])
     variant = GatherVariant(Operand(element_of(x.dtype)), indices.dtype.name, coordinates=1, single=inner == 1)
     kernel = launch(take_elements, variant, arguments, tasks.total, tasks.cycles)
     return Way("gather", [*cutting, step(kernel, GatherTensors(x, work.output, indices))])

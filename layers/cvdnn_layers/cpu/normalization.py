@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from cvdnn_layers.base import Shape
 from cvdnn_layers.cpu.elementwise import apply_epilogue
+from cvdnn_layers.cpu.folds import Fold, FoldArgs, Loaded, Walk, folds, largest, over_axes, total
 from cvdnn_layers.cpu.launch import Scratch, Tensors, launch
-from cvdnn_layers.cpu.reduce import Fold, Loaded, ReduceArgs, folds, largest, over_axes, total
 from cvdnn_layers.cpu.registry import Work, lowers
 from cvdnn_layers.cpu.tensors import Tensor, TensorField, Way, step, temporary
 from cvdnn_layers.cpu.views import padded
@@ -26,14 +26,13 @@ class MomentTensors(NamedTuple):
     inverse: TensorField  # of the standard deviation
 
 
-def _moments(fold: Fold, p: ReduceArgs) -> tuple[Value, Value]:
+def _moments(fold: Fold, p: FoldArgs) -> tuple[Value, Value]:
     mean = total(fold) * splat(p.scale)
     return mean, total(fold, lambda x: (x - mean) * (x - mean)) * splat(p.scale)
 
 
-def moments(p: ReduceArgs, tensors: MomentTensors, task: Value, _: Scratch, variant: bool) -> None:
-    """The variant is whether the axis is contiguous."""
-    for fold, offset, mask in folds(p, Pointer(tensors.x), task, variant):
+def moments(p: FoldArgs, tensors: MomentTensors, task: Value, _: Scratch, variant: Walk) -> None:
+    for fold, offset, mask, _y in folds(p, Pointer(tensors.x), task, variant):
         mean, variance = _moments(fold, p)
         store(Pointer(tensors.mean) + offset, mean, mask)
         store(Pointer(tensors.inverse) + offset, 1.0 / builtin("sqrt", variance + splat(p.epsilon)), mask)
@@ -51,10 +50,8 @@ def _two_passes(work: Work[Normalization], shape: Shape, axes: range, *scale_and
     x = work.input().reshaped(shape)
     reduced = shape[: axes.start] + (1,) * len(axes) + shape[axes.stop :]
     mean, inverse = temporary(reduced), temporary(reduced)
-    p = over_axes(shape, axes.start, axes.stop, 3, work.layer.epsilon)
-    measuring = step(
-        launch(moments, p.tasks.width == 1, p, p.tasks.total, p.tasks.cycles), MomentTensors(x, mean, inverse)
-    )
+    p, walk = over_axes(shape, axes.start, axes.stop, 3, work.layer.epsilon)
+    measuring = step(launch(moments, walk, p, p.tasks.total, p.tasks.cycles), MomentTensors(x, mean, inverse))
     formula = work.after(_normalized, x, mean, inverse, *scale_and_bias).epilogue
     return Way("moments, then elementwise", [measuring, apply_epilogue(formula, work.output.reshaped(shape))])
 
@@ -94,7 +91,7 @@ def standardization(work: Work[Standardize]) -> Way:
 
 
 class SoftmaxVariant(NamedTuple):
-    contiguous: bool
+    walk: Walk
     logarithm: bool
 
 
@@ -118,13 +115,13 @@ def _softmax_along(fold: Fold, y: Pointer, logarithm: bool) -> None:
 
 
 @flushing_denormals()
-def softmax(p: ReduceArgs, tensors: Tensors, task: Value, _: Scratch, variant: SoftmaxVariant) -> None:
-    for fold, _offset, _mask in folds(p, Pointer(tensors.x), task, variant.contiguous):
-        _softmax_along(fold, Pointer(tensors.y), variant.logarithm)
+def softmax(p: FoldArgs, tensors: Tensors, task: Value, _: Scratch, variant: SoftmaxVariant) -> None:
+    for results in folds(p, Pointer(tensors.x), task, variant.walk, Pointer(tensors.y)):
+        _softmax_along(results.fold, results.y, variant.logarithm)
 
 
 @lowers(norms.Softmax, norms.LogSoftmax)
 def lower_softmax(work: Work[norms.Softmax]) -> Way:
-    p = over_axes(work.layer.extents(work.output.shape), 1, 2, 16)
-    kernel = launch(softmax, SoftmaxVariant(p.tasks.width == 1, work.layer.logarithm), p, p.tasks.total, p.tasks.cycles)
+    p, walk = over_axes(work.layer.extents(work.output.shape), 1, 2, 16)
+    kernel = launch(softmax, SoftmaxVariant(walk, work.layer.logarithm), p, p.tasks.total, p.tasks.cycles)
     return Way("softmax", [step(kernel, Tensors(work.input(), work.output))])

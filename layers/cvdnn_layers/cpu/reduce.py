@@ -1,117 +1,131 @@
-"""Reductions along the middle axis of (outer, length, inner). Softmax and the normalizations share their loops."""
+"""Reductions along the middle axis of (outer, length, inner).
+
+A long axis is cut into parts, whose results a second step reduces. That makes enough tasks even of a single sum, and
+since the parts follow from the shape alone, the result has the same bits on any number of threads.
+"""
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from cvdnn_layers.base import LAYERS, Layer, Shape
-from cvdnn_layers.cpu.launch import RowTasks, Scratch, Tensors, cut_rows, launch
+from cvdnn_layers.base import FLOAT32, LAYERS, Layer
+from cvdnn_layers.cpu.copy import copying
+from cvdnn_layers.cpu.folds import RUN, Combine, Fold, FoldArgs, Loaded, Walk, folds, largest, over_axes, total
+from cvdnn_layers.cpu.launch import Scratch, Tensors, cut_rows, launch
+from cvdnn_layers.cpu.reduce_integers import reducing_integers
 from cvdnn_layers.cpu.registry import Work, lowers
-from cvdnn_layers.cpu.tensors import Way, step
-from cvdnn_layers.jit.ir import VECTOR, Int, Pointer, Value, Variable, loop, min_, select
+from cvdnn_layers.cpu.tensors import NamedStep, Tensor, Way, step, temporary
+from cvdnn_layers.cpu.views import View
+from cvdnn_layers.jit.ir import VECTOR, Pointer, Value, Variable, either, loop, max_, min_, select
 from cvdnn_layers.jit.math import builtin, exp, log, maximum, minimum
 from cvdnn_layers.jit.storage import tensor
 from cvdnn_layers.jit.target import LANES
-from cvdnn_layers.jit.vectors import Mask, across, first_lanes, lanes, load, splat, store
+from cvdnn_layers.jit.vectors import first_lanes, load, splat, store
 from cvdnn_layers.lowering import Declined
 from cvdnn_layers.ops.reduction import ArgExtreme, Reduce
+from cvdnn_layers.symbolic import min_of
 
-_RUN = 4096  # elements that are summed apart, which keeps the rounding error of a long sum small
-_CHAINS = 4  # independent sums, to hide the latency of an addition
-
-Combine = Callable[[Value, Value], Value]
-
-
-class ReduceArgs(NamedTuple):
-    tasks: RowTasks  # over (outer, inner)
-    length: int
-    scale: float  # 1 / length
-    epsilon: float
+_ABREAST = 4  # vectors that go down their columns together
+_ROW_PART = 1 << 15  # elements
+_WIDE, _WIDE_PART = 1024, 32  # rows of so many floats lie in pages of their own, of which prefetchers follow few
 
 
-class Loaded(NamedTuple):
-    """A vector of the input."""
-
-    value: Value
-    position: Value  # along the reduced axis
-    offset: Int  # in the tensor
-    mask: Mask
+class Reduction(NamedTuple):
+    combine: Combine
+    identity: float
+    term: Callable[[Value], Value] = lambda x: x
+    finish: Callable[[Value, FoldArgs], Value] = lambda total, p: total
 
 
-# `fold(combine, identity, term)` combines the terms of all elements along the axis.
-Fold = Callable[[Combine, float, Callable[[Loaded], Value]], Value]
+_SUM = Reduction(operator.add, 0.0)
+_REDUCTIONS = {
+    "ReduceSum": _SUM,
+    "ReduceMean": _SUM._replace(finish=lambda total, p: total * splat(p.scale)),
+    "ReduceMax": Reduction(maximum, -math.inf),
+    "ReduceMin": Reduction(minimum, math.inf),
+    "ReduceProd": Reduction(operator.mul, 1.0),
+    "ReduceL1": _SUM._replace(term=lambda x: builtin("fabs", x)),
+    "ReduceL2": _SUM._replace(term=lambda x: x * x, finish=lambda total, p: builtin("sqrt", total)),
+    "ReduceSumSquare": _SUM._replace(term=lambda x: x * x),
+    "ReduceLogSum": _SUM._replace(finish=lambda total, p: log(total)),
+}
+_GLOBAL_POOLS = {"GlobalAveragePool": "ReduceMean", "GlobalMaxPool": "ReduceMax"}
 
 
-def _along_row(x: Pointer, start: Value, length: int) -> Fold:
-    def element(i: Int, mask: Mask = None) -> Loaded:
-        return Loaded(load(x + (start + i), mask), lanes(i), start + i, mask)
+class Stage(NamedTuple):
+    """One of the steps of a reduction."""
 
-    def fold(combine: Combine, identity: float, term: Callable[[Loaded], Value]) -> Value:
-        total, whole = Variable(identity), length & -(_CHAINS * LANES)
-        for first in loop(0, whole, _RUN):
-            chains = [Variable(identity) for _ in range(_CHAINS)]
-            for i in loop(first, min_(first + _RUN, whole), _CHAINS * LANES):
-                for j, chain in enumerate(chains):
-                    chain.set(combine(chain, term(element(i + j * LANES))))
-            total.set(reduce(combine, chains, total.get()))
-        for i in loop(whole, length, LANES):
-            mask = first_lanes(length - i)
-            total.set(combine(total, select(mask, term(element(i, mask)), identity)))
-        return across(total.get(), combine)
+    name: str
+    is_first: bool
+    is_last: bool
 
-    return fold
+    @property
+    def reduction(self) -> Reduction:
+        combine, identity, term, finish = _REDUCTIONS[self.name]
+        term = term if self.is_first else _SUM.term
+        finish = finish if self.is_last else _SUM.finish
+        return Reduction(combine, identity, term, finish)
 
 
-def _down_columns(x: Pointer, start: Value, length: int, pitch: int, mask: Value) -> Fold:
-    def fold(combine: Combine, identity: float, term: Callable[[Loaded], Value]) -> Value:
-        total = Variable(identity)
-        for first in loop(0, length, _RUN // LANES):
-            part = Variable(identity)
-            for i in loop(first, min_(first + _RUN // LANES, length)):
-                offset = start + i * pitch
-                part.set(combine(part, term(Loaded(load(x + offset, mask), splat(i), offset, mask))))
-            total.set(combine(total, part))
-        return total.get()
-
-    return fold
+def reduce_rows(p: FoldArgs, tensors: Tensors, task: Value, _: Scratch, variant: tuple[Stage, Walk]) -> None:
+    stage, walk = variant
+    combine, identity, term, finish = stage.reduction
+    for fold, offset, mask, _y in folds(p, Pointer(tensors.x), task, walk):
+        store(Pointer(tensors.y) + offset, finish(fold(combine, identity, lambda x: term(x.value)), p), mask)
 
 
-def folds(p: ReduceArgs, x: Pointer, task: Value, contiguous: bool) -> Iterator[tuple[Fold, Value, Value]]:
-    """For each vector of a task's results: how to fold its inputs, its offset in (outer, inner), and its mask."""
-    (first, stop, left, width), inner = p.tasks.bounds(task), p.tasks.width
+def reduce_columns(p: FoldArgs, tensors: Tensors, task: Value, _: Scratch, variant: tuple[Stage, int]) -> None:
+    stage, abreast = variant
+    combine, identity, term, finish = stage.reduction
+    inner = p.tasks.width
+    offsets = range(0, abreast * LANES, LANES)
+    first, stop, left, width = p.tasks.bounds(task)
     for row in loop(first, stop):
-        for column in loop(left, left + width, LANES):
-            mask, start = first_lanes(left + width - column), row * p.length * inner + column
-            fold = _along_row(x, start, p.length) if contiguous else _down_columns(x, start, p.length, inner, mask)
-            yield fold, row * inner + column, mask
+        top, length = p.extent(row)
+        for column in loop(left, left + width, abreast * LANES):
+            count = left + width - column
+            totals = [Variable(identity) for _ in offsets]
+            for is_whole in either(count >= abreast * LANES):
+                for i in loop(top, top + length):
+                    for offset, so_far in zip(offsets, totals):
+                        mask = None if is_whole else first_lanes(count - offset)
+                        x = load(Pointer(tensors.x) + (i * inner + column + offset), mask)
+                        so_far.set(combine(so_far, term(x)))
+            for offset, so_far in zip(offsets, totals):
+                target = Pointer(tensors.y) + (row * inner + column + offset)
+                store(target, finish(so_far.get(), p), first_lanes(count - offset))
 
 
-def over_axes(shape: Shape, first: int, stop: int, vector_cycles: float, epsilon: float = 0.0) -> ReduceArgs:
-    """From `first` up to `stop`."""
-    outer, length, inner = math.prod(shape[:first]), math.prod(shape[first:stop]), math.prod(shape[stop:])
-    tasks = cut_rows(outer, inner, (length / LANES + 4 if inner == 1 else length) * vector_cycles)
-    return ReduceArgs(tasks, length=length, scale=1 / length, epsilon=epsilon)
-
-
-def total(fold: Fold, term: Callable[[Value], Value] = lambda x: x) -> Value:
-    return fold(operator.add, 0.0, lambda x: term(x.value))
-
-
-def largest(fold: Fold) -> Value:
-    return fold(maximum, -math.inf, lambda x: x.value)
+def _stages(name: str, x: Tensor, y: Tensor, scale: float, is_first: bool = True) -> list[NamedStep]:
+    outer, length, inner = x.shape
+    longest = _ROW_PART if inner == 1 else RUN if inner < _WIDE or length <= 2 * _WIDE_PART else _WIDE_PART
+    stage = Stage(name, is_first, is_last=bool(length <= longest))
+    p, walk = over_axes(x.shape, 1, 2, 2, part=None if stage.is_last else longest)
+    p = p._replace(scale=scale)
+    if inner == 1:
+        kernel = launch(reduce_rows, (stage, walk), p, p.tasks.total, p.tasks.cycles)
+    else:
+        abreast = next((count for count in (1, 2) if inner <= count * LANES), _ABREAST)
+        tasks = cut_rows(outer * p.parts, inner, min_of(length, longest) * (abreast * 1.5 + 1), abreast * LANES)
+        kernel = launch(reduce_columns, (stage, abreast), p._replace(tasks=tasks), tasks.total, tasks.cycles)
+    if stage.is_last:
+        return [step(kernel, Tensors(x, y))]
+    parts = temporary((outer, p.parts, inner))
+    return [step(kernel, Tensors(x, parts)), *_stages(name, parts, y, scale, is_first=False)]
 
 
 def _smallest(fold: Fold) -> Value:
     return fold(minimum, math.inf, lambda x: x.value)
 
 
-def _first_at(fold: Fold, extreme: Value) -> Value:
-    def position(x: Loaded) -> Value:
-        return select((x.value == extreme) | (x.value != x.value), x.position.cast("sitofp", VECTOR), math.inf)
+def _position_of(fold: Fold, extreme: Value, last: bool) -> Value:
+    nowhere = -math.inf if last else math.inf
 
-    return fold(min_, math.inf, position)
+    def position(x: Loaded) -> Value:
+        return select((x.value == extreme) | (x.value != x.value), x.position.cast("sitofp", VECTOR), nowhere)
+
+    return fold(max_ if last else min_, nowhere, position)
 
 
 def _log_sum_exp(fold: Fold) -> Value:
@@ -120,49 +134,56 @@ def _log_sum_exp(fold: Fold) -> Value:
     return log(total(fold, lambda x: exp(x - peak))) + peak
 
 
-# By layer type: the result, from a fold over the axis.
-_REDUCTIONS: dict[str, Callable[[Fold, ReduceArgs], Value]] = {
-    "ReduceSum": lambda fold, p: total(fold),
-    "ReduceMean": lambda fold, p: total(fold) * splat(p.scale),
-    "ReduceMax": lambda fold, p: largest(fold),
-    "ReduceMin": lambda fold, p: _smallest(fold),
-    "ReduceProd": lambda fold, p: fold(operator.mul, 1.0, lambda x: x.value),
-    "ReduceL1": lambda fold, p: total(fold, lambda x: builtin("fabs", x)),
-    "ReduceL2": lambda fold, p: builtin("sqrt", total(fold, lambda x: x * x)),
-    "ReduceSumSquare": lambda fold, p: total(fold, lambda x: x * x),
-    "ReduceLogSum": lambda fold, p: log(total(fold)),
-    "ReduceLogSumExp": lambda fold, p: _log_sum_exp(fold),
-    "ArgMin": lambda fold, p: _first_at(fold, _smallest(fold)),
-    "ArgMax": lambda fold, p: _first_at(fold, largest(fold)),
-}
-_GLOBAL_POOLS = {"GlobalAveragePool": "ReduceMean", "GlobalMaxPool": "ReduceMax"}
+class TwiceVariant(NamedTuple):
+    name: str
+    walk: Walk
+    last: bool  # of equal extremes
 
 
-class ReduceVariant(NamedTuple):
-    reduction: str
-    contiguous: bool
-    output: str
+def reduce_twice(p: FoldArgs, tensors: Tensors, task: Value, _: Scratch, variant: TwiceVariant) -> None:
+    """The reductions that first find the extreme, and then read the axis again."""
+    for fold, offset, mask, _y in folds(p, Pointer(tensors.x), task, variant.walk):
+        if variant.name == "ReduceLogSumExp":
+            store(Pointer(tensors.y) + offset, _log_sum_exp(fold), mask)
+        else:
+            extreme = largest(fold) if variant.name == "ArgMax" else _smallest(fold)
+            store(tensor(tensors.y, "int64") + offset, _position_of(fold, extreme, variant.last), mask)
 
 
-def reduction(p: ReduceArgs, tensors: Tensors, task: Value, _: Scratch, variant: ReduceVariant) -> None:
-    for fold, offset, mask in folds(p, Pointer(tensors.x), task, variant.contiguous):
-        store(tensor(tensors.y, variant.output) + offset, _REDUCTIONS[variant.reduction](fold, p), mask)
+def _in_the_middle(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, list[NamedStep]]:
+    """The input as (outer, length, inner). Axes that are not neighbours take a copy, which brings them together."""
+    stop = axes[-1] + 1 if axes else x.rank
+    kept = [axis for axis in range(stop) if axis not in axes]
+    order = [*kept, *axes, *range(stop, x.rank)]
+    shape = [math.prod([x.shape[axis] for axis in group]) for group in (kept, axes, range(stop, x.rank))]
+    if order == sorted(order):
+        return x.reshaped(shape), []
+    moved = temporary(tuple(shape), x.dtype)
+    return moved, [copying(x, View.of(x.shape).transposed(order), moved)]
 
 
-@lowers(*[LAYERS[name] for name in (*_REDUCTIONS, *_GLOBAL_POOLS)])
+@lowers(*[LAYERS[name] for name in (*_REDUCTIONS, *_GLOBAL_POOLS, "ReduceLogSumExp", "ArgMax", "ArgMin")], dtypes=None)
 def reducing(work: Work[Layer]) -> Way:
     layer = work.layer
     x = work.input()
+    name = _GLOBAL_POOLS.get(layer.type, layer.type)
     axes: Sequence[int] = range(2, x.rank)
+    last = False
     if isinstance(layer, Reduce):
         axes = layer.reduced_axes(x.spec, *work.specs[1:])
     elif isinstance(layer, ArgExtreme):
         axes = [layer.axis % x.rank]
-        if layer.select_last_index or x.shape[axes[0]] > 2**24:
-            raise Declined("its kernel finds the first of equals, and counts in float32")
-    if not axes or axes[-1] - axes[0] >= len(axes):
-        raise Declined("its axes are not one run of neighbours")
-    p = over_axes(x.shape, axes[0], axes[-1] + 1, 2)
-    variant = ReduceVariant(_GLOBAL_POOLS.get(layer.type, layer.type), p.tasks.width == 1, work.output.dtype.name)
-    kernel = launch(reduction, variant, p, p.tasks.total, p.tasks.cycles)
-    return Way("reduction", [step(kernel, Tensors(x, work.output))])
+        last = bool(layer.select_last_index)
+    x, steps = _in_the_middle(x, axes)
+    length = x.shape[1]
+    if x.dtype != FLOAT32:
+        steps.append(reducing_integers(name, last, x, work.output))
+    elif name in _REDUCTIONS:
+        steps += _stages(name, x, work.output, 1 / length)
+    elif isinstance(layer, ArgExtreme) and length > 2**24:
+        raise Declined("its kernel counts in float32")
+    else:
+        p, walk = over_axes(x.shape, 1, 2, 12 if name == "ReduceLogSumExp" else 4)
+        kernel = launch(reduce_twice, TwiceVariant(name, walk, last), p, p.tasks.total, p.tasks.cycles)
+        steps.append(step(kernel, Tensors(x, work.output)))
+    return Way("reduction", steps)

@@ -4,6 +4,7 @@ A task works out which, for one piece of a row, and then serves many rows. So no
 The arithmetic is that of ops/resize.py, in the same order and precision.
 """
 
+import math
 import operator
 from collections.abc import Sequence
 from functools import reduce
@@ -24,13 +25,26 @@ from cvdnn_layers.jit.ir import Pointer, Value, Variable, dot, either, loop, max
 from cvdnn_layers.jit.math import builtin
 from cvdnn_layers.jit.records import Rows
 from cvdnn_layers.jit.target import LANES
-from cvdnn_layers.jit.vectors import across, broadcast, first_lanes, gather, lane, lanes, load, permute, splat, store
+from cvdnn_layers.jit.vectors import (
+    Mask,
+    across,
+    broadcast,
+    first_lanes,
+    gather,
+    lane,
+    lanes,
+    load,
+    permute,
+    splat,
+    store,
+)
 from cvdnn_layers.lowering import Declined
 from cvdnn_layers.ops.resize import HALF, Resize, Stretch
 from cvdnn_layers.symbolic import max_of, min_of
 
 MAX_TAPS = 16  # along W, or along D and H together
-_MOVED = tuple(map(np.dtype, ("float32", "uint8", "int8", "uint16", "int16", "bool")))  # a float32 holds each exactly
+MOVED = tuple(map(np.dtype, ("float32", "uint8", "int8", "uint16", "int16", "bool")))  # a float32 holds each exactly
+MAX_WINDOWS = LANES * 3 // 4  # vectors of a row that one vector of outputs picks from. Beyond that, it gathers.
 MAX_PIECE = 1024  # columns, whose tables then stay in the L1 cache
 
 
@@ -40,6 +54,7 @@ class ResampleArgs(NamedTuple):
     d: SampledAxis
     h: SampledAxis
     w: SampledAxis
+    run: int  # elements in a position of W: the channels, if they are few and lie last
     channels: int
     planes: int
     planes_each: int
@@ -54,6 +69,7 @@ class ResampleVariant(NamedTuple):
     d: Filter
     h: Filter
     w: Filter
+    has_runs: bool
     ending: Ending
 
 
@@ -63,8 +79,8 @@ def _picked(axis: SampledAxis, mode: str, at: Value) -> Value:
         period = kept if mode == "wrap" else max_(2 * kept - 2, 1)
         at = at - builtin("floor", at / period) * period
         return at if mode == "wrap" else min_(at, period - at)
-    up = mode in ("ceil", "round_prefer_floor")
-    return builtin("ceil" if up else "floor", at + ((-HALF if up else HALF) if mode.startswith("round") else 0))
+    shift = {"round_prefer_floor": -HALF, "round_prefer_ceil": HALF}.get(mode, 0)
+    return builtin("ceil" if mode in ("ceil", "round_prefer_floor") else "floor", at + shift)
 
 
 def _value(field: float) -> Value:
@@ -80,7 +96,8 @@ def _taps(axis: SampledAxis, filter: Filter, outputs: Value) -> list[tuple[Value
     shift, times, over, start, back = (splat(x) if filter.coarse else broadcast(_value(x)) for x in axis.line)
     at = ((outputs.cast("sitofp", kind) + shift) * times / over + start - back).cast("fpext", ir.DOUBLES)
     if filter.taps == 1:
-        sources, weights = [_picked(axis, filter.mode, at)], [splat(1.0)]
+        sources = [_picked(axis, filter.mode, at)]
+        weights = [splat(1.0)]
     else:
         sources = [builtin("floor", at) + (i + 1 - filter.taps // 2) for i in range(filter.taps)]
         weights = [tap_weight(filter, builtin("fabs", i - at) * broadcast(_value(axis.squeeze))) for i in sources]
@@ -119,48 +136,107 @@ class _TapTable:
             store(weights + at, weight.cast("fptrunc", ir.VECTOR))
 
 
+def _column_taps(p: ResampleArgs, variant: ResampleVariant, columns: Value) -> list[tuple[Value, Value]]:
+    if not variant.has_runs:
+        return _taps(p.w, variant.w, columns)
+    run = splat(p.run)
+    positions = columns // run
+    return [(at * run + (columns - positions * run), weight) for at, weight in _taps(p.w, variant.w, positions)]
+
+
+class _Lines(NamedTuple):
+    """The input's rows that one row of the output blends."""
+
+    starts: Sequence[Pointer]
+    factors: Sequence[Value]
+    width: int
+
+    def load(self, at: Value, mask: Mask) -> Value:
+        return dot([load(row + at, mask) for row in self.starts], self.factors)
+
+    def pick(self, sources: Sequence[Value], low: Value, high: Value) -> list[Value]:
+        """The blend at each vector of positions. All lie from `low` to `high`."""
+        picked = [Variable(0.0) for _ in sources]
+
+        def from_window(start: Value, is_the_only: bool) -> None:
+            window = self.load(start, first_lanes(self.width - start))
+            for result, source in zip(picked, sources):
+                value = permute(window, (source - splat(start)) & (LANES - 1))
+                result.set(value if is_the_only else select(source >= splat(start), value, result))
+
+        for is_near in either(high - low < LANES):
+            if is_near:
+                from_window(low, is_the_only=True)
+                continue
+            for is_far in either(high - low >= MAX_WINDOWS * LANES):
+                if is_far:
+                    for result, source in zip(picked, sources):
+                        result.set(dot([gather(row, source) for row in self.starts], self.factors))
+                else:
+                    for start in loop(low, high + 1, LANES):
+                        from_window(start, is_the_only=False)
+        return [result.get() for result in picked]
+
+
 def resample(p: ResampleArgs, tensors: Tensors, task: Value, scratch: Scratch, variant: ResampleVariant) -> None:
     x, y = variant.x.at(tensors.x), variant.ending.output.at(tensors.y)
-    finisher, lines = Finisher(variant.ending, tensors.epilogue, p.strides), p.d.out * p.h.out
+    finisher = Finisher(variant.ending, tensors.epilogue, p.strides)
+    lines = p.d.out * p.h.out
+    x_width, y_width = p.w.size * p.run, p.w.out * p.run
     place, group = unravel(task, [(p.planes + p.planes_each - 1) // p.planes_each])
     left, top = place // p.bands * p.piece, place % p.bands * p.band
-    width, height = min_(p.piece, p.w.out - left), min_(p.band, lines - top)
+    width, height = min_(p.piece, y_width - left), min_(p.band, lines - top)
     columns = _TapTable(scratch.floats, variant.w.taps, p.piece)
     rows = _TapTable(columns.end, variant.d.taps * variant.h.taps, p.band)
-    windows = Pointer(rows.end.address, ir.INT32)  # where a vector's inputs start, or -1 if one vector cannot hold them
+    reaches = Pointer(rows.end.address, ir.INT32)  # for each vector, the first and the last of its inputs
+    keeps_columns = variant.w.mode == "same"
     with scratch.unless_it_holds(place):
         for i in loop(0, height, LANES):
             rows.write(i, _line_taps(p, variant, min_(lanes(top + i), splat(lines - 1))))
-        for i in loop(0, width, LANES):
-            columns.write(i, taps := _taps(p.w, variant.w, min_(lanes(left + i), splat(p.w.out - 1))))
-            low, high = across(taps[0][0], min_), across(taps[-1][0], max_)
-            windows[i // LANES] = lane(select(high - low < LANES, low, -1))
+        for i in () if keeps_columns else loop(0, width, LANES):
+            taps = _column_taps(p, variant, min_(lanes(left + i), splat(y_width - 1)))
+            columns.write(i, taps)
+            reaches[i // LANES * 2] = lane(across(taps[0][0], min_))
+            reaches[i // LANES * 2 + 1] = lane(across(taps[-1][0], max_))
+
+    def blended(source: _Lines, j: Value, mask: Mask) -> Value:
+        if keeps_columns:
+            return source.load(left + j, mask)
+        low, high = [reaches[j // LANES * 2 + i].cast("sext", ir.INT) for i in (0, 1)]
+        picked = source.pick([load(table + j) for table in columns.sources], low, high)
+        return dot(picked, [load(table + j) if len(picked) > 1 else 1.0 for table in columns.weights])
 
     for plane in loop(group * p.planes_each, min_((group + 1) * p.planes_each, p.planes)):
         rows_of = finisher.plane(plane // p.channels, 0, plane % p.channels)
+        first_row = plane * p.d.size * p.h.size
         for i in loop(height):
-            first_row = plane * p.d.size * p.h.size
-            starts = [x + (first_row + own[i].cast("sext", ir.INT)) * p.w.size for own in rows.sources]
-            factors = [splat(own[i] if len(starts) > 1 else 1.0) for own in rows.weights]
+            starts = [x + (first_row + table[i].cast("sext", ir.INT)) * x_width for table in rows.sources]
+            factors = [splat(table[i] if len(starts) > 1 else 1.0) for table in rows.weights]
             depth, line = unravel(top + i, [p.h.out])
-            finish, target = rows_of(depth, line, left), y + ((plane * lines + top + i) * p.w.out + left)
+            finish = rows_of(depth, line, left)
+            target = y + ((plane * lines + top + i) * y_width + left)
             for j in loop(0, width, LANES):
-                sources, value = [load(own + j) for own in columns.sources], Variable(0.0)
-                weights = [load(own + j) if len(sources) > 1 else 1.0 for own in columns.weights]
-                window = windows[j // LANES].cast("sext", ir.INT)
-                for near in either(window >= 0):
-                    if near:
-                        blend = dot([load(row + window, first_lanes(p.w.size - window)) for row in starts], factors)
-                        picked = [permute(blend, (source - splat(window)) & (LANES - 1)) for source in sources]
-                    else:
-                        picked = [dot([gather(row, source) for row in starts], factors) for source in sources]
-                    value.set(dot(picked, weights))
                 mask = first_lanes(width - j)
-                store(target + j, finish(value.get(), j, mask), mask)
+                store(target + j, finish(blended(_Lines(starts, factors, x_width), j, mask), j, mask), mask)
 
 
-def resampled(work: Work[Layer], axes: Sequence[tuple[SampledAxis, Filter] | None]) -> Way:
-    """`axes` has None for each that does not change."""
+Changes = Sequence[tuple[SampledAxis, Filter] | None]  # None for an axis that stays as it is
+
+
+def resampled(work: Work[Layer], axes: Changes) -> Way:
+    x = work.input()
+    kept = next((i for i, axis in enumerate(reversed(axes)) if axis), 0)
+    if not kept or work.epilogue.operands:
+        return _in_rows(work, axes, 1)
+    # The axes after the last that changes are one. If that is short, it is part of each position of the one before.
+    run = math.prod(x.shape[-kept:])
+    last = [] if run < LANES else [run]
+    x, y = [tensor.reshaped((*tensor.shape[:-kept], *last)) for tensor in (x, work.output)]
+    work = work._replace(inputs=[x], outputs=[y])
+    return _in_rows(work, [*axes[:-kept], None], 1) if last else _in_rows(work, axes[:-kept], run)
+
+
+def _in_rows(work: Work[Layer], axes: Changes, run: int) -> Way:
     if len(axes) > 5 or any(axes[:-3]):
         raise Declined("it changes more than the last three axes")
     x = work.input()
@@ -174,12 +250,14 @@ def resampled(work: Work[Layer], axes: Sequence[tuple[SampledAxis, Filter] | Non
     planes = batch * channels
     if max(line_taps, along_w.taps) > MAX_TAPS:
         raise Declined(f"it blends more than {MAX_TAPS} rows or columns")
-    if max_of(w.size, w.out, d.size * h.size, lines) >= MAX_AXIS:
+    if max_of(w.size * run, w.out * run, d.size * h.size, lines) >= MAX_AXIS:
         raise Declined(TOO_LONG)
 
-    piece = ceil_div(w.out, ceil_div(w.out, MAX_PIECE) * LANES) * LANES
-    pieces = ceil_div(w.out, piece)
-    line_cycles = piece // LANES * (line_taps + along_w.taps + 2) * (1 if w.size <= w.out else LANES) + 10
+    width = w.out * run
+    piece = ceil_div(width, ceil_div(width, MAX_PIECE) * LANES) * LANES
+    pieces = ceil_div(width, piece)
+    windows = min_of(ceil_div(w.size, w.out), 2 * LANES)
+    line_cycles = piece // LANES * (line_taps + along_w.taps + 2) * windows + 10
     # Working out the taps costs as much as several lines, so a task has at least four vectors of them.
     band = min_of(max_of(TASK_CYCLES // (line_cycles * LANES), 4), ceil_div(lines, LANES)) * LANES
     bands = ceil_div(lines, band)
@@ -188,8 +266,8 @@ def resampled(work: Work[Layer], axes: Sequence[tuple[SampledAxis, Filter] | Non
     strides = map_strides(work.epilogue.viewed(lambda shape: padded(shape, 5, 1)))
     kernel = launch(
         resample,
-        ResampleVariant(Operand(x.dtype), along_d, along_h, along_w, Ending.of(work, strides)),
-        ResampleArgs(d, h, w, channels, planes, planes_each, band, bands, piece, strides),
+        ResampleVariant(Operand(x.dtype), along_d, along_h, along_w, bool(run > 1), Ending.of(work, strides)),
+        ResampleArgs(d, h, w, run, channels, planes, planes_each, band, bands, piece, strides),
         tasks=pieces * bands * ceil_div(planes, planes_each),
         cycles=pieces * planes * lines * line_cycles,
         scratch_floats=2 * (along_w.taps * piece + line_taps * band) + piece,
@@ -205,7 +283,7 @@ def _stretched(layer: Resize, axis: Stretch) -> tuple[SampledAxis, Filter]:
     return sampled, Filter(layer.mode, taps, cubic_a=layer.cubic_coeff_a, exclude_outside=bool(layer.exclude_outside))
 
 
-@lowers(Resize, dtypes=_MOVED)
+@lowers(Resize, dtypes=MOVED)
 def resize(work: Work[Resize]) -> Way:
     if work.layer.mode != "nearest" and work.input().dtype != FLOAT32:
         raise Declined(f"its kernel blends no {work.input().dtype}")

@@ -85,7 +85,7 @@ def _update(y: Array, totals: Array, at: int, update: float, prepares: bool, var
 class ElementsArgs(NamedTuple):
     tasks: RowTasks  # over (outer, inner)
     size: int  # of the indexed axis
-    count: int  # of indices along it
+    listed: int  # indices along it
 
 
 @scalar
@@ -95,19 +95,19 @@ def _elements_pass(
     outers, inner = p.tasks.rows, p.tasks.width
     y = view(tensors.y, variant.dtype, outers * p.size * inner)
     totals = view(tensors.totals, np.float64, y.size)
-    indices = view(tensors.indices, variant.index_type, outers * p.count * inner)
+    indices = view(tensors.indices, variant.index_type, outers * p.listed * inner)
     updates = view(tensors.updates, variant.dtype, indices.size)
     first, stop, left, width = bounds(p.tasks, task)
     for outer in range(first, stop):
-        for row in range(outer * p.count, (outer + 1) * p.count):
+        for row in range(outer * p.listed, (outer + 1) * p.listed):
             for column in range(left, left + width):
-                listed = np.uint64(row * inner + column)  # unsigned, so that Numba does not count it from the end
-                index = indices[listed]
+                entry = np.uint64(row * inner + column)  # unsigned, so that Numba does not count it from the end
+                index = indices[entry]
                 if not -p.size <= index < p.size:
                     refuse(scratch, Rule.INDEX, index, p.size)
                     return
                 place = (outer * p.size + (index + p.size if index < 0 else index)) * inner + column
-                _update(y, totals, np.uint64(place), updates[listed], prepares, variant)  # type: ignore[arg-type]
+                _update(y, totals, np.uint64(place), updates[entry], prepares, variant)  # type: ignore[arg-type]
 
 
 @scalar
@@ -122,7 +122,7 @@ class SlicesArgs(NamedTuple):
     slices: int
     inner: int
     share: int
-    count: int  # of updates
+    listed: int  # updates
     coordinates: int
     sizes: Rows[int]
 
@@ -131,10 +131,10 @@ class SlicesArgs(NamedTuple):
 def put_slices(p: SlicesArgs, tensors: ScatterTensors, task: int, scratch: int, variant: ScatterVariant) -> None:
     y = view(tensors.y, variant.dtype, (p.slices, p.inner))
     totals = view(tensors.totals, np.float64, (p.slices, p.inner))
-    indices = view(tensors.indices, variant.index_type, (p.count, p.coordinates))
-    updates = view(tensors.updates, variant.dtype, (p.count, p.inner))
+    indices = view(tensors.indices, variant.index_type, (p.listed, p.coordinates))
+    updates = view(tensors.updates, variant.dtype, (p.listed, p.inner))
     for turn in range(2 if variant.widens else 1):
-        for row in range(p.count):
+        for row in range(p.listed):
             place = 0
             for axis in range(p.coordinates):
                 index = indices[row, axis]
@@ -198,17 +198,17 @@ class UnpoolArgs(NamedTuple):
 
     size: int  # of the output
     share: int
-    count: int
+    listed: int
 
 
 @scalar
 def unpool(p: UnpoolArgs, tensors: ScatterTensors, task: int, scratch: int, variant: np.dtype) -> None:
     start = task * p.share
     y = view(tensors.y, variant, p.size)[start : start + p.share]
-    indices = view(tensors.indices, np.int64, p.count)
-    values = view(tensors.updates, variant, p.count)
+    indices = view(tensors.indices, np.int64, p.listed)
+    values = view(tensors.updates, variant, p.listed)
     y[:] = 0
-    for first in range(0, p.count, _UNPOOLED_TOGETHER):
+    for first in range(0, p.listed, _UNPOOLED_TOGETHER):
         block = indices[first : first + _UNPOOLED_TOGETHER]
         lowest = highest = block[0]
         for i in range(len(block)):

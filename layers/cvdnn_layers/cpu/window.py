@@ -5,12 +5,10 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Literal, NamedTuple
 
-import numpy as np
-
-from cvdnn_layers.base import FLOAT32, Layer
+from cvdnn_layers.base import Layer
 from cvdnn_layers.cpu.epilogue import Ending, Finisher, Operand, map_strides
 from cvdnn_layers.cpu.launch import MAX_AXIS, RowTasks, Scratch, Tensors, ceil_div, cut_rows, launch
-from cvdnn_layers.cpu.registry import Work, lowers
+from cvdnn_layers.cpu.registry import Work
 from cvdnn_layers.cpu.tensors import Way, step
 from cvdnn_layers.cpu.views import Dims, padded
 from cvdnn_layers.geometry import UNIT_AXIS, Axis
@@ -19,10 +17,9 @@ from cvdnn_layers.jit.ir import FLOAT, VECTOR, Pointer, Value, Variable, loop, m
 from cvdnn_layers.jit.math import flushing_denormals, maximum
 from cvdnn_layers.jit.records import Rows
 from cvdnn_layers.jit.target import LANES, TARGET
-from cvdnn_layers.jit.vectors import first_lanes, lanes, load, prefetch, row_reader, splat, store
+from cvdnn_layers.jit.vectors import first_lanes, lane, lanes, load, prefetch, row_reader, splat, store
 from cvdnn_layers.lowering import Declined
-from cvdnn_layers.ops.pooling import AveragePool, MaxPool, Pooling
-from cvdnn_layers.symbolic import max_of
+from cvdnn_layers.symbolic import max_of, min_of
 
 MAX_HEIGHT = 32  # of a window: its rows are unrolled
 TOO_LONG = "an axis is too long for 32-bit positions"
@@ -59,8 +56,10 @@ def slide(p: WindowArgs, tensors: Tensors, task: Value, _: Scratch, variant: Win
 
 
 def _slide(p: WindowArgs, tensors: Tensors, task: Value, variant: WindowVariant) -> None:
-    d, h, w, rows = p.d, p.h, p.w, variant.rows
-    y, finisher = variant.ending.output.at(tensors.y), Finisher(variant.ending, tensors.epilogue, p.strides)
+    d, h, w = p.d, p.h, p.w
+    rows = variant.rows
+    y = variant.ending.output.at(tensors.y)
+    finisher = Finisher(variant.ending, tensors.epilogue, p.strides)
     first, stop, left, width = p.tasks.bounds(task)
     for index in loop(first, stop):
         plane, depth, band = unravel(index, [d.out, p.bands])
@@ -68,26 +67,33 @@ def _slide(p: WindowArgs, tensors: Tensors, task: Value, variant: WindowVariant)
         rows_of = finisher.plane(n, 0, channel)
         x = variant.x.at(tensors.x) + plane // p.multiplier * d.size * h.size * w.size
         weights = Pointer(tensors.weights) + channel * d.kernel * h.kernel * w.kernel
+        line_shares = []  # a line's is in a lane
+        for i in range(0, rows, LANES) if variant.operation == "average" else ():
+            line_shares.append(_share(d, splat(depth), p.pads_count) * _share(h, lanes(band * rows + i), p.pads_count))
         for column in loop(left, left + width, LANES):
+            totals: Sequence[Value] = _band(p, variant, x, weights, depth, band, column)
+            if line_shares:
+                along = _share(w, lanes(column), p.pads_count)
+                by_line = [splat(lane(line_shares[i // LANES], i % LANES)) for i in range(rows)]
+                totals = [total * share * along for total, share in zip(totals, by_line)]
             # Through the stack, so that the epilogue is compiled once rather than once for each row.
-            results, mask = stack(rows * LANES, FLOAT), first_lanes(left + width - column)
-            for i, total in enumerate(_band(p, variant, x, weights, depth, band, column)):
+            results = stack(rows * LANES, FLOAT)
+            for i, total in enumerate(totals):
                 store(results + i * LANES, total)
+            mask = first_lanes(left + width - column)
             for row in loop(min_(rows, h.out - band * rows)):
-                line, value = band * rows + row, load(results + row * LANES)
-                if variant.operation == "average":
-                    share = _share(d, splat(depth), p.pads_count) * _share(h, splat(line), p.pads_count)
-                    value = value * share * _share(w, lanes(column), p.pads_count)
+                line = band * rows + row
                 target = y + (((plane * d.out + depth) * h.out + line) * w.out + column)
                 prefetch(target + rows * w.out, write=True)
-                store(target, rows_of(depth, line, column)(value, 0, mask), mask)
+                store(target, rows_of(depth, line, column)(load(results + row * LANES), 0, mask), mask)
 
 
 def _band(
     p: WindowArgs, variant: WindowVariant, x: Pointer, weights: Pointer, depth: Value, band: Value, column: Value
 ) -> list[Variable]:
     """One vector of each of a band's rows."""
-    d, h, w, (operation, _, rows, kernel_h, stride_h, dilation_h, stride_w, _) = p.d, p.h, p.w, variant
+    d, h, w = p.d, p.h, p.w
+    operation, _, rows, kernel_h, stride_h, dilation_h, stride_w, _ = variant
     uses: dict[int, list[tuple[int, int]]] = {}  # for each input row, its output rows and taps
     for row in range(rows):
         for tap in range(kernel_h):
@@ -99,10 +105,12 @@ def _band(
             return values
         return maximum(total, values) if operation == "max" else total + values * factor
 
-    totals, top = [Variable(fill) for _ in range(rows)], band * (rows * stride_h) - h.begin
+    totals = [Variable(fill) for _ in range(rows)]
+    top = band * (rows * stride_h) - h.begin
     for tap_d in loop(d.kernel):
         z = depth * d.stride + tap_d * d.dilation - d.begin
-        corner, taps = x + (z * h.size + top) * w.size, weights + tap_d * kernel_h * w.kernel
+        corner = x + (z * h.size + top) * w.size
+        taps = weights + tap_d * kernel_h * w.kernel
         with when(z.within(d.size)):
             for line in sorted({line + rows * stride_h for line in uses} - uses.keys()):  # the next band's
                 for i in range(0, LANES * stride_w, vectors.LINE):
@@ -121,7 +129,8 @@ def _band(
 
 def _share(axis: Axis, outputs: Value, pads_count: int) -> Value:
     """One over the number of taps that count for each of these outputs. What ceil_mode adds never does."""
-    count, low, high = Variable(splat(0)), axis.begin * pads_count, axis.end * pads_count
+    count = Variable(splat(0))
+    low, high = axis.begin * pads_count, axis.end * pads_count
     for tap in loop(axis.kernel):
         position = outputs * splat(axis.stride) + splat(tap * axis.dilation - axis.begin + low)
         count.set(select(position.within(splat(low + axis.size + high)), count + 1, count))
@@ -146,7 +155,11 @@ def sliding_window(
     rows = next((rows for rows in (1, 2, 4) if rows >= h.out), TARGET.registers // 4)
     bands = ceil_div(h.out, rows)
     strides = map_strides(work.epilogue)
-    tasks = cut_rows(batch * channels * d.out * bands, w.out, rows * (d.kernel * h.kernel * w.kernel / 2 + 6))
+    loads = d.kernel * w.kernel * ((rows - 1) * min_of(h.stride, h.kernel) + h.kernel)
+    load_cycles = 1.5 * w.stride if w.stride <= vectors.MAX_SHUFFLED_STEP else 2 * LANES
+    arithmetic = rows * d.kernel * h.kernel * w.kernel * (1 if operation == "max" else 0.5)
+    vector_cycles = max_of(arithmetic, loads * load_cycles) + 6 * rows + (30 if operation == "average" else 0)
+    tasks = cut_rows(batch * channels * d.out * bands, w.out, vector_cycles)
     multiplier = channels // x.shape[1]
     arguments = WindowArgs(tasks, d, h, w, channels, multiplier, bands, fill, pads_count, strides)
     stride_w = w.stride if w.stride <= vectors.MAX_SHUFFLED_STEP else 0
@@ -156,16 +169,3 @@ def sliding_window(
     kernel = launch(slide, variant, arguments, tasks.total, tasks.cycles)
     tensors = Tensors(x, work.output, weights, work.epilogue.operands)
     return Way("depthwise" if weights else "sliding window", [step(kernel, tensors)])
-
-
-@lowers(MaxPool, AveragePool, dtypes=(FLOAT32, np.dtype(np.uint8), np.dtype(np.int8)))
-def pooling(work: Work[Pooling]) -> Way:
-    layer = work.layer
-    axes = layer.axes(work.input().shape)
-    if max([axis.kernel for axis in axes]) > 4 * max_of([axis.size for axis in axes]):
-        raise Declined("its window is mostly padding")
-    if len(work.outputs) > 1:
-        raise Declined("its kernel gives no indices")
-    if isinstance(layer, AveragePool):
-        return sliding_window(work, "average", axes, pads_count=layer.count_include_pad)
-    return sliding_window(work, "max", axes)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from cvdnn_layers.base import Layer, Shape
 from cvdnn_layers.cpu.copy import transposing
+from cvdnn_layers.cpu.dots import MAX_QUERIES, dot_products
 from cvdnn_layers.cpu.epilogue import Ending
 from cvdnn_layers.cpu.formats.base import Format
 from cvdnn_layers.cpu.formats.float32 import FLOATS
@@ -13,6 +14,7 @@ from cvdnn_layers.cpu.launch import Tensors
 from cvdnn_layers.cpu.registry import Work
 from cvdnn_layers.cpu.tensors import Packed, Tensor, Way, step, temporary
 from cvdnn_layers.cpu.views import merge_axes, padded, strides_of
+from cvdnn_layers.jit.target import LANES
 from cvdnn_layers.lowering import Declined
 
 
@@ -65,9 +67,19 @@ def matrices(work: Work[Layer], left: Factor, right: Factor, format: Format = FL
     return Way("gemm" + format.suffix, [step(launch_matrices(shape, work.options), tensors)])
 
 
+def _with_one_row(shape: Shape) -> Shape:
+    return *shape[:-1], 1, shape[-1]
+
+
 def of_floats(work: Work[Layer], a: Tensor, b: Tensor, transposes_a: bool = False, transposes_b: bool = False) -> Way:
-    if a.rank < 2 or b.rank < 2:
-        raise Declined("an operand is a vector")
+    if b.rank == 1 or b.shape[1:] == (1,) and b.size >= LANES and not (transposes_a or transposes_b):
+        return dot_products(work, b, a)
+    if a.rank == 1:
+        y = work.output.reshaped(_with_one_row(work.output.shape))
+        work = work._replace(outputs=[y], epilogue=work.epilogue.viewed(_with_one_row))
+        return of_floats(work, a.reshaped((1, a.size)), b, transposes_b=transposes_b)
+    if transposes_b and not transposes_a and a.size <= MAX_QUERIES * a.shape[-1]:
+        return dot_products(work, a, b)
     if transposes_a and a.rank > 2:
         raise Declined("its transposed A is not a matrix")
     left = Factor(a, a.shape[::-1], transposed=True) if transposes_a else Factor.of(a)
