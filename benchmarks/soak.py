@@ -130,7 +130,7 @@ def peak_mib(kind: str, count: int) -> float:
 def main() -> int:
     from cvdnn_layers.cpu.backend import LOWERINGS
 
-    missing = sorted({layer.type for layer in LOWERINGS} - CASES.keys())
+    missing = sorted({layer.type for layer in LOWERINGS} - CASES.keys() - {"FindNoData"})  # Conv's case runs that
     worst = 0.0
     for kind in sys.argv[1:] or CASES:
         Worker()(peak_mib, kind, SIZES)  # fills the JIT cache

@@ -55,11 +55,14 @@ class Program:
         self._branches: dict[Graph, Branch] = {}
         handed_on = [name for name, node in graph.makers.items() if isinstance(node.layer, Control | ContainerLayer)]
         self._copied = set(graph.outputs).intersection(handed_on) if fresh else set()
+        stages = cut(graph)
         self._stages = [
-            (work if isinstance(work, Node) else Plans(work, graph, decider), spent) for work, spent in cut(graph)
+            (work if isinstance(work, Node) else Plans(work, graph, decider), spent) for work, spent in stages
         ]
         reason = "its output's shape depends on data"
         self._alone = {work: lone_schedule(work, reason) for work, _ in self._stages if isinstance(work, Node)}
+        segments = [work for work, _ in stages if not isinstance(work, Node)]
+        self._plans_by_value = any(segment.by_value.intersection(segment.inputs) for segment in segments)
         # The usual case, and a tiny layer would feel the bookkeeping between stages.
         only = self._stages[0][0] if len(self._stages) == 1 else None
         self._only = only if isinstance(only, Plans) and only.outputs == graph.outputs else None
@@ -82,6 +85,17 @@ class Program:
     def load_kernels(self, inputs: Mapping[str, TensorSpec], options: PlanOptions) -> bool:
         """Those that a run would need. False if only a run can tell, since some shape depends on data."""
         return self._only is not None and self._only.load_kernels([inputs[name] for name in self._only.inputs], options)
+
+    def sibling(self, graph: Graph) -> Program:
+        """The program for another graph's outputs, with the same settings and back end."""
+        return Program(graph, graph.outputs, self._fusion, self._estimate, self._decider, {})
+
+    def may_use_winograd(self, feeds: Mapping[str, Array], options: PlanOptions) -> bool:
+        """For feeds of these shapes. True also if only a run can tell."""
+        if not self._only or self._plans_by_value:
+            return True
+        schedule = self._only.schedule([feeds[name] for name in self._only.inputs], options)
+        return any("winograd" in step.algorithm for step in schedule.steps)
 
     def _run_alone(self, node: Node, tensors: Mapping[str, Array], options: PlanOptions, trace: Trace) -> list[Array]:
         inputs = [self.graph.constants.get(name, tensors.get(name)) if name else None for name in node.inputs]

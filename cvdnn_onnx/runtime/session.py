@@ -23,6 +23,7 @@ from cvdnn_onnx.runtime import pickling
 from cvdnn_onnx.runtime.blobs import Input, layout_hint
 from cvdnn_onnx.runtime.engine import Program, Settings
 from cvdnn_onnx.runtime.fixed_sizes import Exported, SizeCheck, as_exported
+from cvdnn_onnx.runtime.no_data import WatchedProgram, watched_inputs, watching_graph
 from cvdnn_onnx.runtime.plans import PLANNING
 from cvdnn_onnx.runtime.traces import Trace
 
@@ -37,6 +38,7 @@ class _Request(NamedTuple):
     """All that is kept for one set of outputs."""
 
     program: Program
+    runner: Program | WatchedProgram
     sizes: SizeCheck
     repeated: list[int]  # the places of the outputs that are asked for again later
 
@@ -82,7 +84,7 @@ class Session:
             if blob.shape != self._usual_shapes[name] and not self._is_as_exported(name, blob.shape):
                 is_as_exported = False
         outputs = outputs or self.graph.outputs
-        program, sizes, repeated = self._requests.get(outputs) or self._request(outputs)
+        program, runner, sizes, repeated = self._requests.get(outputs) or self._request(outputs)
         if len(blobs) < len(inputs):
             _check_fed(program.graph, blobs)
         if trace is None:
@@ -91,8 +93,8 @@ class Session:
             options = self.options()
             items = None if is_as_exported else sizes.items({name: x.shape for name, x in blobs.items()})
             if items:
-                return items.run(partial(program.run, options=options, trace=trace), blobs, sizes.graph)
-            results = program.run(blobs, options, trace)
+                return items.run(partial(runner.run, options=options, trace=trace), blobs, sizes.graph)
+            results = runner.run(blobs, options, trace)
         except error as refusal:
             if hint := layout_hint(sizes.graph, inputs, blobs):
                 raise error(f"{refusal}{hint}") from refusal.__cause__
@@ -146,22 +148,30 @@ class Session:
 
     def load_kernels(self, inputs: Mapping[str, TensorSpec], outputs: tuple[str, ...] = ()) -> bool:
         """Those that a run would need. False if only a run can tell, since some shape depends on data."""
-        return self.program(outputs or self.graph.outputs).load_kernels(inputs, self.options())
+        return self._request(outputs or self.graph.outputs).runner.load_kernels(inputs, self.options())
 
     def _request(self, outputs: tuple[str, ...]) -> _Request:
         with PLANNING:
             request = self._requests.get(outputs)
             if request is None:
-                _check_known(self.graph, outputs)
-                decider = Decider(self._backend, self._packed)
-                cycles = partial(estimate, self._backend, self.options())
-                program = Program(self.graph, outputs, self.settings.fusion, cycles, decider, self._folded)
-                last_places = {name: place for place, name in enumerate(outputs)}
-                repeated = [place for place, name in enumerate(outputs) if place != last_places[name]]
-                request = _Request(program, self._size_check(outputs), repeated)
-                self._requests.put(outputs, request, BYTES_FOR_A_NODE * (len(program.graph.nodes) + 25))
+                request = self._prepare(outputs)
+                self._requests.put(outputs, request, BYTES_FOR_A_NODE * (len(request.program.graph.nodes) + 25))
                 self._requests.trim()
         return request
+
+    def _prepare(self, outputs: tuple[str, ...]) -> _Request:
+        _check_known(self.graph, outputs)
+        decider = Decider(self._backend, self._packed)
+        cycles = partial(estimate, self._backend, self.options())
+        program = Program(self.graph, outputs, self.settings.fusion, cycles, decider, self._folded)
+        sizes = self._size_check(outputs)
+        runner: Program | WatchedProgram = program
+        watched = [name for name in watched_inputs(sizes.graph) if name in program.graph.inputs]
+        if watched and self.settings.winograd:
+            runner = WatchedProgram(program, watching_graph(sizes.graph, watched))
+        last_places = {name: place for place, name in enumerate(outputs)}
+        repeated = [place for place, name in enumerate(outputs) if place != last_places[name]]
+        return _Request(program, runner, sizes, repeated)
 
     def _size_check(self, outputs: tuple[str, ...]) -> SizeCheck:
         return self._size_checks.remember(outputs, lambda: SizeCheck(prune(self.graph, outputs), self.exported))

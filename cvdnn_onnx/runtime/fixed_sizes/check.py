@@ -3,12 +3,14 @@
 from collections.abc import Hashable, Mapping
 from fractions import Fraction
 from functools import partial
+from typing import NamedTuple
 
 from cvdnn_layers.base import Shape, TensorSpec, error
 from cvdnn_layers.recent import Recent
 from cvdnn_onnx.graph import Graph
 from cvdnn_onnx.runtime.fixed_sizes.items import Items
 from cvdnn_onnx.runtime.fixed_sizes.search import Findings, Holder, search
+from cvdnn_onnx.runtime.plans import PLANNING
 
 MAX_REMEMBERED = 256
 # A probe's sizes are multiples of the exported ones, and leave the same remainders by this: 513 stays 32n + 1.
@@ -24,6 +26,10 @@ def as_exported(declared: tuple[int | str | None, ...] | None, shape: Shape) -> 
     return tuple([fixed if isinstance(fixed, int) and fixed > 0 else size for fixed, size in zip(declared, shape)])
 
 
+class _Verdict(NamedTuple):
+    items: Items | None
+
+
 class SizeCheck:
     """For a graph as it was imported, less what its outputs do not need."""
 
@@ -33,12 +39,17 @@ class SizeCheck:
         runs_user_code = any(node.layer and not node.layer.recordable for node in graph.walk())
         self._probe_step = 1 if runs_user_code else PROBE_STEP  # it might allocate for the size that it is told
         self._probes = Recent[Findings](max_items=MAX_REMEMBERED)
-        self._verdicts = Recent[tuple[Items | None]](max_items=MAX_REMEMBERED)
+        self._verdicts = Recent[_Verdict](max_items=MAX_REMEMBERED)
 
     def items(self, shapes: Shapes) -> Items | None:
         """How to cut a batch that the graph cannot take whole, or None if it can. Any other size is refused."""
         shapes = {name: shapes[name] for name in self.graph.inputs if name in shapes}
-        return self._verdicts.remember(tuple(shapes.items()), lambda: (self._decide(shapes),))[0]
+        key = tuple(shapes.items())
+        verdict = self._verdicts.get(key)
+        if verdict is None:
+            with PLANNING:
+                verdict = self._verdicts.remember(key, lambda: _Verdict(self._decide(shapes)))
+        return verdict.items
 
     def _decide(self, given: Shapes) -> Items | None:
         exported = {name: as_exported(self._exported.get(name), shape) for name, shape in given.items()}

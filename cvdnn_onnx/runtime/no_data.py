@@ -1,0 +1,108 @@
+"""Running a pass without Winograd if an input holds no-data values. cvdnn_layers/no_data.py says why, and which."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from cvdnn_layers.base import Array, Layer, Shape, TensorSpec
+from cvdnn_layers.lowering import PlanOptions, Schedule
+from cvdnn_layers.no_data import FindNoData
+from cvdnn_layers.ops.convolution import Convolution
+from cvdnn_layers.ops.indexing import Indexed
+from cvdnn_layers.ops.movement import Transpose
+from cvdnn_layers.recent import Recent
+from cvdnn_onnx.graph import Graph, Node
+from cvdnn_onnx.runtime.channels import takes_channels_last
+from cvdnn_onnx.runtime.engine import Program
+from cvdnn_onnx.runtime.plans import MAX_PLANS, PLANNING
+from cvdnn_onnx.runtime.traces import Trace
+
+_BOUNDING = ("QuantizeLinear", "OneHot")  # nothing that they give towers over the rest
+NO_CALLS = Schedule((), (), (), {}, 0, 0, ())
+
+
+def watched_inputs(graph: Graph) -> list[str]:
+    """Those whose values may reach a convolution. Token ids, of which an embedding makes other values, do not."""
+    reaching: set[str] = set()
+    for node in reversed(graph.nodes):
+        if not node.layer or node.layer.shape_only or node.type in _BOUNDING:
+            continue
+        convolves = any(isinstance(inner.layer, Convolution) for branch in node.branches for inner in branch.walk())
+        if isinstance(node.layer, Convolution):
+            reaching.add(node.inputs[0])
+        if convolves or not reaching.isdisjoint(node.outputs):
+            not_data = {1} if isinstance(node.layer, Indexed) else set(node.layer.value_inputs)
+            reaching.update(name for i, name in enumerate(node.inputs) if name and i not in not_data)
+    return [name for name, x in graph.inputs.items() if name in reaching and x.dtype.kind not in "bO"]
+
+
+def watching_graph(graph: Graph, inputs: Sequence[str]) -> Graph:
+    """It has an int32 output for each of these inputs, which is 1 if that holds no-data values."""
+    names = graph.names()
+    nodes = []
+
+    def add(layer: Layer, x: str) -> str:
+        y = names.fresh(f"{x}/{layer.type}")
+        nodes.append(Node.of(y, layer, [x], [y]))
+        return y
+
+    flags = []
+    for name in inputs:
+        x = name
+        rank = len(graph.inputs[name].shape or ())
+        if rank >= 4 and takes_channels_last(graph, name):
+            x = add(Transpose({"perm": (0, rank - 1, *range(1, rank - 1))}), x)
+        flags.append(add(FindNoData({}), x))
+    return Graph(tuple(nodes), {name: graph.inputs[name] for name in inputs}, tuple(flags))
+
+
+class _Finding(NamedTuple):
+    """It stands in a trace, for no calls."""
+
+    input: str
+
+    def __call__(self) -> Sequence[float]:
+        return ()
+
+
+def why_without_winograd(trace: Trace) -> str:
+    """Empty unless this pass met no-data values."""
+    findings = [seconds for _, seconds in trace if isinstance(seconds, _Finding)]
+    return f"the input {findings[0].input!r} holds no-data values" if findings else ""
+
+
+class WatchedProgram:
+    """It runs like its program. Only where the plan uses Winograd does it look at the inputs first."""
+
+    def __init__(self, program: Program, watching: Graph) -> None:
+        self._program = program
+        self._watching = watching
+        self._watching_program: Program | None = None
+        self._uses_winograd = Recent[bool](max_items=MAX_PLANS)
+
+    def run(self, feeds: Mapping[str, Array], options: PlanOptions, trace: Trace) -> list[Array]:
+        shapes: tuple[Shape, ...] = ()
+        for name in self._program.graph.inputs:
+            shapes += (feeds[name].shape,)
+        uses_winograd = self._uses_winograd.get(shapes)
+        if uses_winograd is None:
+            uses_winograd = self._uses_winograd.remember(shapes, lambda: self._program.may_use_winograd(feeds, options))
+        if uses_winograd:
+            for name, flag in zip(self._watching.inputs, self._watch().run(feeds, options, [])):
+                if flag:
+                    trace.append((NO_CALLS, _Finding(name)))
+                    return self._program.run(feeds, options._replace(winograd=False), trace)
+        return self._program.run(feeds, options, trace)
+
+    def load_kernels(self, inputs: Mapping[str, TensorSpec], options: PlanOptions) -> bool:
+        """Those that a run would need, on any data. False if only a run can tell."""
+        self._watch().load_kernels(inputs, options)
+        self._program.load_kernels(inputs, options._replace(winograd=False))
+        return self._program.load_kernels(inputs, options)
+
+    def _watch(self) -> Program:
+        if self._watching_program is None:
+            with PLANNING:
+                self._watching_program = self._program.sibling(self._watching)
+        return self._watching_program
