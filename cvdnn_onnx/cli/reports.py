@@ -9,12 +9,13 @@ from cvdnn_layers.base import Params
 from cvdnn_onnx.cli.classes import RankedClass
 from cvdnn_onnx.cli.tables import Column, Table
 from cvdnn_onnx.cli.terminal import Line, width
+from cvdnn_onnx.net.names import ONNX_OPS
 from cvdnn_onnx.tools.checking import Check
 from cvdnn_onnx.tools.describing import HaloRecord, LayerRecord, Summary, TensorRecord
 from cvdnn_onnx.tools.fixing import Fix
 from cvdnn_onnx.tools.losses import by_own_loss
 from cvdnn_onnx.tools.outcomes import Comparison, Loss
-from cvdnn_onnx.tools.profiling import Profile
+from cvdnn_onnx.tools.profiling import LayerTime, Profile
 from cvdnn_onnx.tools.subject import InspectedModel, count, spell
 
 Layers = Sequence[LayerRecord]
@@ -275,19 +276,27 @@ def profile(report: Profile, everything: bool) -> Iterator[Line]:
     for layer in report.layers:
         shares[layer.type] += layer.share
     yield "  " + ", ".join(f"{kind} {shares[kind]:.0%}" for kind in sorted(shares, key=lambda k: -shares[k])[:8])
+    if report.without_winograd:
+        yield f"  It ran without Winograd, since {report.without_winograd}.", "note"
     slowest = sorted(report.layers, key=lambda layer: -layer.milliseconds)
     lists_fused = width() >= WIDE
     rows = []
     for layer in slowest if everything else slowest[:MAX_ROWS]:
-        kind = f"{layer.type} +{len(layer.fused)}" if layer.fused and not lists_fused else layer.type
+        kind = layer.type if lists_fused else _briefly(layer)
         cost = f"{layer.milliseconds:.3f}", f"{layer.share:.1%}", _figure(layer.gflops, ".1f")
         row = layer.name, kind, *cost, _algorithm(layer.algorithm, layer.reason)
         rows.append((*row, _tally(layer.fused_types)) if lists_fused else row)
     figures = [Column(header, is_number=True) for header in ("ms", "share", "GFLOP/s")]
-    columns = [LAYER, Column("type", tight_width=len("Deconvolution +2")), *figures, Column("algorithm", wraps=True)]
+    columns = [LAYER, Column("type", tight_width=len("ConvTranspose")), *figures, Column("algorithm", wraps=True)]
     if lists_fused:
         columns.append(Column("fused", wraps=True))
     yield from _table(columns, rows, len(report.layers))
+
+
+def _briefly(layer: LayerTime) -> str:
+    """Its type as ONNX spells it, which is shorter, and how many layers are fused into it."""
+    op = ONNX_OPS.get(layer.type, layer.type)
+    return f"{op} +{len(layer.fused)}" if layer.fused else op
 
 
 def _tally(types: Sequence[str]) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-MIN_NAME_WIDTH = 18
+MIN_NAME_WIDTH = 23
 ROOMY = 100  # columns of a terminal in which a table has two spaces between its own
 
 

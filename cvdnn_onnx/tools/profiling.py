@@ -37,6 +37,7 @@ class Profile:
     milliseconds: float  # of a whole call of `forward`
     runs: int
     layers: list[LayerTime]  # in running order; folded layers and views cost nothing and are left out
+    without_winograd: str  # why the passes did without it, though they might have used it; or empty
 
 
 @dataclass
@@ -67,7 +68,7 @@ def profile(inspected: InspectedModel, feeds: dict[str, Array], runs: int) -> Pr
     # Names are unique only within one graph, so the outermost has the last word.
     imported = {node.name: node for node in (*inspected.graph.walk(), *inspected.graph.nodes)}
     layers = [_layer_time(inspected, imported, group, total) for group in groups.values()]
-    return Profile(statistics.median(walls) * 1e3, runs, layers)
+    return Profile(statistics.median(walls) * 1e3, runs, layers, explain(net).without_winograd)
 
 
 def _layer_time(inspected: InspectedModel, imported: Mapping[str, Node], group: _Group, total: float) -> LayerTime:

@@ -555,3 +555,29 @@ def test_compare_against_the_float_model_says_what_it_cost(cli):
     assert status == 0 and "signal to noise 40.0 dB" in out and "stays for 1 of 1" in out and "noise" in err
     strict = cli("compare", rough, "--against", "float.onnx", "--tolerance", 0.001, "--json")
     assert strict.status == 1 and strict.json["worst"]["name"] == "layer"
+
+
+def test_profile_says_when_no_data_values_cost_winograd(cli):
+    x = randn(1, 32, 48, 48)
+    model = node_model("Conv", x, randn(32, 32, 3, 3))
+    np.save("clean.npy", x)
+    x[..., 5, 5] = np.nan
+    np.save("holes.npy", x)
+    clean = cli("profile", model, "-i", "clean.npy", "--runs", 1, "--json").json
+    assert clean["without_winograd"] == "" and "winograd" in clean["layers"][0]["algorithm"]
+    out = cli("profile", model, "-i", "holes.npy", "--runs", 1).out
+    assert "without Winograd, since the input 'x' holds no-data values" in out and "winograd F" not in out
+
+
+def test_a_step_that_the_optimizer_adds_is_listed_as_such(cli):
+    chain, y = Chain(dtype=np.float32), "x"
+    for _ in range(3):  # depthwise layers on a small map, which run with their channels last
+        y = chain("Conv", chain("Conv", y, randn(96, 1, 3, 3), group=96, pads=[1] * 4), randn(96, 96, 1, 1))
+    model, shape = chain.model({"x": randn(1, 96, 7, 7)}), ["--shape", "1,96,7,7"]
+    layers = cli("profile", model, *shape, "--runs", 1, "--json").json["layers"]
+    added = [layer["type"] for layer in layers if layer["added"]]
+    assert [layer["name"] for layer in layers if not layer["added"]] == [f"conv{i}" for i in range(6)]
+    assert all(layer["type"] == "Convolution" and layer["gflops"] for layer in layers if not layer["added"])
+    status, out, err = cli("dump", model, *shape, "--plan")
+    assert status == 0 and "unused" not in out
+    assert ("of its own (Transpose)" in err) == bool(added)  # the layout is chosen for the CPU at hand

@@ -507,3 +507,19 @@ def test_a_model_that_holds_its_batch_is_tiled_item_by_item(overlap):
     )
     x = randn(3, 2, 20, 24)
     assert_close(net.forwardTiled(x, 8, overlap), -x, 1e-6)
+
+
+@pytest.mark.parametrize("no_data", [np.nan, -9999, 1e20])
+@pytest.mark.parametrize("columns", [1, 45], ids=["a line", "most of a tile"])
+def test_no_data_values_spoil_only_the_pixels_that_read_them(no_data, columns):
+    c = Chain()
+    conv = c("Conv", "x", randn(32, 32, 3, 3))
+    c("Conv", c("Resize", conv, "", np.float32([1, 1, 1, 2])), randn(32, 32, 3, 3))  # a stream's second stage
+    x = randn(1, 32, 32, 96)
+    net = c.net(x)
+    expected = net.forward(x)
+    x[..., :columns] = no_data
+    stream = net.createStream()
+    streamed = np.concatenate([*map(stream.push, np.split(x, 2, -1)), stream.finish()], -1)
+    for y in net.forwardTiled(x, 48), streamed:
+        assert_close(y[..., 2 * columns :], expected[..., 2 * columns :], 1e-4)
