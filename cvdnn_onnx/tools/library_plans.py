@@ -1,7 +1,7 @@
 """A model's schedules at fixed sizes, for a C library. The ordinary planner makes them, and nothing is run."""
 
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from dataclasses import replace
 from typing import NoReturn
 
 import numpy as np
@@ -9,14 +9,17 @@ import numpy as np
 from cvdnn_layers.aot.image import BoundSchedule, Image, LibraryPlan, image_of
 from cvdnn_layers.base import Array, TensorSpec, error
 from cvdnn_layers.cpu.backend import CpuBackend
+from cvdnn_layers.jit.storage import STORAGES
+from cvdnn_layers.ops.casting import Cast
 from cvdnn_layers.lowering import ARENA, FIRST_INPUT, STORED, NumpyStep, PlanOptions, Runner, Schedule
-from cvdnn_onnx.graph import Graph
+from cvdnn_onnx.graph import Graph, Node, prune
 from cvdnn_onnx.planner.actions import Decider
 from cvdnn_onnx.planner.estimating import estimate
 from cvdnn_onnx.planner.packing import PackedWeights
 from cvdnn_onnx.planner.segments import Segment, cut
 from cvdnn_onnx.problems import Lines
-from cvdnn_onnx.runtime.engine import Program
+from cvdnn_onnx.runtime.engine import Program, Settings
+from cvdnn_onnx.runtime.no_data import watched_inputs, watching_graph
 from cvdnn_onnx.runtime.plans import PLANNING
 from cvdnn_onnx.runtime.session import Session
 from cvdnn_onnx.runtime.traces import Trace
@@ -42,17 +45,38 @@ def planned(session: Session, inputs: Mapping[str, TensorSpec]) -> tuple[Image, 
     graph = with_distinct_outputs(session.graph)
     if _data_dependent(graph):
         graph = specialized(graph, inputs)
+    program = _program(graph, session.settings)
+    if obstacles := _data_dependent(program.graph):
+        _refuse(obstacles)
+    watched = [name for name in watched_inputs(prune(graph, graph.outputs)) if name in program.graph.inputs]
+    watching = _program(_storable(watching_graph(graph, watched)), Settings(fusion=False))
+    first_output = FIRST_INPUT + len(inputs)
+    first_flag = first_output + len(graph.outputs)
+    plans = []
+    for threads in THREAD_COUNTS:
+        options = session.options()._replace(threads=threads)
+        usual, outputs = _schedules(program, inputs, options, first_output)
+        plan = LibraryPlan(threads, usual)
+        if watched and any(["winograd" in step.algorithm for bound in usual for step in bound.schedule.steps]):
+            check, _ = _schedules(watching, inputs, options, first_flag)
+            careful, _ = _schedules(program, inputs, options._replace(winograd=False), first_output)
+            plan = LibraryPlan(threads, usual, check, careful)
+        plans.append(plan)
     with PLANNING:
-        decider = Decider(_PlanningBackend(), PackedWeights())
-        cycles = partial(estimate, decider.backend, session.options())
-        program = Program(graph, graph.outputs, session.settings.fusion, cycles, decider, {})
-        if obstacles := _data_dependent(program.graph):
-            _refuse(obstacles)
-        plans = []
-        for threads in THREAD_COUNTS:
-            usual, outputs = _schedules(program, inputs, session.options()._replace(threads=threads))
-            plans.append(LibraryPlan(threads, usual))
         return image_of(plans), outputs
+
+
+def _program(graph: Graph, settings: Settings) -> Program:
+    return Session(graph, settings, backend=_PlanningBackend()).program(graph.outputs)
+
+
+def _storable(graph: Graph) -> Graph:
+    """Inputs that only NumPy would look at as they are, such as float64, become float32 first."""
+    names = graph.names()
+    cast = {name: names.fresh(name) for name, x in graph.inputs.items() if x.dtype.name not in STORAGES}
+    nodes = [Node.of(y, Cast({"to": "float32"}), [x], [y]) for x, y in cast.items()]
+    nodes += [replace(node, inputs=tuple([cast.get(x, x) for x in node.inputs])) for node in graph.nodes]
+    return replace(graph, nodes=tuple(nodes))
 
 
 def _zeros(specs: Iterable[TensorSpec]) -> list[Array]:
@@ -60,9 +84,9 @@ def _zeros(specs: Iterable[TensorSpec]) -> list[Array]:
 
 
 def _schedules(
-    program: Program, inputs: Mapping[str, TensorSpec], options: PlanOptions
+    program: Program, inputs: Mapping[str, TensorSpec], options: PlanOptions, first_output: int
 ) -> tuple[list[BoundSchedule], list[TensorSpec]]:
-    """There is a second one if an output is an input or a constant, which is only copied."""
+    """Its outputs take the slots from `first_output` on. One that is an input or a constant has a second schedule."""
     trace: Trace = []
     results = program.run(dict(zip(inputs, _zeros(inputs.values()))), options, trace)
     schedules = [schedule for schedule, _ in trace]
@@ -75,7 +99,7 @@ def _schedules(
     if in_numpy:
         _refuse(in_numpy)
     input_slots = {name: slot for slot, name in enumerate(inputs, FIRST_INPUT)}
-    output_slots = {name: slot for slot, name in enumerate(program.graph.outputs, FIRST_INPUT + len(inputs))}
+    output_slots = {name: slot for slot, name in enumerate(program.graph.outputs, first_output)}
     bound = []
     for schedule, (segment, _) in zip(schedules, cut(program.graph), strict=True):
         assert isinstance(segment, Segment)

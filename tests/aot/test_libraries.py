@@ -76,6 +76,19 @@ def test_a_library_gives_the_bits_that_forward_gives(option, target):
     assert_as_forward(upscaler(), {"x": IMAGE}, target)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_no_data_values_spoil_only_the_outputs_that_reach_them(dtype):
+    x = IMAGE.astype(dtype)
+    nodes = helper.make_node("Cast", ["x"], ["a"], to=1), helper.make_node("Conv", ["a", "w"], ["y"], pads=[1] * 4)
+    model = graph_model(nodes, {"x": x}, {"w": randn(32, 16, 3, 3)})
+    built(model)
+    assert_as_forward(model, {"x": x})
+    x[0, :, 20, 20] = np.nan
+    assert np.isnan(np.frombuffer(run(x).stdout, np.float32)).sum() == 32 * 3 * 3
+    x[0, :, 20, 20] = -9999
+    assert_as_forward(model, {"x": x})
+
+
 def test_tensors_are_in_the_declared_order_whatever_the_nodes_do_with_them():
     model = text_model("""(float[N] unused, float[N] b, int64[2] a) => (sum, b, stored, sum, top, where)
         <float[2] stored = {1, 2}, int64[1] k = {2}> { top, where = TopK(b, k)  sum = Add(a, where) }""")

@@ -24,9 +24,9 @@ class PlanRecord(NamedTuple):
     """A list of these serves more and more threads, and its last one any number."""
 
     threads: int
-    check: Word  # tables that set the flag if the inputs need care
+    check: Word  # tables that set a flag for each input that holds no-data values
     usual: Word  # tables
-    careful: Word
+    careful: Word  # the same without Winograd
     arena_bytes: int
     scratch_bytes: int  # for each thread
     wakes: int  # whether it is worth waking the helpers for
