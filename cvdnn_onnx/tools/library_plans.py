@@ -10,12 +10,9 @@ from cvdnn_layers.aot.image import BoundSchedule, Image, LibraryPlan, image_of
 from cvdnn_layers.base import Array, TensorSpec, error
 from cvdnn_layers.cpu.backend import CpuBackend
 from cvdnn_layers.jit.storage import STORAGES
-from cvdnn_layers.ops.casting import Cast
 from cvdnn_layers.lowering import ARENA, FIRST_INPUT, STORED, NumpyStep, PlanOptions, Runner, Schedule
+from cvdnn_layers.ops.casting import Cast
 from cvdnn_onnx.graph import Graph, Node, prune
-from cvdnn_onnx.planner.actions import Decider
-from cvdnn_onnx.planner.estimating import estimate
-from cvdnn_onnx.planner.packing import PackedWeights
 from cvdnn_onnx.planner.segments import Segment, cut
 from cvdnn_onnx.problems import Lines
 from cvdnn_onnx.runtime.engine import Program, Settings

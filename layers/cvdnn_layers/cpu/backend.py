@@ -10,11 +10,10 @@ from cvdnn_layers.cpu.epilogue import check_storable
 from cvdnn_layers.cpu.exact_chain import split_in_any_type
 from cvdnn_layers.cpu.executor.loop import MAX_OPERANDS
 from cvdnn_layers.cpu.executor.pool import POOL
-from cvdnn_layers.cpu.executor.table import Linker
+from cvdnn_layers.cpu.executor.table import Linker, load_kernels
 from cvdnn_layers.cpu.executor.workspace import Workspaces
 from cvdnn_layers.cpu.registry import BoundEpilogue, Work, lowered
 from cvdnn_layers.cpu.tensors import Tensor, numbered
-from cvdnn_layers.jit import loader
 from cvdnn_layers.lowering import Declined, Launch, Lowering, PlanOptions, Schedule
 
 for module in pkgutil.walk_packages(cpu.__path__, f"{cpu.__name__}."):
@@ -42,7 +41,7 @@ class CpuBackend:
         return Linker(example, self._workspaces)
 
     def load(self, launches: Iterable[Launch]) -> None:
-        loader.load({kernel for launch in launches for kernel in launch.kernels})
+        load_kernels(launches)
 
     def expect_work(self, options: PlanOptions) -> None:
         POOL.wake(min(options.threads - 1, len(POOL.helpers)))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 import numpy as np
@@ -22,9 +22,13 @@ UNINTERRUPTED_CYCLES = 5e8  # Python hears Ctrl-C only between tables
 _SIZED = "kernel", "arguments", "stop", "shared"  # the fields of a row that its launch decides
 _BLANK = TableRow(Kernel(0), 0, 0, 0, 0, 0, ())
 _IN_NUMPY = -1
+_EXECUTOR_KERNELS = loader.kernel_for(run_table), loader.kernel_for(worker_loop)
 
-# Now, so that a cache that was filled by planning alone, or on one core, has them too.
-loader.load([loader.kernel_for(run_table), loader.kernel_for(worker_loop)])
+
+def load_kernels(launches: Iterable[Launch]) -> None:
+    """With the executor's own, so that a cache that was filled by planning alone, or on one core, has those too."""
+    kernels = {kernel for launch in launches for kernel in launch.kernels}
+    loader.load([*kernels, *_EXECUTOR_KERNELS])
 
 
 def is_shared(launch: Launch) -> bool:
@@ -65,7 +69,7 @@ class Linker:
 
     def __call__(self, schedule: Schedule, options: PlanOptions) -> CpuRunner:
         launches = [step.kernel for step in schedule.steps if type(step.kernel) is Launch]
-        loader.load({kernel for launch in launches for kernel in launch.kernels})
+        load_kernels(launches)
         rows = self._rows(schedule, launches)
         cycles = sum([launches[i].cycles for i in self._uses if i != _IN_NUMPY])
         work: list[StepTable | int] = []
