@@ -1,7 +1,6 @@
 """A model's schedules at fixed sizes, for a C library. The ordinary planner makes them, and nothing is run."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
 from typing import NoReturn
 
 import numpy as np
@@ -9,10 +8,8 @@ import numpy as np
 from cvdnn_layers.aot.image import BoundSchedule, Image, LibraryPlan, image_of
 from cvdnn_layers.base import Array, TensorSpec, error
 from cvdnn_layers.cpu.backend import CpuBackend
-from cvdnn_layers.jit.storage import STORAGES
 from cvdnn_layers.lowering import ARENA, FIRST_INPUT, STORED, NumpyStep, PlanOptions, Runner, Schedule
-from cvdnn_layers.ops.casting import Cast
-from cvdnn_onnx.graph import Graph, Node, prune
+from cvdnn_onnx.graph import Graph, prune
 from cvdnn_onnx.planner.segments import Segment, cut
 from cvdnn_onnx.problems import Lines
 from cvdnn_onnx.runtime.engine import Program, Settings
@@ -46,7 +43,7 @@ def planned(session: Session, inputs: Mapping[str, TensorSpec]) -> tuple[Image, 
     if obstacles := _data_dependent(program.graph):
         _refuse(obstacles)
     watched = [name for name in watched_inputs(prune(graph, graph.outputs)) if name in program.graph.inputs]
-    watching = _program(_storable(watching_graph(graph, watched)), Settings(fusion=False))
+    watching = _program(watching_graph(graph, watched), Settings(fusion=False))
     first_output = FIRST_INPUT + len(inputs)
     first_flag = first_output + len(graph.outputs)
     plans = []
@@ -65,15 +62,6 @@ def planned(session: Session, inputs: Mapping[str, TensorSpec]) -> tuple[Image, 
 
 def _program(graph: Graph, settings: Settings) -> Program:
     return Session(graph, settings, backend=_PlanningBackend()).program(graph.outputs)
-
-
-def _storable(graph: Graph) -> Graph:
-    """Inputs that only NumPy would look at as they are, such as float64, become float32 first."""
-    names = graph.names()
-    cast = {name: names.fresh(name) for name, x in graph.inputs.items() if x.dtype.name not in STORAGES}
-    nodes = [Node.of(y, Cast({"to": "float32"}), [x], [y]) for x, y in cast.items()]
-    nodes += [replace(node, inputs=tuple([cast.get(x, x) for x in node.inputs])) for node in graph.nodes]
-    return replace(graph, nodes=tuple(nodes))
 
 
 def _zeros(specs: Iterable[TensorSpec]) -> list[Array]:

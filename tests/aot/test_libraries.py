@@ -76,11 +76,9 @@ def test_a_library_gives_the_bits_that_forward_gives(option, target):
     assert_as_forward(upscaler(), {"x": IMAGE}, target)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_no_data_values_spoil_only_the_outputs_that_reach_them(dtype):
-    x = IMAGE.astype(dtype)
-    nodes = helper.make_node("Cast", ["x"], ["a"], to=1), helper.make_node("Conv", ["a", "w"], ["y"], pads=[1] * 4)
-    model = graph_model(nodes, {"x": x}, {"w": randn(32, 16, 3, 3)})
+def test_no_data_values_spoil_only_the_outputs_that_reach_them():
+    x = IMAGE.copy()
+    model = node_model("Conv", x, randn(32, 16, 3, 3), pads=[1] * 4)
     built(model)
     assert_as_forward(model, {"x": x})
     x[0, :, 20, 20] = np.nan

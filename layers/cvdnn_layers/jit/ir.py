@@ -38,6 +38,7 @@ class Builder(ir.IRBuilder):
     def __init__(self, block: ir.Block) -> None:
         super().__init__(block)
         self.records: dict[int, tuple[object, Value]] = {}  # by id, each that was read, and its address
+        self.constants: dict[tuple[str, str], ir.Constant] = {}  # spelling one out takes longer than an instruction
 
 
 _builders: list[Builder] = []  # kernels are written under the planner's lock
@@ -61,13 +62,20 @@ def function(module: ir.Module, name: str) -> Iterator[list[Value]]:
 
 
 def _is_floating(kind: ir.Type) -> bool:
-    return getattr(kind, "element", kind) in (FLOAT, DOUBLE)
+    return isinstance(getattr(kind, "element", kind), (ir.FloatType, ir.DoubleType))
 
 
 def raw(x: Number, kind: ir.Type = INT) -> ir.Value:
     """The LLVM value of a Value, or of a Python number as a constant of this kind."""
     if isinstance(x, Value):
         return x.raw
+    key = repr(x), str(kind)  # 0.0 equals -0.0
+    if key not in emit().constants:
+        emit().constants[key] = _constant(x, kind)
+    return emit().constants[key]
+
+
+def _constant(x: float, kind: ir.Type) -> ir.Constant:
     if isinstance(kind, ir.VectorType):
         return kind([raw(x, kind.element)] * kind.count)
     return kind(float(x) if _is_floating(kind) else x)

@@ -5,6 +5,7 @@ and the rest go lane by lane without a branch: those that are off are diverted t
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 
 from llvmlite import ir as llvm
 
@@ -16,6 +17,11 @@ from cvdnn_layers.jit.target import LANES, TARGET
 LINE = 16  # floats in a cache line
 MAX_SHUFFLED_STEP = 4  # a longer step between a row's elements takes a gather
 Mask = Value | None  # None stands for all lanes
+
+
+@cache
+def _order(indices: tuple[int, ...]) -> llvm.Constant:
+    return INDICES(list(indices))
 
 
 def broadcast(x: Value) -> Value:
@@ -35,7 +41,7 @@ def splat(x: Number) -> Value:
 
 def lanes(start: Int = 0) -> Value:
     """start, start + 1, ..."""
-    return Value(INDICES(list(range(LANES)))) + splat(start)
+    return Value(_order(tuple(range(LANES)))) + splat(start)
 
 
 class _RunMask(Value):
@@ -195,7 +201,7 @@ def pick(vectors: Sequence[Value], indices: Sequence[int | None]) -> Value:
         sources = [pick(vectors, part) for part in parts]
         starts = {vector: LANES * side for side, half in enumerate(halves) for vector in half}
         order = [i if i is None else lane + starts[i // LANES] for lane, i in enumerate(indices)]
-    return Value(emit().shuffle_vector(sources[0].raw, sources[1].raw, INDICES([i or 0 for i in order])))
+    return Value(emit().shuffle_vector(sources[0].raw, sources[1].raw, _order(tuple([i or 0 for i in order]))))
 
 
 def permute(vector: Value, indices: Value) -> Value:
