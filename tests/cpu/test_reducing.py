@@ -102,3 +102,21 @@ def test_resizing_with_channels_last(channels, mode, width):
 def test_padding_with_channels_last(mode, dtype):
     x = RNG.integers(0, 99, (2, 5, 7, 3)).astype(dtype)
     assert_exact("Pad", x, ints(0, 2, -1, 0, 0, 1, 3, 0), np.array(7, dtype), mode=mode)
+
+
+@pytest.mark.parametrize(("length", "way"), [(100, "normalize rows"), (5, "moments, then elementwise")])
+def test_a_layer_norm_takes_one_step_unless_its_rows_are_short(length, way):
+    layer = create("LayerNormalization", {})
+    assert check(layer, randn(3, 45, length) + 3, randn(length), randn(45, length, seed=1)) == way
+
+
+@pytest.mark.parametrize("stride", [1, 3])
+def test_blocks_are_added_up(stride):
+    layer = create("Col2Im", {"stride": [2, stride], "pad": [1, 2, 0, 2], "dilation": [1, 2]})
+    check(layer, randn(2, 3 * 6, 4 * 39 // stride), ints(7, 39), ints(2, 3))
+
+
+@pytest.mark.parametrize(("sizes", "align_corners"), [((5, 19), 0), ((1, 3, 19), 1)])
+def test_affine_grids(sizes, align_corners):
+    rank = len(sizes)
+    check(create("AffineGrid", {"align_corners": align_corners}), randn(2, rank, rank + 1), ints(2, 1, *sizes))

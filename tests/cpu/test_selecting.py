@@ -136,3 +136,18 @@ def test_every_kernel_refuses_a_bad_index(index):
     assert_refused(message, "GatherElements", x, ints([0, index]))
     assert_refused(message, "ScatterND", x, ints([0, index]), floats(1))
     assert_refused(message, "ScatterElements", x, ints([0, index]), floats([1, 2]))
+
+
+@pytest.mark.parametrize("time_axis", [0, 1])
+def test_reversing_sequences(time_axis):
+    x = randn(5, 3, 40).swapaxes(0, time_axis).copy()
+    assert_exact("ReverseSequence", x, ints(0, 5, 2), time_axis=time_axis, batch_axis=1 - time_axis)
+
+
+@pytest.mark.parametrize(("mode", "starts"), [("linear", ints(0, 5)), ("circular", ints(-1, 13)), ("linear", None)])
+def test_writing_steps_into_a_cache(mode, starts):
+    assert_exact("TensorScatter", randn(2, 3, 7, 20), randn(2, 3, 2, 20, seed=1), starts, mode=mode)
+
+
+def test_hardmax_marks_the_first_maximum():
+    assert_exact("Hardmax", randn(3, 9, 20).round(), axis=1)

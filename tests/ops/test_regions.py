@@ -61,7 +61,7 @@ def test_deformable_convolution(group, offset_group):
 
 def test_refusals():
     assert_refused("batch index 2", "RoiAlign", MAPS, BOXES[:1], ints(2))
-    assert_refused("corner at nan", "RoiAlign", MAPS, floats(0, 0, np.nan, 1)[None], ints(0))
+    assert_refused("corner that is NaN", "RoiAlign", MAPS, floats(0, 0, np.nan, 1)[None], ints(0))
     assert_refused("must be 6 integers", "RoiAlign", MAPS, BOXES, ints(0))
     assert_refused("batch index -1", "MaxRoiPool", MAPS, floats(-1, 0, 0, 1, 1)[None], pooled_shape=[1, 1])
     assert_refused(r"need \(2, 2, 12, 15\)", "DeformConv", MAPS, randn(1, 3, 1, 1), randn(2, 2, 12, 14), opset=19)

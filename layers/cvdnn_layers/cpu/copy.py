@@ -17,7 +17,8 @@ from cvdnn_layers.cpu.views import RANK, Dims, View, element_of, merge_axes, pad
 from cvdnn_layers.jit.ir import Pointer, Value, dot, loop, min_, unravel
 from cvdnn_layers.jit.target import LANES
 from cvdnn_layers.jit.vectors import LINE, first_lanes, interleave, load, load_columns, prefetch, store, store_rows
-from cvdnn_layers.lowering import Launch
+from cvdnn_layers.lowering import Declined, Launch
+from cvdnn_layers.ops.casting import BitCast
 from cvdnn_layers.ops.control import Identity
 from cvdnn_layers.ops.movement import (
     Concat,
@@ -125,6 +126,13 @@ def copying_all(x: Tensor, y: Tensor) -> NamedStep:
 
 @lowers(Identity, dtypes=None)
 def identity(work: Work[Identity]) -> Way:
+    return Way(STRIDED_COPY, [copying_all(work.input(), work.output)])
+
+
+@lowers(BitCast, dtypes=None)
+def same_bits(work: Work[BitCast]) -> Way:
+    if work.output.dtype == bool:
+        raise Declined("a bool must become 0 or 1")
     return Way(STRIDED_COPY, [copying_all(work.input(), work.output)])
 
 

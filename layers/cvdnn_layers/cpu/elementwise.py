@@ -25,12 +25,12 @@ COPY = (("input", 1),)
 _VECTOR_BYTES = 4 * LANES
 
 
-def _runs_of_rows(p: PassArgs, first: Value, stop: Value) -> Iterator[tuple[list[Value], Value, Value]]:
+def runs_of_rows(sizes: Sequence[int], first: Value, stop: Value) -> Iterator[tuple[list[Value], Value, Value]]:
     """Rows that differ only on the last axis but one: their other coordinates, and from where to where on that."""
     row = Variable(first)
     with repeat(lambda: row < stop):
-        *outer, top = unravel(row.get(), p.sizes[1:-1])
-        count = min_(p.sizes[-2] - top, stop - row)
+        *outer, top = unravel(row.get(), sizes[1:-1])
+        count = min_(sizes[-2] - top, stop - row)
         yield outer, top, top + count
         row.set(row + count)
 
@@ -40,7 +40,7 @@ def elementwise(p: PassArgs, tensors: Tensors, task: Value, scratch: Scratch, va
     finisher.bases = [base + p.x_offset for base in finisher.bases]
     y = variant.output.at(tensors.y) + p.y_offset
     first, stop, left, width = p.tasks.bounds(task)
-    for outer, top, bottom in _runs_of_rows(p, first, stop):
+    for outer, top, bottom in runs_of_rows(p.sizes, first, stop):
         rows = finisher.plane(*outer[:3])
         for line in loop(top, bottom):
             target = y + dot((*outer, line, left), p.y_strides)
@@ -58,7 +58,7 @@ def copy_narrow_rows(p: PassArgs, tensors: Tensors, task: Value, _: Scratch, var
     x, y = variant.at(tensors.epilogue[0]) + p.x_offset, variant.at(tensors.y) + p.y_offset
     together = _VECTOR_BYTES // variant.dtype.itemsize
     first, stop, left, width = p.tasks.bounds(task)
-    for outer, top, bottom in _runs_of_rows(p, first, stop):
+    for outer, top, bottom in runs_of_rows(p.sizes, first, stop):
         for line in loop(top, bottom):
             source, target = x + dot((*outer, line), p.strides[0]), y + dot((*outer, line), p.y_strides)
             for column in loop(left, left + width, together):

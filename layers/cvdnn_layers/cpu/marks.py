@@ -1,21 +1,24 @@
-"""Trilu and OneHot, which write each row of their output once."""
+"""Trilu, OneHot and Hardmax, which write each row of their output once."""
 
 import math
 from typing import NamedTuple
 
 import numpy as np
 
+from cvdnn_layers.base import create
 from cvdnn_layers.cpu.epilogue import Operand
 from cvdnn_layers.cpu.launch import MAX_AXIS, RowTasks, Scratch, cut_rows, launch
+from cvdnn_layers.cpu.reduce import reducing
 from cvdnn_layers.cpu.registry import Work, lowers
 from cvdnn_layers.cpu.scalar_tasks import NUMBERS, bits_of, bounds
-from cvdnn_layers.cpu.tensors import TensorField, Way, step
+from cvdnn_layers.cpu.tensors import NamedStep, Tensor, TensorField, Way, step, temporary
 from cvdnn_layers.cpu.views import element_of
 from cvdnn_layers.jit.ir import Value, ints, loop, max_, min_, select
 from cvdnn_layers.jit.scalar import scalar, view
 from cvdnn_layers.jit.vectors import lanes, load, span, splat, store
 from cvdnn_layers.lowering import Declined
 from cvdnn_layers.ops.indexing import Trilu
+from cvdnn_layers.ops.normalization import Hardmax
 from cvdnn_layers.ops.operands import INT64
 from cvdnn_layers.ops.selection import OneHot
 from cvdnn_layers.symbolic import min_of
@@ -80,24 +83,36 @@ class OneHotTensors(NamedTuple):
 
 class OneHotVariant(NamedTuple):
     index_type: np.dtype
-    bits: np.dtype
+    dtype: np.dtype
+    has_values: bool  # or else they are 0 and 1
 
 
 @scalar
 def one_hot(p: OneHotArgs, tensors: OneHotTensors, task: int, scratch: int, variant: OneHotVariant) -> None:
     outers, inner = p.tasks.rows, p.tasks.width
     indices = view(tensors.indices, variant.index_type, (outers, inner))
-    y = view(tensors.y, variant.bits, (outers, p.depth, inner))
-    off, on = view(tensors.values, variant.bits, 2)[0], view(tensors.values, variant.bits, 2)[1]
+    y = view(tensors.y, variant.dtype, (outers, p.depth, inner))
+    values = view(tensors.values, variant.dtype, 2)
+    off = values[0] if variant.has_values else 0
+    on = values[1] if variant.has_values else 1
     first, stop, left, width = bounds(p.tasks, task)
     if width == inner:
-        view(tensors.y, variant.bits, y.size)[first * p.depth * inner : stop * p.depth * inner] = off
+        view(tensors.y, variant.dtype, y.size)[first * p.depth * inner : stop * p.depth * inner] = off
     else:
         y[first:stop, :, left : left + width] = off
     for outer in range(first, stop):
         for column in range(left, left + width):
             if -p.depth - 1 < indices[outer, column] < p.depth:
                 y[outer, int(indices[outer, column]), column] = on
+
+
+def _marking(indices: Tensor, values: Tensor | None, y: Tensor) -> NamedStep:
+    """The output is (outer, depth, inner)."""
+    outer, depth, inner = y.shape
+    tasks = cut_rows(outer, inner, min_of(inner, _COLUMNS) * (depth // 4 + 3), _COLUMNS)
+    variant = OneHotVariant(indices.dtype, bits_of(y.dtype) if values else y.dtype, values is not None)
+    kernel = launch(one_hot, variant, OneHotArgs(tasks, depth), tasks.total, tasks.cycles)
+    return step(kernel, OneHotTensors(indices, values, y))
 
 
 @lowers(OneHot, dtypes=None)
@@ -107,9 +122,13 @@ def lower_one_hot(work: Work[OneHot]) -> Way:
         raise Declined(f"its kernel takes no {indices.dtype}")
     shape = work.output.shape
     axis = work.layer.axis % len(shape)
-    depth = shape[axis]
-    inner = math.prod(shape[axis + 1 :])
-    tasks = cut_rows(math.prod(shape[:axis]), inner, min_of(inner, _COLUMNS) * (depth // 4 + 3), _COLUMNS)
-    variant = OneHotVariant(indices.dtype, bits_of(values.dtype))
-    kernel = launch(one_hot, variant, OneHotArgs(tasks, depth), tasks.total, tasks.cycles)
-    return Way("one hot", [step(kernel, OneHotTensors(indices, values, work.output))])
+    y = work.output.reshaped((math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])))
+    return Way("one hot", [_marking(indices, values, y)])
+
+
+@lowers(Hardmax)
+def hardmax(work: Work[Hardmax]) -> Way:
+    outer, _, inner = extents = work.layer.extents(work.output.shape)
+    peaks = temporary((outer, 1, inner), INT64)
+    finding = work.nested(reducing, create("ArgMax", {"axis": 1}), [work.input().reshaped(extents)], peaks)
+    return Way("one hot", [*finding, _marking(peaks, None, work.output.reshaped(extents))])

@@ -1,29 +1,40 @@
-"""The normalizations, with one pass for the moments and one for the formula and the epilogue; and Softmax."""
+"""The normalizations: row by row, or with one pass for the moments and one for the formula; and Softmax."""
 
 import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
-from cvdnn_layers.base import Shape
-from cvdnn_layers.cpu.elementwise import apply_epilogue
-from cvdnn_layers.cpu.folds import Fold, FoldArgs, Loaded, Walk, folds, largest, over_axes, total
-from cvdnn_layers.cpu.launch import Scratch, Tensors, launch
+from cvdnn_layers.base import Layer, Shape
+from cvdnn_layers.cpu.elementwise import apply_epilogue, runs_of_rows
+from cvdnn_layers.cpu.epilogue import Ending, Finisher
+from cvdnn_layers.cpu.folds import Direction, Fold, FoldArgs, Loaded, Walk, along_row, folds, largest, over_axes, total
+from cvdnn_layers.cpu.launch import Scratch, Tensors, cut_rows, launch
 from cvdnn_layers.cpu.registry import Work, lowers
 from cvdnn_layers.cpu.tensors import Tensor, TensorField, Way, step, temporary
-from cvdnn_layers.cpu.views import padded
+from cvdnn_layers.cpu.views import RANK, Dims, merge_axes, padded, strides_of
 from cvdnn_layers.expression import Term
-from cvdnn_layers.jit.ir import Pointer, Value, select
+from cvdnn_layers.jit.ir import Pointer, Value, Variable, loop, select
 from cvdnn_layers.jit.math import builtin, flushing_denormals, log, normal_exp
-from cvdnn_layers.jit.vectors import load, splat, store
+from cvdnn_layers.jit.records import Rows
+from cvdnn_layers.jit.target import LANES
+from cvdnn_layers.jit.vectors import load, span, splat, store
 from cvdnn_layers.lowering import Declined
 from cvdnn_layers.ops import normalization as norms
 from cvdnn_layers.substitutes import Standardize
+
+MAX_ROW = 1 << 15  # floats. A longer one would leave the cache, and is shared between the threads instead.
 
 
 class MomentTensors(NamedTuple):
     x: TensorField
     mean: TensorField
     inverse: TensorField  # of the standard deviation
+
+
+class RowsArgs(NamedTuple):
+    fold: FoldArgs
+    sizes: Dims  # the last is the row
+    strides: Rows[Dims]
 
 
 def _moments(fold: Fold, p: FoldArgs) -> tuple[Value, Value]:
@@ -38,6 +49,44 @@ def moments(p: FoldArgs, tensors: MomentTensors, task: Value, _: Scratch, varian
         store(Pointer(tensors.inverse) + offset, 1.0 / builtin("sqrt", variance + splat(p.epsilon)), mask)
 
 
+def normalize_rows(p: RowsArgs, tensors: Tensors, task: Value, _: Scratch, variant: Ending) -> None:
+    """The moments, the formula and the epilogue of each row, while it is in the L1 cache."""
+    x, y = Pointer(tensors.x), variant.output.at(tensors.y)
+    length = p.sizes[-1]
+    finisher = Finisher(variant, tensors.epilogue, p.strides)
+    first, stop, _left, _width = p.fold.tasks.bounds(task)
+    start = Variable(first * length)
+    for outer, top, bottom in runs_of_rows(p.sizes, first, stop):
+        rows = finisher.plane(*outer[:3])
+        for line in loop(top, bottom):
+            mean, variance = _moments(along_row(x, start.get(), length), p.fold)
+            inverse = 1.0 / builtin("sqrt", variance + splat(p.fold.epsilon))
+            finish = rows(outer[3], line, 0)
+            for at, mask in span(length):
+                store(y + (start + at), finish((load(x + (start + at), mask) - mean) * inverse, at, mask), mask)
+            start.set(start + length)
+
+
+def _scaled(standard: Term, scale: Term, *bias: Term) -> Term:
+    return sum(bias, standard * scale)
+
+
+def _row_by_row(work: Work[Layer], p: FoldArgs, shape: Shape, first: int, *scale_and_bias: Tensor) -> Way | None:
+    """Over the axes from `first` on. None if some operand cannot see those as one."""
+    if scale_and_bias:
+        work = work.after(_scaled, *scale_and_bias)
+    plain = [strides_of(x.shape) for x in work.epilogue.operands]
+    row, along = merge_axes(shape[first:], [steps[first:] for steps in plain])
+    outer, across = merge_axes(shape[:first], [steps[:first] for steps in plain])
+    if len(row) != 1 or len(outer) >= RANK:
+        return None
+    strides = [padded([*before, *last], RANK, 0) for before, last in zip(across, along)]
+    tasks = cut_rows(p.tasks.rows, 1, (p.length / LANES + 4) * (4 + len(work.epilogue.expression)))
+    arguments = RowsArgs(p._replace(tasks=tasks), padded([*outer, *row], RANK, 1), strides)
+    kernel = launch(normalize_rows, Ending.of(work, strides), arguments, tasks.total, tasks.cycles)
+    return Way("normalize rows", [step(kernel, Tensors(work.input(), work.output, epilogue=work.epilogue.operands))])
+
+
 def _normalized(_: Term, x: Term, mean: Term, inverse: Term, scale: Term | float = 1.0, *bias: Term) -> Term:
     return sum(bias, (x - mean) * (inverse * scale))
 
@@ -45,12 +94,16 @@ def _normalized(_: Term, x: Term, mean: Term, inverse: Term, scale: Term | float
 Normalization = norms.InstanceNormalization | norms.LayerNormalization | Standardize
 
 
-def _two_passes(work: Work[Normalization], shape: Shape, axes: range, *scale_and_bias: Tensor) -> Way:
+def _normalizing(work: Work[Normalization], shape: Shape, axes: range, *scale_and_bias: Tensor) -> Way:
     """Over these axes of the input, seen in this shape."""
     x = work.input().reshaped(shape)
     reduced = shape[: axes.start] + (1,) * len(axes) + shape[axes.stop :]
     mean, inverse = temporary(reduced), temporary(reduced)
     p, walk = over_axes(shape, axes.start, axes.stop, 3, work.layer.epsilon)
+    if walk.direction == Direction.ALONG_ROWS and p.length <= MAX_ROW:
+        way = _row_by_row(work, p, shape, axes.start, *scale_and_bias)
+        if way:
+            return way
     measuring = step(launch(moments, walk, p, p.tasks.total, p.tasks.cycles), MomentTensors(x, mean, inverse))
     formula = work.after(_normalized, x, mean, inverse, *scale_and_bias).epilogue
     return Way("moments, then elementwise", [measuring, apply_epilogue(formula, work.output.reshaped(shape))])
@@ -68,7 +121,7 @@ def group_normalization(work: Work[norms.InstanceNormalization]) -> Way:
 
     scale_and_bias = [x.reshaped(grouped((1, x.size, *[1] * (len(shape) - 2)))) for x in work.given[1:]]
     work = work._replace(epilogue=work.epilogue.viewed(grouped))
-    return _two_passes(work, grouped(shape), range(2, len(shape) + 1), *scale_and_bias)
+    return _normalizing(work, grouped(shape), range(2, len(shape) + 1), *scale_and_bias)
 
 
 @lowers(norms.LayerNormalization)
@@ -77,7 +130,7 @@ def layer_normalization(work: Work[norms.LayerNormalization]) -> Way:
         raise Declined("its kernel does not give the statistics as outputs")
     rank = work.output.rank
     scale_and_bias = [x.reshaped(padded(x.shape, rank, 1)) for x in work.given[1:]]
-    return _two_passes(work, work.output.shape, range(work.layer.axis % rank, rank), *scale_and_bias)
+    return _normalizing(work, work.output.shape, range(work.layer.axis % rank, rank), *scale_and_bias)
 
 
 @lowers(Standardize)
@@ -87,7 +140,7 @@ def standardization(work: Work[Standardize]) -> Way:
     run = range(rank)[axes[0] : axes[-1] + 1]
     if axes != list(run):
         raise Declined("its axes are not one run of neighbours")
-    return _two_passes(work, work.output.shape, run)
+    return _normalizing(work, work.output.shape, run)
 
 
 class SoftmaxVariant(NamedTuple):

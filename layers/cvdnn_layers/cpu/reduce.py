@@ -57,6 +57,7 @@ class Stage(NamedTuple):
     """One of the steps of a reduction."""
 
     name: str
+    dtype: str  # of its input
     is_first: bool
     is_last: bool
 
@@ -71,7 +72,7 @@ class Stage(NamedTuple):
 def reduce_rows(p: FoldArgs, tensors: Tensors, task: Value, _: Scratch, variant: tuple[Stage, Walk]) -> None:
     stage, walk = variant
     combine, identity, term, finish = stage.reduction
-    for fold, offset, mask, _y in folds(p, Pointer(tensors.x), task, walk):
+    for fold, offset, mask, _y in folds(p, tensor(tensors.x, stage.dtype), task, walk):
         store(Pointer(tensors.y) + offset, finish(fold(combine, identity, lambda x: term(x.value)), p), mask)
 
 
@@ -90,7 +91,7 @@ def reduce_columns(p: FoldArgs, tensors: Tensors, task: Value, _: Scratch, varia
                 for i in loop(top, top + length):
                     for offset, so_far in zip(offsets, totals):
                         mask = None if is_whole else first_lanes(count - offset)
-                        x = load(Pointer(tensors.x) + (i * inner + column + offset), mask)
+                        x = load(tensor(tensors.x, stage.dtype) + (i * inner + column + offset), mask)
                         so_far.set(combine(so_far, term(x)))
             for offset, so_far in zip(offsets, totals):
                 target = Pointer(tensors.y) + (row * inner + column + offset)
@@ -100,7 +101,7 @@ def reduce_columns(p: FoldArgs, tensors: Tensors, task: Value, _: Scratch, varia
 def _stages(name: str, x: Tensor, y: Tensor, scale: float, is_first: bool = True) -> list[NamedStep]:
     outer, length, inner = x.shape
     longest = _ROW_PART if inner == 1 else RUN if inner < _WIDE or length <= 2 * _WIDE_PART else _WIDE_PART
-    stage = Stage(name, is_first, is_last=bool(length <= longest))
+    stage = Stage(name, x.dtype.name, is_first, is_last=bool(length <= longest))
     p, walk = over_axes(x.shape, 1, 2, 2, part=None if stage.is_last else longest)
     p = p._replace(scale=scale)
     if inner == 1:
@@ -176,7 +177,7 @@ def reducing(work: Work[Layer]) -> Way:
         last = bool(layer.select_last_index)
     x, steps = _in_the_middle(x, axes)
     length = x.shape[1]
-    if x.dtype != FLOAT32:
+    if FLOAT32 not in (x.dtype, work.output.dtype):  # bytes may be reduced to floats
         steps.append(reducing_integers(name, last, x, work.output))
     elif name in _REDUCTIONS:
         steps += _stages(name, x, work.output, 1 / length)

@@ -23,6 +23,8 @@ class Rule(IntEnum):
     OVERLAP = auto()
     IMAGE = auto()
     CORNER = auto()
+    LENGTH = auto()
+    START = auto()
 
 
 WORDING = {
@@ -31,6 +33,8 @@ WORDING = {
     Rule.FLAT_INDEX: "index {value} is out of range for {limit} elements: it must be at least 0, and less than {limit}",
     Rule.DIVISOR: "the divisor holds a 0, but integers cannot be divided by zero",
     Rule.OVERLAP: "iou_threshold is NaN or out of range, but must be from 0 to 1",
+    Rule.LENGTH: "sequence_lens holds {value}, but each must be from 0 to the input's {limit} steps",
+    Rule.START: "write_indices holds {value}, but these steps must start from 0 to {limit}",
     Rule.IMAGE: "a box has the batch index {value}, but the input has {limit} images",
     Rule.CORNER: "box {value} has a corner that is NaN or far off the feature map, but it must be within {limit} of 0",
 }
