@@ -2,11 +2,14 @@
 
 import numpy as np
 import pytest
+from onnx import TensorProto, helper
 
+import cvdnn_onnx as dnn
 from cvdnn_layers.base import create
 from cvdnn_layers.fused import Fused
+from cvdnn_onnx.net.explaining import explain
 from guarded import check, run_guarded
-from models import randn
+from models import graph_model, randn
 from one_node import assert_refused, ints
 
 RNG = np.random.default_rng(0)
@@ -84,3 +87,19 @@ def test_columns_are_cut_out_and_joined(width, dtype):
 @pytest.mark.parametrize("channels", [2, 3, 4])
 def test_a_picture_is_split_into_planes(channels):
     assert_exact("Transpose", RNG.integers(0, 256, (1, 8, 16, channels), np.uint8), perm=[0, 3, 1, 2])
+
+
+def test_a_picture_is_transposed_while_it_is_bytes():
+    x = RNG.integers(0, 256, (1, 8, 16, 3), np.uint8)
+    nodes = [
+        helper.make_node("Cast", ["x"], ["floats"], to=TensorProto.FLOAT),
+        helper.make_node("Transpose", ["floats"], ["planes"], perm=[0, 3, 1, 2]),
+        helper.make_node("Sqrt", ["planes"], ["y"]),
+    ]
+    net = dnn.readNetFromONNX(graph_model(nodes, {"x": x}))
+    np.testing.assert_array_equal(net.forward(x), np.sqrt(x.transpose(0, 3, 1, 2), dtype=np.float32))
+    assert [[node.type for node in call.node.members()] for call in explain(net).calls] == [
+        ["Transpose"],
+        ["Cast", "Sqrt"],
+    ]
+    np.testing.assert_array_equal(net.forward(x, ["floats", "y"])[0], x)

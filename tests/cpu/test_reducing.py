@@ -120,3 +120,7 @@ def test_blocks_are_added_up(stride):
 def test_affine_grids(sizes, align_corners):
     rank = len(sizes)
     check(create("AffineGrid", {"align_corners": align_corners}), randn(2, rank, rank + 1), ints(2, 1, *sizes))
+
+
+def test_many_small_matrices():
+    assert check(create("MatMul", {}), randn(2, 40, 5, 4), randn(2, 40, 4, 3, seed=1)) == "small matrices"

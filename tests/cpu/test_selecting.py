@@ -151,3 +151,7 @@ def test_writing_steps_into_a_cache(mode, starts):
 
 def test_hardmax_marks_the_first_maximum():
     assert_exact("Hardmax", randn(3, 9, 20).round(), axis=1)
+
+
+def test_few_places_of_a_large_tensor_add_up_without_drift():
+    assert_exact("ScatterND", randn(9000, 1), indices_into(2, 3000, 1), np.full((3000, 1), 0.1, "f"), reduction="add")

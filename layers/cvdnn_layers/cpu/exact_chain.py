@@ -131,6 +131,10 @@ def exact_chain(work: Work[Layer]) -> Way:
     return Way("elementwise", [_pass(writer.operations, writer.operands, work.output)])
 
 
+def casting(x: Tensor, y: Tensor) -> NamedStep:
+    return _pass([Operation("input", x.dtype.name, (1,)), Operation("Cast", y.dtype.name, (0,))], [x], y)
+
+
 def filling(y: Tensor, value: float) -> NamedStep:
     integer = f"int{8 * element_of(y.dtype).itemsize}"
     return _pass([_constant(value, y.dtype)._replace(dtype=integer)], [], y)

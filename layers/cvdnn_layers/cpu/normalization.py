@@ -4,20 +4,20 @@ import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
-from cvdnn_layers.base import Layer, Shape
+from cvdnn_layers.base import FLOAT32, Layer, Shape
 from cvdnn_layers.cpu.elementwise import apply_epilogue, runs_of_rows
-from cvdnn_layers.cpu.epilogue import Ending, Finisher
+from cvdnn_layers.cpu.epilogue import Access, Ending, Finisher, Operand
 from cvdnn_layers.cpu.folds import Direction, Fold, FoldArgs, Loaded, Walk, along_row, folds, largest, over_axes, total
 from cvdnn_layers.cpu.launch import Scratch, Tensors, cut_rows, launch
 from cvdnn_layers.cpu.registry import Work, lowers
 from cvdnn_layers.cpu.tensors import Tensor, TensorField, Way, step, temporary
 from cvdnn_layers.cpu.views import RANK, Dims, merge_axes, padded, strides_of
 from cvdnn_layers.expression import Term
-from cvdnn_layers.jit.ir import Pointer, Value, Variable, loop, select
+from cvdnn_layers.jit.ir import FLOAT, Pointer, Value, Variable, loop, select, stack
 from cvdnn_layers.jit.math import builtin, flushing_denormals, log, normal_exp
 from cvdnn_layers.jit.records import Rows
 from cvdnn_layers.jit.target import LANES
-from cvdnn_layers.jit.vectors import load, span, splat, store
+from cvdnn_layers.jit.vectors import lane, load, span, splat, store
 from cvdnn_layers.lowering import Declined
 from cvdnn_layers.ops import normalization as norms
 from cvdnn_layers.substitutes import Standardize
@@ -37,6 +37,11 @@ class RowsArgs(NamedTuple):
     strides: Rows[Dims]
 
 
+class RowsVariant(NamedTuple):
+    ending: Ending  # its head is the input less its mean
+    inverse: int  # which of its operands is the row's inverse deviation. The kernel supplies that itself.
+
+
 def _moments(fold: Fold, p: FoldArgs) -> tuple[Value, Value]:
     mean = total(fold) * splat(p.scale)
     return mean, total(fold, lambda x: (x - mean) * (x - mean)) * splat(p.scale)
@@ -49,32 +54,33 @@ def moments(p: FoldArgs, tensors: MomentTensors, task: Value, _: Scratch, varian
         store(Pointer(tensors.inverse) + offset, 1.0 / builtin("sqrt", variance + splat(p.epsilon)), mask)
 
 
-def normalize_rows(p: RowsArgs, tensors: Tensors, task: Value, _: Scratch, variant: Ending) -> None:
+def normalize_rows(p: RowsArgs, tensors: Tensors, task: Value, _: Scratch, variant: RowsVariant) -> None:
     """The moments, the formula and the epilogue of each row, while it is in the L1 cache."""
-    x, y = Pointer(tensors.x), variant.output.at(tensors.y)
+    x, y = Pointer(tensors.x), variant.ending.output.at(tensors.y)
     length = p.sizes[-1]
-    finisher = Finisher(variant, tensors.epilogue, p.strides)
+    finisher = Finisher(variant.ending, tensors.epilogue, p.strides)
+    inverse = finisher.bases[variant.inverse] = stack(1, FLOAT)
     first, stop, _left, _width = p.fold.tasks.bounds(task)
     start = Variable(first * length)
     for outer, top, bottom in runs_of_rows(p.sizes, first, stop):
         rows = finisher.plane(*outer[:3])
         for line in loop(top, bottom):
             mean, variance = _moments(along_row(x, start.get(), length), p.fold)
-            inverse = 1.0 / builtin("sqrt", variance + splat(p.fold.epsilon))
+            inverse[0] = lane(1.0 / builtin("sqrt", variance + splat(p.fold.epsilon)))
             finish = rows(outer[3], line, 0)
             for at, mask in span(length):
-                store(y + (start + at), finish((load(x + (start + at), mask) - mean) * inverse, at, mask), mask)
+                store(y + (start + at), finish(load(x + (start + at), mask) - mean, at, mask), mask)
             start.set(start + length)
 
 
-def _scaled(standard: Term, scale: Term, *bias: Term) -> Term:
-    return sum(bias, standard * scale)
+def _scaled(centred: Term, inverse: Term, scale: Term | float = 1.0, *bias: Term) -> Term:
+    return sum(bias, centred * (inverse * scale))
 
 
 def _row_by_row(work: Work[Layer], p: FoldArgs, shape: Shape, first: int, *scale_and_bias: Tensor) -> Way | None:
     """Over the axes from `first` on. None if some operand cannot see those as one."""
-    if scale_and_bias:
-        work = work.after(_scaled, *scale_and_bias)
+    inverse = len(work.epilogue.operands)
+    work = work.after(_scaled, work.input().reshaped([1] * len(shape)), *scale_and_bias)  # any tensor can stand in
     plain = [strides_of(x.shape) for x in work.epilogue.operands]
     row, along = merge_axes(shape[first:], [steps[first:] for steps in plain])
     outer, across = merge_axes(shape[:first], [steps[:first] for steps in plain])
@@ -83,12 +89,16 @@ def _row_by_row(work: Work[Layer], p: FoldArgs, shape: Shape, first: int, *scale
     strides = [padded([*before, *last], RANK, 0) for before, last in zip(across, along)]
     tasks = cut_rows(p.tasks.rows, 1, (p.length / LANES + 4) * (4 + len(work.epilogue.expression)))
     arguments = RowsArgs(p._replace(tasks=tasks), padded([*outer, *row], RANK, 1), strides)
-    kernel = launch(normalize_rows, Ending.of(work, strides), arguments, tasks.total, tasks.cycles)
+    ending = Ending.of(work, strides)
+    operands = list(ending.operands)
+    operands[inverse] = Operand(FLOAT32, Access.BROADCAST)
+    variant = RowsVariant(ending._replace(operands=tuple(operands)), inverse)
+    kernel = launch(normalize_rows, variant, arguments, tasks.total, tasks.cycles)
     return Way("normalize rows", [step(kernel, Tensors(work.input(), work.output, epilogue=work.epilogue.operands))])
 
 
-def _normalized(_: Term, x: Term, mean: Term, inverse: Term, scale: Term | float = 1.0, *bias: Term) -> Term:
-    return sum(bias, (x - mean) * (inverse * scale))
+def _normalized(_: Term, x: Term, mean: Term, *others: Term) -> Term:
+    return _scaled(x - mean, *others)
 
 
 Normalization = norms.InstanceNormalization | norms.LayerNormalization | Standardize

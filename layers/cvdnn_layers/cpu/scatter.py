@@ -5,6 +5,7 @@ the same bits on any number of threads.
 """
 
 import math
+from collections.abc import Callable
 from enum import IntEnum, auto
 from typing import NamedTuple
 
@@ -12,12 +13,13 @@ import numpy as np
 
 from cvdnn_layers.base import FLOAT32, Array
 from cvdnn_layers.cpu.copy import copying, copying_all
+from cvdnn_layers.cpu.exact_chain import casting
 from cvdnn_layers.cpu.gather import covered
 from cvdnn_layers.cpu.launch import TASK_CYCLES, RowTasks, ceil_div, cut_rows, launch
 from cvdnn_layers.cpu.registry import Work, lowers
 from cvdnn_layers.cpu.scalar_tasks import NUMBERS, bits_of, bounds
 from cvdnn_layers.cpu.status import Rule, refuse
-from cvdnn_layers.cpu.tensors import Tensor, TensorField, Way, step, temporary
+from cvdnn_layers.cpu.tensors import NamedStep, Tensor, TensorField, Way, step, temporary
 from cvdnn_layers.cpu.views import View
 from cvdnn_layers.jit.records import Rows
 from cvdnn_layers.jit.scalar import scalar, view
@@ -51,9 +53,10 @@ class ScatterTensors(NamedTuple):
 
 class ScatterVariant(NamedTuple):
     dtype: np.dtype
+    update_type: np.dtype
     index_type: np.dtype
     merge: Merge
-    widens: bool  # whether there are `totals`: in float32, a million times 0.1 would come to 100,958
+    widens: bool  # whether there are `totals`
 
 
 @scalar
@@ -96,7 +99,7 @@ def _elements_pass(
     y = view(tensors.y, variant.dtype, outers * p.size * inner)
     totals = view(tensors.totals, np.float64, y.size)
     indices = view(tensors.indices, variant.index_type, outers * p.listed * inner)
-    updates = view(tensors.updates, variant.dtype, indices.size)
+    updates = view(tensors.updates, variant.update_type, indices.size)
     first, stop, left, width = bounds(p.tasks, task)
     for outer in range(first, stop):
         for row in range(outer * p.listed, (outer + 1) * p.listed):
@@ -132,7 +135,7 @@ def put_slices(p: SlicesArgs, tensors: ScatterTensors, task: int, scratch: int, 
     y = view(tensors.y, variant.dtype, (p.slices, p.inner))
     totals = view(tensors.totals, np.float64, (p.slices, p.inner))
     indices = view(tensors.indices, variant.index_type, (p.listed, p.coordinates))
-    updates = view(tensors.updates, variant.dtype, (p.listed, p.inner))
+    updates = view(tensors.updates, variant.update_type, (p.listed, p.inner))
     for turn in range(2 if variant.widens else 1):
         for row in range(p.listed):
             place = 0
@@ -149,33 +152,54 @@ def put_slices(p: SlicesArgs, tensors: ScatterTensors, task: int, scratch: int, 
                     _update(target, total, i, updates[row, i], turn == 0, variant)
 
 
-def _prepared(work: Work[Scattering], y: Tensor, may_meet: int) -> tuple[ScatterVariant, ScatterTensors]:
-    """`may_meet` is how many updates one place can get."""
-    _, indices, updates = work.given
+def _merge_of(work: Work[Scattering]) -> Merge:
     reduction = work.layer.reduction
     if reduction.upper() not in Merge.__members__:
         raise Declined(f"its kernel has no reduction {reduction}")
-    merge = Merge[reduction.upper()]
-    if merge != Merge.NONE and y.dtype not in NUMBERS:
-        raise Declined(f"its kernel reduces no {y.dtype}")
-    dtype = bits_of(y.dtype) if merge == Merge.NONE else y.dtype
-    widens = bool(merge in (Merge.ADD, Merge.MUL) and dtype == FLOAT32 and may_meet > MAX_FLOAT32_TERMS)
+    if reduction != "none" and work.output.dtype not in NUMBERS:
+        raise Declined(f"its kernel reduces no {work.output.dtype}")
+    return Merge[reduction.upper()]
+
+
+def _scattering(work: Work[Scattering], may_meet: int, updating: Callable[[Tensor, bool], list[NamedStep]]) -> Way:
+    """`may_meet` is how many updates one place can get. `updating` is given the tensor, and whether to widen it.
+
+    In float32, a million times 0.1 would come to 100,958. So long sums are made in float64: in a whole copy of the data
+    if that is small, and otherwise only at the places that are updated.
+    """
+    x, _, updates = work.given
+    is_sum = _merge_of(work) in (Merge.ADD, Merge.MUL)
+    would_drift = bool(is_sum and x.dtype == FLOAT32 and may_meet > MAX_FLOAT32_TERMS)
+    if would_drift and x.size <= 2 * updates.size:
+        wide = temporary(x.shape, FLOAT64)
+        return Way("scatter", [casting(x, wide), *updating(wide, False), casting(wide, work.output)])
+    return Way("scatter", [copying_all(x, work.output), *updating(work.output, would_drift)])
+
+
+def _operands(work: Work[Scattering], y: Tensor, widens: bool) -> tuple[ScatterVariant, ScatterTensors]:
+    _, indices, updates = work.given
+    merge = _merge_of(work)
+    dtype, update_type = [bits_of(x.dtype) if merge == Merge.NONE else x.dtype for x in (y, updates)]
     totals = temporary(y.shape, FLOAT64) if widens else None
-    return ScatterVariant(dtype, indices.dtype, merge, widens), ScatterTensors(y, indices, updates, totals)
+    return ScatterVariant(dtype, update_type, indices.dtype, merge, widens), ScatterTensors(y, indices, updates, totals)
 
 
 @lowers(ScatterElements, dtypes=None)
 def scattering_elements(work: Work[ScatterElements]) -> Way:
     x, indices, _ = work.given
     axis = work.layer.axis % x.rank
-    y, place, cutting = covered(work.output, indices, axis)
     count = indices.shape[axis]
-    variant, tensors = _prepared(work, y, count)
-    inner = math.prod(y.shape[axis + 1 :])
-    tasks = cut_rows(math.prod(y.shape[:axis]), inner, 4 * min_of(inner, 2 * LINE) * count, 2 * LINE)
-    kernel = launch(put_elements, variant, ElementsArgs(tasks, x.shape[axis], count), tasks.total, tasks.cycles)
-    pasting = [copying(y, View.of(y.shape), work.output, place)] if cutting else []
-    return Way("scatter", [copying_all(x, work.output), *cutting, step(kernel, tensors), *pasting])
+    outer, inner = math.prod(indices.shape[:axis]), math.prod(indices.shape[axis + 1 :])
+    tasks = cut_rows(outer, inner, 4 * min_of(inner, 2 * LINE) * count, 2 * LINE)
+
+    def updating(whole: Tensor, widens: bool) -> list[NamedStep]:
+        y, place, cutting = covered(whole, indices, axis)
+        variant, tensors = _operands(work, y, widens)
+        kernel = launch(put_elements, variant, ElementsArgs(tasks, x.shape[axis], count), tasks.total, tasks.cycles)
+        pasting = [copying(y, View.of(y.shape), whole, place)] if cutting else []
+        return [*cutting, step(kernel, tensors), *pasting]
+
+    return _scattering(work, count, updating)
 
 
 @lowers(ScatterND, dtypes=None)
@@ -184,13 +208,16 @@ def scattering_slices(work: Work[ScatterND]) -> Way:
     coordinates = pinned(indices.shape[-1])
     slices, inner = math.prod(x.shape[:coordinates]), math.prod(x.shape[coordinates:])
     count = indices.size // coordinates
-    variant, tensors = _prepared(work, work.output, count)
     cycles = count * (20 + inner // 2)
     # Each task reads every index, which only pays if the slices are long.
     tasks = min_of(work.options.threads, cycles // TASK_CYCLES + 1, inner // LINE + 1)
     arguments = SlicesArgs(slices, inner, ceil_div(slices, tasks), count, coordinates, x.shape[:coordinates])
-    kernel = launch(put_slices, variant, arguments, tasks, cycles)
-    return Way("scatter", [copying_all(x, work.output), step(kernel, tensors)])
+
+    def updating(y: Tensor, widens: bool) -> list[NamedStep]:
+        variant, tensors = _operands(work, y, widens)
+        return [step(launch(put_slices, variant, arguments, tasks, cycles), tensors)]
+
+    return _scattering(work, count, updating)
 
 
 class UnpoolArgs(NamedTuple):

@@ -12,6 +12,7 @@ from cvdnn_layers.cpu.gemm.arguments import GemmShape, launch_matrices
 from cvdnn_layers.cpu.gemm.task import InputStrides, WeightStrides
 from cvdnn_layers.cpu.launch import Tensors
 from cvdnn_layers.cpu.registry import Work
+from cvdnn_layers.cpu.small_matrices import are_small, multiplying_small
 from cvdnn_layers.cpu.tensors import Packed, Tensor, Way, step, temporary
 from cvdnn_layers.cpu.views import merge_axes, padded, strides_of
 from cvdnn_layers.jit.target import LANES
@@ -80,6 +81,8 @@ def of_floats(work: Work[Layer], a: Tensor, b: Tensor, transposes_a: bool = Fals
         return of_floats(work, a.reshaped((1, a.size)), b, transposes_b=transposes_b)
     if transposes_b and not transposes_a and a.size <= MAX_QUERIES * a.shape[-1]:
         return dot_products(work, a, b)
+    if not (transposes_a or transposes_b) and are_small(a, b):
+        return multiplying_small(work, a, b)
     if transposes_a and a.rank > 2:
         raise Declined("its transposed A is not a matrix")
     left = Factor(a, a.shape[::-1], transposed=True) if transposes_a else Factor.of(a)
