@@ -9,7 +9,7 @@ import pytest
 from onnx import helper
 
 import cvdnn_onnx as dnn
-from cvdnn_layers import threads
+from cvdnn_layers import cgroups, threads
 from cvdnn_layers.cpu.executor import workspace
 from cvdnn_layers.recent import Recent
 from cvdnn_onnx.net.explaining import explain
@@ -122,6 +122,6 @@ def test_a_containers_quota_limits_the_threads(membership, files, cores, tmp_pat
     for name, text in (files | {"membership": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(threads, "CGROUPS", tmp_path)
-    monkeypatch.setattr(threads, "MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(cgroups, "ROOT", tmp_path)
+    monkeypatch.setattr(cgroups, "MEMBERSHIP", tmp_path / "membership")
     assert threads.available() == min([unlimited, *cores])
