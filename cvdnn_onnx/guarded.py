@@ -10,6 +10,7 @@ from cvdnn_layers.base import error
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+Function = TypeVar("Function", bound=Callable[..., object])
 Class = TypeVar("Class", bound=type)
 
 
@@ -21,14 +22,24 @@ def guarded(function: Callable[Arguments, Result], name: str = "") -> Callable[A
     def entry(*args: Arguments.args, **named: Arguments.kwargs) -> Result:
         try:
             return function(*args, **named)
-        except RecursionError:
-            raise error(f"{name} ran out of stack: Python's recursion limit is {sys.getrecursionlimit()}") from None
         except Exception as fault:
-            if not is_out_of_memory(fault):
-                raise
-            raise error(f"{name} ran out of memory: {str(fault).strip() or 'an allocation failed'}") from fault
+            refuse_exhaustion(name, fault)
+            raise
 
-    return entry
+    return guards_itself(entry)
+
+
+def refuse_exhaustion(name: str, fault: Exception) -> None:
+    if isinstance(fault, RecursionError):
+        raise error(f"{name} ran out of stack: Python's recursion limit is {sys.getrecursionlimit()}") from None
+    if is_out_of_memory(fault):
+        raise error(f"{name} ran out of memory: {str(fault).strip() or 'an allocation failed'}") from fault
+
+
+def guards_itself(function: Function) -> Function:
+    """For an entry that calls `refuse_exhaustion` on its own, since a tiny layer would feel a wrapper."""
+    function.is_guarded = True  # type: ignore[attr-defined]
+    return function
 
 
 def guarded_methods(cls: Class) -> Class:
@@ -38,12 +49,13 @@ def guarded_methods(cls: Class) -> Class:
             continue
         if isinstance(member, property) and member.fget:
             setattr(cls, name, property(guarded(member.fget), member.fset and guarded(member.fset)))
-        elif inspect.isfunction(member) and not hasattr(member, "__wrapped__"):
+        elif inspect.isfunction(member) and not hasattr(member, "is_guarded"):
             setattr(cls, name, guarded(member, cls.__name__ if name.startswith("_") else name))
     return cls
 
 
 def is_out_of_memory(fault: BaseException) -> bool:
-    if (cv2 := sys.modules.get("cv2")) and type(fault) is cv2.error:
+    cv2 = sys.modules.get("cv2")
+    if cv2 and type(fault) is cv2.error:  # OpenCV gives a failed `new` no code
         return "Insufficient memory" in str(fault) or "bad_alloc" in str(fault)
     return isinstance(fault, MemoryError)

@@ -21,6 +21,7 @@ def registerLayer(type: str, cls: UserClass) -> None:
 
 
 def unregisterLayer(type: str) -> None:
+    """Take back the latest `registerLayer` of this type. Nets that have been read keep the class."""
     del _CLASSES.get(type, [])[-1:]
 
 

@@ -8,11 +8,6 @@ from cvdnn_layers.base import Array, error
 BACKENDS = "DEFAULT HALIDE INFERENCE_ENGINE OPENCV VKCOM CUDA WEBNN TIMVX CANN".split()
 TARGETS = "CPU OPENCL OPENCL_FP16 MYRIAD VULKAN FPGA CUDA CUDA_FP16 HDDL NPU CPU_FP16 CPU_16BIT".split()
 TARGET_NAMES = {"cpu": "CPU", "cpu16": "CPU_16BIT", "cuda": "CUDA"}  # as `--target` and the tools take them
-CONSTANTS = {
-    f"{prefix}_{name}": value
-    for prefix, names in [("DNN_BACKEND", BACKENDS), ("DNN_TARGET", TARGETS), ("ENGINE", ["AUTO", "OPENCV", "ORT"])]
-    for value, name in enumerate(names)
-} | {"ENGINE_CLASSIC": 1, "ENGINE_NEW": 2}  # OpenCV 5.0's
 
 
 def named(kind: str, names: list[str], value: int) -> str:

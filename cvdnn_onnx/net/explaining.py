@@ -18,6 +18,6 @@ class Explanation(NamedTuple):
 
 def explain(net: Net) -> Explanation:
     """How this thread's latest forward pass ran."""
-    trace = net._thread.trace
+    trace = net.latest_trace()
     schedules = [schedule for schedule, _ in trace if schedule is not NO_CALLS]
     return Explanation(net.session.settings, schedules, list(timings(trace)), why_without_winograd(trace))

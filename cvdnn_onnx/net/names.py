@@ -1,11 +1,17 @@
 """Layers and tensors under the ids, names and types that OpenCV 4 gives them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from numbers import Integral
 
 from cvdnn_layers.base import Params, error
+from cvdnn_layers.ops.casting import Cast, Quantizing
 from cvdnn_layers.ops.convolution import Convolution
+from cvdnn_layers.ops.matrix import Einsum, Gemm, MatMul
+from cvdnn_layers.ops.movement import Transpose
+from cvdnn_layers.ops.padding import Pad
+from cvdnn_layers.ops.quantized import IntegerProduct, Requantizing
+from cvdnn_layers.ops.shape import Reshaping
 from cvdnn_onnx.graph import Graph, Node
 from cvdnn_onnx.listing import listing
 
@@ -68,27 +74,40 @@ def opencv_params(op: str, attributes: Params) -> Params:
     """What OpenCV 4 would tell a registered class of this node, where that is not in ONNX's words."""
     names = RENAMED | RENAMED_IN.get(op, {})
     params = IMPLIED.get(op, {}) | {names[key]: value for key, value in attributes.items() if key in names}
-    if op == "Pad" and (pads := params.pop("pad", None)):  # each axis's begin and end, side by side
+    if op == "Pad" and params.get("pad"):  # each axis's begin and end, side by side
+        pads = params.pop("pad")
         params["paddings"] = tuple(size for pair in zip(pads, pads[len(pads) // 2 :]) for size in pair)
     if attributes.get("auto_pad") in ("SAME_UPPER", "SAME_LOWER", "VALID"):
         params["pad_mode"] = attributes["auto_pad"].partition("_")[0]
-    if (kind := OPENCV_TYPES.get(op)) == "NaryEltwise":
+    kind = OPENCV_TYPES.get(op)
+    if kind == "NaryEltwise":
         params["operation"] = op.lower()
     elif kind == "Reduce":
         params["reduce"] = re.sub("(?<=[a-z])(?=[A-Z])", "_", op.removeprefix("Reduce")).upper()
     return {key: value[0] if isinstance(value, tuple) and len(value) == 1 else value for key, value in params.items()}
 
 
-def leader(node: Node) -> Node:
-    """The layer of a fused group that its time is charged to: its convolution, or else its first."""
-    members = node.members()
-    return next((member for member in members if isinstance(member.layer, Convolution)), members[0])
+def main_layer(members: Sequence[Node]) -> Node:
+    """The layer that a fused group is called by: its product, or else the first that does more than move data."""
+
+    def rank(node: Node) -> int:
+        if isinstance(node.layer, Convolution | MatMul | Gemm | Einsum | IntegerProduct | Requantizing):
+            return 0
+        return 2 if isinstance(node.layer, Quantizing | Cast | Pad | Transpose | Reshaping) else 1
+
+    return min(members, key=rank)
+
+
+def printable(text: str) -> str:
+    """A model's text, with control characters spelled out."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 class LayerNames:
     """`layers[id]` is a node. Id 0 stands for the inputs, and the graph's nodes follow."""
 
     def __init__(self, graph: Graph) -> None:
+        self.graph = graph
         self.outputs = graph.outputs
         self.layers = [Node("_input", "", {}, tuple(graph.inputs), tuple(graph.inputs)), *graph.nodes]
         makers = {name: i for i, node in enumerate(self.layers) for name in node.outputs if name}

@@ -39,9 +39,11 @@ def readNet(
 ) -> Net:
     """OpenCV's `readNet(model, config, framework)` and `readNet(framework, bufferModel)`, for ONNX models."""
     if isinstance(model, str) and not isinstance(config, str | os.PathLike | None):
-        model, framework = config, model
+        framework = model
+        model = config
     elif bufferModel is not None:
-        model, framework = bufferModel, model or framework
+        framework = model or framework
+        model = bufferModel
     elif isinstance(config, str | os.PathLike) and os.fspath(config).endswith(".onnx"):  # OpenCV takes either order
         model = config
     if not framework and isinstance(model, str | os.PathLike) and os.fspath(model).endswith(OTHER_FORMATS):
@@ -63,7 +65,8 @@ def createLayer(type: str, params: Params | None = None, blobs: Sequence[object]
     for i, blob in enumerate(blobs):
         array = convert(f"blob {i}", blob)
         keeps_type = array.dtype.kind in "biu" and type not in ONNX_OPS  # shapes and indices
-        check_copy(f"blob {i}", array.shape, dtype := array.dtype if keeps_type else FLOAT32)
+        dtype = array.dtype if keeps_type else FLOAT32
+        check_copy(f"blob {i}", array.shape, dtype)
         constants[f"blob{i}"] = array.astype(dtype)
     params = {key: value for key, value in (params or {}).items() if key not in BOOKKEEPING}
     if "auto_pad" in params and "adj" in params:  # only OpenCV 5 writes both, and its adj is ONNX's attribute

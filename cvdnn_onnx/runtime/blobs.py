@@ -10,7 +10,7 @@ from cvdnn_layers.base import Array, Shape, TensorSpec, error
 from cvdnn_layers.ops.sequences import EMPTY
 from cvdnn_onnx.graph import Graph
 from cvdnn_onnx.limits import LIMITS
-from cvdnn_onnx.runtime.channels import COLOURS, takes_channels_last
+from cvdnn_onnx.runtime.channels import COLOURS, looks_channels_last, takes_channels_last
 from cvdnn_onnx.specs import infer_specs
 
 
@@ -23,21 +23,25 @@ def convert(what: str, value: object, dtype: np.dtype | None = None) -> Array:
         raise error(f"{what} is a {type(value).__name__} that is not an array of numbers: {fault}") from fault
     dtype = array.dtype.newbyteorder("=") if dtype is None else dtype
     if array.dtype.kind in "OSU" or not np.can_cast(array.dtype, np.result_type(dtype, float), "same_kind"):
-        found = f"an array of {array.dtype.name}" if array.ndim else reprlib.repr(value)
-        raise error(f"{what} is {found}, but must be an array of real numbers (not None, strings or complex values)")
+        given = f"an array of {array.dtype.name}" if array.ndim else reprlib.repr(value)
+        raise error(
+            f"{what} is {given}, but must be an array of real numbers (not None, strings or complex values)"
+        )
     if array.dtype != dtype or not (array.flags.c_contiguous and array.flags.aligned):
         check_copy(what, array.shape, dtype)
     with np.errstate(invalid="ignore"):
         result = np.require(array, dtype, ("C", "A"))
-    if dtype.kind in "biu" and array.dtype != dtype and (lost := result != array).any():
-        raise error(
-            f"{what} holds {array.flat[lost.argmax()]} as {array.dtype.name}, which does not fit its type, {dtype}"
-        )
+    if dtype.kind in "biu" and array.dtype != dtype:
+        lost = result != array
+        if lost.any():
+            first = array.flat[lost.argmax()]
+            raise error(f"{what} holds {first} as {array.dtype.name}, which does not fit its type, {dtype}")
     return result
 
 
 def check_copy(what: str, shape: Shape, dtype: np.dtype) -> None:
-    if (size := TensorSpec(shape, dtype).nbytes) > LIMITS.tensor_bytes:
+    size = TensorSpec(shape, dtype).nbytes
+    if size > LIMITS.tensor_bytes:
         raise error(
             f"{what} of shape {shape} needs {size:,} bytes as {dtype}, "
             f"but the limit is {LIMITS.tensor_bytes:,} (see setLimits)"
@@ -45,16 +49,18 @@ def check_copy(what: str, shape: Shape, dtype: np.dtype) -> None:
 
 
 def number(what: str, value: object, kind: type[np.number] = np.float64) -> float:
-    if (array := convert(what, value, np.dtype(kind))).size != 1:
+    array = convert(what, value, np.dtype(kind))
+    if array.size != 1:
         raise error(f"{what} is {reprlib.repr(value)}, but must be one number")
     return array.item()
 
 
 class Input:
-    """One input of a model. Its declared rank and channel count bind; the other sizes are hints."""
+    """One input of a model. Its declared rank and channel count bind; fixed_sizes/ judges the other sizes."""
 
     def __init__(self, graph: Graph, name: str) -> None:
-        self.label, self.dtype = f"input {name!r}", graph.inputs[name].dtype
+        self.label = f"input {name!r}"
+        self.dtype = graph.inputs[name].dtype
         self.declared = graph.inputs[name].shape or ()
         self.channel_axis = -1 if takes_channels_last(graph, name) else 1
         # Below rank 4, axis 1 is often a length, so it is left to the layers.
@@ -86,9 +92,11 @@ class Input:
 
     def hint(self, shape: Shape) -> str:
         """A guess at the mistake behind a refused shape, as a sentence to append."""
-        rank, colours = len(self.declared) or 4, (self.channels,) if self.channels else COLOURS
-        image = len(shape) == 3 and shape[2] in COLOURS and (self.declared or shape[0] not in COLOURS)
-        if rank == 4 and (image or len(shape) == 2 and self.declared):
+        rank = len(self.declared) or 4
+        colours = (self.channels,) if self.channels else COLOURS
+        is_colour_image = len(shape) == 3 and looks_channels_last(shape, in_doubt=bool(self.declared))
+        is_grey_image = len(shape) == 2 and bool(self.declared)
+        if rank == 4 and (is_colour_image or is_grey_image):
             remedy = "use blobFromImage" if self.channel_axis == 1 else "give it the shape (1, height, width, channels)"
             return f". It looks like an image, not a blob: {remedy}"
         if self.declared and len(shape) == rank - 1:

@@ -2,7 +2,6 @@
 
 import copy
 import operator
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -12,6 +11,7 @@ import numpy as np
 from cvdnn_layers.base import FLOAT32, Array, Layer, Params, TensorSpec, error
 from cvdnn_onnx.graph import Node
 from cvdnn_onnx.runtime.blobs import check_copy, convert
+from cvdnn_onnx.runtime.locks import ProcessLock
 
 UserClass = Callable[[Params, list[Array]], Any]
 
@@ -23,9 +23,12 @@ class CustomLayer(Layer):
     recordable = False
 
     def __init__(self, cls: UserClass, node: Node, constants: Mapping[str, Array]) -> None:
-        self.user_class, self.type, self.params = cls, node.type, dict(node.params)  # type: ignore[misc]
+        self.user_class = cls
+        self.type = node.type  # type: ignore[misc]
+        self.params = dict(node.params)
         self._fed = [i for i, name in enumerate(node.inputs) if name and name not in constants]
-        self._turn, self._output_count = threading.RLock(), len(node.outputs)
+        self._turn = ProcessLock()
+        self._output_count = len(node.outputs)
         with self._user_code():
             self._user = cls(copy.deepcopy(node.params), [constants[n].copy() for n in node.inputs if n in constants])
         self.data_dependent = bool(getattr(self._user, "dataDependent", False))
@@ -33,7 +36,7 @@ class CustomLayer(Layer):
     @contextmanager
     def _user_code(self) -> Iterator[None]:
         try:
-            with self._turn:
+            with self._turn.lock:
                 yield
         except error:
             raise
@@ -58,9 +61,10 @@ class CustomLayer(Layer):
             if self.data_dependent:
                 return self._unforeseen(results, inputs[self._fed[0]].dtype if self._fed else FLOAT32)
             results = [convert("the result of forward", y, spec.dtype).copy() for y, spec in zip(results, specs)]
-        found, promised = [y.shape for y in results], [spec.shape for spec in specs]
-        if found != promised:
-            raise error(f"forward returned the shapes {found}, but getMemoryShapes promised {promised}")
+        returned = [y.shape for y in results]
+        promised = [spec.shape for spec in specs]
+        if returned != promised:
+            raise error(f"forward returned the shapes {returned}, but getMemoryShapes promised {promised}")
         return results
 
     def _unforeseen(self, results: Sequence[object], first: np.dtype) -> list[Array]:
@@ -70,4 +74,5 @@ class CustomLayer(Layer):
         arrays = [convert("the result of forward", y) for y in results]
         for y in arrays:
             check_copy("the result of forward", y.shape, y.dtype)
-        return [y.astype((first if first.kind == "f" else FLOAT32) if y.dtype.kind == "f" else y.dtype) for y in arrays]
+        real = first if first.kind == "f" else FLOAT32
+        return [y.astype(real if y.dtype.kind == "f" else y.dtype) for y in arrays]

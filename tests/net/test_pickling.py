@@ -79,13 +79,36 @@ def test_a_version_1_pickle_still_opens():
         assert [(y.shape, y.dtype) for y in net.getOutputs()] == [(None, np.float32)] and net.getMetadata() == {}
 
 
+def test_the_later_form_of_version_1_opens_whole():
+    """Commit 409cdb5 wrote the file: y = Reshape(x, [3, 2]) * gain, with a default gain, and z = Unheard(x)."""
+    net = pickle.loads((TESTDATA / "net-v1-later.pickle").read_bytes())
+    x = np.float32([[1, -2, 3], [-4, 5, 6]])
+    assert_close(net.forward({"x": x, "gain": [3]}), 3 * x.reshape(3, 2))
+    assert net.getMetadata() == {"author": "a test"} and net.getOutputs()[0].shape == (3, 2)
+    assert not explain(net).settings.fusion
+    with pytest.raises(dnn.error, match="Unheard"):
+        net.forward(x, "z")
+    with pytest.raises(dnn.error, match=r"declared \(2, 3\)"):
+        net.forward(x.T)
+
+
+def test_it_keeps_the_exported_size_and_the_inputs_further_names():
+    net = pickle.loads((TESTDATA / "net-v1-later.pickle").read_bytes())
+    net.setInputShape("x", (3, 2))
+    net.setInputsNames(["picture"])
+    twin = pickle.loads(pickle.dumps(net))
+    assert twin.getInputs()[0].shape == (3, 2)
+    with pytest.raises(dnn.error, match=r"declared \(2, 3\)"):
+        twin.forward({"picture": np.ones((3, 2))})
+
+
 def golden_nets():
     """By name: a Net, an input and the outputs. Release 0.1.0 wrote the file, with scripts/golden_pickle.py."""
     return pickle.loads(gzip.decompress((TESTDATA / "layers-v1.pickle.gz").read_bytes()))
 
 
 def golden_nodes():
-    return [node for net, _, _ in golden_nets().values() for node in net._graph.nodes]
+    return [node for net, _, _ in golden_nets().values() for node in net.session.graph.nodes]
 
 
 def test_every_layer_of_version_1_opens_and_gives_the_same_outputs():
@@ -120,5 +143,5 @@ def test_a_key_that_its_layer_does_not_know_is_refused():
 
 def test_a_later_version_is_refused():
     state = dnn.readNetFromONNX(autoencoder()).__getstate__()
-    with pytest.raises(dnn.error, match="version 2"):
-        dnn.Net().__setstate__(state | {"version": 2})
+    with pytest.raises(dnn.error, match="version 3"):
+        dnn.Net().__setstate__(state | {"version": 3})
