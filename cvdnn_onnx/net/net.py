@@ -58,6 +58,7 @@ class Net(Inspection):
         self._latest_blobs: dict[str, Array] = {}
         self._warned: set[str] = set()
         self._editing = ProcessLock()
+        self._first_output: tuple[str, ...] = ()  # once it has been resolved
         self._prefer("DEFAULT", "CPU")
 
     def _use(self, session: Session) -> None:
@@ -284,7 +285,7 @@ class Net(Inspection):
         self._target = target
         # The next pass must go through `_resolve`, which warns.
         self._requests = Recent[tuple[str, ...]](max_items=MAX_REQUESTS)
-        self._first_output: tuple[str, ...] = ()
+        self._first_output = ()
         self._configure(rounding=target == "CPU_16BIT")
         self._warn(devices.complaint(backend, target, final=False))
 

@@ -18,6 +18,8 @@ Asked = Any  # None for the first output, one name, or a tuple of names, in whic
 def sort_arguments(first: Any, second: Any, keyword_names: object, has_output_blobs: bool) -> tuple[object, Asked]:
     """The blob or blobs, which are ABSENT if those of setInput are meant, and the outputs that are asked for."""
     names = keyword_names if second is None or second is ABSENT else second
+    if type(first) is dict or first is ABSENT and not has_output_blobs:
+        return first, as_asked(names)
     if isinstance(names, Mapping) and (first is None or _are_names(first)):
         raise error(
             "forward was given the outputs' names and then the blobs, in the order of onnxruntime's run. "
@@ -36,7 +38,7 @@ def sort_arguments(first: Any, second: Any, keyword_names: object, has_output_bl
 
 
 def as_asked(names: Any) -> Asked:
-    is_several = isinstance(names, list | tuple) or getattr(names, "ndim", 0) > 0
+    is_several = isinstance(names, (list, tuple)) or getattr(names, "ndim", 0) > 0
     return tuple(names) if is_several else names
 
 

@@ -24,9 +24,7 @@ def convert(what: str, value: object, dtype: np.dtype | None = None) -> Array:
     dtype = array.dtype.newbyteorder("=") if dtype is None else dtype
     if array.dtype.kind in "OSU" or not np.can_cast(array.dtype, np.result_type(dtype, float), "same_kind"):
         given = f"an array of {array.dtype.name}" if array.ndim else reprlib.repr(value)
-        raise error(
-            f"{what} is {given}, but must be an array of real numbers (not None, strings or complex values)"
-        )
+        raise error(f"{what} is {given}, but must be an array of real numbers (not None, strings or complex values)")
     if array.dtype != dtype or not (array.flags.c_contiguous and array.flags.aligned):
         check_copy(what, array.shape, dtype)
     with np.errstate(invalid="ignore"):

@@ -70,7 +70,10 @@ class Program:
     def run(self, feeds: Mapping[str, Array], options: PlanOptions, trace: Trace) -> list[Array]:
         """The graph's outputs, from C-contiguous feeds of the declared types."""
         if self._only:
-            return self._only.run([feeds[name] for name in self._only.inputs], options, trace)
+            inputs = []
+            for name in self._only.inputs:  # a comprehension is one more call
+                inputs.append(feeds[name])
+            return self._only.run(inputs, options, trace)
         tensors = dict(feeds)
         for work, spent in self._stages:
             if isinstance(work, Node):

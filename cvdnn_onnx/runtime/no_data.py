@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 from cvdnn_layers.base import Array, Layer, Shape, TensorSpec
 from cvdnn_layers.lowering import PlanOptions, Schedule
 from cvdnn_layers.no_data import FindNoData
+from cvdnn_layers.ops.control import Identity
 from cvdnn_layers.ops.convolution import Convolution
+from cvdnn_layers.ops.elementwise import Broadcasting
 from cvdnn_layers.ops.indexing import Indexed
-from cvdnn_layers.ops.movement import Transpose
+from cvdnn_layers.ops.movement import Concat, Split, Transpose
+from cvdnn_layers.ops.padding import Pad
+from cvdnn_layers.ops.shape import Arranging, Size
 from cvdnn_layers.recent import Recent
-from cvdnn_onnx.graph import Graph, Node
+from cvdnn_onnx.graph import Graph, Node, prune
 from cvdnn_onnx.runtime.channels import takes_channels_last
 from cvdnn_onnx.runtime.engine import Program
 from cvdnn_onnx.runtime.plans import MAX_PLANS, PLANNING
 from cvdnn_onnx.runtime.traces import Trace
 
 _BOUNDING = ("QuantizeLinear", "OneHot")  # nothing that they give towers over the rest
+_UNBOUNDED = ("Log", "Sqrt", "Pow", "Reciprocal", "Exp", "Atanh", "Where")  # from some ordinary operands
+_CHEAP = Broadcasting | Arranging | Concat | Split | Pad | Identity | Size
 NO_CALLS = Schedule((), (), (), {}, 0, 0, ())
 
 
@@ -37,10 +43,37 @@ def watched_inputs(graph: Graph) -> list[str]:
     return [name for name, x in graph.inputs.items() if name in reaching and x.dtype.kind not in "bO"]
 
 
-def watching_graph(graph: Graph, inputs: Sequence[str]) -> Graph:
-    """It has an int32 output for each of these inputs, which is 1 if that holds no-data values."""
+def made_no_data(graph: Graph) -> list[str]:
+    """The inputs of first convolutions to which the model itself may have given such values, as Log(0) or a fill does.
+
+    Only cheap layers lead to them, since the look computes them a second time.
+    """
+    cheap = {"", *graph.inputs, *graph.constants}
+    doubtful: set[str] = set()
+    tensors = []
+    for node in graph.nodes:
+        if isinstance(node.layer, Convolution) and node.inputs[0] in doubtful:
+            tensors.append(node.inputs[0])
+        elif isinstance(node.layer, _CHEAP) and cheap.issuperset(node.inputs):
+            cheap.update(node.outputs)
+            if _may_make_no_data(node, graph) or not doubtful.isdisjoint(node.inputs):
+                doubtful.update(filter(None, node.outputs))
+    return list(dict.fromkeys(tensors))
+
+
+def _may_make_no_data(node: Node, graph: Graph) -> bool:
+    if node.type == "Div":
+        return node.inputs[1] not in graph.constants
+    if node.type == "Pad":
+        fill = graph.constants.get(node.inputs[2]) if len(node.inputs) > 2 else None
+        return fill is not None and bool(fill.any())
+    return node.type in _UNBOUNDED
+
+
+def watching_graph(graph: Graph, tensors: Sequence[str]) -> Graph:
+    """It has an int32 output for each of these inputs and made tensors, which is 1 if that holds no-data values."""
     names = graph.names()
-    nodes = []
+    nodes = list(graph.nodes)
 
     def add(layer: Layer, x: str) -> str:
         y = names.fresh(f"{x}/{layer.type}")
@@ -48,19 +81,20 @@ def watching_graph(graph: Graph, inputs: Sequence[str]) -> Graph:
         return y
 
     flags = []
-    for name in inputs:
+    for name in tensors:
         x = name
-        rank = len(graph.inputs[name].shape or ())
+        rank = len(graph.inputs[name].shape or ()) if name in graph.inputs else 0
         if rank >= 4 and takes_channels_last(graph, name):
             x = add(Transpose({"perm": (0, rank - 1, *range(1, rank - 1))}), x)
         flags.append(add(FindNoData({}), x))
-    return Graph(tuple(nodes), {name: graph.inputs[name] for name in inputs}, tuple(flags))
+    return prune(replace(graph, nodes=tuple(nodes)), flags)
 
 
-class _Finding(NamedTuple):
+@dataclass(frozen=True)
+class _Finding:
     """It stands in a trace, for no calls."""
 
-    input: str
+    tensor: str  # as a sentence names it
 
     def __call__(self) -> Sequence[float]:
         return ()
@@ -69,29 +103,28 @@ class _Finding(NamedTuple):
 def why_without_winograd(trace: Trace) -> str:
     """Empty unless this pass met no-data values."""
     findings = [seconds for _, seconds in trace if isinstance(seconds, _Finding)]
-    return f"the input {findings[0].input!r} holds no-data values" if findings else ""
+    return f"{findings[0].tensor} holds no-data values" if findings else ""
 
 
 class WatchedProgram:
     """It runs like its program. Only where the plan uses Winograd does it look at the inputs first."""
 
-    def __init__(self, program: Program, watching: Graph) -> None:
+    def __init__(self, program: Program, graph: Graph, tensors: Sequence[str]) -> None:
         self._program = program
-        self._watching = watching
+        self._watching = watching_graph(graph, tensors)
+        self._labels = [f"the {'input' if name in graph.inputs else 'tensor'} {name!r}" for name in tensors]
         self._watching_program: Program | None = None
+        self._latest_without: tuple[Shape, ...] = ()  # shapes whose plan has no Winograd, as a tiny layer's
         self._uses_winograd = Recent[bool](max_items=MAX_PLANS)
 
     def run(self, feeds: Mapping[str, Array], options: PlanOptions, trace: Trace) -> list[Array]:
         shapes: tuple[Shape, ...] = ()
         for name in self._program.graph.inputs:
             shapes += (feeds[name].shape,)
-        uses_winograd = self._uses_winograd.get(shapes)
-        if uses_winograd is None:
-            uses_winograd = self._uses_winograd.remember(shapes, lambda: self._program.may_use_winograd(feeds, options))
-        if uses_winograd:
-            for name, flag in zip(self._watching.inputs, self._watch().run(feeds, options, [])):
+        if shapes != self._latest_without and self._may_use_winograd(shapes, feeds, options):
+            for label, flag in zip(self._labels, self._watch().run(feeds, options, [])):
                 if flag:
-                    trace.append((NO_CALLS, _Finding(name)))
+                    trace.append((NO_CALLS, _Finding(label)))
                     return self._program.run(feeds, options._replace(winograd=False), trace)
         return self._program.run(feeds, options, trace)
 
@@ -100,6 +133,12 @@ class WatchedProgram:
         self._watch().load_kernels(inputs, options)
         self._program.load_kernels(inputs, options._replace(winograd=False))
         return self._program.load_kernels(inputs, options)
+
+    def _may_use_winograd(self, shapes: tuple[Shape, ...], feeds: Mapping[str, Array], options: PlanOptions) -> bool:
+        if self._uses_winograd.remember(shapes, lambda: self._program.may_use_winograd(feeds, options)):
+            return True
+        self._latest_without = shapes
+        return False
 
     def _watch(self) -> Program:
         if self._watching_program is None:

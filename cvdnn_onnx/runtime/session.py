@@ -8,6 +8,8 @@ from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
+import numpy as np
+
 from cvdnn_layers import threads
 from cvdnn_layers.base import Array, Shape, TensorSpec, error
 from cvdnn_layers.jit.background import Background
@@ -23,7 +25,7 @@ from cvdnn_onnx.runtime import pickling
 from cvdnn_onnx.runtime.blobs import Input, layout_hint
 from cvdnn_onnx.runtime.engine import Program, Settings
 from cvdnn_onnx.runtime.fixed_sizes import Exported, SizeCheck, as_exported
-from cvdnn_onnx.runtime.no_data import WatchedProgram, watched_inputs, watching_graph
+from cvdnn_onnx.runtime.no_data import WatchedProgram, made_no_data, watched_inputs
 from cvdnn_onnx.runtime.plans import PLANNING
 from cvdnn_onnx.runtime.traces import Trace
 
@@ -37,6 +39,7 @@ _options = lru_cache(16)(PlanOptions)  # quicker than making one, which a tiny l
 class _Request(NamedTuple):
     """All that is kept for one set of outputs."""
 
+    outputs: tuple[str, ...]
     program: Program
     runner: Program | WatchedProgram
     sizes: SizeCheck
@@ -65,7 +68,9 @@ class Session:
         self._requests = Recent[_Request](MAX_PROGRAM_BYTES)
         self._feedings = Recent[Session](max_items=MAX_FEEDINGS)
         self._size_checks = Recent[SizeCheck](max_items=MAX_SIZE_CHECKS)
-        self._usual_shapes: dict[str, Shape | None] = dict.fromkeys(graph.inputs)  # the latest that was as exported
+        # A tiny layer would feel the checks and look-ups that these two spare a call like the last.
+        self._usual: dict[str, tuple[Shape, np.dtype]] = {}  # by input, of a blob that was taken, and as exported
+        self._latest: _Request | None = None
 
     def run(
         self, feeds: Mapping[str, object], outputs: tuple[str, ...] = (), trace: Trace | None = None
@@ -74,18 +79,22 @@ class Session:
 
         Only the inputs that they need must be fed. A feed is anything that `Input.take` converts.
         """
-        inputs = self.inputs
         blobs = {}
         is_as_exported = True
         for name in feeds:
-            if name not in inputs:
-                return self.feeding(feeds).run(feeds, outputs, trace)
-            blob = blobs[name] = inputs[name].take(feeds[name])
-            if blob.shape != self._usual_shapes[name] and not self._is_as_exported(name, blob.shape):
-                is_as_exported = False
+            blob = feeds[name]
+            if type(blob) is not Array or (blob.shape, blob.dtype) != self._usual.get(name) or not blob.flags.carray:
+                if name not in self.inputs:
+                    return self.feeding(feeds).run(feeds, outputs, trace)
+                blob = self.inputs[name].take(blob)
+                is_as_exported &= self._note_if_as_exported(name, blob)
+            blobs[name] = blob
         outputs = outputs or self.graph.outputs
-        program, runner, sizes, repeated = self._requests.get(outputs) or self._request(outputs)
-        if len(blobs) < len(inputs):
+        request = self._latest
+        if request is None or request.outputs != outputs:
+            request = self._latest = self._requests.get(outputs) or self._request(outputs)
+        _, program, runner, sizes, repeated = request
+        if len(blobs) < len(self.inputs):
             _check_fed(program.graph, blobs)
         if trace is None:
             trace = []
@@ -96,7 +105,7 @@ class Session:
                 return items.run(partial(runner.run, options=options, trace=trace), blobs, sizes.graph)
             results = runner.run(blobs, options, trace)
         except error as refusal:
-            if hint := layout_hint(sizes.graph, inputs, blobs):
+            if hint := layout_hint(sizes.graph, self.inputs, blobs):
                 raise error(f"{refusal}{hint}") from refusal.__cause__
             raise
         finally:
@@ -166,20 +175,21 @@ class Session:
         program = Program(self.graph, outputs, self.settings.fusion, cycles, decider, self._folded)
         sizes = self._size_check(outputs)
         runner: Program | WatchedProgram = program
-        watched = [name for name in watched_inputs(sizes.graph) if name in program.graph.inputs]
+        watched = [*watched_inputs(sizes.graph), *made_no_data(sizes.graph)]
         if watched and self.settings.winograd:
-            runner = WatchedProgram(program, watching_graph(sizes.graph, watched))
+            runner = WatchedProgram(program, sizes.graph, watched)
         last_places = {name: place for place, name in enumerate(outputs)}
         repeated = [place for place, name in enumerate(outputs) if place != last_places[name]]
-        return _Request(program, runner, sizes, repeated)
+        return _Request(outputs, program, runner, sizes, repeated)
 
     def _size_check(self, outputs: tuple[str, ...]) -> SizeCheck:
         return self._size_checks.remember(outputs, lambda: SizeCheck(prune(self.graph, outputs), self.exported))
 
-    def _is_as_exported(self, name: str, shape: Shape) -> bool:
-        if shape != as_exported(self.exported.get(name), shape):
+    def _note_if_as_exported(self, name: str, blob: Array) -> bool:
+        if blob.shape != as_exported(self.exported.get(name), blob.shape):
             return False
-        self._usual_shapes[name] = shape
+        if not self.inputs[name].dtype.hasobject:  # a sequence's elements are converted each time
+            self._usual[name] = blob.shape, blob.dtype
         return True
 
     @cached_property

@@ -60,6 +60,13 @@ def test_so_they_are_in_sixteen_bits_and_in_tiles():
     assert_clean_outputs_are_right(net.forward(filled(data, MOST, -9999)), data, MOST, 2e-3)
 
 
+def test_so_they_are_where_the_model_makes_the_values_itself():
+    net = convolution(body="logarithm = Log(x) y = Conv(logarithm, w)")
+    data = randn(*SHAPE)
+    assert_clean_outputs_are_right(net.forward(filled(np.exp(data), FEW, 0)), data, FEW)
+    assert explain(net).without_winograd == "the tensor 'logarithm' holds no-data values"
+
+
 def test_a_plan_without_winograd_does_not_look():
     net = convolution()
     net.forward(filled(randn(1, 32, 3, 3), np.s_[..., 0], np.nan))

@@ -50,7 +50,8 @@ class _Operand(NamedTuple):
     is_derived: bool = True
 
     def without_values(self) -> "_Operand":
-        return _Operand(*[spec and spec._replace(value=None) for spec in (self.exported, self.given)])
+        exported, given = (spec and spec._replace(value=None) for spec in (self.exported, self.given))
+        return _Operand(exported, given)
 
 
 def search(graph: Graph, exported: Mapping[str, TensorSpec], given: Mapping[str, TensorSpec]) -> Findings:
@@ -130,7 +131,8 @@ class _Walker:
             self.hides_a_change |= any(part.varies for part in parts)
 
     def _reshape(self, node: Node, sizes: Comparison) -> str:
-        x, y = node.inputs[0], node.outputs[0]
+        x = node.inputs[0]
+        y = node.outputs[0]
         if sizes.exported[y].rank != sizes.given[y].rank or not sizes.exported[y].size or not sizes.given[y].size:
             return ""
         old = sizes.extents(x)

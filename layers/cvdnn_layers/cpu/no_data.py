@@ -3,6 +3,7 @@
 The second collects exponents until a gap is ruled out, which on ordinary data takes the first few vectors of a row.
 """
 
+import operator
 from typing import NamedTuple
 
 import numpy as np
@@ -61,7 +62,7 @@ def _exponents(x: Pointer, count: Value, peak: Value) -> Value:
         depths = min_(max_(splat(peak + _BIAS) - (magnitudes >> 23), 0), FAR_BELOW)
         bits = splat(1) << select(magnitudes == 0, splat(_ZERO), depths)
         seen.set(seen | (bits if mask is None else select(mask, bits, 0)))
-    return lane(across(seen.get(), Value.__or__)).cast("zext", INT)
+    return lane(across(seen.get(), operator.or_)).cast("zext", INT)
 
 
 def _holds_no_data(x: Pointer, width: Value | int, peak: Value) -> Value:
