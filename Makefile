@@ -10,8 +10,9 @@ HOST_PYTHON = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_py
 KERNEL_TESTS := tests/cpu tests/jit/test_vectors.py
 OLDEST_PYTHON := 3.11
 NEWEST_PYTHON := 3.15
+MODELS ?= .benchmark
 
-.PHONY: demo test test-arm test-oldest test-newest lint benchmark
+.PHONY: demo test test-arm test-oldest test-newest lint benchmark benchmark-models
 
 demo: .venv/demo.done
 	$(BIN)/cvdnn-onnx demo
@@ -42,9 +43,13 @@ lint: .venv/test.done
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# `make benchmark MODELS=folder` adds whole networks, start-up and memory, and `ZOO=folder` more networks.
-benchmark: .venv/benchmark.done
-	$(BIN)/python benchmarks/compare.py $(if $(MODELS),--models $(MODELS)) $(if $(ZOO),--zoo $(ZOO))
+# Builds the models, times PARTS (all, if empty), and rewrites the docs' tables and chart. Linux only.
+benchmark: benchmark-models
+	$(BIN)/python benchmarks/compare.py --folder $(MODELS) $(PARTS)
+	$(BIN)/python benchmarks/report.py --folder $(MODELS)
+
+benchmark-models: .venv/benchmark.done
+	$(BIN)/python benchmarks/build.py --folder $(MODELS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -58,9 +63,9 @@ $(BIN)/python:
 	$(BIN)/pip install -q --upgrade --no-deps --target $(OPENCV4) "opencv-python-headless>=4.12,<5"
 	touch $@
 
-.venv/benchmark.done: .venv/test.done
-	$(BIN)/pip install -q torch==2.13.0 matplotlib
-	$(BIN)/pip install -q --no-deps ncnn pnnx MNN
+.venv/benchmark.done: Makefile .venv/test.done
+	$(BIN)/pip install -q torch==2.13.0 transformers==5.27.1 matplotlib
+	$(BIN)/pip install -q --no-deps ncnn pnnx MNN rapidocr==3.10.0
 	touch $@
 
 # The emulated Python has the host's version, so that the host can write its bytecode, which is much quicker.

@@ -4,12 +4,12 @@ import multiprocessing
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from contextlib import suppress
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -59,7 +59,7 @@ def _openvino(path: Path, threads: int, example: Feeds, narrow: bool = False) ->
     import openvino
 
     model = openvino.Core().read_model(path)
-    if min(x.ndim for x in example.values()) > 3:  # it is faster with fixed sizes, where a model allows them
+    if min(x.ndim for x in example.values()) > 1:  # it is faster with fixed sizes, where a model allows them
         with suppress(RuntimeError):
             model.reshape({name: x.shape for name, x in example.items()})
     settings = {"INFERENCE_NUM_THREADS": threads} | ({} if narrow else {"INFERENCE_PRECISION_HINT": "f32"})
@@ -75,20 +75,26 @@ def _torch(path: Path, threads: int, example: Feeds) -> Forward:
     torch.set_num_threads(threads)
     graph = onnx.load(path).graph
     stored = [torch.tensor(onnx.numpy_helper.to_array(tensor)) for tensor in graph.initializer]
-    rank, given = stored[0].ndim - 2, {a.name: a.ints[:] or a.i for a in graph.node[0].attribute}
+    rank = stored[0].ndim - 2
+    given = {a.name: a.ints[:] or a.i for a in graph.node[0].attribute}
     window = given["strides"], given.get("pads", [0])[:rank], given.get("output_padding", 0)
     rest = given.get("group", 1), given.get("dilations", 1)
     function = (torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d)[rank - 1]
     return lambda feeds: function(torch.from_numpy(feeds["x"]), *stored, *window, *rest).numpy()
 
 
-def _converted(path: Path, *command: str) -> tempfile.TemporaryDirectory[str]:
-    """A folder in which a peer's converter has been run on model.onnx."""
+def _converted(path: Path, peer: str, *command: str) -> Path:
+    """A folder in which a peer's converter has been run on model.onnx. It is kept, as converters are slow."""
     import onnx
 
-    folder = tempfile.TemporaryDirectory()
-    onnx.save(onnx.load(path), Path(folder.name, "model.onnx"))
-    subprocess.run(command, cwd=folder.name, check=True, capture_output=True, timeout=120)
+    folder = path.parent / "converted" / f"{path.stem}-{path.stat().st_mtime_ns}-{peer}-{version(peer)}"
+    if not (folder / "log").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        onnx.save(onnx.load(path), folder / "model.onnx")
+        finished = subprocess.run(command, cwd=folder, capture_output=True, timeout=120)
+        for copy in folder.glob("*.onnx"):
+            copy.unlink()
+        (folder / "log").write_bytes(finished.stdout + finished.stderr)
     return folder
 
 
@@ -97,13 +103,16 @@ def _ncnn(path: Path, threads: int, example: Feeds) -> Forward:
     import ncnn
     import pnnx
 
-    [(name, x)], net = example.items(), ncnn.Net()
-    net.opt.num_threads, net.opt.use_vulkan_compute = threads, False
+    [(name, x)] = example.items()
+    net = ncnn.Net()
+    net.opt.num_threads = threads
+    net.opt.use_vulkan_compute = False
     for narrow in "bf16_storage", "fp16_packed", "fp16_storage", "fp16_arithmetic":
         setattr(net.opt, f"use_{narrow}", False)
-    with _converted(path, pnnx.EXEC_PATH, "model.onnx", f"inputshape={list(x.shape)}".replace(" ", ""), "fp16=0") as at:
-        if net.load_param(f"{at}/model.ncnn.param") or net.load_model(f"{at}/model.ncnn.bin"):
-            raise ValueError("ncnn refuses the converted model")
+    shape = f"inputshape={list(x.shape)}".replace(" ", "")
+    folder = _converted(path, "pnnx", pnnx.EXEC_PATH, "model.onnx", shape, "fp16=0")
+    if net.load_param(f"{folder}/model.ncnn.param") or net.load_model(f"{folder}/model.ncnn.bin"):
+        raise ValueError("ncnn refuses the converted model")
 
     def item(image: np.ndarray) -> np.ndarray:
         with net.create_extractor() as extractor:
@@ -121,8 +130,8 @@ def _mnn(path: Path, threads: int, example: Feeds) -> Forward:
     arguments = ["", "-f", "ONNX", "--modelFile", "model.onnx", "--MNNModel", "model.mnn"]
     first = onnx.load(path, load_external_data=False).graph.output[0].name
     runtime = nn.create_runtime_manager(({"backend": 0, "numThread": threads, "precision": "high"},))
-    with _converted(path, sys.executable, "-c", f"import _tools; _tools.mnnconvert({arguments})") as at:
-        module = nn.load_module_from_file(f"{at}/model.mnn", list(example), [first], runtime_manager=runtime)
+    folder = _converted(path, "MNN", sys.executable, "-c", f"import _tools; _tools.mnnconvert({arguments})")
+    module = nn.load_module_from_file(f"{folder}/model.mnn", list(example), [first], runtime_manager=runtime)
 
     def blob(x: np.ndarray) -> Any:
         values, kind = (x, expr.float) if x.dtype.kind == "f" else (x.astype(np.int32), expr.int)
@@ -140,16 +149,22 @@ _loaded: dict[str, Any] = {}
 def load(engine: str, path: Path, threads: int) -> np.ndarray:
     """Load NAME.onnx, and give its first output for the inputs in NAME.npz."""
     feeds = dict(np.load(path.with_suffix(".npz")))
+    _loaded.clear()
     _loaded.update(feeds=feeds, forward=ENGINES[engine](path, threads, feeds))
     return np.array(_loaded["forward"](feeds))
 
 
 def median_seconds(duration: float) -> float:
-    forward, feeds, stamps = _loaded["forward"], _loaded["feeds"], [time.perf_counter()]
-    while len(stamps) < 5 or stamps[-1] - stamps[0] < duration:
-        forward(feeds)
-        stamps.append(time.perf_counter())
-    return statistics.median(np.diff(stamps))
+    """Of the calls that fill `duration`, and of at least three unless they are very slow."""
+    forward = partial(_loaded["forward"], _loaded["feeds"])
+    times: list[float] = []
+    elapsed = 0.0
+    while elapsed < duration or (len(times) < 3 and elapsed < 0.3):
+        start = time.perf_counter()
+        forward()
+        times.append(time.perf_counter() - start)
+        elapsed += times[-1]
+    return statistics.median(times)
 
 
 class Worker:

@@ -1,6 +1,6 @@
 """Time a call of each Model class beside its parts: `python benchmarks/models.py FOLDER [--threads N]`.
 
-FOLDER holds some of the networks below as NAME.onnx. The parts are our bare forward pass and OpenCV's own picture work.
+FOLDER is the `decoders` folder that build.py makes. The parts are our bare forward pass and OpenCV's own picture work.
 The latter is `blobFromImage`, plus OpenCV's class on a Net that only hands over our pass's output, less that Net's pass
 and its own `blobFromImage`. All take turns, and each figure is a median.
 """
@@ -20,9 +20,7 @@ SCALE, MEAN = 1 / 127.5, (127.5, 127.5, 127.5)
 # By network: the class, its call, and the input's width and height if the model leaves them open.
 CASES = {
     "unet2d": ("SegmentationModel", "segment", (256, 256)),
-    "unet_resnet18": ("SegmentationModel", "segment", (512, 512)),
-    "deeplabv3plus": ("SegmentationModel", "segment", (512, 512)),
-    "segformer": ("SegmentationModel", "segment", (512, 512)),
+    "segformer_b0": ("SegmentationModel", "segment", (256, 256)),
     "pose_resnet18": ("KeypointsModel", "estimate", (192, 256)),
     "ppocrv6_det": ("TextDetectionModel_DB", "detect", (640, 640)),
     "ppocrv6_rec": ("TextRecognitionModel", "recognize", (320, 48)),
