@@ -20,8 +20,8 @@ from cvdnn_onnx.onnxruntime.profiling import Recorder
 from cvdnn_onnx.onnxruntime.signature import ModelMetadata, NodeArg
 from cvdnn_onnx.onnxruntime.values import Intake, OrtValue, Result, as_result
 from cvdnn_onnx.runtime.engine import Settings
-from cvdnn_onnx.runtime.plans import Trace
 from cvdnn_onnx.runtime.session import Session
+from cvdnn_onnx.runtime.traces import Trace
 
 OutputNames = Sequence[str] | None
 Feeds = Mapping[str, object]

@@ -9,7 +9,7 @@ from itertools import count
 from cvdnn_onnx.onnxruntime.environment import CPU
 from cvdnn_onnx.onnxruntime.errors import Fail
 from cvdnn_onnx.runtime.engine import timings
-from cvdnn_onnx.runtime.plans import Trace
+from cvdnn_onnx.runtime.traces import Trace
 
 MAX_EVENTS = 1_000_000  # onnxruntime stops there too
 

@@ -28,6 +28,12 @@ _CHEAP = Broadcasting | Arranging | Concat | Split | Pad | Identity | Size
 NO_CALLS = Schedule((), (), (), {}, 0, 0, ())
 
 
+def watched_tensors(graph: Graph, program: Program) -> list[str]:
+    """Those of the imported graph that a pass looks at. An input that the program has folded away is not fed."""
+    tensors = [*watched_inputs(graph), *_made_no_data(graph)]
+    return [name for name in tensors if prune(graph, [name]).inputs.keys() <= program.graph.inputs.keys()]
+
+
 def watched_inputs(graph: Graph) -> list[str]:
     """Those whose values may reach a convolution. Token ids, of which an embedding makes other values, do not."""
     reaching: set[str] = set()
@@ -43,7 +49,7 @@ def watched_inputs(graph: Graph) -> list[str]:
     return [name for name, x in graph.inputs.items() if name in reaching and x.dtype.kind not in "bO"]
 
 
-def made_no_data(graph: Graph) -> list[str]:
+def _made_no_data(graph: Graph) -> list[str]:
     """The inputs of first convolutions to which the model itself may have given such values, as Log(0) or a fill does.
 
     Only cheap layers lead to them, since the look computes them a second time.

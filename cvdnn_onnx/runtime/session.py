@@ -25,7 +25,7 @@ from cvdnn_onnx.runtime import pickling
 from cvdnn_onnx.runtime.blobs import Input, layout_hint
 from cvdnn_onnx.runtime.engine import Program, Settings
 from cvdnn_onnx.runtime.fixed_sizes import Exported, SizeCheck, as_exported
-from cvdnn_onnx.runtime.no_data import WatchedProgram, made_no_data, watched_inputs
+from cvdnn_onnx.runtime.no_data import WatchedProgram, watched_tensors
 from cvdnn_onnx.runtime.plans import PLANNING
 from cvdnn_onnx.runtime.traces import Trace
 
@@ -175,7 +175,7 @@ class Session:
         program = Program(self.graph, outputs, self.settings.fusion, cycles, decider, self._folded)
         sizes = self._size_check(outputs)
         runner: Program | WatchedProgram = program
-        watched = [*watched_inputs(sizes.graph), *made_no_data(sizes.graph)]
+        watched = watched_tensors(sizes.graph, program)
         if watched and self.settings.winograd:
             runner = WatchedProgram(program, sizes.graph, watched)
         last_places = {name: place for place, name in enumerate(outputs)}

@@ -2,19 +2,13 @@
 
 import statistics
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from cvdnn_layers.base import Array
-from cvdnn_layers.ops.casting import Cast, Quantizing
-from cvdnn_layers.ops.convolution import Convolution
-from cvdnn_layers.ops.matrix import Einsum, Gemm, MatMul
-from cvdnn_layers.ops.movement import Transpose
-from cvdnn_layers.ops.padding import Pad
-from cvdnn_layers.ops.quantized import IntegerProduct, Requantizing
-from cvdnn_layers.ops.shape import Reshaping
 from cvdnn_onnx.graph import Node
 from cvdnn_onnx.net.explaining import explain
+from cvdnn_onnx.net.names import main_layer
 from cvdnn_onnx.tools.subject import InspectedModel
 
 
@@ -90,17 +84,6 @@ def _layer_time(inspected: InspectedModel, imported: Mapping[str, Node], group: 
         reason="; ".join(filter(None, group.reasons.values())),
         added=main.name not in imported,
     )
-
-
-def main_layer(members: Sequence[Node]) -> Node:
-    """The layer that a fused group is called by: its product, or else the first that does more than move data."""
-
-    def rank(node: Node) -> int:
-        if isinstance(node.layer, Convolution | MatMul | Gemm | Einsum | IntegerProduct | Requantizing):
-            return 0
-        return 2 if isinstance(node.layer, Quantizing | Cast | Pad | Transpose | Reshaping) else 1
-
-    return min(members, key=rank)
 
 
 def algorithms(inspected: InspectedModel, report: Profile) -> dict[str, tuple[str, str]]:

@@ -116,6 +116,11 @@ def test_a_model_that_follows_its_input_takes_another_size(case):
     assert np.array_equal(net_of(body, **STORED | stored).forward(x), dynamic.forward(x))
 
 
+def test_a_mask_may_still_broadcast():
+    net = net_of("y = Mul(x, mask)", more_inputs=", float[4,6] mask")
+    assert net.forward({"x": randn(*LANDSCAPE), "mask": randn(1, 6)}).shape == LANDSCAPE
+
+
 def test_only_what_the_outputs_need_counts():
     net = net_of("inner = Relu(x) y = Reshape(inner, s)", s=LANDSCAPE)
     assert net.forward(randn(*PORTRAIT), "inner").shape == PORTRAIT

@@ -58,7 +58,8 @@ def _is_ratio_of_sizes(scale: float, size: int, out: int) -> bool:
 
 @holding.register
 def _upsampling(layer: Deconvolution | MaxUnpool, node: Node, sizes: Comparison) -> str:
-    if isinstance(layer, MaxUnpool) and sizes.stored_operand(node, 2) is None:
+    has_stored_operand = isinstance(layer, MaxUnpool) and sizes.stored_operand(node, 2) is not None
+    if not has_stored_operand and "output_shape" not in layer.params:
         return ""
     for x, y in zip(sizes.extents(node.inputs[0]), sizes.extents(node.outputs[0])):
         if x.varies and not y.varies:
@@ -68,6 +69,8 @@ def _upsampling(layer: Deconvolution | MaxUnpool, node: Node, sizes: Comparison)
 
 @holding.register
 def _sampling(layer: GridSample, node: Node, sizes: Comparison) -> str:
+    if node.inputs[1] in sizes.graph.inputs and not sizes.is_stored(node.inputs[1]):  # the caller chooses its size
+        return ""
     picture = sizes.extents(node.inputs[0])[2:]
     grid = sizes.extents(node.inputs[1])[1:-1]
     for x, points in zip(picture, grid):
@@ -173,6 +176,8 @@ def _einsum(layer: Einsum, node: Node, sizes: Comparison) -> str:
 
 def _stretching(node: Node, sizes: Comparison, leading: slice = slice(None)) -> str:
     """`leading` has the axes that broadcast."""
+    if not any(map(sizes.is_stored, node.inputs)):
+        return ""
     y = sizes.extents(node.outputs[0])[leading]
     for name in node.inputs:
         x = sizes.extents(name)[leading]
