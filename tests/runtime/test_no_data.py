@@ -90,6 +90,9 @@ def samples():
     spoiled = [filled(heights, last, -9999), filled(picture, last, np.nan), filled(0 * mask, FEW, -9999)]
     spoiled += [filled(bands, ONE_CHANNEL, -9999), filled(randn(*shape) * 1e-5, MOST, -1), mask * 3e38]
     spoiled += [filled(filled(heights, FEW, -9999), last, -32768), filled(picture.astype(np.uint16), MOST, 65535)]
+    large = randn(1, 2, 400, 500)  # each channel is several tasks
+    ordinary.append(large)
+    spoiled += [filled(large, FEW, -9999), filled(large, last, -9999)]
     return [(x, False) for x in ordinary] + [(x, True) for x in spoiled]
 
 

@@ -22,7 +22,7 @@ from cvdnn_layers.ops.sampling import GridSample
 from cvdnn_layers.ops.selection import ReverseSequence
 from cvdnn_layers.ops.signal import DFT
 from cvdnn_onnx.graph import Node
-from cvdnn_onnx.runtime.fixed_sizes.comparison import Comparison, Extent
+from cvdnn_onnx.runtime.fixed_sizes.side_by_side import SideBySide, SizePair
 
 MAX_BINS = 7  # along an axis of an adaptive pooling, as in PSPNet and VGG
 MAX_SLIDING_KERNEL = 4  # of an average that only shrinks a map
@@ -30,12 +30,12 @@ MAX_DIVISORS = 4  # elements of a constant that may hold sizes, as (width, heigh
 
 
 @singledispatch
-def holding(layer: Layer, node: Node, sizes: Comparison) -> str:
+def holding(layer: Layer, node: Node, sizes: SideBySide) -> str:
     return ""
 
 
 @holding.register
-def _resize(layer: Resize, node: Node, sizes: Comparison) -> str:
+def _resize(layer: Resize, node: Node, sizes: SideBySide) -> str:
     x = sizes.extents(node.inputs[0])
     y = sizes.extents(node.outputs[0])
     scales = sizes.stored_operand(node, 2)
@@ -57,7 +57,7 @@ def _is_ratio_of_sizes(scale: float, size: int, out: int) -> bool:
 
 
 @holding.register
-def _upsampling(layer: Deconvolution | MaxUnpool, node: Node, sizes: Comparison) -> str:
+def _upsampling(layer: Deconvolution | MaxUnpool, node: Node, sizes: SideBySide) -> str:
     has_stored_operand = isinstance(layer, MaxUnpool) and sizes.stored_operand(node, 2) is not None
     if not has_stored_operand and "output_shape" not in layer.params:
         return ""
@@ -68,7 +68,7 @@ def _upsampling(layer: Deconvolution | MaxUnpool, node: Node, sizes: Comparison)
 
 
 @holding.register
-def _sampling(layer: GridSample, node: Node, sizes: Comparison) -> str:
+def _sampling(layer: GridSample, node: Node, sizes: SideBySide) -> str:
     if node.inputs[1] in sizes.graph.inputs and not sizes.is_stored(node.inputs[1]):  # the caller chooses its size
         return ""
     picture = sizes.extents(node.inputs[0])[2:]
@@ -80,7 +80,7 @@ def _sampling(layer: GridSample, node: Node, sizes: Comparison) -> str:
 
 
 @holding.register
-def _pooling(layer: Pooling, node: Node, sizes: Comparison) -> str:
+def _pooling(layer: Pooling, node: Node, sizes: SideBySide) -> str:
     """Exporters write a global or an adaptive pooling as one whose kernel is the map, or a share of it."""
     x = node.inputs[0]
     for axis, extent in zip(layer.axes(sizes.exported[x].shape), sizes.extents(x)[2:]):
@@ -96,7 +96,7 @@ def _pooling(layer: Pooling, node: Node, sizes: Comparison) -> str:
 
 
 @holding.register
-def _slice(layer: Slice, node: Node, sizes: Comparison) -> str:
+def _slice(layer: Slice, node: Node, sizes: SideBySide) -> str:
     x = sizes.extents(node.inputs[0])
     y = sizes.extents(node.outputs[0])
     starts, ends = node.inputs[1:3]
@@ -119,7 +119,7 @@ def _stands_for_the_size(bound: int, size: int) -> bool:
 
 
 @holding.register
-def _lookup(layer: Indexed, node: Node, sizes: Comparison) -> str:
+def _lookup(layer: Indexed, node: Node, sizes: SideBySide) -> str:
     data, indices = node.inputs[:2]
     x = sizes.extents(data)
     axes = layer.indexed_axes(sizes.exported[data].shape, sizes.exported[indices].shape)
@@ -146,35 +146,35 @@ def _reach_far(indices: np.ndarray, size: int, head: int) -> bool:
 
 
 @holding.register
-def _broadcasting(layer: Broadcasting, node: Node, sizes: Comparison) -> str:
+def _broadcasting(layer: Broadcasting, node: Node, sizes: SideBySide) -> str:
     return _stretching(node, sizes) or _dividing(node, sizes)
 
 
 @holding.register
-def _expand(layer: Expand, node: Node, sizes: Comparison) -> str:
+def _expand(layer: Expand, node: Node, sizes: SideBySide) -> str:
     return _stretching(node, sizes)
 
 
 @holding.register
-def _product(layer: MatMul, node: Node, sizes: Comparison) -> str:
+def _product(layer: MatMul, node: Node, sizes: SideBySide) -> str:
     return _stretching(node, sizes, leading=slice(None, -2))
 
 
 @holding.register
-def _einsum(layer: Einsum, node: Node, sizes: Comparison) -> str:
+def _einsum(layer: Einsum, node: Node, sizes: SideBySide) -> str:
     labels = layer.labels([sizes.exported[name].rank for name in node.inputs], sizes.exported[node.outputs[0]].rank)
-    extents: dict[object, set[Extent]] = {}
+    extents: dict[object, set[SizePair]] = {}
     for name, letters in zip(node.inputs, labels):
         for letter, extent in zip(letters, sizes.extents(name)):
             extents.setdefault(letter, set()).add(extent)
     for alike in extents.values():
         for extent in alike:
-            if _has_shrunk_to_one(extent) and Extent(extent.exported, extent.exported) in alike:
+            if _has_shrunk_to_one(extent) and SizePair(extent.exported, extent.exported) in alike:
                 return f"it would repeat an axis of 1 to the stored size {extent.exported}"
     return ""
 
 
-def _stretching(node: Node, sizes: Comparison, leading: slice = slice(None)) -> str:
+def _stretching(node: Node, sizes: SideBySide, leading: slice = slice(None)) -> str:
     """`leading` has the axes that broadcast."""
     if not any(map(sizes.is_stored, node.inputs)):
         return ""
@@ -187,11 +187,11 @@ def _stretching(node: Node, sizes: Comparison, leading: slice = slice(None)) -> 
     return ""
 
 
-def _has_shrunk_to_one(extent: Extent) -> bool:
+def _has_shrunk_to_one(extent: SizePair) -> bool:
     return extent.given == 1 and extent.varies
 
 
-def _dividing(node: Node, sizes: Comparison) -> str:
+def _dividing(node: Node, sizes: SideBySide) -> str:
     """A sum that becomes a mean, or a position in a flattened map that becomes a row and a column."""
     if node.type not in ("Div", "Mod", "Mul"):
         return ""
@@ -207,22 +207,22 @@ def _dividing(node: Node, sizes: Comparison) -> str:
 
 
 @holding.register
-def _sorting(layer: TopK, node: Node, sizes: Comparison) -> str:
+def _sorting(layer: TopK, node: Node, sizes: SideBySide) -> str:
     return _stored_length(node, sizes, 1, layer.axis)
 
 
 @holding.register
-def _recurrent(layer: RNN, node: Node, sizes: Comparison) -> str:
+def _recurrent(layer: RNN, node: Node, sizes: SideBySide) -> str:
     return _stored_length(node, sizes, 4, layer.layout)
 
 
 @holding.register
-def _reversing(layer: ReverseSequence, node: Node, sizes: Comparison) -> str:
+def _reversing(layer: ReverseSequence, node: Node, sizes: SideBySide) -> str:
     return _stored_length(node, sizes, 1, layer.time_axis)
 
 
 @holding.register
-def _spectrum(layer: DFT, node: Node, sizes: Comparison) -> str:
+def _spectrum(layer: DFT, node: Node, sizes: SideBySide) -> str:
     axis, length = layer.extent(*node.operands(sizes.exported))
     is_stored = sizes.stored_operand(node, 1) is not None
     extent = sizes.extents(node.inputs[0])[axis]
@@ -230,7 +230,7 @@ def _spectrum(layer: DFT, node: Node, sizes: Comparison) -> str:
     return f"its length {length} is stored" if is_stored and extent.varies and extent.exported in whole else ""
 
 
-def _stored_length(node: Node, sizes: Comparison, position: int, axis: int) -> str:
+def _stored_length(node: Node, sizes: SideBySide, position: int, axis: int) -> str:
     lengths = sizes.stored_operand(node, position)
     extent = sizes.extents(node.inputs[0])[axis]
     if lengths is not None and extent.varies and (lengths == extent.exported).any():

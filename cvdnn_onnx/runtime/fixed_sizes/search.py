@@ -14,9 +14,9 @@ from cvdnn_layers.ops.movement import Concat
 from cvdnn_layers.ops.reduction import ArgExtreme, Reduce, TopK
 from cvdnn_layers.ops.shape import Reshape, Reshaping
 from cvdnn_onnx.graph import Graph, Node
-from cvdnn_onnx.runtime.fixed_sizes.comparison import Comparison, Extent
 from cvdnn_onnx.runtime.fixed_sizes.cuts import MergedAxes
 from cvdnn_onnx.runtime.fixed_sizes.holders import holding
+from cvdnn_onnx.runtime.fixed_sizes.side_by_side import SideBySide, SizePair
 from cvdnn_onnx.specs import can_infer, infer, stored_specs
 
 # They pass their first operand's values on, in some order.
@@ -71,8 +71,8 @@ class _Walker:
         self.is_general = True
         self._merged = MergedAxes()
 
-    def walk(self, graph: Graph, inputs: Sequence[_Operand]) -> Comparison:
-        sizes = Comparison(graph, stored_specs(graph), stored_specs(graph), set())
+    def walk(self, graph: Graph, inputs: Sequence[_Operand]) -> SideBySide:
+        sizes = SideBySide(graph, stored_specs(graph), stored_specs(graph), set())
         _bind(sizes, list(graph.inputs), inputs)
         for node in graph.nodes:
             if not sizes.derived.isdisjoint(node.inputs):
@@ -90,7 +90,7 @@ class _Walker:
             self._pass_ranges_on(node, sizes)
         return sizes
 
-    def _infer(self, node: Node, sizes: Comparison) -> bool:
+    def _infer(self, node: Node, sizes: SideBySide) -> bool:
         """Whether its outputs are now known at both sizes."""
         try:
             if not can_infer(node, sizes.exported):
@@ -111,7 +111,7 @@ class _Walker:
             raise _Held(Holder(node.label, refusal=str(refusal))) from None
         return True
 
-    def _judge(self, node: Node, sizes: Comparison) -> None:
+    def _judge(self, node: Node, sizes: SideBySide) -> None:
         if any(sizes.exported[name].rank != sizes.given[name].rank for name in node.inputs if name):
             if not isinstance(node.layer, Broadcasting) and node.type not in _ANY_RANK and not _on_last_axis(node):
                 raise _Held(Holder(node.label, "its input has lost the axes of size 1, and so has another rank"))
@@ -122,7 +122,7 @@ class _Walker:
         if isinstance(node.layer, Concat):
             self._note_joined(node, node.layer.axis, sizes)
 
-    def _note_joined(self, node: Node, axis: int, sizes: Comparison) -> None:
+    def _note_joined(self, node: Node, axis: int, sizes: SideBySide) -> None:
         parts = [sizes.extents(name)[axis] for name in node.inputs]
         whole = sizes.extents(node.outputs[0])[axis]
         if whole.varies:
@@ -130,7 +130,7 @@ class _Walker:
         else:
             self.hides_a_change |= any(part.varies for part in parts)
 
-    def _reshape(self, node: Node, sizes: Comparison) -> str:
+    def _reshape(self, node: Node, sizes: SideBySide) -> str:
         x = node.inputs[0]
         y = node.outputs[0]
         if sizes.exported[y].rank != sizes.given[y].rank or not sizes.exported[y].size or not sizes.given[y].size:
@@ -146,7 +146,7 @@ class _Walker:
         self.hides_a_change |= any(map(self._merged.hides_a_change, new))
         return ""
 
-    def _pass_ranges_on(self, node: Node, sizes: Comparison) -> None:
+    def _pass_ranges_on(self, node: Node, sizes: SideBySide) -> None:
         layer = node.layer
         x = sizes.extents(node.inputs[0]) if node.inputs else []
         if isinstance(layer, ArgExtreme | TopK):
@@ -156,7 +156,7 @@ class _Walker:
             sizes.ranges[node.outputs[0]] = {stride for extent in x for stride in self._merged.strides(extent)}
         elif isinstance(layer, Reduce) and node.type in _SUMS and sizes.knows(node.outputs):
             summed = [x[axis] for axis in layer.reduced_axes(*node.operands(sizes.exported)) if axis < len(x)]
-            terms = Extent(math.prod(size for size, _ in summed), math.prod(size for _, size in summed))
+            terms = SizePair(math.prod(size for size, _ in summed), math.prod(size for _, size in summed))
             sizes.ranges[node.outputs[0]] = {terms.exported} if terms.varies else set()
         elif sizes.ranges and node.inputs:
             derived = [name for name in node.inputs if name in sizes.derived]
@@ -169,7 +169,7 @@ class _Walker:
             if source in sizes.ranges:
                 sizes.ranges.update(dict.fromkeys(filter(None, node.outputs), sizes.ranges[source]))
 
-    def _branch(self, node: Node, sizes: Comparison) -> None:
+    def _branch(self, node: Node, sizes: SideBySide) -> None:
         """If data decides, neither branch may hold the size. What follows is judged on the first one's results."""
         branches = node.branches
         condition = sizes.given.get(node.inputs[0])
@@ -181,7 +181,7 @@ class _Walker:
             results = _operands(inner, branch.outputs)
             _bind(sizes, node.outputs, results if len(branches) == 1 else [y.without_values() for y in results])
 
-    def _loop(self, layer: Loop, node: Node, sizes: Comparison) -> None:
+    def _loop(self, layer: Loop, node: Node, sizes: SideBySide) -> None:
         """One trip stands for all. It is the last, whose number shows whether a stored count runs over an axis."""
         body = node.branches[0]
         counts = _operands(sizes, node.inputs[:1])[0]
@@ -199,7 +199,7 @@ class _Walker:
         stacked = [_stacked(y, trips, 0) for y in results[layer.carried :]]
         _bind(sizes, node.outputs, [*map(_settled, carried, results), *stacked])
 
-    def _scan(self, layer: Scan, node: Node, sizes: Comparison) -> None:
+    def _scan(self, layer: Scan, node: Node, sizes: SideBySide) -> None:
         end = layer.carried + layer.num_scan_inputs
         scanned = node.inputs[layer.carried : end]
         shapes = [sizes.extents(name) for name in scanned]
@@ -227,7 +227,7 @@ def _on_last_axis(node: Node) -> bool:
     return getattr(node.layer, "axis", None) == -1
 
 
-def _check_stored_companions(node: Node, sizes: Comparison) -> None:
+def _check_stored_companions(node: Node, sizes: SideBySide) -> None:
     """A layer that only a run can size, as NonMaxSuppression, has a stored row for each of another operand's."""
     varying = {extent.exported for name in node.inputs for extent in sizes.extents(name) if extent.varies}
     for name in filter(sizes.is_stored, node.inputs):
@@ -235,7 +235,7 @@ def _check_stored_companions(node: Node, sizes: Comparison) -> None:
             raise _Held(Holder(node.label, f"its operand {name!r} is a stored table of {max(rows)} rows"))
 
 
-def _check_stored_outputs(sizes: Comparison) -> None:
+def _check_stored_outputs(sizes: SideBySide) -> None:
     """SSD gives its prior boxes beside its scores, for the caller to put together."""
     outputs = sizes.graph.outputs
     varying = {extent.exported for name in outputs for extent in sizes.extents(name) if extent.varies}
@@ -246,11 +246,11 @@ def _check_stored_outputs(sizes: Comparison) -> None:
             raise _Held(Holder(label, f"it is a stored table of {max(rows)} rows, which another output must match"))
 
 
-def _operands(sizes: Comparison, names: Sequence[str]) -> list[_Operand]:
+def _operands(sizes: SideBySide, names: Sequence[str]) -> list[_Operand]:
     return [_Operand(sizes.exported.get(name), sizes.given.get(name), name in sizes.derived) for name in names]
 
 
-def _bind(sizes: Comparison, names: Sequence[str], operands: Sequence[_Operand]) -> None:
+def _bind(sizes: SideBySide, names: Sequence[str], operands: Sequence[_Operand]) -> None:
     for name, operand in zip(names, operands):
         if name and operand.is_derived:
             sizes.derived.add(name)

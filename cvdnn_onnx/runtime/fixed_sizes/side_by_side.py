@@ -9,7 +9,7 @@ from cvdnn_onnx.graph import Graph, Node
 from cvdnn_onnx.specs import Specs
 
 
-class Extent(NamedTuple):
+class SizePair(NamedTuple):
     """The size of an axis, or a product of such sizes."""
 
     exported: int
@@ -19,18 +19,18 @@ class Extent(NamedTuple):
     def varies(self) -> bool:
         return self.exported != self.given
 
-    def times(self, other: "Extent") -> "Extent":
-        return Extent(self.exported * other.exported, self.given * other.given)
+    def times(self, other: "SizePair") -> "SizePair":
+        return SizePair(self.exported * other.exported, self.given * other.given)
 
-    def over(self, other: "Extent") -> "Extent | None":
+    def over(self, other: "SizePair") -> "SizePair | None":
         """None unless it divides at both sizes."""
         if self.exported % other.exported or self.given % other.given:
             return None
-        return Extent(self.exported // other.exported, self.given // other.given)
+        return SizePair(self.exported // other.exported, self.given // other.given)
 
 
 @dataclass
-class Comparison:
+class SideBySide:
     graph: Graph
     exported: Specs
     given: Specs
@@ -38,16 +38,16 @@ class Comparison:
     # For the positions that a search gave and for sums, the exported sizes of the varying axes that they ran over.
     ranges: dict[str, set[int]] = field(default_factory=dict)
     # By a varying axis's extent, how many elements a Concat has put before the part that varies, as class tokens are.
-    heads: dict[Extent, int] = field(default_factory=dict)
+    heads: dict[SizePair, int] = field(default_factory=dict)
 
     def knows(self, names: Iterable[str]) -> bool:
         return all(name in self.exported and name in self.given for name in names if name)
 
-    def extents(self, name: str) -> list[Extent]:
+    def extents(self, name: str) -> list[SizePair]:
         """Of its axes. There are none if a shape is unknown."""
         if not name or not self.knows([name]):
             return []
-        return [Extent(*sizes) for sizes in zip(self.exported[name].shape, self.given[name].shape)]
+        return [SizePair(*sizes) for sizes in zip(self.exported[name].shape, self.given[name].shape)]
 
     def is_stored(self, name: str, index: int | None = None) -> bool:
         """Whether the file alone decides this tensor, or this element of a vector.
