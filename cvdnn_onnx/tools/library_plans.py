@@ -51,7 +51,7 @@ def planned(session: Session, inputs: Mapping[str, TensorSpec]) -> tuple[Image, 
         options = session.options()._replace(threads=threads)
         usual, outputs = _schedules(program, inputs, options, first_output)
         plan = LibraryPlan(threads, usual)
-        if watched and any(["winograd" in step.algorithm for bound in usual for step in bound.schedule.steps]):
+        if watched and program.may_use_winograd(_feeds(inputs), options):
             check, _ = _schedules(watching, inputs, options, first_flag)
             careful, _ = _schedules(program, inputs, options._replace(winograd=False), first_output)
             plan = LibraryPlan(threads, usual, check, careful)
@@ -68,12 +68,16 @@ def _zeros(specs: Iterable[TensorSpec]) -> list[Array]:
     return [np.zeros(spec.shape, spec.dtype) for spec in specs]
 
 
+def _feeds(inputs: Mapping[str, TensorSpec]) -> dict[str, Array]:
+    return dict(zip(inputs, _zeros(inputs.values())))
+
+
 def _schedules(
     program: Program, inputs: Mapping[str, TensorSpec], options: PlanOptions, first_output: int
 ) -> tuple[list[BoundSchedule], list[TensorSpec]]:
     """Its outputs take the slots from `first_output` on. One that is an input or a constant has a second schedule."""
     trace: Trace = []
-    results = program.run(dict(zip(inputs, _zeros(inputs.values()))), options, trace)
+    results = program.run(_feeds(inputs), options, trace)
     schedules = [schedule for schedule, _ in trace]
     in_numpy = {
         call.node.label: kernel.reason
