@@ -51,17 +51,14 @@ def compile_library(
     if not session.check_sizes({key: spec.shape for key, spec in inspected.inputs.items()}):
         raise error("the model holds the batch size that it was exported for: compile it for that, and loop")
     work = partial(planned, session.with_graph(graph), inputs)
-    images = []
-    for cpu in cpus:
-        image, output_specs = on_target(cpu, work)
-        images.append(image)
-    library = Library(files, cpus, list(inputs.items()), list(zip(graph.outputs, output_specs)))
+    builds = [on_target(cpu, work) for cpu in cpus]
+    library = Library(files, cpus, list(inputs.items()), list(zip(graph.outputs, builds[0].outputs)))
     for key, spec in library.outputs:
         _check_numbers(f"the output {key!r}", spec)
     contents = (
         sources.header(name, library.inputs, library.outputs, cpus).encode(),
-        sources.source(name).encode(),
-        objects.object_file(sources.builds_symbol(name), images),
+        sources.source(name, max(build.flags for build in builds)).encode(),
+        objects.object_file(sources.builds_symbol(name), [build.image for build in builds]),
     )
     folder.mkdir(parents=True, exist_ok=True)
     for file, content in zip(files, contents):

@@ -1,7 +1,7 @@
 """A model's schedules at fixed sizes, for a C library. The ordinary planner makes them, and nothing is run."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 
@@ -9,11 +9,12 @@ from cvdnn_layers.aot.image import BoundSchedule, Image, LibraryPlan, image_of
 from cvdnn_layers.base import Array, TensorSpec, error
 from cvdnn_layers.cpu.backend import CpuBackend
 from cvdnn_layers.lowering import ARENA, FIRST_INPUT, STORED, NumpyStep, PlanOptions, Runner, Schedule
+from cvdnn_layers.ops.control import If
 from cvdnn_onnx.graph import Graph, prune
 from cvdnn_onnx.planner.segments import Segment, cut
 from cvdnn_onnx.problems import Lines
-from cvdnn_onnx.runtime.engine import Program, Settings
-from cvdnn_onnx.runtime.no_data import watched_inputs, watching_graph
+from cvdnn_onnx.runtime.engine import Program
+from cvdnn_onnx.runtime.no_data import watched_tensors, watching_graph
 from cvdnn_onnx.runtime.plans import PLANNING
 from cvdnn_onnx.runtime.session import Session
 from cvdnn_onnx.runtime.traces import Trace
@@ -22,6 +23,12 @@ from cvdnn_onnx.tools.subject import count
 
 THREAD_COUNTS = 1, 2, 4, 8, 16  # each gets a plan, since tasks are cut for the threads. They share kernels and weights.
 MAX_LISTED = 20
+
+
+class PlannedLibrary(NamedTuple):
+    image: Image
+    outputs: list[TensorSpec]
+    flags: int  # one for each tensor that may hold no-data values
 
 
 class _PlanningBackend(CpuBackend):
@@ -34,16 +41,16 @@ class _PlanningBackend(CpuBackend):
         pass
 
 
-def planned(session: Session, inputs: Mapping[str, TensorSpec]) -> tuple[Image, list[TensorSpec]]:
-    """The image for this process's target, and the specs of the outputs."""
+def planned(session: Session, inputs: Mapping[str, TensorSpec]) -> PlannedLibrary:
+    """For this process's target."""
     graph = with_distinct_outputs(session.graph)
     if _data_dependent(graph):
         graph = specialized(graph, inputs)
-    program = _program(graph, session.settings)
+    program = Session(graph, session.settings, backend=_PlanningBackend()).program(graph.outputs)
     if obstacles := _data_dependent(program.graph):
         _refuse(obstacles)
-    watched = [name for name in watched_inputs(prune(graph, graph.outputs)) if name in program.graph.inputs]
-    watching = _program(watching_graph(graph, watched), Settings(fusion=False))
+    watched = watched_tensors(prune(graph, graph.outputs), program)
+    watching = program.sibling(watching_graph(graph, watched))
     first_output = FIRST_INPUT + len(inputs)
     first_flag = first_output + len(graph.outputs)
     plans = []
@@ -57,11 +64,7 @@ def planned(session: Session, inputs: Mapping[str, TensorSpec]) -> tuple[Image, 
             plan = LibraryPlan(threads, usual, check, careful)
         plans.append(plan)
     with PLANNING:
-        return image_of(plans), outputs
-
-
-def _program(graph: Graph, settings: Settings) -> Program:
-    return Session(graph, settings, backend=_PlanningBackend()).program(graph.outputs)
+        return PlannedLibrary(image_of(plans), outputs, flags=len(watched))
 
 
 def _zeros(specs: Iterable[TensorSpec]) -> list[Array]:
@@ -104,8 +107,10 @@ def _data_dependent(graph: Graph) -> dict[str, str]:
     for node in graph.nodes:
         if not node.layer:
             continue
-        if node.branches:
-            obstacles[node.label] = "which nodes it runs, or how often, is decided as it runs"
+        if isinstance(node.layer, If):
+            obstacles[node.label] = "which nodes it runs depends on data; --constant can fix an input's value"
+        elif node.branches:
+            obstacles[node.label] = "each of its trips returns to Python"
         elif node.layer.data_dependent:
             obstacles[node.label] = "its output's shape depends on data"
         elif names := [name for name in node.value_inputs() if name in varying]:

@@ -87,6 +87,14 @@ def test_no_data_values_spoil_only_the_outputs_that_reach_them():
     assert_as_forward(model, {"x": x})
 
 
+def test_so_do_those_that_the_model_makes_itself():
+    x = abs(IMAGE) + 1
+    x[0, :, 20, 20] = 0
+    nodes = helper.make_node("Log", ["x"], ["a"]), helper.make_node("Conv", ["a", "w"], ["y"], pads=[1] * 4)
+    built(graph_model(nodes, {"x": x}, {"w": randn(32, 16, 3, 3)}))
+    assert (~np.isfinite(np.frombuffer(run(x).stdout, np.float32))).sum() == 32 * 3 * 3
+
+
 def test_tensors_are_in_the_declared_order_whatever_the_nodes_do_with_them():
     model = text_model("""(float[N] unused, float[N] b, int64[2] a) => (sum, b, stored, sum, top, where)
         <float[2] stored = {1, 2}, int64[1] k = {2}> { top, where = TopK(b, k)  sum = Add(a, where) }""")

@@ -33,7 +33,7 @@ class LibraryPlan(NamedTuple):
 
     threads: int
     usual: Sequence[BoundSchedule]
-    check: Sequence[BoundSchedule] = ()  # it sets a flag for each input that needs the careful schedules
+    check: Sequence[BoundSchedule] = ()  # it sets a flag for each tensor that needs the careful schedules
     careful: Sequence[BoundSchedule] = ()
 
 

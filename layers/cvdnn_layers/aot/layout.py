@@ -24,7 +24,7 @@ class PlanRecord(NamedTuple):
     """A list of these serves more and more threads, and its last one any number."""
 
     threads: int
-    check: Word  # tables that set a flag for each input that holds no-data values
+    check: Word  # tables that set a flag for each tensor that holds no-data values
     usual: Word  # tables
     careful: Word  # the same without Winograd
     arena_bytes: int

@@ -52,12 +52,13 @@ def header(name: str, inputs: Tensors, outputs: Tensors, targets: Sequence[str])
     )
 
 
-def source(name: str) -> str:
+def source(name: str, flags: int) -> str:
     constants: Mapping[str, int] = {
         "MAX_STEPS": MAX_STEPS,
         "LINE_BYTES": LINE_BYTES,
         "ARENA": ARENA,
         "FIRST_INPUT": FIRST_INPUT,
+        "FLAGS": flags,
         "WITHIN_A_PASS": pool.WITHIN_A_PASS,
         "BETWEEN_PASSES": pool.BETWEEN_PASSES,
         **{f"MAILBOX_{word.name}": word.value for word in (Mailbox.YIELD, Mailbox.PATIENCE, Mailbox.WORDS)},
