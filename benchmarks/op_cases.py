@@ -61,8 +61,11 @@ def boxes(count: int, side: int) -> np.ndarray:
 
 def elementwise(c: int, n: int) -> dict[str, Case]:
     shape = 1, c, n, n
-    x, z, fractions = normal(*shape), normal(*shape), uniform(*shape)
-    whole, small = below(1 << 20, *shape), below(20, *shape) + 1
+    x = normal(*shape)
+    z = normal(*shape)
+    fractions = uniform(*shape)
+    whole = below(1 << 20, *shape)
+    small = below(20, *shape) + 1
     groups: list[tuple[str, Tensors]] = [
         ("Abs Asinh Atan Ceil Celu Cos Cosh Elu Erf Exp Floor Gelu HardSigmoid HardSwish Identity", {"x": x}),
         ("IsInf IsNaN LeakyRelu Mish Neg Relu Round Selu Sigmoid Sign Sin Sinh Softplus Softsign Tanh", {"x": x}),
@@ -99,7 +102,8 @@ def elementwise(c: int, n: int) -> dict[str, Case]:
 
 
 def along_axes(c: int, n: int) -> dict[str, Case]:
-    maps, rows = {"x": normal(1, c, n, n)}, {"x": normal(c * n, n)}
+    maps = {"x": normal(1, c, n, n)}
+    rows = {"x": normal(c * n, n)}
     near_one = {"x": uniform(1, c, n, n) / 50 + 0.99}
     by_channel = {"scale": uniform(c), "bias": normal(c)}
     reductions = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare"
@@ -149,9 +153,12 @@ def windows(c: int, n: int) -> dict[str, Case]:
 
 
 def products(c: int, n: int) -> dict[str, Case]:
-    maps, rows = {"x": normal(1, c, n, n)}, {"x": normal(2 * n, 4 * c)}
-    kernel, matrix = {"w": weights(c, c, 3, 3)}, {"w": weights(4 * c, 4 * c)}
-    byte_maps, byte_rows = {"x": below(256, 1, c, n, n, dtype="u1")}, {"x": below(256, 2 * n, 4 * c, dtype="u1")}
+    maps = {"x": normal(1, c, n, n)}
+    rows = {"x": normal(2 * n, 4 * c)}
+    kernel = {"w": weights(c, c, 3, 3)}
+    matrix = {"w": weights(4 * c, 4 * c)}
+    byte_maps = {"x": below(256, 1, c, n, n, dtype="u1")}
+    byte_rows = {"x": below(256, 2 * n, 4 * c, dtype="u1")}
     byte_kernel, byte_matrix = [{"w": (below(128, *w["w"].shape) - 64).astype("i1")} for w in (kernel, matrix)]
     scales = {"s": one(0.01), "t": one(0.5), "middle": one(128, "uint8"), "zero": one(0, "int8")}
     quantized = "(x, s, middle, w, s, zero, t, middle)"

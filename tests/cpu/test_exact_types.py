@@ -64,6 +64,13 @@ def test_a_chain_mixes_types_and_rounds_each_double():
     np.testing.assert_array_equal(y, least * least + least)
 
 
+def test_masks_of_integers_combine():
+    a, b = integers("int64")
+    members = [("Less", (0, 1)), ("Not", (2,)), ("Equal", (0, 1)), ("Xor", (3, 4))]
+    _, [y] = run_guarded(Fused([(create(op, {}), operands) for op, operands in members]), a, b)
+    np.testing.assert_array_equal(y, a > b, strict=True)
+
+
 def test_a_zero_divisor_is_refused():
     assert_refused("the divisor holds a 0", "Div", ints(1, 2, 3), ints(1, 0, 1))
 

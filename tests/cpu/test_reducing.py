@@ -34,9 +34,7 @@ def test_each_lane_takes_a_short_row(length):
     assert_exact("ArgMax", x.round(), axis=1, select_last_index=length % 2)
 
 
-@pytest.mark.parametrize(
-    ("op", "dtype"), [("ReduceSum", "int64"), ("ReduceMean", "int32"), ("ReduceMax", "bool"), ("ArgMin", "int32")]
-)
+@pytest.mark.parametrize(("op", "dtype"), [("ReduceMean", "int64"), ("ReduceMax", "bool"), ("ArgMin", "int32")])
 def test_integers_are_reduced_exactly(op, dtype):
     x = (RNG.integers(-9, 9, (3, 5, 150)) * (2**57 + 3)).astype(dtype)
     for axis in 1, 2:

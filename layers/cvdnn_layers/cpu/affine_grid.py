@@ -28,7 +28,8 @@ class AffineVariant(NamedTuple):
 
 def _centres(positions: Value, size: int, aligns_corners: bool) -> Value:
     """From -1 to 1."""
-    at, count = positions.cast("sitofp", VECTOR), splat(size).cast("sitofp", VECTOR)
+    at = positions.cast("sitofp", VECTOR)
+    count = splat(size).cast("sitofp", VECTOR)
     return 2 * at / max_(count - 1, 1) - 1 if aligns_corners else (2 * at + 1) / count - 1
 
 

@@ -59,7 +59,8 @@ class Blends:
 
     def write(self, image: Pointer, corners: Taps, adding: bool = False) -> None:
         """From an image that has its channels last."""
-        indices, weights = stack(len(corners) * LANES, ir.INT32), stack(len(corners) * LANES, ir.FLOAT)
+        indices = stack(len(corners) * LANES, ir.INT32)
+        weights = stack(len(corners) * LANES, ir.FLOAT)
         for i, (index, weight) in enumerate(corners):
             store(indices + i * LANES, index)
             store(weights + i * LANES, weight)

@@ -56,7 +56,8 @@ class TransposeVariant(NamedTuple):
 
 
 def _transpose_square(p: TransposeArgs, source: Pointer, target: Pointer, height: Value, width: Value) -> None:
-    x_pitch, y_pitch = p.x_strides[-2], p.y_strides[-1]
+    x_pitch = p.x_strides[-2]
+    y_pitch = p.y_strides[-1]
     for i in range(LANES):
         prefetch(target + (i * y_pitch + LINE), write=True)
         prefetch(source + (i * x_pitch + 2 * LINE))
@@ -66,7 +67,8 @@ def _transpose_square(p: TransposeArgs, source: Pointer, target: Pointer, height
 def transpose(p: TransposeArgs, tensors: Tensors, task: Value, _: Scratch, variant: TransposeVariant) -> None:
     """It transposes squares of LANES by LANES."""
     element, interleaved = variant
-    x, y = element.at(tensors.x) + p.x_offset, element.at(tensors.y) + p.y_offset
+    x = element.at(tensors.x) + p.x_offset
+    y = element.at(tensors.y) + p.y_offset
     first, stop, left, width = p.tasks.bounds(task)
     for index in loop(first, stop):
         *outer, band = unravel(index, [*p.sizes[1:-2], (p.sizes[-2] + BAND - 1) // BAND])
@@ -75,7 +77,8 @@ def transpose(p: TransposeArgs, tensors: Tensors, task: Value, _: Scratch, varia
             count = min_(left + width - column, LANES)
             for top in loop(band * BAND, bottom, LANES):
                 corner = *outer, top, column
-                source, target = x + dot(corner, p.x_strides), y + dot(corner, p.y_strides)
+                source = x + dot(corner, p.x_strides)
+                target = y + dot(corner, p.y_strides)
                 if interleaved:
                     rows = [load(source + i * p.x_strides[-2], first_lanes(count)) for i in range(interleaved)]
                     _store_interleaved(target, rows, count)

@@ -92,12 +92,15 @@ def sample_taps(p: DeformArgs, tensors: DeformTensors, task: Value, scratch: Scr
 def deformable_convolution(work: Work[DeformConv]) -> Way:
     layer = work.layer
     x, weights, offsets = work.given[:3]
-    bias, mask = work.optional(3), work.optional(4)
+    bias = work.optional(3)
+    mask = work.optional(4)
     axes = layer.plain.axes(x.shape, weights.shape)
     batch, outputs = work.output.shape[:2]
     groups = layer.plain.group
-    images, channels = batch * layer.offset_groups, x.shape[1] // layer.offset_groups
-    plane, points = math.prod(x.shape[2:]), math.prod(work.output.shape[2:])
+    images = batch * layer.offset_groups
+    channels = x.shape[1] // layer.offset_groups
+    plane = math.prod(x.shape[2:])
+    points = math.prod(work.output.shape[2:])
     taps = math.prod(weights.shape[2:])
     samples = temporary((batch, groups, weights.shape[1] * taps, points))
     check_range(axes)

@@ -33,7 +33,8 @@ def _dot(a: Pointer, b: Pointer, depth: int) -> Value:
 
 
 def dots(p: DotsArgs, tensors: Tensors, task: Value, _: Scratch, variant: None = None) -> None:
-    queries, gallery = Pointer(tensors.x), Pointer(tensors.weights)
+    queries = Pointer(tensors.x)
+    gallery = Pointer(tensors.weights)
     first, stop, _left, _width = p.tasks.bounds(task)
     for row in loop(first, stop):
         for query in loop(p.queries):

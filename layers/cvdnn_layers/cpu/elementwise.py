@@ -55,12 +55,14 @@ def elementwise(p: PassArgs, tensors: Tensors, task: Value, scratch: Scratch, va
 
 def copy_narrow_rows(p: PassArgs, tensors: Tensors, task: Value, _: Scratch, variant: Operand) -> None:
     """Elements of one or two bytes go in vectors as wide as those of floats. A row's last overlaps the one before."""
-    x, y = variant.at(tensors.epilogue[0]) + p.x_offset, variant.at(tensors.y) + p.y_offset
+    x = variant.at(tensors.epilogue[0]) + p.x_offset
+    y = variant.at(tensors.y) + p.y_offset
     together = _VECTOR_BYTES // variant.dtype.itemsize
     first, stop, left, width = p.tasks.bounds(task)
     for outer, top, bottom in runs_of_rows(p.sizes, first, stop):
         for line in loop(top, bottom):
-            source, target = x + dot((*outer, line), p.strides[0]), y + dot((*outer, line), p.y_strides)
+            source = x + dot((*outer, line), p.strides[0])
+            target = y + dot((*outer, line), p.y_strides)
             for column in loop(left, left + width, together):
                 at = min_(column, p.tasks.width - together)
                 store(Pointer((target + at).address), load(Pointer((source + at).address)))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cvdnn_layers.base import Layer, Shape, TensorSpec
+from cvdnn_layers.base import Array, Layer, Shape, TensorSpec
 from cvdnn_layers.cpu.elementwise import one_pass
 from cvdnn_layers.cpu.exact import ExactFormula, Operation
 from cvdnn_layers.cpu.launch import Tensors
@@ -46,7 +46,7 @@ def split_in_any_type(layer: Layer, inputs: Specs) -> tuple[Layer, int, Epilogue
     return ExactChain(members), len(inputs), Epilogue()
 
 
-def _constant(value: float, dtype: np.dtype) -> Operation:
+def _constant(value: float | Array, dtype: np.dtype) -> Operation:
     return Operation("constant", dtype.name, (np.array(value, dtype).view(f"i{dtype.itemsize}").item(),))
 
 
@@ -135,7 +135,7 @@ def casting(x: Tensor, y: Tensor) -> NamedStep:
     return _pass([Operation("input", x.dtype.name, (1,)), Operation("Cast", y.dtype.name, (0,))], [x], y)
 
 
-def filling(y: Tensor, value: float) -> NamedStep:
+def filling(y: Tensor, value: float | Array) -> NamedStep:
     integer = f"int{8 * element_of(y.dtype).itemsize}"
     return _pass([_constant(value, y.dtype)._replace(dtype=integer)], [], y)
 

@@ -66,7 +66,9 @@ def over_axes(
     shape: Shape, first: int, stop: int, vector_cycles: float, epsilon: float = 0.0, part: int | None = None
 ) -> tuple[FoldArgs, Walk]:
     """From `first` up to `stop`."""
-    outer, length, inner = math.prod(shape[:first]), math.prod(shape[first:stop]), math.prod(shape[stop:])
+    outer = math.prod(shape[:first])
+    length = math.prod(shape[first:stop])
+    inner = math.prod(shape[stop:])
     parts = 1 if part is None else ceil_div(length, part)
     part = length if part is None else part
     if inner > 1:

@@ -67,7 +67,8 @@ def _rows(p: GatherArgs, first: Value, stop: Value) -> Iterator[tuple[Value, Val
 
 
 def take_slices(p: GatherArgs, tensors: GatherTensors, task: Value, scratch: Scratch, variant: GatherVariant) -> None:
-    x, y = variant.element.at(tensors.x), variant.element.at(tensors.y)
+    x = variant.element.at(tensors.x)
+    y = variant.element.at(tensors.y)
     sizes = [p.sizes[i] for i in range(variant.coordinates)]
     inner = p.tasks.width
     first, stop, left, width = p.tasks.bounds(task)
@@ -83,7 +84,8 @@ def take_slices(p: GatherArgs, tensors: GatherTensors, task: Value, scratch: Scr
 
 
 def take_elements(p: GatherArgs, tensors: GatherTensors, task: Value, scratch: Scratch, variant: GatherVariant) -> None:
-    x, y = variant.element.at(tensors.x), variant.element.at(tensors.y)
+    x = variant.element.at(tensors.x)
+    y = variant.element.at(tensors.y)
     indices = tensor(tensors.indices, variant.index_type)
     size = p.sizes[0]
     inner = 1 if variant.single else p.tasks.width
@@ -98,7 +100,8 @@ def take_elements(p: GatherArgs, tensors: GatherTensors, task: Value, scratch: S
 def _slices(work: Work[Gather | GatherND], axes: range, is_list_shared: bool) -> Way:
     """`axes` are those of the data that are indexed."""
     x, indices = work.given
-    outer, inner = math.prod(x.shape[: axes.start]), math.prod(x.shape[axes.stop :])
+    outer = math.prod(x.shape[: axes.start])
+    inner = math.prod(x.shape[axes.stop :])
     count = work.output.size // (outer * inner)
     tasks = cut_rows(outer * count, inner, 4)
     arguments = GatherArgs(tasks, count, 0 if is_list_shared else count * len(axes), x.shape[axes.start : axes.stop])

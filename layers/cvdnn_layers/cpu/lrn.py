@@ -35,7 +35,8 @@ def local_response(p: ResponseArgs, tensors: Tensors, task: Value, _: Scratch, v
     """The variant is beta."""
     pixels = p.tasks.width
     first, stop, left, width = p.tasks.bounds(task)
-    x, y = Pointer(tensors.x) + left, Pointer(tensors.y) + left
+    x = Pointer(tensors.x) + left
+    y = Pointer(tensors.y) + left
     for row in loop(first, stop):
         channel = row % p.channels
         lowest, highest = row - min_(channel, p.below), row + min_(p.channels - 1 - channel, p.above)

@@ -44,7 +44,8 @@ class TriangleVariant(NamedTuple):
 
 
 def triangle(p: TriangleArgs, tensors: TriangleTensors, task: Value, _: Scratch, variant: TriangleVariant) -> None:
-    x, y = variant.element.at(tensors.x), variant.element.at(tensors.y)
+    x = variant.element.at(tensors.x)
+    y = variant.element.at(tensors.y)
     diagonal = min_(max_(ints(tensors.diagonal)[0], -p.height), p.tasks.width) if variant.has_diagonal else 0
     first, stop, left, width = p.tasks.bounds(task)
     for row in loop(first, stop):
@@ -89,7 +90,8 @@ class OneHotVariant(NamedTuple):
 
 @scalar
 def one_hot(p: OneHotArgs, tensors: OneHotTensors, task: int, scratch: int, variant: OneHotVariant) -> None:
-    outers, inner = p.tasks.rows, p.tasks.width
+    outers = p.tasks.rows
+    inner = p.tasks.width
     indices = view(tensors.indices, variant.index_type, (outers, inner))
     y = view(tensors.y, variant.dtype, (outers, p.depth, inner))
     values = view(tensors.values, variant.dtype, 2)

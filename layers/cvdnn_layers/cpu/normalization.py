@@ -56,7 +56,8 @@ def moments(p: FoldArgs, tensors: MomentTensors, task: Value, _: Scratch, varian
 
 def normalize_rows(p: RowsArgs, tensors: Tensors, task: Value, _: Scratch, variant: RowsVariant) -> None:
     """The moments, the formula and the epilogue of each row, while it is in the L1 cache."""
-    x, y = Pointer(tensors.x), variant.ending.output.at(tensors.y)
+    x = Pointer(tensors.x)
+    y = variant.ending.output.at(tensors.y)
     length = p.sizes[-1]
     finisher = Finisher(variant.ending, tensors.epilogue, p.strides)
     inverse = finisher.bases[variant.inverse] = stack(1, FLOAT)
@@ -108,7 +109,8 @@ def _normalizing(work: Work[Normalization], shape: Shape, axes: range, *scale_an
     """Over these axes of the input, seen in this shape."""
     x = work.input().reshaped(shape)
     reduced = shape[: axes.start] + (1,) * len(axes) + shape[axes.stop :]
-    mean, inverse = temporary(reduced), temporary(reduced)
+    mean = temporary(reduced)
+    inverse = temporary(reduced)
     p, walk = over_axes(shape, axes.start, axes.stop, 3, work.layer.epsilon)
     if walk.direction == Direction.ALONG_ROWS and p.length <= MAX_ROW:
         way = _row_by_row(work, p, shape, axes.start, *scale_and_bias)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from cvdnn_layers.base import FLOAT32
+from cvdnn_layers.base import FLOAT32, Array
 from cvdnn_layers.cpu.copy import STRIDED_COPY, copying
 from cvdnn_layers.cpu.exact_chain import filling
 from cvdnn_layers.cpu.interpolation import Filter, SampledAxis
@@ -33,7 +33,8 @@ def pad(work: Work[Pad]) -> Way:
         axes[-2:] = [_widened(axes[-2], axes[-1].size)]
     if x.dtype != FLOAT32 or any([axis.begin or axis.end for axis in axes[:-3]]):
         return _over_a_fill(work, axes, fill)
-    x, y = x.reshaped([axis.size for axis in axes]), work.output.reshaped([axis.out for axis in axes])
+    x = x.reshaped([axis.size for axis in axes])
+    y = work.output.reshaped([axis.out for axis in axes])
     on_maps = work._replace(inputs=[_as_maps(x)], outputs=[_as_maps(y)])
     return sliding_window(on_maps, "pad", axes[-3:], fill=float(fill))
 
@@ -43,8 +44,9 @@ def _widened(axis: Axis, run: int) -> Axis:
     return Axis(axis.size * run, axis.out * run, 1, 1, 1, axis.begin * run, axis.end * run)
 
 
-def _over_a_fill(work: Work[Pad], axes: Sequence[Axis], fill: float) -> Way:
-    source, target = View.of([axis.size for axis in axes]), View.of([axis.out for axis in axes])
+def _over_a_fill(work: Work[Pad], axes: Sequence[Axis], fill: Array) -> Way:
+    source = View.of([axis.size for axis in axes])
+    target = View.of([axis.out for axis in axes])
     for i, axis in enumerate(axes):
         kept = axis.size + min(axis.begin, 0) + min(axis.end, 0)
         if kept <= 0:

@@ -57,10 +57,13 @@ def _pool_lines(
 def pool_planes(p: PlanesArgs, tensors: Tensors, task: Value, scratch: Scratch, variant: bool) -> None:
     """The variant is whether it averages."""
     h, w = p.h, p.w
-    pixels, outputs = h.size * w.size, h.out * w.out
+    pixels = h.size * w.size
+    outputs = h.out * w.out
     planes = min_(p.planes - task * LANES, LANES)
-    x, y = Pointer(tensors.x) + task * LANES * pixels, Pointer(tensors.y) + task * LANES * outputs
-    turned, halfway = scratch.floats, scratch.floats + p.halfway
+    x = Pointer(tensors.x) + task * LANES * pixels
+    y = Pointer(tensors.y) + task * LANES * outputs
+    turned = scratch.floats
+    halfway = scratch.floats + p.halfway
     for pixel in loop(0, pixels, LANES):
         for i, vector in enumerate(load_columns(x + pixel, pixels, planes, pixels - pixel)):
             store(turned + (pixel + i) * LANES, vector)
@@ -73,7 +76,8 @@ def pool_planes(p: PlanesArgs, tensors: Tensors, task: Value, scratch: Scratch, 
 
 def pooling_planes(x: Tensor, y: Tensor, h: Axis, w: Axis, averages: bool, pads_count: int) -> NamedStep:
     """For float32, without dilation."""
-    pixels, outputs = h.size * w.size, h.out * w.out
+    pixels = h.size * w.size
+    outputs = h.out * w.out
     planes = x.size // pixels
     halfway = (max_of(pixels, outputs) + LANES) * LANES
     taps = w.out * (h.size * (min_of(w.kernel, w.size) + 2) + h.out * (min_of(h.kernel, h.size) + 2))

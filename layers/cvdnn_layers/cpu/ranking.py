@@ -116,7 +116,8 @@ def _sorted_places(keys: Array, places: Array, spare_keys: Array, spare_places: 
     run = 1
     while run < count:
         for start in range(0, count, 2 * run):
-            middle, stop = min(start + run, count), min(start + 2 * run, count)
+            middle = min(start + run, count)
+            stop = min(start + 2 * run, count)
             left, right = start, middle
             for target in range(start, stop):
                 takes_right = (left == middle) | (right < stop) & (keys[min(right, stop - 1)] < keys[left])
@@ -134,7 +135,9 @@ def _sorted_places(keys: Array, places: Array, spare_keys: Array, spare_places: 
 @scalar
 def _best_of_many(row: Array, k: int, lists: Array, order: Order) -> Array:
     """Candidates pile up, and are cut down to k whenever their list is full."""
-    keys, places, block_keys = lists[0], lists[1], lists[2]
+    keys = lists[0]
+    places = lists[1]
+    block_keys = lists[2]
     count = 0
     bar = _WORST
     has_bar = False
@@ -158,7 +161,9 @@ def _best_of_many(row: Array, k: int, lists: Array, order: Order) -> Array:
 @scalar
 def _best_of_few(row: Array, k: int, lists: Array, order: Order) -> Array:
     """Each candidate is inserted where it belongs."""
-    keys, places, block_keys = lists[0], lists[1], lists[2]
+    keys = lists[0]
+    places = lists[1]
+    block_keys = lists[2]
     count = 0
     bar = _WORST
     for start in range(0, len(row), BLOCK):
@@ -220,7 +225,8 @@ def top_k(p: TopKArgs, tensors: TopKTensors, task: int, scratch: int, variant: T
 def lower_top_k(work: Work[TopK]) -> Way:
     x = work.input()
     axis = work.layer.axis % x.rank
-    outer, inner = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
+    outer = math.prod(x.shape[:axis])
+    inner = math.prod(x.shape[axis + 1 :])
     length = x.shape[axis]
     k = work.output.shape[axis]
     capacity = min_of(2 * k, length) + BLOCK

@@ -28,7 +28,8 @@ from cvdnn_layers.symbolic import min_of
 
 _ABREAST = 4  # vectors that go down their columns together
 _ROW_PART = 1 << 15  # elements
-_WIDE, _WIDE_PART = 1024, 32  # rows of so many floats lie in pages of their own, of which prefetchers follow few
+_WIDE = 1024  # rows of so many floats lie in pages of their own
+_WIDE_PART = 32  # rows: prefetchers follow no more pages at once
 
 
 class Reduction(NamedTuple):

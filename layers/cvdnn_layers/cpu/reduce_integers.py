@@ -63,7 +63,8 @@ def _finished(so_far: int, line: Array, variant: TotalsVariant) -> int:
 
 @scalar
 def integer_totals(p: TotalsArgs, tensors: Tensors, task: int, scratch: int, variant: TotalsVariant) -> None:
-    outers, inner = p.tasks.rows, p.tasks.width
+    outers = p.tasks.rows
+    inner = p.tasks.width
     x = view(tensors.x, variant.dtype, (outers, p.length, inner))
     y = view(tensors.y, variant.result, (outers, inner))
     first, stop, left, width = bounds(p.tasks, task)

@@ -179,10 +179,12 @@ class _Lines(NamedTuple):
 
 
 def resample(p: ResampleArgs, tensors: Tensors, task: Value, scratch: Scratch, variant: ResampleVariant) -> None:
-    x, y = variant.x.at(tensors.x), variant.ending.output.at(tensors.y)
+    x = variant.x.at(tensors.x)
+    y = variant.ending.output.at(tensors.y)
     finisher = Finisher(variant.ending, tensors.epilogue, p.strides)
     lines = p.d.out * p.h.out
-    x_width, y_width = p.w.size * p.run, p.w.out * p.run
+    x_width = p.w.size * p.run
+    y_width = p.w.out * p.run
     place, group = unravel(task, [(p.planes + p.planes_each - 1) // p.planes_each])
     left, top = place // p.bands * p.piece, place % p.bands * p.band
     width, height = min_(p.piece, y_width - left), min_(p.band, lines - top)

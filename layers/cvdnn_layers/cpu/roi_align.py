@@ -102,11 +102,11 @@ def roi_align(work: Work[RoiAlign]) -> Way:
     x, boxes, images = work.given
     if layer.mode != "avg" or x.dtype != FLOAT32 or boxes.dtype != FLOAT32:
         raise Declined("its kernel only averages float32")
-    _, channels, height, width = x.shape
+    batch, channels, height, width = x.shape
     rows, columns = layer.output_height, layer.output_width
     if max_of(height * width, rows * columns, channels * LANES) >= MAX_AXIS:
         raise Declined(TOO_LONG)
-    arguments = RoiArgs(*x.shape, rows, columns, layer.sampling_ratio, layer.spatial_scale)
+    arguments = RoiArgs(batch, channels, height, width, rows, columns, layer.sampling_ratio, layer.spatial_scale)
     variant = RoiVariant(layer.coordinate_transformation_mode == "half_pixel", images.dtype.name)
     tasks = boxes.shape[0] * ceil_div(rows * columns, LANES)
     task_cycles = 8 * channels * (layer.sampling_ratio or 2) ** 2

@@ -37,15 +37,18 @@ def _next(carried: float, term: float, variant: ScanVariant) -> float:
 @scalar
 def scan_singly(p: ScanArgs, tensors: Tensors, task: int, scratch: int, variant: ScanVariant) -> None:
     shape = p.tasks.rows, p.length, p.tasks.width
-    x, y = view(tensors.x, variant.dtype, shape), view(tensors.y, variant.dtype, shape)
+    x = view(tensors.x, variant.dtype, shape)
+    y = view(tensors.y, variant.dtype, shape)
     identity = view(scratch, variant.carried, 1)
     identity[0] = variant.multiplies
     first, stop, left, width = bounds(p.tasks, task)
     for outer in range(first, stop):
         for column in range(left, left + width):
-            terms, results = x[outer, :, column], y[outer, :, column]
+            terms = x[outer, :, column]
+            results = y[outer, :, column]
             if variant.reverse:
-                terms, results = terms[::-1], results[::-1]
+                terms = terms[::-1]
+                results = results[::-1]
             before = identity[0]
             for i in range(p.length):
                 after = _next(before, terms[i], variant)
@@ -56,14 +59,16 @@ def scan_singly(p: ScanArgs, tensors: Tensors, task: int, scratch: int, variant:
 @scalar
 def scan_abreast(p: ScanArgs, tensors: Tensors, task: int, scratch: int, variant: ScanVariant) -> None:
     shape = p.tasks.rows, p.length, p.tasks.width
-    x, y = view(tensors.x, variant.dtype, shape), view(tensors.y, variant.dtype, shape)
+    x = view(tensors.x, variant.dtype, shape)
+    y = view(tensors.y, variant.dtype, shape)
     first, stop, left, width = bounds(p.tasks, task)
     carried = view(scratch, variant.carried, width)
     for outer in range(first, stop):
         carried[:] = variant.multiplies
         for turn in range(p.length):
             row = p.length - 1 - turn if variant.reverse else turn
-            terms, results = x[outer, row, left:], y[outer, row, left:]
+            terms = x[outer, row, left:]
+            results = y[outer, row, left:]
             for i in range(width):
                 after = _next(carried[i], terms[i], variant)
                 results[i] = carried[i] if variant.exclusive else after
@@ -75,7 +80,8 @@ def lower_scan(work: Work[CumSum]) -> Way:
     layer = work.layer
     x = work.input()
     axis = work.input(1).spec.value.item() % x.rank
-    outer, inner = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
+    outer = math.prod(x.shape[:axis])
+    inner = math.prod(x.shape[axis + 1 :])
     length = x.shape[axis]
     carried = np.dtype(f"{x.dtype.kind}8")
     variant = ScanVariant(x.dtype, carried, type(layer) is CumProd, bool(layer.exclusive), bool(layer.reverse))

@@ -95,7 +95,8 @@ class ElementsArgs(NamedTuple):
 def _elements_pass(
     p: ElementsArgs, tensors: ScatterTensors, task: int, scratch: int, variant: ScatterVariant, prepares: bool
 ) -> None:
-    outers, inner = p.tasks.rows, p.tasks.width
+    outers = p.tasks.rows
+    inner = p.tasks.width
     y = view(tensors.y, variant.dtype, outers * p.size * inner)
     totals = view(tensors.totals, np.float64, y.size)
     indices = view(tensors.indices, variant.index_type, outers * p.listed * inner)
@@ -110,7 +111,7 @@ def _elements_pass(
                     refuse(scratch, Rule.INDEX, index, p.size)
                     return
                 place = (outer * p.size + (index + p.size if index < 0 else index)) * inner + column
-                _update(y, totals, np.uint64(place), updates[entry], prepares, variant)  # type: ignore[arg-type]
+                _update(y, totals, np.uint64(place), updates[entry], prepares, variant)
 
 
 @scalar
@@ -147,7 +148,8 @@ def put_slices(p: SlicesArgs, tensors: ScatterTensors, task: int, scratch: int, 
                     return
                 place = place * size + (index + size if index < 0 else index)
             if task * p.share <= place < (task + 1) * p.share:
-                target, total = y[place], totals[place]
+                target = y[place]
+                total = totals[place]
                 for i in range(p.inner):
                     _update(target, total, i, updates[row, i], turn == 0, variant)
 
@@ -189,7 +191,8 @@ def scattering_elements(work: Work[ScatterElements]) -> Way:
     x, indices, _ = work.given
     axis = work.layer.axis % x.rank
     count = indices.shape[axis]
-    outer, inner = math.prod(indices.shape[:axis]), math.prod(indices.shape[axis + 1 :])
+    outer = math.prod(indices.shape[:axis])
+    inner = math.prod(indices.shape[axis + 1 :])
     tasks = cut_rows(outer, inner, 4 * min_of(inner, 2 * LINE) * count, 2 * LINE)
 
     def updating(whole: Tensor, widens: bool) -> list[NamedStep]:
@@ -206,7 +209,8 @@ def scattering_elements(work: Work[ScatterElements]) -> Way:
 def scattering_slices(work: Work[ScatterND]) -> Way:
     x, indices, _ = work.given
     coordinates = pinned(indices.shape[-1])
-    slices, inner = math.prod(x.shape[:coordinates]), math.prod(x.shape[coordinates:])
+    slices = math.prod(x.shape[:coordinates])
+    inner = math.prod(x.shape[coordinates:])
     count = indices.size // coordinates
     cycles = count * (20 + inner // 2)
     # Each task reads every index, which only pays if the slices are long.

@@ -25,7 +25,8 @@ class StackArgs(NamedTuple):
 
 def small_products(p: StackArgs, tensors: Tensors, task: Value, _: Scratch, variant: int) -> None:
     """The variant is the depth. A row of the result is one vector."""
-    a, b = Pointer(tensors.weights), Pointer(tensors.x)
+    a = Pointer(tensors.weights)
+    b = Pointer(tensors.x)
     mask = first_lanes(p.columns)
     first, stop, _left, _width = p.tasks.bounds(task)
     for product in loop(first, stop):

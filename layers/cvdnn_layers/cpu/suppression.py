@@ -27,6 +27,10 @@ class SuppressionArgs(NamedTuple):
     images: int
     classes: int
     boxes: int
+    centred: int  # this and the rest are 0 or 1
+    has_max_boxes: int
+    has_max_overlap: int
+    has_min_score: int
 
 
 class SuppressionTensors(NamedTuple):
@@ -37,14 +41,6 @@ class SuppressionTensors(NamedTuple):
     min_score: TensorField
     kept: TensorField
     counts: TensorField
-
-
-class SuppressionVariant(NamedTuple):
-    order: Order
-    centred: bool
-    has_max_boxes: bool
-    has_max_overlap: bool
-    has_min_score: bool
 
 
 @scalar
@@ -79,7 +75,7 @@ def _sift_down(heap: Array, count: int, slot: int, entry: int) -> None:
 
 
 @scalar
-def _sides(box: Array, centred: bool) -> _Box:
+def _sides(box: Array, centred: int) -> _Box:
     y1, x1, y2, x2 = box[0], box[1], box[2], box[3]
     if centred:
         half = np.float32(0.5)
@@ -112,12 +108,10 @@ def _is_suppressed(box: _Box, blocks: Array, count: int, max_overlap: float) -> 
 
 
 @scalar
-def suppress(
-    p: SuppressionArgs, tensors: SuppressionTensors, task: int, scratch: int, variant: SuppressionVariant
-) -> None:
-    max_boxes = view(tensors.max_boxes, np.int64, 1)[0] if variant.has_max_boxes else 0
-    max_overlap = view(tensors.max_overlap, np.float32, 1)[0] if variant.has_max_overlap else np.float32(0)
-    min_score = view(tensors.min_score, np.float32, 1)[0] if variant.has_min_score else np.float32(-np.inf)
+def suppress(p: SuppressionArgs, tensors: SuppressionTensors, task: int, scratch: int, variant: Order) -> None:
+    max_boxes = view(tensors.max_boxes, np.int64, 1)[0] if p.has_max_boxes else 0
+    max_overlap = view(tensors.max_overlap, np.float32, 1)[0] if p.has_max_overlap else np.float32(0)
+    min_score = view(tensors.min_score, np.float32, 1)[0] if p.has_min_score else np.float32(-np.inf)
     if not 0 <= max_overlap <= 1:
         refuse(scratch, Rule.OVERLAP, 0, 1)
         return
@@ -128,7 +122,7 @@ def suppress(
     blocks = view(scratch, np.float32, (p.boxes // BLOCK + 1, 5, BLOCK))
     heap = view(scratch + 4 * blocks.size, np.int64, p.boxes)
 
-    waiting = _list_candidates(scores, min_score, not variant.has_min_score, heap, variant.order)
+    waiting = _list_candidates(scores, min_score, not p.has_min_score, heap, variant)
     for slot in range(waiting // 2 - 1, -1, -1):
         _sift_down(heap, waiting, slot, heap[slot])
     count = 0
@@ -136,7 +130,7 @@ def suppress(
         best = heap[0] & ((1 << _BOX_BITS) - 1)
         waiting -= 1
         _sift_down(heap, waiting, 0, heap[waiting])
-        box = _sides(boxes[best], variant.centred)
+        box = _sides(boxes[best], p.centred)
         if _is_suppressed(box, blocks, count, max_overlap):
             continue
         if count % BLOCK == 0:
@@ -157,9 +151,9 @@ def lower_suppression(work: Work[KeptBoxes]) -> Way:
     images, classes, boxes = work.output.shape
     if boxes >= MAX_AXIS:
         raise Declined("it has too many boxes for 32-bit positions")
-    given = [x is not None for x in operands[2:]]
-    variant = SuppressionVariant(Order.of(FLOAT32, largest=True), bool(work.layer.center_point_box), *given)
+    given = [int(x is not None) for x in operands[2:]]
     tasks = images * classes
-    arguments = SuppressionArgs(images, classes, boxes)
-    kernel = launch(suppress, variant, arguments, tasks, tasks * (4 * boxes + 100), 7 * boxes + 5 * BLOCK)
+    arguments = SuppressionArgs(images, classes, boxes, work.layer.center_point_box, *given)
+    order = Order.of(FLOAT32, largest=True)
+    kernel = launch(suppress, order, arguments, tasks, tasks * (4 * boxes + 100), 7 * boxes + 5 * BLOCK)
     return Way("suppression", [step(kernel, SuppressionTensors(*operands, *work.outputs))])

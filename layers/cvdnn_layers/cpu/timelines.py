@@ -32,7 +32,8 @@ class StepsVariant(NamedTuple):
 
 @scalar
 def _copy(source: Array, target: Array, left: int, width: int) -> None:
-    source, target = source[left:], target[left:]
+    source = source[left:]
+    target = target[left:]
     for i in range(width):
         target[i] = source[i]
 
@@ -48,7 +49,8 @@ class ReversalArgs(NamedTuple):
 @scalar
 def reverse_steps(p: ReversalArgs, tensors: StepsTensors, task: int, scratch: int, variant: StepsVariant) -> None:
     shape = p.tasks.rows, p.tasks.width
-    x, y = view(tensors.x, variant.bits, shape), view(tensors.y, variant.bits, shape)
+    x = view(tensors.x, variant.bits, shape)
+    y = view(tensors.y, variant.bits, shape)
     lengths = view(tensors.numbers, variant.number_type, p.samples)
     first, stop, left, width = bounds(p.tasks, task)
     for row in range(first, stop):
@@ -67,7 +69,8 @@ def reversing(work: Work[ReverseSequence]) -> Way:
     x, lengths = work.given
     pitches = x.shape[1], 1
     tasks = cut_rows(x.shape[0] * x.shape[1], math.prod(x.shape[2:]), 4)
-    samples, steps = x.shape[layer.batch_axis], x.shape[layer.time_axis]
+    samples = x.shape[layer.batch_axis]
+    steps = x.shape[layer.time_axis]
     arguments = ReversalArgs(tasks, samples, steps, pitches[layer.batch_axis], pitches[layer.time_axis])
     kernel = launch(reverse_steps, StepsVariant(bits_of(x.dtype), lengths.dtype), arguments, tasks.total, tasks.cycles)
     return Way("gather", [step(kernel, StepsTensors(x, work.output, lengths))])

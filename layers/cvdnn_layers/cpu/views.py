@@ -35,7 +35,8 @@ class View(NamedTuple):
         return View([self.shape[axis] for axis in order], [self.strides[axis] for axis in order], self.offset)
 
     def sliced(self, axis: int, first: int, count: int, step: int = 1) -> View:
-        shape, strides = list(self.shape), list(self.strides)
+        shape = list(self.shape)
+        strides = list(self.strides)
         shape[axis] = count
         strides[axis] *= step
         return View(shape, strides, self.offset + first * self.strides[axis])

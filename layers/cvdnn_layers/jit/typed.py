@@ -144,7 +144,12 @@ def _chained(function: Callable[[Typed, Typed], Value]) -> Callable[..., Value]:
     return lambda *operands: reduce(lambda a, b: Typed(function(a, b), a.dtype), operands).value
 
 
-_SAME_AS_BITWISE = {"And": operator.and_, "Or": operator.or_, "Xor": operator.xor, "Not": lambda x: x ^ -1}
+_SAME_AS_BITWISE: dict[str, Callable[..., Value]] = {
+    "And": operator.and_,
+    "Or": operator.or_,
+    "Xor": operator.xor,
+    "Not": lambda x: x ^ -1,
+}
 # By layer type, where a layer is one operation.
 OPERATIONS: dict[str, Callable[..., Value]] = {
     **{prefix + name: _plainly(function) for name, function in _SAME_AS_BITWISE.items() for prefix in ("", "Bitwise")},

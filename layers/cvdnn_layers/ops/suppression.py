@@ -32,14 +32,13 @@ class KeptBoxes(Layer):
         counts = np.zeros(scores.shape[:2], INT64)
         np.add.at(counts, (batches, classes), 1)
         kept = np.zeros(scores.shape, np.int32)
-        kept[batches, classes, _ranks(counts.ravel())] = chosen
+        kept[_places(counts)] = chosen
         return kept, counts
 
 
-def _ranks(counts: Array) -> Array:
-    """[2, 0, 3] gives [0, 1, 0, 1, 2]."""
-    starts = (counts.cumsum() - counts).repeat(counts)
-    return np.arange(len(starts)) - starts
+def _places(counts: Array) -> tuple[Array, ...]:
+    """The batch, the class and the rank of each kept box."""
+    return (np.arange(counts.max(initial=0)) < counts[..., None]).nonzero()
 
 
 class KeptRows(Layer):
@@ -52,8 +51,5 @@ class KeptRows(Layer):
         return [TensorSpec((int(inputs[1].sum()), 3), INT64)]
 
     def reference(self, kept: Array, counts: Array) -> Array:
-        lists = np.arange(counts.size).repeat(counts.ravel())
-        rows = np.empty((len(lists), 3), INT64)
-        np.divmod(lists, kept.shape[1], rows[:, 0], rows[:, 1])
-        rows[:, 2] = kept.take(lists * kept.shape[2] + _ranks(counts.ravel()))
-        return rows
+        batches, classes, _ = places = _places(counts)
+        return np.array([batches, classes, kept[places]], INT64).T
