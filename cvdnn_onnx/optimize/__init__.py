@@ -6,6 +6,7 @@ from cvdnn_layers.base import Array
 from cvdnn_onnx.graph import Graph, prune
 from cvdnn_onnx.optimize.attention import find_attention, guard_after_product
 from cvdnn_onnx.optimize.casts import transpose_bytes
+from cvdnn_onnx.optimize.dequantizing import dequantize_for_each_reader
 from cvdnn_onnx.optimize.facts import note_facts
 from cvdnn_onnx.optimize.fold import fold_constants, merge_duplicates
 from cvdnn_onnx.optimize.fuse import fuse
@@ -36,4 +37,5 @@ def optimize(
     graph = fold_constants(keep_integers(graph, folded), folded)
     graph = prune(guard_after_product(rewrite(transpose_bytes(merge_duplicates(graph)))), outputs)
     graph = note_facts(prune(find_attention(graph), outputs))
+    graph = dequantize_for_each_reader(graph)
     return fuse(choose_layouts(graph, estimate) if estimate else graph)

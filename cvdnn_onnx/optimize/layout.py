@@ -53,14 +53,23 @@ def _typical_specs(graph: Graph) -> Specs:
         refused = False
         for node in graph.nodes:
             try:
-                if can_infer(node, specs) and not _squeezes_by_size(node, specs):
-                    infer(node, specs)
+                _carry(node, specs)
             except error:
                 refused = True
         if not refused:
             return specs
         best = max(best, specs, key=len)
     return best
+
+
+def _carry(node: Node, specs: Specs) -> None:
+    if not can_infer(node, specs) or _squeezes_by_size(node, specs):
+        return
+    if node.parts and all(x.value is not None for x in node.operands(specs) if x):  # only they can be evaluated
+        for part in node.parts:
+            _carry(part, specs)
+    else:
+        infer(node, specs)
 
 
 def _squeezes_by_size(node: Node, specs: Specs) -> bool:

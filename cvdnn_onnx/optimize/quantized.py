@@ -14,6 +14,7 @@ from cvdnn_layers.ops.matrix import Gemm, MatMul
 from cvdnn_layers.ops.quantized import MAX_INT32_TERMS, MAX_INTEGER_TAPS
 from cvdnn_layers.substitutes import Dequantized
 from cvdnn_onnx.graph import Graph, Node, prune
+from cvdnn_onnx.optimize.dequantizing import dequantize_late
 from cvdnn_onnx.optimize.fold import fold_constants
 from cvdnn_onnx.optimize.requantizing import BYTES, quantize_early, stored_scales
 
@@ -21,7 +22,8 @@ from cvdnn_onnx.optimize.requantizing import BYTES, quantize_early, stored_scale
 def keep_integers(graph: Graph, folded: MutableMapping[str, Array]) -> Graph:
     if not any(isinstance(node.layer, Quantizing) for node in graph.nodes):
         return graph
-    graph = quantize_early(fold_constants(graph, folded, but=DequantizeLinear))
+    graph = dequantize_late(fold_constants(graph, folded, but=DequantizeLinear))
+    graph = quantize_early(fold_constants(graph, folded, but=DequantizeLinear))  # weights may have been moved too
     nodes = tuple(_on_integers(node, graph) for node in graph.nodes)
     return prune(replace(graph, nodes=nodes), graph.outputs)
 

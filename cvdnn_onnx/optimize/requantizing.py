@@ -1,6 +1,6 @@
-"""Moving each QuantizeLinear back to where its values are made, so that a QDQ file stays in bytes between its layers.
+"""Moving each QuantizeLinear back to where its values are made, so that no floats are written on the way.
 
-Q(Concat(a, b))       is Concat(Q(a), Q(b)), and likewise through a MaxPool or anything that only moves elements
+Q(Concat(a, b))       is Concat(Q(a), Q(b))
 Q(DQ(x))              is x, if both have the same scale and zero point
 Q(Add(DQ(a), DQ(b)))  needs no division: the Q's scale divides those of a and b once, here. So too for a product.
 """
@@ -17,7 +17,6 @@ from cvdnn_layers.substitutes import Saturate
 from cvdnn_onnx.graph import Graph, Node, prune
 
 BYTES = np.dtype(np.int8), np.dtype(np.uint8)
-_MOVING = "DepthToSpace", "Flatten", "Identity", "MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"
 _PRODUCTS = "Convolution", "Deconvolution", "Gemm", "MatMul"
 _HOMOGENEOUS = "Add", "Clip", "LeakyRelu", "Relu", "Sub"  # f(x / s, y / s) = f(x, y) / s
 _MAX_DEPTH = 8  # of the layers that one QuantizeLinear moves back through
@@ -32,6 +31,15 @@ def stored_scales(node: Node, constants: Mapping[str, Array]) -> Array | None:
         if zero is None or zero.dtype not in BYTES or zero.ndim > 1 or zero.size != scales.size:
             return None
     return scales if node.params.get("output_dtype") in (None, "float32") else None
+
+
+def single_step(node: Node, constants: Mapping[str, Array]) -> tuple[float, int, np.dtype] | None:
+    """The one scale, zero point and type of a node that quantizes or dequantizes."""
+    scales = stored_scales(node, constants)
+    if scales is None or scales.size != 1 or not any(node.inputs[2:]) or not _is_ordinary(scales):
+        return None
+    zero = constants[node.inputs[2]]
+    return None if node.params.get("precision") else (scales.item(), zero.item(), zero.dtype)
 
 
 def quantize_early(graph: Graph) -> Graph:
@@ -58,20 +66,10 @@ class _Rewriter:
         self._names = graph.names()
 
     def add(self, node: Node) -> None:
-        if type(node.layer) is QuantizeLinear and self._single_step(node):
+        if type(node.layer) is QuantizeLinear and single_step(node, self.constants):
             self._quantize(node, node.inputs[0], node.outputs[0], _MAX_DEPTH)
-        elif node.layer.shape_only and (source := self._dequantizer(node.inputs[0])):
-            self.nodes.append(replace(node, inputs=source.inputs[:1]))  # or the floats would be made for their shape
         else:
             self.nodes.append(node)
-
-    def _single_step(self, node: Node) -> tuple[float, int, np.dtype] | None:
-        """The one scale, zero point and type of a node that quantizes or dequantizes."""
-        scales = stored_scales(node, self.constants)
-        if scales is None or scales.size != 1 or not any(node.inputs[2:]) or not _is_ordinary(scales):
-            return None
-        zero = self.constants[node.inputs[2]]
-        return None if node.params.get("precision") else (scales.item(), zero.item(), zero.dtype)
 
     def _dequantizer(self, name: str) -> Node | None:
         maker = self._graph.makers.get(name)
@@ -86,28 +84,18 @@ class _Rewriter:
         """Add nodes that make `target` from `source`, as `quantizer` would."""
         dequantizer = self._dequantizer(source)
         maker = self._sole_maker(source)
-        if dequantizer and self._single_step(dequantizer) == self._single_step(quantizer):
+        if dequantizer and single_step(dequantizer, self.constants) == single_step(quantizer, self.constants):
             self.nodes.append(Node.of(quantizer.name, Identity({}), dequantizer.inputs[:1], [target]))
-        elif maker and depth and (moved := self._moved_operands(maker)):
-            inputs = list(maker.inputs)
-            for position in moved:
-                inputs[position] = self._names.fresh(f"{maker.inputs[position]} as {quantizer.outputs[0]}")
-                self._quantize(quantizer, maker.inputs[position], inputs[position], depth - 1)
-            self.nodes.append(replace(maker, inputs=tuple(inputs), outputs=(target,)))
+        elif maker and depth and maker.type == "Concat":
+            pieces = [self._names.fresh(f"{name} as {quantizer.outputs[0]}") for name in maker.inputs]
+            for name, piece in zip(maker.inputs, pieces):
+                self._quantize(quantizer, name, piece, depth - 1)
+            self.nodes.append(replace(maker, inputs=tuple(pieces), outputs=(target,)))
         elif not dequantizer and (steps := self._divided(source, self.constants[quantizer.inputs[1]].item(), depth)):
             zero = self._constant(self.constants[quantizer.inputs[2]].reshape(()))
             self.nodes.append(replace(quantizer, layer=Saturate({}), inputs=(steps, zero), outputs=(target,)))
         else:
             self.nodes.append(replace(quantizer, inputs=(source, *quantizer.inputs[1:]), outputs=(target,)))
-
-    def _moved_operands(self, node: Node) -> Sequence[int]:
-        """The positions of those whose elements it merely picks, where it is better to quantize them first."""
-        if node.type == "Concat":
-            return range(len(node.inputs))
-        is_nearest = node.type == "Resize" and node.params.get("mode", "nearest") == "nearest"
-        extrapolates = node.params.get("coordinate_transformation_mode") == "tf_crop_and_resize"
-        only_picks = node.type in _MOVING or is_nearest and not extrapolates
-        return (0,) if only_picks and self._dequantizer(node.inputs[0]) else ()
 
     def _divided(self, name: str, step: float, depth: int) -> str | None:
         """A tensor that holds this one over `step`, if stored scales can take the division."""

@@ -178,3 +178,41 @@ class Saturate(Elementwise):
 
     def reference(self, steps: Array, zero: Array) -> Array:
         return saturated(np.array(steps, FLOAT32), zero)
+
+
+class MeanOfBytes(Layer):
+    """A layer that averages, on bytes that it reads as floats."""
+
+    type = "MeanOfBytes"
+
+    def __init__(self, inner: Layer) -> None:
+        self.params = inner.params
+        self.inner = inner
+        self.value_inputs = inner.value_inputs
+        self.takes_epilogue = inner.takes_epilogue
+        self.signature = MeanOfBytes, inner.signature
+
+    def infer(self, x: TensorSpec, *others: TensorSpec | None) -> Sequence[TensorSpec]:
+        return self.inner.infer(TensorSpec(x.shape, FLOAT32), *others)
+
+    def reference(self, x: Array, *others: Array | None) -> list[Array]:
+        return self.inner.evaluate(x.astype(FLOAT32), *others)
+
+
+class Rescale(Elementwise):
+    """DequantizeLinear with one scale, of steps that need not be whole. Its operands are the same."""
+
+    type = "Rescale"
+    mixes_types = True
+
+    def aligned(self, shapes: Sequence[Shape]) -> Sequence[Shape]:
+        return [shapes[0], (), ()]
+
+    def output_type(self, inputs: Sequence[TensorSpec]) -> np.dtype:
+        return FLOAT32
+
+    def untraceable(self, dtypes: Sequence[np.dtype], result: np.dtype) -> None:
+        return None
+
+    def formula(self, m: Primitives, steps: Values, scale: Values, zero: Values) -> Values:
+        return (steps - zero) * scale

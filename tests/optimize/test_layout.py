@@ -215,3 +215,29 @@ def test_the_labelling_is_the_cheapest_of_all(seed):
 
     chosen = labelling.cheapest()
     assert total([int(i in chosen) for i in range(5)]) == min(map(total, product((0, 1), repeat=5)))
+
+
+@pytest.mark.parametrize("last", [False, True], ids=["planar", "channels last"])
+@pytest.mark.parametrize(
+    ("name", "operands", "attributes"),
+    [
+        ("GlobalAveragePool", [], {}),
+        ("ReduceMean", [[2, 3]], {"keepdims": 0}),
+        ("AveragePool", [], {"kernel_shape": [3, 2], "pads": [1, 0, 1, 1]}),
+        ("MaxPool", [], {"kernel_shape": [3, 2]}),
+    ],
+)
+def test_pooling_reads_bytes(request, last, name, operands, attributes):
+    if last:
+        request.getfixturevalue("eager")
+    op = Maps()
+    step = np.float32(0.25), np.uint8(101)
+    quantized = op("QuantizeLinear", op("Round", op.depthwise("x")), *step)
+    model = op.model(
+        x := randn(2, C, 9, 7), op(name, op("DequantizeLinear", quantized, *step), *operands, **attributes)
+    )
+    net = dnn.readNetFromONNX(model)
+    assert_close(net.forward(x), run_onnxruntime(model, {"x": x})[0], 1e-4)
+    kinds = [member.type for call in explain(net).calls for member in call.node.members()]
+    assert kinds.index(name) < kinds.index("DequantizeLinear")
+    assert "numpy" not in [call.algorithm for call in explain(net).calls]

@@ -197,7 +197,7 @@ def test_a_bias_of_int32_is_added_exactly_in_the_epilogue(group, shape):
     ]
     net = dnn.readNetFromONNX(model := graph_model(nodes, {"x": x}, stored))
     np.testing.assert_array_equal(net.forward(x), run_onnxruntime(model, {"x": x})[0])
-    assert ("numpy" in algorithms(net)) == (len(shape) > 4)
+    assert ("elementwise elementwise" in algorithms(net)) == (len(shape) > 4)  # the Add and the Cast
 
 
 @pytest.mark.parametrize(("zero", "weights_zero"), [(np.uint8(0), np.int8(0)), (np.int8(-128), np.uint8(128))], ids=str)

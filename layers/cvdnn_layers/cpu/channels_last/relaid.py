@@ -12,7 +12,7 @@ import numpy as np
 from cvdnn_layers.base import FLOAT32, Layer, TensorSpec, create
 from cvdnn_layers.cpu.channels_last.pooling import pooling
 from cvdnn_layers.cpu.copy import STRIDED_COPY, copying
-from cvdnn_layers.cpu.registry import Work, lowered, lowers
+from cvdnn_layers.cpu.registry import LOWERINGS, Work, lowered, lowers
 from cvdnn_layers.cpu.tensors import Tensor, Way
 from cvdnn_layers.cpu.views import View
 from cvdnn_layers.expression import Term
@@ -28,14 +28,29 @@ from cvdnn_layers.ops.pooling import AveragePool, GlobalAveragePool, GlobalMaxPo
 from cvdnn_layers.ops.quantized import ConvInteger, QLinearConv
 from cvdnn_layers.ops.reduction import Reduce
 from cvdnn_layers.ops.resize import Resize
-from cvdnn_layers.substitutes import BiasedProduct, Dequantized, Standardize
+from cvdnn_layers.substitutes import BiasedProduct, Dequantized, MeanOfBytes, Standardize
 
 _PRODUCTS = Convolution, ConvInteger, QLinearConv, Dequantized, BiasedProduct
+
+
+def _on_bytes(work: Work[Layer]) -> Way:
+    """A mean's kernels widen whatever they load."""
+    lowering, _ = LOWERINGS[type(work.layer)]
+    return lowering(work)
+
+
+@lowers(MeanOfBytes, dtypes=(np.dtype(np.uint8), np.dtype(np.int8)))
+def mean_of_bytes(work: Work[MeanOfBytes]) -> Way:
+    return _on_bytes(work._replace(layer=work.layer.inner))
 
 
 @lowers(Relaid, dtypes=None)
 def relaid(outer: Work[Relaid]) -> Way:
     layer, layout = outer.layer.inner, outer.layer.layout
+    lower = lowered
+    if isinstance(layer, MeanOfBytes):
+        layer = layer.inner
+        lower = _on_bytes
     work = Work(layer, outer.inputs, outer.outputs, outer.epilogue, outer.options, layout)
     if type(layer) in _PRODUCTS:
         return lowered(work)
@@ -43,7 +58,7 @@ def relaid(outer: Work[Relaid]) -> Way:
         return _transposing(work)
     is_reduction = isinstance(layer, Reduce) or type(layer) in (GlobalAveragePool, GlobalMaxPool)
     if is_reduction and layout.reads_last:
-        return lowered(_reduction(work._replace(layout=Layout()), layout.writes_last))
+        return lower(_reduction(work._replace(layout=Layout()), layout.writes_last))
     if not all(layout):
         raise Declined("it cannot change the layout")
     if type(layer) in (MaxPool, AveragePool):
