@@ -11,6 +11,7 @@ from typing import TypeVar, cast
 import numpy as np
 
 from cvdnn_layers.base import Array, Layer, Params, TensorSpec, blaming, error
+from cvdnn_layers.constant import Constant
 from cvdnn_onnx.limits import LIMITS, TRY_TILES
 
 SMALL = 1024  # elements: larger values are computed only in a run, lest cached specs and plans hoard them
@@ -65,7 +66,7 @@ class Node:
 
     def stored(self, graph: Graph) -> set[str]:
         """The constants that it reads, or that its parts would."""
-        constants = {name for name in self.inputs if name in graph.constants}
+        constants = {name for name in self.inputs if name in graph.cells}
         return constants.union(*[part.stored(graph) for part in self.parts])
 
     def operands(self, specs: Mapping[str, TensorSpec]) -> list[TensorSpec]:
@@ -131,6 +132,25 @@ class Declared:
     shape: tuple[int | str | None, ...] | None
 
 
+class Constants(Mapping[str, Array]):
+    """A graph's stored arrays by name. Reading one may rebuild it from its packed copy; its cell's `spec` is free."""
+
+    def __init__(self, cells: dict[str, Constant]) -> None:
+        self.cells = cells
+
+    def __getitem__(self, name: str) -> Array:
+        return self.cells[name].array()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.cells
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.cells)
+
+    def __len__(self) -> int:
+        return len(self.cells)
+
+
 @dataclass(frozen=True, eq=False)
 class Graph:
     """It never changes, so `makers` and `readers` are worked out once. They leave out its nodes' branches and parts."""
@@ -138,11 +158,19 @@ class Graph:
     nodes: tuple[Node, ...]  # in an order in which they can run
     inputs: dict[str, Declared]
     outputs: tuple[str, ...]
-    constants: dict[str, Array] = field(default_factory=dict)  # C-contiguous, and never modified
+    constants: Mapping[str, Array] = field(default_factory=dict)  # C-contiguous, and never modified
     declared_outputs: dict[str, Declared] = field(default_factory=dict)  # those whose type is known; only for show
     metadata: dict[str, str] = field(default_factory=dict)
     feedable: dict[str, Declared] = field(default_factory=dict)  # constants that a call may give other values
     dtypes: dict[str, np.dtype] = field(default_factory=dict)  # the tensors' types, as far as the import could tell
+    cells: dict[str, Constant] = field(init=False)  # what holds each of the constants
+
+    def __post_init__(self) -> None:
+        constants = self.constants
+        if not isinstance(constants, Constants):
+            constants = Constants({name: Constant.of(array) for name, array in constants.items()})
+        object.__setattr__(self, "constants", constants)
+        object.__setattr__(self, "cells", constants.cells)
 
     @cached_property
     def makers(self) -> Mapping[str, Node]:
@@ -198,7 +226,7 @@ class Graph:
                 branches = tuple(branch.fed(read) for branch in node.branches)
                 node = replace(node, inputs=(*node.inputs, *read), branches=branches)
             nodes.append(node)
-        constants = {name: array for name, array in self.constants.items() if name not in inputs}
+        constants = Constants({name: cell for name, cell in self.cells.items() if name not in inputs})
         return replace(self, nodes=tuple(nodes), inputs=self.inputs | inputs, constants=constants)
 
 
@@ -211,7 +239,7 @@ def prune(graph: Graph, outputs: Sequence[str]) -> Graph:
             needed.update(node.inputs, node.stored(graph))
             nodes.append(node)
     inputs = {name: declared for name, declared in graph.inputs.items() if name in needed}
-    constants = {name: array for name, array in graph.constants.items() if name in needed}
+    constants = Constants({name: cell for name, cell in graph.cells.items() if name in needed})
     return replace(graph, nodes=tuple(reversed(nodes)), inputs=inputs, outputs=tuple(outputs), constants=constants)
 
 

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from cvdnn_layers.base import error
-from cvdnn_onnx.graph import Graph, Node
+from cvdnn_layers.constant import Constant
+from cvdnn_onnx.graph import Constants, Graph, Node
 from cvdnn_onnx.runtime.blobs import convert
 from cvdnn_onnx.runtime.custom import CustomLayer
 
@@ -15,7 +16,7 @@ def with_blobs(graph: Graph, node: Node, blobs: Sequence[object]) -> Graph:
     if not isinstance(blobs, list | tuple) or len(blobs) != len(stored):
         given = f"{len(blobs)} blobs" if isinstance(blobs, list | tuple) else f"a {type(blobs).__name__}"
         raise error(f"{node.label}: it was given {given}, but needs a list of {len(stored)}")
-    constants = dict(graph.constants)
+    constants = Constants(dict(graph.cells))
     inputs = list(node.inputs)
     names = graph.names()
     for number, (i, blob) in enumerate(zip(stored, blobs)):
@@ -28,7 +29,7 @@ def with_blobs(graph: Graph, node: Node, blobs: Sequence[object]) -> Graph:
             raise error(f"{node.label}: blob {number} is given the shape {new.shape}, but must keep {old.shape}")
         if graph.uses(name) > 1:
             inputs[i] = names.fresh(name)
-        constants[inputs[i]] = new.reshape(old.shape).copy()
+        constants.cells[inputs[i]] = Constant(new.reshape(old.shape).copy())
     edited = replace(node, inputs=tuple(inputs))
     if isinstance(node.layer, CustomLayer):
         edited = replace(edited, layer=CustomLayer(node.layer.user_class, edited, constants))

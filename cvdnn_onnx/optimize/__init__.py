@@ -2,7 +2,7 @@
 
 from collections.abc import MutableMapping, Sequence
 
-from cvdnn_layers.base import Array
+from cvdnn_layers.constant import Constant
 from cvdnn_onnx.graph import Graph, prune
 from cvdnn_onnx.optimize.attention import find_attention, guard_after_product
 from cvdnn_onnx.optimize.casts import transpose_bytes
@@ -22,7 +22,7 @@ def optimize(
     graph: Graph,
     outputs: Sequence[str],
     fusion: bool,
-    folded: MutableMapping[str, Array],
+    folded: MutableMapping[str, Constant],
     estimate: Estimate | None = None,
 ) -> Graph:
     """A graph that computes just these tensors. `folded` carries folded constants between calls on one model.
@@ -30,6 +30,7 @@ def optimize(
     With a back end's `estimate`, maps lie channels last wherever that is faster.
     """
     graph = prune(widen(graph), outputs)
+    _held = list(graph.constants.values())  # or each pass would rebuild the weights that an earlier program packed
     refuse_problems(graph.nodes)
     graph = split_suppression(graph)
     if not fusion:

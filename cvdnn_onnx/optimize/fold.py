@@ -6,18 +6,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from cvdnn_layers.base import Array, Layer, TensorSpec, error
+from cvdnn_layers.base import Layer, TensorSpec, error
+from cvdnn_layers.constant import Constant
 from cvdnn_layers.ops.casting import CastLike
 from cvdnn_layers.ops.control import Control, Identity
 from cvdnn_layers.ops.sequences import ContainerLayer, Wrap
-from cvdnn_onnx.graph import Graph, Node, prune
+from cvdnn_onnx.graph import Constants, Graph, Node, prune
 from cvdnn_onnx.limits import LIMITS, beyond_plan_limit
 from cvdnn_onnx.specs import can_infer, measure, stored_specs
 
 AT_ONCE = 4096  # bytes: smaller constants may be shapes, which later nodes need in order to be measured
 
 
-def fold_constants(graph: Graph, folded: MutableMapping[str, Array], but: type[Layer] | None = None) -> Graph:
+def fold_constants(graph: Graph, folded: MutableMapping[str, Constant], but: type[Layer] | None = None) -> Graph:
     """Run the nodes whose operands are all stored. `folded` offers earlier calls' results on this model, and gets ours.
 
     A step on the way is dropped as soon as its last reader has run. Layers of the class `but` stay as they are.
@@ -25,7 +26,7 @@ def fold_constants(graph: Graph, folded: MutableMapping[str, Array], but: type[L
     earlier = dict(folded)
     made = {"", *earlier}
     left = [node for node in graph.nodes if type(node.layer) is but or not made.issuperset(node.outputs)]
-    graph = prune(replace(graph, nodes=tuple(left), constants=graph.constants | earlier), graph.outputs)
+    graph = prune(replace(graph, nodes=tuple(left), constants=Constants(graph.cells | earlier)), graph.outputs)
     specs = stored_specs(graph)
     reads_done = Counter[str]()
     waiting: list[Node] = []  # measured but not yet run, so that a refusal comes before the allocations
@@ -33,8 +34,7 @@ def fold_constants(graph: Graph, folded: MutableMapping[str, Array], but: type[L
     def run(node: Node) -> None:
         results = node.evaluate([specs[name].value if name else None for name in node.inputs])
         for name, y in node.named(results).items():
-            folded[name] = array = np.asarray(y, order="C")
-            specs[name] = TensorSpec.of(array)
+            specs[name] = TensorSpec.of(np.asarray(y, order="C"))
         reads_done.update(node.inputs)
         for name in filter(None, node.inputs):
             if reads_done[name] == graph.uses(name):
@@ -67,8 +67,10 @@ def fold_constants(graph: Graph, folded: MutableMapping[str, Array], but: type[L
         if total > LIMITS.plan_bytes:
             raise error(f"{node.label}: constants reach {beyond_plan_limit(total)}")
     catch_up()
-    constants = {name: spec.value for name, spec in specs.items()}
-    return prune(replace(graph, nodes=tuple(nodes), constants=constants), graph.outputs)
+    constants = {name: spec.value for name, spec in specs.items() if spec.value is not None}
+    result = prune(replace(graph, nodes=tuple(nodes), constants=constants), graph.outputs)
+    folded.update({name: cell for name, cell in result.cells.items() if name in graph.makers})
+    return result
 
 
 def merge_duplicates(graph: Graph) -> Graph:

@@ -8,6 +8,7 @@ from collections.abc import Mapping, MutableMapping
 from dataclasses import replace
 
 from cvdnn_layers.base import Array
+from cvdnn_layers.constant import Constant
 from cvdnn_layers.ops.casting import DequantizeLinear, Quantizing
 from cvdnn_layers.ops.convolution import Convolution, Deconvolution
 from cvdnn_layers.ops.matrix import Gemm, MatMul
@@ -19,7 +20,7 @@ from cvdnn_onnx.optimize.fold import fold_constants
 from cvdnn_onnx.optimize.requantizing import BYTES, quantize_early, stored_scales
 
 
-def keep_integers(graph: Graph, folded: MutableMapping[str, Array]) -> Graph:
+def keep_integers(graph: Graph, folded: MutableMapping[str, Constant]) -> Graph:
     if not any(isinstance(node.layer, Quantizing) for node in graph.nodes):
         return graph
     graph = dequantize_late(fold_constants(graph, folded, but=DequantizeLinear))

@@ -71,7 +71,7 @@ def widen(graph: Graph, ends: bool = False) -> Graph:
 
 
 def _types(graph: Graph) -> dict[str, np.dtype]:
-    return graph.dtypes | {name: array.dtype for name, array in graph.constants.items()}
+    return graph.dtypes | {name: cell.spec.dtype for name, cell in graph.cells.items()}
 
 
 def _can_widen(node: Node, types: Mapping[str, np.dtype]) -> bool:

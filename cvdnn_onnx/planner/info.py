@@ -16,10 +16,10 @@ class SegmentInfo:
     def __init__(self, segment: Segment, graph: Graph, decider: Decider) -> None:
         self.segment = segment
         self.decider = decider
-        self._constants = graph.constants
-        results = graph.constants.keys() & segment.outputs
+        self._constants = graph.cells
+        results = graph.cells.keys() & segment.outputs
         names = results.union(*[node.stored(graph) for node in segment.nodes])
-        self.stored = {"": Buffer(STORED)} | {name: Buffer(STORED, array=graph.constants[name]) for name in names}
+        self.stored = {"": Buffer(STORED)} | {name: Buffer(STORED, constant=graph.cells[name]) for name in names}
         self.keys: dict[SpecKey, int] = {OMITTED: 0}
         self.places: dict[Hashable, int] = {"": 0}
         self._read_whole = set(segment.outputs)
@@ -50,15 +50,15 @@ class SegmentInfo:
         return node.layer.deterministic and self._read_whole.isdisjoint(filter(None, node.outputs))
 
     def _is_an_index(self, name: str) -> bool:
-        array = self._constants.get(name)
-        return array is not None and array.size == 1 and array.dtype.kind == "i"
+        constant = self._constants.get(name)
+        return constant is not None and constant.spec.size == 1 and constant.spec.dtype.kind == "i"
 
     def _read(self, name: str, with_value: bool) -> Hashable:
         if not name or name not in self.stored:
             return name
         place = name if with_value else (name, "spec")
         if place not in self.places:
-            array = self._constants[name]
-            key = key_of(TensorSpec(array.shape, array.dtype, array if with_value else None))
+            constant = self._constants[name]
+            key = key_of(TensorSpec.of(constant.array()) if with_value else constant.spec)
             self.places[place] = self.keys.setdefault(key, len(self.keys))
         return place

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 from weakref import WeakValueDictionary
 
-from cvdnn_layers.base import Array
+from cvdnn_layers.constant import Constant
 from cvdnn_layers.lowering import PackedArray, Packer
 
 
@@ -13,8 +13,8 @@ class PackedWeights:
     def __init__(self) -> None:
         self._packings: WeakValueDictionary[Hashable, PackedArray] = WeakValueDictionary()
 
-    def get(self, sources: Sequence[Array | None], packer: Packer) -> PackedArray:
-        key = packer.key, *map(id, sources)
+    def get(self, sources: Sequence[Constant | None], packer: Packer) -> PackedArray:
+        key = packer.key, *sources
         packing = self._packings.get(key)
         if packing is None:
             packing = self._packings[key] = PackedArray(sources, packer)

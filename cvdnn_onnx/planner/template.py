@@ -15,6 +15,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from cvdnn_layers.base import Array, TensorSpec, error
+from cvdnn_layers.constant import Constant
 from cvdnn_layers.lowering import ARENA, FIRST_INPUT, STORED, Buffer, Call, PlanOptions, Runner, Schedule, SizedStep
 from cvdnn_layers.symbolic import is_recording
 from cvdnn_onnx.graph import Node
@@ -43,7 +44,7 @@ class _Packing(NamedTuple):
     """Stored operands that a plan packs, as its step's packer says."""
 
     block: int
-    sources: Sequence[Array | None]
+    sources: Sequence[Constant | None]
     step: int
     packer: int  # which of the step's
 
@@ -231,9 +232,11 @@ class _Draft:
             buffers = [operands[i] for i in wiring.operands]
             for packer, (position, sources) in enumerate(wiring.packings):
                 buffers[position] = block = self.new(0, STORED)
-                self.packings.append(_Packing(block.index, [operands[i].array for i in sources], step, packer))
+                self.packings.append(_Packing(block.index, [operands[i].constant for i in sources], step, packer))
             for buffer in buffers:
                 self.blocks[buffer.index].last = len(self.calls)
+                if buffer.constant and buffer.array is None:
+                    buffer.array = buffer.constant.array()
             self.calls.append(Call(node, step, buffers))
 
     def copy(self, node: Node, name: str, target: Buffer) -> None:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cvdnn_layers.base import Array, TensorSpec
+from cvdnn_layers.constant import Constant
 from cvdnn_layers.lowering import NumpyStep, PlanOptions
 from cvdnn_layers.ops.control import Control
 from cvdnn_layers.ops.sequences import ContainerLayer
@@ -44,7 +45,7 @@ class Program:
         fusion: bool,
         estimate: Estimate,
         decider: Decider,
-        folded: MutableMapping[str, Array],
+        folded: MutableMapping[str, Constant],
         fresh: bool = True,
     ) -> None:
         """Unless `fresh`, an output may be a tensor that something else holds too."""

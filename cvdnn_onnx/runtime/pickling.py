@@ -20,7 +20,7 @@ def store_graph(graph: Graph) -> Stored:
         "nodes": [_store_node(node) for node in graph.nodes],
         "inputs": _store_declared(graph.inputs),
         "outputs": graph.outputs,
-        "constants": graph.constants,
+        "constants": dict(graph.constants),
         "declared_outputs": _store_declared(graph.declared_outputs),
         "metadata": graph.metadata,
         "feedable": _store_declared(graph.feedable),

@@ -12,6 +12,7 @@ import numpy as np
 
 from cvdnn_layers import threads
 from cvdnn_layers.base import Array, Shape, TensorSpec, error
+from cvdnn_layers.constant import Constant
 from cvdnn_layers.jit.background import Background
 from cvdnn_layers.lowering import Backend, PlanOptions
 from cvdnn_layers.recent import Recent
@@ -63,7 +64,7 @@ class Session:
         self.inputs = {name: Input(graph, name) for name in graph.inputs}
         if backend:
             self._backend = backend
-        self._folded = WeakValueDictionary[str, Array]()  # as long as a program reads them
+        self._folded = WeakValueDictionary[str, Constant]()  # as long as a program reads them
         self._packed = PackedWeights()
         self._requests = Recent[_Request](MAX_PROGRAM_BYTES)
         self._feedings = Recent[Session](max_items=MAX_FEEDINGS)

@@ -12,7 +12,7 @@ from cvdnn_onnx.specs import infer_specs
 def with_constants(graph: Graph, values: Mapping[str, Array]) -> Graph:
     """These inputs always have these values."""
     inputs = {name: declared for name, declared in graph.inputs.items() if name not in values}
-    return replace(graph, inputs=inputs, constants=graph.constants | dict(values))
+    return replace(graph, inputs=inputs, constants={**graph.constants, **values})
 
 
 def specialized(graph: Graph, inputs: Mapping[str, TensorSpec]) -> Graph:
@@ -29,7 +29,7 @@ def specialized(graph: Graph, inputs: Mapping[str, TensorSpec]) -> Graph:
     measuring = {node for node in graph.nodes if node.layer and node.layer.shape_only and node.outputs[0] in values}
     shapes = {node.outputs[0]: values[node.outputs[0]] for node in measuring}
     nodes = tuple([node for node in graph.nodes if node not in measuring])
-    return prune(replace(graph, nodes=nodes, constants=graph.constants | shapes), graph.outputs)
+    return prune(replace(graph, nodes=nodes, constants={**graph.constants, **shapes}), graph.outputs)
 
 
 def _inlined(graph: Graph, node: Node, branch: Graph) -> Graph:
@@ -53,7 +53,7 @@ def _inlined(graph: Graph, node: Node, branch: Graph) -> Graph:
     return replace(
         graph,
         nodes=(*graph.nodes[:at], *inner, *graph.nodes[at + 1 :]),
-        constants=graph.constants | {renamed[name]: array for name, array in branch.constants.items()},
+        constants=dict(graph.constants) | {renamed[name]: array for name, array in branch.constants.items()},
         dtypes=graph.dtypes | {renamed[name]: dtype for name, dtype in branch.dtypes.items() if name in renamed},
     )
 

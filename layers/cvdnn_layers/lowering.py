@@ -8,7 +8,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from cvdnn_layers.base import Array, Labelled, Layer, TensorSpec
+from cvdnn_layers.constant import Constant, Rebuild
 from cvdnn_layers.symbolic import DATA
+
+MIN_DROPPED_BYTES = 1 << 14  # smaller weights are not worth rebuilding
 
 
 class PlanOptions(NamedTuple):
@@ -27,6 +30,8 @@ class Packer:
     key: Hashable  # equal keys pack equal arrays equally
     pack: Callable[..., Array] = field(compare=False)
     spec: TensorSpec | None = field(compare=False)  # of what `pack` returns
+    # Takes the packed array and then the inputs. Gives a way back to the first of those, or None if a bit was lost.
+    inverse: Callable[..., Rebuild | None] | None = field(default=None, compare=False)
 
 
 AS_IT_IS = Packer(None, lambda array, *others: array, None)
@@ -34,11 +39,18 @@ DATA.add(Packer)  # it follows the algorithm, and so the size. As data, another 
 
 
 class PackedArray:
-    def __init__(self, sources: Sequence[Array | None], packer: Packer) -> None:
-        self.sources = sources  # kept, so that their ids stay their own
-        self.array = packer.pack(*sources)
+    """Where it can, it takes the place of its first source, so that weights are held once."""
+
+    def __init__(self, sources: Sequence[Constant | None], packer: Packer) -> None:
+        arrays = [source and source.array() for source in sources]
+        self.array = packer.pack(*arrays)
         self.address = self.array.ctypes.data
-        self.nbytes = 0 if self.array is sources[0] else self.array.nbytes
+        self.nbytes = 0 if self.array is arrays[0] else self.array.nbytes
+        weights = sources[0]
+        if packer.inverse and weights and weights.spec.nbytes >= MIN_DROPPED_BYTES:
+            rebuild = packer.inverse(self.array, *arrays)
+            if rebuild:
+                weights.drop(rebuild)
 
 
 class Launch(NamedTuple):
@@ -95,7 +107,8 @@ class Buffer:
 
     slot: int
     index: int = 0  # of its offset into the slot, and of its value if that is folded. Offset 0 is always 0.
-    array: Array | None = None  # if it is STORED, and the same for any size. An omitted operand has no value at all.
+    constant: Constant | None = None  # if it is STORED, and the same for any size. An omitted operand has no value.
+    array: Array | None = None  # the constant's, once a call reads it as it is
 
 
 class Call(NamedTuple):

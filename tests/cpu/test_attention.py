@@ -46,7 +46,7 @@ def test_fused_attention_gives_what_its_parts_give(form, queries, keys, depth):
     model, feeds = attention(FORMS[form], queries, keys, depth)
     graph = optimize(import_graph(load_model(model)), ["y"], True, {})
     [node] = graph.nodes
-    _, [y] = run_guarded(node.layer, *[(feeds | graph.constants)[name] for name in node.inputs])
+    _, [y] = run_guarded(node.layer, *[{**feeds, **graph.constants}[name] for name in node.inputs])
     assert_close(y, unfused(model, feeds))
 
 
@@ -59,7 +59,9 @@ def test_attention_in_16_bits(form, queries, keys, depth, unit, monkeypatch):
     model, feeds = attention(FORMS[form], queries, keys, depth)
     graph = optimize(import_graph(load_model(model)), ["y"], True, {})
     [node] = graph.nodes
-    algorithm, [y] = run_guarded(node.layer, *[(feeds | graph.constants)[name] for name in node.inputs], rounding=True)
+    algorithm, [y] = run_guarded(
+        node.layer, *[{**feeds, **graph.constants}[name] for name in node.inputs], rounding=True
+    )
     assert algorithm == "attention, 16 bits" + unit
     assert_close(y, unfused(model, feeds), 2e-3 if unit else 1e-3)  # it rounds both products, to 12 bits
 

@@ -18,7 +18,7 @@ def reference(graph, feeds, disturb=lambda array: array):
         if not needed.isdisjoint(filter(None, node.outputs)):
             needed.update(node.inputs)
             nodes.append(node)
-    values = graph.constants | feeds
+    values = {**graph.constants, **feeds}
     for node in reversed(nodes):
         inputs = [values[name] if name else None for name in node.inputs]
         if node.branches:

@@ -257,6 +257,8 @@ def test_qdq_weights_stay_bytes_and_are_packed_before_the_first_pass(op, x, weig
     net.forward(x)
     [schedule] = explain(net).schedules
     [packing] = schedule.packings
-    assert packing.sources[0].dtype == np.int8 and packing.nbytes < 4 * np.prod(weights)
+    constants = net.session.program(net.session.graph.outputs).graph.constants
+    assert [array.dtype for array in constants.values() if array.shape == weights] == [np.int8]
+    assert packing.nbytes < 4 * np.prod(weights)
     assert any("8 bits" in step.algorithm for step in schedule.steps)
     assert all(step.algorithm != "pack weights" for step in schedule.steps)

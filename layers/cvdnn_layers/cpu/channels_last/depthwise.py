@@ -124,7 +124,7 @@ def _pack(coding: RowCoding, lines: int, kernel: tuple[int, int], weights: Array
         columns[:] = centres[:, None, None, None]
         for line in range(kernel[0]):
             columns[:, line // lines, :, line % lines] = taps[:, 0, line]
-        words, leads, _ = coding.pack(columns.reshape(1, channels, -1), zeros)
+        words, leads = coding.pack(columns.reshape(1, channels, -1), zeros)
         rows = np.concatenate([leads[0][0, :, None], words[0]], axis=1)
     else:
         rows = taps.swapaxes(1, 2).reshape(channels, -1).view(WORD)

@@ -187,6 +187,9 @@ class Int16Rows(RowCoding):
     def converts(self) -> bool:
         return True
 
+    def is_lossless(self, header: Array) -> bool:
+        return False
+
     def pack(self, weights: Array, zeros: Array | None) -> CodedWeights:
         words = _rounded(weights, self.peak)
         return CodedWeights(words[..., :-1], [words[..., -1]])

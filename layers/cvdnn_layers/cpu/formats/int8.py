@@ -239,6 +239,10 @@ class PairRows(ByteRows):
         pairs = signed - points[..., None].astype(np.int16)
         return CodedWeights(in_words(pairs, self.words(weights.shape[-1])), [-pairs.sum(-1, np.int32)])
 
+    def unpack(self, coded: CodedWeights, header: Array, zeros: Array | None, dtype: np.dtype) -> Array:
+        pairs = coded.words.view(np.int16)
+        return (pairs if zeros is None else pairs + zeros.reshape(-1, 1)).astype(dtype)
+
     def _widened(self, x: Value) -> Value:
         return x.cast("sext" if self.dtype == np.int8 else "zext", SHORTS)
 
@@ -285,6 +289,10 @@ class QuadRows(ByteRows):
         terms = weights.shape[-1]
         sums = signed.sum(-1, np.int32) - terms * points
         return CodedWeights(in_words(signed, self.words(terms)), [-sums, -points][: self.leads])
+
+    def unpack(self, coded: CodedWeights, header: Array, zeros: Array | None, dtype: np.dtype) -> Array:
+        signed = coded.words.view(dtype)
+        return signed if dtype == np.int8 else signed ^ 0x80
 
     def convert(self, row: Row) -> None:
         total = Variable(splat(0))

@@ -15,14 +15,14 @@ sides have one size, and their terms are small. So:
     - a row whose term is large all the same, or that holds a NaN or an infinity, has its tile summed plainly.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from cvdnn_layers.base import Array
 from cvdnn_layers.cpu.formats.int16 import Int16Rows
-from cvdnn_layers.cpu.formats.rows import CodedWeights, Row, RowCoding
+from cvdnn_layers.cpu.formats.rows import CodedWeights, Coder, Row, RowCoding
 from cvdnn_layers.jit.dots import INT16S, add_dots
 from cvdnn_layers.jit.ir import BOOL, INDICES, VECTOR, Int, Pointer, Value, Variable, loop, raw, select
 from cvdnn_layers.jit.target import LANES
@@ -87,7 +87,7 @@ class PairedInt16(Paired, Int16Rows):
     peak = 2**14 - 1
 
     def pack(self, weights: Array, zeros: Array | None) -> CodedWeights:
-        words, leads, _ = super().pack(weights, zeros)
+        words, leads = super().pack(weights, zeros)
         first, second = (np.ascontiguousarray(run).view(np.int16) for run in _paired_runs(words))
         return CodedWeights(words, [*leads, -np.einsum("...ij,...ij", first, second, dtype=np.int32)])
 
@@ -122,8 +122,51 @@ class _Scale(NamedTuple):
         return cls(factor, step, is_ordinary)
 
 
+def _unscaled(words: Array, steps: Array, factors: Array) -> Array:
+    weights = words * steps[..., None]
+    weights *= factors
+    return weights
+
+
+class _PairingCoder(Coder):
+    def __init__(self, coding: RowCoding, pieces: Iterable[Array]) -> None:
+        super().__init__(coding)
+        sizes = np.sqrt(sum(np.einsum("poi,poi->i", piece, piece, dtype=np.float64) for piece in pieces))
+        self._factors = _nearest_power_of_two(sizes / np.median(sizes), 1 / MAX_EVENING, MAX_EVENING)
+        index = np.arange(sizes.size)
+        self._factors[(index % TRIPLE < RUN) & (index % 2 == 1)] *= -1
+        self._excess = 0.0  # of the outputs' terms over their limit, each weighted by its squares
+        self._is_lossless = True
+
+    def pack(self, weights: Array, zeros: Array | None) -> CodedWeights:
+        words = weights / self._factors
+        squares = np.einsum("...i,...i", words, words, dtype=np.float64)
+        steps = _nearest_power_of_two(np.sqrt(squares), _TINY, 1 / _TINY)
+        words /= steps[..., None]
+        steps[squares == 0] = 0
+        products = np.multiply(*_paired_runs(words))
+        sums = products.sum((-2, -1))
+        term_sizes = (np.einsum("...ij,...ij", products, products) + sums * sums) * weights.shape[-1]
+        self._excess += ((term_sizes - MAX_WEIGHTS_TERM) * squares).sum()
+        # Powers of two lose nothing, unless a weight becomes subnormal or infinite.
+        restored = _unscaled(words, steps, self._factors)
+        self._is_lossless &= np.array_equal(restored.view(np.int32), weights.view(np.int32))
+        return CodedWeights(words, [steps, -sums])
+
+    def header(self) -> Array:
+        terms = self._factors.size
+        header = np.zeros(self._coding.header_words(terms), np.float32)
+        header[:terms] = self._factors
+        header[-2] = self._is_lossless
+        header[-1] = MAX_ROW_TERM / terms if self._excess < 0 else -1
+        return header
+
+
 class PairedFloat32(Paired):
-    """The header has each channel's factor, and ends with the limit for a row's term. An unsafe row's term is NaN."""
+    """The header has each channel's factor. It ends with whether no bit was lost, and the limit for a row's term.
+
+    An unsafe row's term is NaN.
+    """
 
     row_cycles = 45
     vector_cycles = 2.2
@@ -131,24 +174,15 @@ class PairedFloat32(Paired):
     def header_words(self, terms: int) -> int:
         return (terms + 2 * LANES) & -LANES
 
-    def pack(self, weights: Array, zeros: Array | None) -> CodedWeights:
-        terms = weights.shape[-1]
-        sizes = np.sqrt(np.einsum("poi,poi->i", weights, weights, dtype=np.float64))
-        factors = _nearest_power_of_two(sizes / np.median(sizes), 1 / MAX_EVENING, MAX_EVENING)
-        index = np.arange(terms)
-        factors[(index % TRIPLE < RUN) & (index % 2 == 1)] *= -1
-        words = weights / factors
-        squares = np.einsum("...i,...i", words, words, dtype=np.float64)
-        steps = _nearest_power_of_two(np.sqrt(squares), _TINY, 1 / _TINY)
-        words /= steps[..., None]
-        products = np.multiply(*_paired_runs(words))
-        sums = products.sum((-2, -1))
-        term_sizes = (np.einsum("...ij,...ij", products, products) + sums * sums) * terms
-        are_safe = (term_sizes * squares).sum() < MAX_WEIGHTS_TERM * squares.sum()
-        header = np.zeros(self.header_words(terms), np.float32)
-        header[:terms] = factors
-        header[-1] = MAX_ROW_TERM / terms if are_safe else -1
-        return CodedWeights(words, [np.where(squares == 0, np.float32(0), steps), -sums], header)
+    def coder(self, pieces: Iterable[Array]) -> Coder:
+        return _PairingCoder(self, pieces)
+
+    def is_lossless(self, header: Array) -> bool:
+        return bool(header.view(np.float32)[-2])
+
+    def unpack(self, coded: CodedWeights, header: Array, zeros: Array | None, dtype: np.dtype) -> Array:
+        words, steps, factors = (x.view(np.float32) for x in (coded.words, coded.leads[0], header))
+        return _unscaled(words, steps, factors[: words.shape[-1]])
 
     def convert(self, row: Row) -> None:
         def evened(i: Int, mask: Mask, factor: Value | float = 1.0) -> Value:

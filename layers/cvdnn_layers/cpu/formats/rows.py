@@ -6,7 +6,7 @@ A sum *opens* with what those say it would otherwise lack, and *closes* by being
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -23,7 +23,20 @@ class CodedWeights(NamedTuple):
 
     words: Array  # (planes, outputs, words)
     leads: Sequence[Array] = ()  # each (planes, outputs)
-    header: Array = np.empty(0, WORD)  # what `convert` needs to know of the weights
+
+
+class Coder:
+    """Codes one group's weights, a few outputs at a time, so that the work stays in the cache."""
+
+    def __init__(self, coding: RowCoding) -> None:
+        self._coding = coding
+
+    def pack(self, weights: Array, zeros: Array | None) -> CodedWeights:
+        return self._coding.pack(weights, zeros)
+
+    def header(self) -> Array:
+        """What `convert` needs to know of the weights, once all are packed."""
+        return np.empty(0, WORD)
 
 
 class Row(NamedTuple):
@@ -67,6 +80,18 @@ class RowCoding:
     def pack(self, weights: Array, zeros: Array | None) -> CodedWeights:
         """From (planes, outputs, terms). Bytes may have a zero point, or one for each output."""
         return CodedWeights(weights)
+
+    def coder(self, pieces: Iterable[Array]) -> Coder:
+        """It may look through all that it will be given to pack."""
+        return Coder(self)
+
+    def is_lossless(self, header: Array) -> bool:
+        """Whether `unpack` gives back every bit."""
+        return True
+
+    def unpack(self, coded: CodedWeights, header: Array, zeros: Array | None, dtype: np.dtype) -> Array:
+        """To (planes, outputs, terms), and any padding after the terms."""
+        return coded.words.view(dtype)
 
     def convert(self, row: Row) -> None:
         raise NotImplementedError

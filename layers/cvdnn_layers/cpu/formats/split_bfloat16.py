@@ -76,6 +76,9 @@ class SplitRows(RowCoding):
     def words(self, terms: int) -> int:
         return ceil_div(terms, amx.SIDE) * amx.SIDE
 
+    def is_lossless(self, header: Array) -> bool:
+        return False
+
     def pack(self, weights: Array, zeros: Array | None) -> CodedWeights:
         return CodedWeights(in_words(self.format.pack_weights(weights), self.words(weights.shape[-1])))
 
