@@ -110,3 +110,8 @@ def test_a_picture_is_transposed_while_it_is_bytes():
         ["Cast", "Sqrt"],
     ]
     np.testing.assert_array_equal(net.forward(x, ["floats", "y"])[0], x)
+
+
+@pytest.mark.parametrize(("dtype", "start", "delta"), [("int64", 2**60, -3), ("float32", 0.3, 0.1), ("int32", -7, 2)])
+def test_a_range_is_rounded_once(dtype, start, delta):
+    assert_exact("Range", *[np.array(x, dtype) for x in (start, start + 30001 * delta, delta)])

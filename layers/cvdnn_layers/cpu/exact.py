@@ -36,11 +36,11 @@ def _checked_divisor(divisor: Typed, mask: Mask, scratch: Scratch) -> Typed:
     return divisor._replace(value=select(is_zero, 1, divisor.value))
 
 
-def _from_bits(bits: Value, dtype: np.dtype) -> Value:
+def from_bits(bits: Value, dtype: np.dtype) -> Value:
     return bits != 0 if dtype.kind == "b" else bits.cast("bitcast", KINDS[dtype.name])
 
 
-def _to_bits(x: Typed) -> Value:
+def to_bits(x: Typed) -> Value:
     """As `element_of` has them."""
     if x.dtype.kind == "b":
         return x.value.cast("zext", INTEGERS[8])
@@ -53,9 +53,9 @@ def evaluate_exactly(formula: ExactFormula, scratch: Scratch, inputs: Sequence[V
     for name, type_name, indices in formula.operations:
         dtype = np.dtype(type_name)
         if name == "input":
-            value = _from_bits(inputs[indices[0]], dtype)
+            value = from_bits(inputs[indices[0]], dtype)
         elif name == "constant":
-            value = _from_bits(Value(raw(indices[0], INTEGERS[8 * dtype.itemsize])), dtype)
+            value = from_bits(Value(raw(indices[0], INTEGERS[8 * dtype.itemsize])), dtype)
         elif name == "Cast":
             value = converted(results[indices[0]], dtype)
         else:
@@ -64,4 +64,4 @@ def evaluate_exactly(formula: ExactFormula, scratch: Scratch, inputs: Sequence[V
                 operands[1] = _checked_divisor(operands[1], mask, scratch)
             value = (OPERATIONS | FLOAT_OPERATIONS)[name](*operands)
         results.append(Typed(value, dtype))
-    return _to_bits(results[-1])
+    return to_bits(results[-1])
