@@ -1,7 +1,7 @@
 """Computing what needs no input, and computing nothing twice."""
 
 from collections import Counter
-from collections.abc import Hashable, MutableMapping, Sequence
+from collections.abc import Hashable, Mapping, MutableMapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -88,10 +88,17 @@ def merge_duplicates(graph: Graph) -> Graph:
         key = node if node.branches else (node.layer.signature, inputs, tuple(map(bool, node.outputs)))
         earlier = inputs[:1] if _changes_nothing(node, graph) else first.setdefault(key, node.outputs)
         if earlier is node.outputs or not outputs.isdisjoint(node.outputs):
-            nodes.append(node if inputs == node.inputs else replace(node, inputs=inputs))
+            nodes.append(_rewired(node, dict(zip(node.inputs, inputs))))
         else:
             same.update(zip(node.outputs, earlier))
     return replace(graph, nodes=tuple(nodes))
+
+
+def _rewired(node: Node, new_names: Mapping[str, str]) -> Node:
+    """It reads these tensors under their new names, and so do its parts."""
+    inputs = tuple(new_names.get(name, name) for name in node.inputs)
+    parts = tuple(_rewired(part, new_names) for part in node.parts)
+    return node if (inputs, parts) == (node.inputs, node.parts) else replace(node, inputs=inputs, parts=parts)
 
 
 def source_of(name: str, graph: Graph) -> str:

@@ -194,6 +194,21 @@ def test_a_qdq_block_stays_in_bytes(eager, zero):
     assert kinds == ["elementwise", "gemm on rows", "sliding window", "depthwise", "gemm on rows", "gemm on rows"]
 
 
+def test_a_qdq_convolution_can_run_as_its_parts_after_a_requantization_is_dropped():
+    op = Maps()
+    step = np.float32(0.25), np.uint8(101)
+
+    def rounded(x):
+        return op("DequantizeLinear", op("QuantizeLinear", x, *step), *step)
+
+    pooled = rounded(op("MaxPool", rounded("x"), kernel_shape=[2, 2]))
+    weights = op("DequantizeLinear", np.ones((5, C, 3, 3), np.int8), np.float32(0.5))
+    net = dnn.readNetFromONNX(op.model(randn(1, C, 8, 8), op("Conv", pooled, weights)))
+    assert net.forward(randn(0, C, 8, 8)).shape == (0, 5, 5, 5)
+    with pytest.raises(dnn.error, match="'conv6'"):
+        net.forward(randn(1, C, 3, 3))
+
+
 @settings(max_examples=100)
 @given(st.integers(0, 2**16))
 def test_the_labelling_is_the_cheapest_of_all(seed):
