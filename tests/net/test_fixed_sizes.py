@@ -1,5 +1,7 @@
 """A file that was exported for one size gives the right result for another, or names the node that holds the size."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 from onnx import numpy_helper, parser
@@ -58,6 +60,15 @@ HOLDING = {
     "a slice to the end": (SLICE, {"last": [6]}, LARGER, "y"),
     "the last step": ("y = Gather <axis = 3> (x, five)", {"five": 5}, LARGER, "y"),
     "a mean": ("total = ReduceSum(x, axis) y = Div(total, n)", {"n": np.float32(6)}, LARGER, "y"),
+    "a variance": ("sq = Mul(x, x) total = ReduceSum(sq, axis) y = Div(total, n)", {"n": np.float32(5)}, LARGER, "y"),
+    "a Gram matrix": (f"{TOKENS} gram = MatMul(flat, tokens) y = Div(gram, n)", {"n": np.float32(96)}, LARGER, "y"),
+    "a Gram matrix by Einsum": (
+        'gram = Einsum <equation = "nchw,ndhw->ncd"> (x, x) y = Div(gram, n)',
+        {"n": np.float32(24)},
+        LARGER,
+        "y",
+    ),
+    "a peak from 0 to 1": ("peak = ArgMax <axis = 3> (x) y = Div(peak, last)", {"last": 5}, LARGER, "y"),
     "a peak's column": (f"{TOKENS} peak = ArgMax <axis = 1> (tokens) y = Mod(peak, w)", {"w": 6}, PORTRAIT, "y"),
     "the best anchor": (
         f"{TOKENS} best = ArgMax <axis = 1> (tokens) y = Gather(anchors, best)",
@@ -114,6 +125,23 @@ def test_a_model_that_follows_its_input_takes_another_size(case):
     x = randn(*shape)
     dynamic = net_of(body, "n,4,h,w", **STORED | stored)
     assert np.array_equal(net_of(body, **STORED | stored).forward(x), dynamic.forward(x))
+
+
+@pytest.mark.parametrize(
+    ("last_node", "stored", "holds"),
+    [
+        ("Clip(tokens, , s)", 48, True),
+        ("Min(tokens, s)", 47, True),
+        ("Mul(tokens, s)", [256, 48, 256, 48], True),
+        ("Clip(tokens, , s)", 255, False),
+        ("Clip(x, , s)", 48, False),
+        ("Mul(tokens, s)", 48, False),
+    ],
+)
+def test_boxes_in_pixels_hold_the_pictures_size(last_node, stored, holds):
+    net = net_of(f"{TOKENS} y = {last_node}", "1,4,48,256", s=np.float32(stored), **STORED)
+    with pytest.raises(dnn.error, match="'y'.* the stored size") if holds else nullcontext():
+        assert net.forward(randn(1, 4, 8, 8)).size == 256
 
 
 def test_a_mask_may_still_broadcast():

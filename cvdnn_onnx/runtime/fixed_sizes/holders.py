@@ -27,6 +27,8 @@ from cvdnn_onnx.runtime.fixed_sizes.side_by_side import SideBySide, SizePair
 MAX_BINS = 7  # along an axis of an adaptive pooling, as in PSPNet and VGG
 MAX_SLIDING_KERNEL = 4  # of an average that only shrinks a map
 MAX_DIVISORS = 4  # elements of a constant that may hold sizes, as (width, height, width, height) does
+MIN_PICTURE_SIDE = 32  # a smaller number equals a side by chance, as ReLU6's does
+BYTE_BOUNDS = 127, 255
 
 
 @singledispatch
@@ -147,7 +149,7 @@ def _reach_far(indices: np.ndarray, size: int, head: int) -> bool:
 
 @holding.register
 def _broadcasting(layer: Broadcasting, node: Node, sizes: SideBySide) -> str:
-    return _stretching(node, sizes) or _dividing(node, sizes)
+    return _stretching(node, sizes) or _dividing(node, sizes) or _in_pixels(node, sizes)
 
 
 @holding.register
@@ -203,6 +205,27 @@ def _dividing(node: Node, sizes: SideBySide) -> str:
         for size in sizes.ranges.get(node.inputs[dividend], set()) - {0, 1}:
             if np.isclose(stored.astype(float), 1 / size if node.type == "Mul" else size, rtol=1e-3, atol=0).any():
                 return f"it divides by the stored size {size}"
+    return ""
+
+
+def _in_pixels(node: Node, sizes: SideBySide) -> str:
+    """Boxes or points, which have fewer axes than the picture, are clipped to it or scaled by its (width, height)."""
+    if node.type not in ("Clip", "Min", "Div", "Mul") or sizes.exported[node.outputs[0]].rank >= 4:
+        return ""
+    pictures = [extents[1:] for extents in map(sizes.extents, sizes.graph.inputs) if len(extents) >= 4]
+    sides = [side for picture in pictures for side in picture if side.exported >= MIN_PICTURE_SIDE]
+    changed = {side.exported for side in sides if side.varies}
+    for position in (2,) if node.type == "Clip" else (0, 1):
+        stored = sizes.stored_operand(node, position)
+        if stored is None or stored.size > MAX_DIVISORS:
+            continue
+        numbers = set(stored.ravel().tolist())
+        if node.type in ("Clip", "Min"):
+            bounds = numbers.difference(BYTE_BOUNDS)
+            if held := {side for side in changed if bounds & {side, side - 1}}:
+                return f"it clips to the stored size {max(held)}"
+        elif stored.size in (2, 4) and numbers & changed and numbers <= {side.exported for side in sides}:
+            return f"it scales by the stored size {int(max(numbers & changed))}"
     return ""
 
 

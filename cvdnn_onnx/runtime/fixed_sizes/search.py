@@ -10,6 +10,7 @@ import numpy as np
 from cvdnn_layers.base import TensorSpec, error
 from cvdnn_layers.ops.control import If, Loop, Scan
 from cvdnn_layers.ops.elementwise import Broadcasting
+from cvdnn_layers.ops.matrix import Einsum, MatMul
 from cvdnn_layers.ops.movement import Concat
 from cvdnn_layers.ops.reduction import ArgExtreme, Reduce, TopK
 from cvdnn_layers.ops.shape import Reshape, Reshaping
@@ -151,13 +152,17 @@ class _Walker:
         x = sizes.extents(node.inputs[0]) if node.inputs else []
         if isinstance(layer, ArgExtreme | TopK):
             if x and sizes.knows(node.outputs) and (isinstance(layer, ArgExtreme) or len(node.outputs) > 1):
-                sizes.ranges[node.outputs[-1]] = self._merged.strides(x[layer.axis])
+                strides = self._merged.strides(x[layer.axis])
+                sizes.ranges[node.outputs[-1]] = strides | {stride - 1 for stride in strides}  # the last position
         elif node.type == "NonZero":
             sizes.ranges[node.outputs[0]] = {stride for extent in x for stride in self._merged.strides(extent)}
         elif isinstance(layer, Reduce) and node.type in _SUMS and sizes.knows(node.outputs):
             summed = [x[axis] for axis in layer.reduced_axes(*node.operands(sizes.exported)) if axis < len(x)]
             terms = SizePair(math.prod(size for size, _ in summed), math.prod(size for _, size in summed))
-            sizes.ranges[node.outputs[0]] = {terms.exported} if terms.varies else set()
+            counts = {terms.exported, terms.exported - 1} if _sums_squares(node, sizes.graph) else {terms.exported}
+            sizes.ranges[node.outputs[0]] = counts if terms.varies else set()
+        elif isinstance(layer, MatMul | Einsum) and sizes.knows([*node.inputs, *node.outputs]):
+            sizes.ranges[node.outputs[0]] = _counts_of_a_product(node, sizes)
         elif sizes.ranges and node.inputs:
             derived = [name for name in node.inputs if name in sizes.derived]
             if node.type in _MOVING or isinstance(layer, Reshaping):
@@ -221,6 +226,27 @@ class _Walker:
         trips = lengths.pop()
         stacked = [_stacked(y, trips, axis) for y, axis in zip(rows, layer.scan_output_axes or [0] * len(rows))]
         _bind(sizes, node.outputs, [*map(_settled, carried, results), *stacked])
+
+
+def _sums_squares(node: Node, graph: Graph) -> bool:
+    """As a variance does, which may be divided by one less than their number."""
+    maker = graph.makers.get(node.inputs[0])
+    if maker and (maker.type == "Pow" or maker.type == "Mul" and len(set(maker.inputs)) == 1):
+        return True
+    return node.type == "ReduceSumSquare"
+
+
+def _counts_of_a_product(node: Node, sizes: SideBySide) -> set[int]:
+    """A Gram matrix sums over the pixels. It is divided by their number, or by that times the channels."""
+    x = sizes.extents(node.inputs[0])
+    y = sizes.extents(node.outputs[0])
+    summed = x[-1:]
+    if isinstance(node.layer, Einsum):
+        summed = [extent for extent in x if extent.varies and extent not in y]
+    if not any(extent.varies for extent in summed):
+        return set()
+    terms = math.prod(extent.exported for extent in summed)
+    return {terms, *(terms * extent.exported for extent in y if not extent.varies)}
 
 
 def _on_last_axis(node: Node) -> bool:
