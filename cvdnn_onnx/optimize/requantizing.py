@@ -101,7 +101,8 @@ class _Rewriter:
         """A tensor that holds this one over `step`, if stored scales can take the division."""
         if name in self.constants:
             stored = self.constants[name]
-            return self._constant(stored / np.float32(step)) if stored.dtype == FLOAT32 else None
+            with np.errstate(over="ignore"):  # a Clip's bound may be the largest float
+                return self._constant(stored / np.float32(step)) if stored.dtype == FLOAT32 else None
         maker = self._dequantizer(name) or self._sole_maker(name)
         if not maker or not depth or not (positions := self._scaled_operands(maker, step)):
             return None

@@ -209,6 +209,16 @@ def test_a_qdq_convolution_can_run_as_its_parts_after_a_requantization_is_droppe
         net.forward(randn(1, C, 3, 3))
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_clip_with_the_largest_float_for_a_bound_is_requantized_in_silence():
+    op = Maps()
+    step = np.float32(0.25), np.uint8(101)
+    floats = op("DequantizeLinear", op("QuantizeLinear", "x", *step), *step)
+    y = op("QuantizeLinear", op("Clip", floats, np.float32(0), np.finfo(np.float32).max), *step)
+    x = np.float32([-1, 1])
+    assert dnn.readNetFromONNX(op.model(x, y, open_axes=())).forward(x).tolist() == [101, 105]
+
+
 @settings(max_examples=100)
 @given(st.integers(0, 2**16))
 def test_the_labelling_is_the_cheapest_of_all(seed):
