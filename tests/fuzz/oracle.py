@@ -8,7 +8,6 @@ from guarded import guarded
 
 TOLERANCE = 1e-4  # of a tensor's largest value
 ROUNDING = 2e-6  # likewise: the noise that shows which results hang on the last bits
-HUGE = 1e34  # Winograd's transforms can take larger values beyond float32
 
 
 def reference(graph, feeds, disturb=lambda array: array):
@@ -65,7 +64,8 @@ def judge(data, feeds):
     try:
         graph = import_graph(load_model(data))
         feeds = {name: np.asarray(x, graph.inputs[name].dtype) for name, x in feeds.items() if name in graph.inputs}
-        feeds = {name: guarded(x, at_end=len(data) % 2) for name, x in feeds.items()}  # a stray read is a crash
+        numbers = {name: x for name, x in feeds.items() if not x.dtype.hasobject}
+        feeds |= {name: guarded(x, at_end=len(data) % 2) for name, x in numbers.items()}  # a stray read is a crash
         before = {name: x.tobytes() for name, x in feeds.items()}
         net = readNetFromONNX(data)
         runs = [net.forward(feeds, list(graph.outputs)) for _ in range(2)]  # the second meets a used arena
@@ -82,11 +82,6 @@ def judge(data, feeds):
     convolutions = [node for node in graph.nodes if node.type in ("Convolution", "Deconvolution")]
     if not all(np.isfinite(values.get(node.inputs[1], 0)).all() for node in convolutions):
         return "undefined", ""
-    # Winograd spreads an Inf, a NaN or an overflow over its tile, so we do as the docs advise.
-    operands = [values.get(name, 0) for node in convolutions for name in node.inputs[:2]]
-    if not all((np.abs(np.float64(x)) < HUGE).all() for x in operands):
-        net.enableWinograd(False)
-        runs = [net.forward(feeds, list(graph.outputs)) for _ in range(2)]
     for name, actual in [pair for results in runs for pair in zip(graph.outputs, results, strict=True)]:
         expected = values[name]
         assert actual.flags.writeable and not any(np.may_share_memory(actual, x) for x in feeds.values()), "not fresh"
