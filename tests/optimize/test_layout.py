@@ -165,6 +165,15 @@ def test_a_refusal_quotes_the_files_shapes(eager):
         net.forward(randn(1, 3, 9, 6))
 
 
+@pytest.mark.parametrize("depth_pad", [0, 1])
+def test_winograd_on_the_slices_of_a_volume(eager, depth_pad):
+    op = Maps()
+    wide = op("Conv", "x", op.normal(C, 3, 1, 1, 1))
+    sliced = op("Conv", wide, op.normal(C, C, 1, 3, 3), pads=[depth_pad, 1, 1, depth_pad, 1, 1])
+    model = op.model(x := randn(2, 3, 4, 12, 12), op("Conv", sliced, op.normal(C, C, 1, 1, 1)), open_axes=())
+    assert_close(dnn.readNetFromONNX(model).forward(x), run_onnxruntime(model, {"x": x})[0], 2e-5)
+
+
 def test_an_empty_batch(eager):
     net = dnn.readNetFromONNX(between_depthwise_layers("batch norm", "excite"))
     assert net.forward(randn(0, 3, 5, 6)).shape == (0, 5, 5, 6)

@@ -53,15 +53,17 @@ def gather_tiles(p: RowArgs, band: Band, tensors: RowTensors, variant: Transform
     for channel in loop(0, source.channels, LANES):
         store(zeros + channel, splat(0.0))
     pixels = stack(variant.planes)  # the address of each of a tile's inputs
-    for first, (item, top, left), tiles in _runs(p, variant, band.first_row, band.rows):
+    for first, (sheet, top, left), tiles in _runs(p, variant, band.first_row, band.rows):
+        item, depth = unravel(sheet, [source.d.out])  # a volume's slices are convolved one by one
+        z = depth - source.d.begin
         image = Pointer(tensors.x) + (item * source.item_stride + band.group * source.channels)
         for tile in loop(tiles):
             for i in loop(variant.h.points):
                 y = top + i - h.begin
                 for j in range(variant.w.points):
                     x = left + tile * variant.w.tile + j - w.begin
-                    pixel = image + (y * w.size + x) * source.pixel_stride
-                    is_inside = y.within(h.size) & x.within(w.size)
+                    pixel = image + ((z * h.size + y) * w.size + x) * source.pixel_stride
+                    is_inside = z.within(source.d.size) & y.within(h.size) & x.within(w.size)
                     pixels[i * variant.w.points + j] = select(is_inside, pixel.address, zeros.address)
             row = Pointer(band.source) + (first + tile) * band.source_pitch
             _transform_tile(pixels, source.channels, row, p.scratch.plane_rows * band.source_pitch, variant)
