@@ -174,9 +174,10 @@ def scatter(pointer: Pointer, indices: Value, value: Value, mask: Mask = None) -
     _masked_write("scatter", pointer, *_scattered(pointer, indices, mask), value)
 
 
-def prefetch(pointer: Pointer, write: bool = False) -> None:
+def prefetch(pointer: Pointer, write: bool = False, level: int = 1) -> None:
+    """Into the L1 cache, or only as far as another level."""
     start = emit().bitcast(pointer.raw, ir.FLOAT.as_pointer())
-    intrinsic("llvm.prefetch.p0", ir.VOID, start, INT32(int(write)), INT32(3), INT32(1))
+    intrinsic("llvm.prefetch.p0", ir.VOID, start, INT32(int(write)), INT32(4 - level), INT32(1))
 
 
 def span(count: Int) -> Iterator[tuple[Int, Mask]]:

@@ -25,6 +25,7 @@ BAND_BYTES = TARGET.l2_bytes * 3 // 4
 TILE_CYCLES = 14  # to start and end a tile, beside its sums
 STEP_CYCLES = 0.2  # for each word of a tile, beside its arithmetic
 AMX_SUM_CYCLES = 3  # to store a vector of sums, and to correct it
+MIN_PAIRED_WORDS = 32
 PAIRED_SHARE = 0.76  # of a plain tile's time
 GATHER_CYCLES = 1.5  # a vector
 RUN_CYCLES = 3  # to start copying a run of taps
@@ -93,7 +94,7 @@ def _widest(coding: RowCoding) -> int:
 def _is_possible(panels: Panels) -> bool:
     format = panels.coding.format
     transforms = panels.transforms
-    if isinstance(panels.coding, Paired) and panels.words < TRIPLE:
+    if isinstance(panels.coding, Paired) and panels.words < MIN_PAIRED_WORDS:
         return False
     if transforms.planes == 1:
         return format.bears(panels.terms)

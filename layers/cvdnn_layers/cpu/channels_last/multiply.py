@@ -4,12 +4,12 @@ A tile is some rows by some vectors of outputs. Each step broadcasts one word of
 multiplies the panel's vectors for that word.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from cvdnn_layers.cpu.channels_last.finishing import MatrixEnding, MatrixFinisher
 from cvdnn_layers.cpu.channels_last.task import Band, RowArgs, RowTensors, Strip
-from cvdnn_layers.cpu.formats.pairing import RUN, TRIPLE, Paired
+from cvdnn_layers.cpu.formats.pairing import TRIPLE, Paired
 from cvdnn_layers.cpu.formats.rows import Row, RowCoding
 from cvdnn_layers.cpu.launch import ceil_div
 from cvdnn_layers.cpu.tile import RegisterTile, Side
@@ -33,7 +33,7 @@ from cvdnn_layers.jit.ir import (
 from cvdnn_layers.jit.target import LANES, TARGET
 from cvdnn_layers.jit.vectors import LINE, first_lanes, interleave, load, prefetch, store
 
-SLAB = 21 * TRIPLE  # words that are summed apart: their weights stay in the L2 cache, and the rounding error small
+SLAB = 342 * TRIPLE  # words that are summed apart: their weights stay in the L2 cache, and the rounding error small
 MAX_HEIGHT = 8  # each row takes a general register
 LEFTOVER_HEIGHTS = 4, 2, 1
 _WORDS_AHEAD = 16
@@ -92,32 +92,30 @@ class _Tile:
             total.set(self._coding.opening(self._extras[i], self._leads_of(j), self._zero))
 
     def add(self, index: Value, first: Int, stop: Int) -> None:
-        """The words from `first` up to `stop`. A strip's first tiles each fetch a share of the next weights."""
-        lines = ceil_div(self._width, LINE)
-        pace = select(index < lines, LINE, 0)
-        later = self._weights + (stop * self._width + (index * (stop - first) - first) * pace)
-
-        def fetch(word: Value, ahead: int) -> None:
-            prefetch(later + word * pace)
-            for i in range(0, self._width, LINE):
-                prefetch(self._weights + ((word + ahead) * self._width + i))
-
+        """The words from `first` up to `stop`."""
         is_safe = self._is_safe()
         with when(is_safe & (Value(raw(first)) == 0)):
             self.open()
         paired = first
         if isinstance(self._coding, Paired):
             paired = first + select(is_safe, (stop - first) // TRIPLE * TRIPLE, 0)
-            for start in loop(first, paired, TRIPLE):
-                for word in loop(start, start + RUN):
-                    triple = [word + run * RUN for run in range(3)]
-                    for member in triple:
-                        fetch(member, TRIPLE)
-                    words = ([row[member] for member in triple] for row in self._rows)
-                    self.registers.add_paired(words, [self._vectors(member) for member in triple], self._coding.plus)
-        for word in loop(paired, stop):
-            fetch(word, _WORDS_AHEAD)
+            for word in self._steps(index, first, paired, TRIPLE):
+                words = ([row[word + i] for i in range(TRIPLE)] for row in self._rows)
+                self.registers.add_paired(words, [self._vectors(word + i) for i in range(TRIPLE)], self._coding.plus)
+        for word in self._steps(index, paired, stop, 1):
             self.registers.add((row[word] for row in self._rows), self._vectors(word))
+
+    def _steps(self, index: Value, first: Int, stop: Int, words: int) -> Iterator[Value]:
+        """The first tiles of a strip also fetch the weights that come next, a cache line with each step."""
+        lines = ceil_div(words * self._width, LINE)
+        pace = select(index < lines, LINE, 0)
+        later = Variable((self._weights + (stop * self._width + index * ((stop - first) // words) * pace)).address)
+        for word in loop(first, stop, words):
+            prefetch(Pointer(later), level=2)
+            later.set((Pointer(later) + pace).address)
+            for i in range(0, words * self._width, LINE):
+                prefetch(self._weights + ((word + _WORDS_AHEAD) * self._width + i))
+            yield word
 
     def _is_safe(self) -> Value:
         """If not, a paired tile is summed plainly, and opens with 0."""

@@ -3,7 +3,7 @@
     a1 b1 + a2 b2 = (a1 + b2)(a2 + b1) - a1 a2 - b1 b2
 
 So 2*5 + 3*7 = (2 + 7)(3 + 5) - 6 - 35 = 31. The 6 belongs to the row alone and the 35 to the output, so those *terms*
-are summed once, and a sum opens with minus both. Words go in *triples* of three runs of 16. The first two runs are
+are summed once, and a sum opens with minus both. Words go in *triples*, of which the first two are
 paired so, and the third is multiplied plainly, which keeps the multipliers and the adders equally busy.
 
 In int16 that is exact, if no value exceeds half of the range. In float32 it is about as exact as a plain sum if both
@@ -11,7 +11,7 @@ sides have one size, and their terms are small. So:
 
     - each input channel is scaled by a power of two that evens out its weights, and the weights by its inverse;
     - each row, and each output's weights, are scaled by a power of two to a norm near 1;
-    - every other word of a first run changes its sign on both sides, or the terms would add up after a Relu;
+    - the first word of every other triple changes its sign on both sides, or the terms would add up after a Relu;
     - a row whose term is large all the same, or that holds a NaN or an infinity, has its tile summed plainly.
 """
 
@@ -20,6 +20,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cvdnn_layers.jit.vectors import lanes
 from cvdnn_layers.base import Array
 from cvdnn_layers.cpu.formats.int16 import Int16Rows
 from cvdnn_layers.cpu.formats.rows import CodedWeights, Coder, Row, RowCoding
@@ -28,15 +29,14 @@ from cvdnn_layers.jit.ir import BOOL, INDICES, VECTOR, Int, Pointer, Value, Vari
 from cvdnn_layers.jit.target import LANES
 from cvdnn_layers.jit.vectors import Mask, across, first_lanes, lane, load, span, splat, store
 
-RUN = 16  # words
-TRIPLE = 3 * RUN
+TRIPLE = 3  # words
 # Of a side with the norm 1, the square of its term plus the squares of the term's products, times its length. Noise has
 # 0.7 on average. Two outliers that meet in a pair have hundreds.
 MAX_ROW_TERM = 9.0
 MAX_WEIGHTS_TERM = 3.0  # on average over the outputs
 MAX_EVENING = 2.0**30
-_ORDINARY_SQUARES = 1e-30, 1e30  # beyond these, a row's norm may have left float32's range
-_FAR_EXPONENT = 32  # such a row is scaled by this power of two instead
+_ORDINARY_SQUARES = 1e-15, 1e15  # beyond these, the squares of a row's products may have left float32's range
+_FAR_EXPONENT = 24  # such a row is scaled by this power of two instead
 _TINY = float(np.finfo(np.float32).tiny)
 
 
@@ -67,18 +67,10 @@ class Paired(RowCoding):
         return leads[1].cast("bitcast", kind) - splat(extras[1]).cast("bitcast", kind)
 
 
-def _paired_runs(words: Array) -> tuple[Array, Array]:
-    """The first and the second run of each whole triple."""
+def _pairs(words: Array) -> tuple[Array, Array]:
+    """The first and the second word of each whole triple."""
     whole = words.shape[-1] // TRIPLE * TRIPLE
-    runs = words[..., :whole].reshape(*words.shape[:-1], -1, 3, RUN)
-    return runs[..., 0, :], runs[..., 1, :]
-
-
-def _paired_vectors(row: Row) -> Iterator[tuple[Value, Value]]:
-    """The same in a kernel."""
-    for start in loop(0, row.words - TRIPLE + 1, TRIPLE):
-        for i in range(0, RUN, LANES):
-            yield load(row.target + (start + i)), load(row.target + (start + RUN + i))
+    return words[..., 0:whole:TRIPLE], words[..., 1:whole:TRIPLE]
 
 
 class PairedInt16(Paired, Int16Rows):
@@ -88,14 +80,18 @@ class PairedInt16(Paired, Int16Rows):
 
     def pack(self, weights: Array, zeros: Array | None) -> CodedWeights:
         words, leads = super().pack(weights, zeros)
-        first, second = (np.ascontiguousarray(run).view(np.int16) for run in _paired_runs(words))
-        return CodedWeights(words, [*leads, -np.einsum("...ij,...ij", first, second, dtype=np.int32)])
+        first, second = (np.ascontiguousarray(side).view(np.int16) for side in _pairs(words))
+        return CodedWeights(words, [*leads, -np.einsum("...i,...i", first, second, dtype=np.int32)])
 
     def convert(self, row: Row) -> None:
         super().convert(row)
         term = Variable(splat(0))
-        for first, second in _paired_vectors(row):
-            term.set(add_dots(term, first, second))
+        whole = row.words // TRIPLE * TRIPLE
+        for start in loop(0, whole, TRIPLE * LANES):
+            for offset in range(0, TRIPLE * LANES, LANES):
+                is_first = (lanes(offset) % TRIPLE == 0) & first_lanes(whole - start - offset)
+                first, second = (load(row.target + (start + offset + i), is_first) for i in (0, 1))
+                term.set(add_dots(term, first, second))
         row.target[row.words + 1] = lane(across(term, Value.__add__).cast("bitcast", VECTOR))
 
     def plus(self, image: Value, weights: Value) -> Value:
@@ -133,8 +129,7 @@ class _PairingCoder(Coder):
         super().__init__(coding)
         sizes = np.sqrt(sum(np.einsum("poi,poi->i", piece, piece, dtype=np.float64) for piece in pieces))
         self._factors = _nearest_power_of_two(sizes / np.median(sizes), 1 / MAX_EVENING, MAX_EVENING)
-        index = np.arange(sizes.size)
-        self._factors[(index % TRIPLE < RUN) & (index % 2 == 1)] *= -1
+        self._factors[:: 2 * TRIPLE] *= -1
         self._excess = 0.0  # of the outputs' terms over their limit, each weighted by its squares
         self._is_lossless = True
 
@@ -144,9 +139,9 @@ class _PairingCoder(Coder):
         steps = _nearest_power_of_two(np.sqrt(squares), _TINY, 1 / _TINY)
         words /= steps[..., None]
         steps[squares == 0] = 0
-        products = np.multiply(*_paired_runs(words))
-        sums = products.sum((-2, -1))
-        term_sizes = (np.einsum("...ij,...ij", products, products) + sums * sums) * weights.shape[-1]
+        products = np.multiply(*_pairs(words))
+        sums = products.sum(-1)
+        term_sizes = (np.einsum("...i,...i", products, products) + sums * sums) * weights.shape[-1]
         self._excess += ((term_sizes - MAX_WEIGHTS_TERM) * squares).sum()
         # Powers of two lose nothing, unless a weight becomes subnormal or infinite.
         restored = _unscaled(words, steps, self._factors)
@@ -157,22 +152,23 @@ class _PairingCoder(Coder):
         terms = self._factors.size
         header = np.zeros(self._coding.header_words(terms), np.float32)
         header[:terms] = self._factors
+        _pairs(header[header.size // 2 :][:terms])[0][:] = _pairs(self._factors)[1]
         header[-2] = self._is_lossless
         header[-1] = MAX_ROW_TERM / terms if self._excess < 0 else -1
         return header
 
 
 class PairedFloat32(Paired):
-    """The header has each channel's factor. It ends with whether no bit was lost, and the limit for a row's term.
+    """The header's first half has each channel's factor. Its second has, for the first word of a pair, the second's.
 
-    An unsafe row's term is NaN.
+    It ends with whether no bit was lost, and the limit for a row's term. An unsafe row's term is NaN.
     """
 
     row_cycles = 45
     vector_cycles = 2.2
 
     def header_words(self, terms: int) -> int:
-        return (terms + 2 * LANES) & -LANES
+        return 2 * ((terms + 2 * LANES) & -LANES)
 
     def coder(self, pieces: Iterable[Array]) -> Coder:
         return _PairingCoder(self, pieces)
@@ -185,30 +181,27 @@ class PairedFloat32(Paired):
         return _unscaled(words, steps, factors[: words.shape[-1]])
 
     def convert(self, row: Row) -> None:
-        def evened(i: Int, mask: Mask, factor: Value | float = 1.0) -> Value:
-            return load(row.source + i, mask) * factor * load(row.header + i)
+        header_words = self.header_words(row.terms)  # type: ignore[arg-type]
+        squares, products, squared_products = (Variable(0.0) for _ in range(3))
 
-        def add_square(total: Variable, value: Value) -> None:
-            total.set(total + value * value)
+        def add_vector(i: Int, mask: Mask = None, later_mask: Mask = None) -> None:
+            value = load(row.source + i, mask) * load(row.header + i)
+            product = value * (load(row.source + (i + 1), later_mask) * load(row.header + (header_words // 2 + i)))
+            squares.set(squares + value * value)
+            products.set(products + product)
+            squared_products.set(squared_products + product * product)
 
-        chains = Variable(0.0), Variable(0.0)
-        whole = row.terms & -(2 * LANES)
-        for i in loop(0, whole, 2 * LANES):
-            for offset, chain in zip((0, LANES), chains):
-                add_square(chain, evened(i + offset, None))
-        for i in loop(whole, row.terms, LANES):
-            add_square(chains[0], evened(i, first_lanes(row.terms - i)))
-        scale = _Scale.of(across(chains[0] + chains[1], Value.__add__))
+        last = (row.terms - 1) & -LANES
+        for i in loop(0, last, LANES):
+            add_vector(i)
+        add_vector(last, first_lanes(row.terms - last), first_lanes(row.terms - last - 1))
+        scale = _Scale.of(across(squares, Value.__add__))
         for start, mask in span(row.terms):
-            store(row.target + start, evened(start, mask, scale.factor))
-        products = Variable(0.0)
-        squares = Variable(0.0)
-        for first, second in _paired_vectors(row):
-            products.set(products + first * second)
-            add_square(squares, first * second)
-        term = across(products, Value.__add__)
-        limit = splat(row.header[self.header_words(row.terms) - 1])  # type: ignore[arg-type]
-        is_safe = scale.is_ordinary & (across(squares, Value.__add__) + term * term < limit)
+            store(row.target + start, load(row.source + start, mask) * scale.factor * load(row.header + start))
+        twice = scale.factor * scale.factor
+        term = across(products, Value.__add__) * twice
+        size = across(squared_products, Value.__add__) * twice * twice + term * term
+        is_safe = scale.is_ordinary & (size < splat(row.header[header_words - 1]))
         row.target[row.words] = lane(scale.step)
         row.target[row.words + 1] = lane(select(is_safe, term, np.nan))
 
