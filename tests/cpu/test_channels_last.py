@@ -39,7 +39,6 @@ def forcing(coding, tile=1):
     def best_way(request, outs):
         offers = cost.candidates(request._replace(codings=(coding,)))
         panels = [offer for offer in offers if max(transform.tile for transform in offer.transforms) == tile]
-        assume(panels)
         return cost.estimated(request, panels[-1], cost.rows_of(panels[-1].transforms, outs))._replace(
             row_cycles=1e4, weight_cycles=0
         )
@@ -294,10 +293,10 @@ class TestPairing:
         truth = x.astype(np.float64) @ weights.astype(np.float64)
         return np.sqrt(np.mean((matrix_product(coding, x, weights) - truth) ** 2))
 
-    @settings(max_examples=60)
+    @settings(max_examples=80)
     @given(
         st.sampled_from([48, 100, 384, 1100]),
-        st.sets(st.sampled_from(["unequal", "outliers", "paired outliers", "relu", "offset", "pruned", "alike"])),
+        st.sets(st.sampled_from(["unequal", "outliers", "paired outliers", "relu", "offset", "sparse", "pruned", "alike"])),
         st.sampled_from(
             [(0, 0), (110, 0), (-105, 0), (0, 110), (0, -105), (100, -100), (-100, 100), (52, -110), (-55, -55)]
         ),
@@ -308,16 +307,18 @@ class TestPairing:
         x, weights = normal(rng, 24, terms), normal(rng, terms, 40)
         if "relu" in traits:
             x = np.maximum(x, 0)
+        if "sparse" in traits:
+            x *= rng.random(x.shape) < rng.choice([0.02, 0.15])
         if "offset" in traits:
             x += 20
         if "outliers" in traits:
             x[:, rng.integers(0, terms, 4)] *= 100
         if "paired outliers" in traits:
-            x[:, [3, 19]] *= 100
+            x[:, [3, 4]] *= 100
         if "pruned" in traits:
-            weights *= rng.random(weights.shape) < 0.1
+            weights *= rng.random(weights.shape) < rng.choice([0.05, 0.7])
         if "alike" in traits:  # the weights' own terms add up
-            weights[16:32] = weights[:16] * np.resize([5, -5], (16, 1))
+            weights[1:48:3] = weights[0:48:3] * np.resize([5, -5], (16, 1))
         if "unequal" in traits and not any(exponents):
             sizes = (10 ** rng.uniform(-4, 4, terms)).astype(np.float32)
             x *= sizes
@@ -349,7 +350,7 @@ class TestPairing:
     def test_the_bits_do_not_depend_on_the_threads(self):
         rng = np.random.default_rng(0)
         x, weights = normal(rng, 700, 100), normal(rng, 100, 69)
-        x[::37, [3, 19]] *= 100  # so that some tiles are summed plainly
+        x[::37, [3, 4]] *= 100  # so that some tiles are summed plainly
         for threads in 2, 7:
             np.testing.assert_array_equal(
                 matrix_product(PAIRED, x, weights, threads), matrix_product(PAIRED, x, weights, 1)

@@ -3,6 +3,8 @@
 Loads, stores and shuffles treat a vector of them as floats, and leave its bits alone.
 """
 
+from collections.abc import Sequence
+
 from llvmlite import ir
 
 from cvdnn_layers.jit.ir import INDICES, INT32, VECTOR, Value, emit, intrinsic
@@ -18,6 +20,13 @@ def paired(first: Value, second: Value) -> Value:
     """Floats, rounded to int16."""
     low, high = ((x + _ROUNDER).cast("bitcast", INDICES) for x in (first, second))
     return ((low & 0xFFFF) | (high << 16)).cast("bitcast", VECTOR)
+
+
+def shortened(vectors: Sequence[Value]) -> Value:
+    """Two vectors of floats, rounded to int16 and laid end to end."""
+    first, second = ((x + _ROUNDER).cast("bitcast", INT16S).raw for x in vectors)
+    low_halves = ir.VectorType(INT32, 2 * LANES)(list(range(0, 4 * LANES, 2)))
+    return Value(emit().shuffle_vector(first, second, low_halves)).cast("bitcast", VECTOR)
 
 
 def _half(pairs: Value, which: int) -> Value:

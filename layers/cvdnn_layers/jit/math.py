@@ -56,12 +56,19 @@ _PI_PARTS = [float.fromhex(part) for part in ("0x1.921fb4p1", "0x1.4442d0p-23", 
 _LOG2_HIGH = 0.693359375  # so few bits that its multiples are exact
 
 
-def _exp_parts(x: Value) -> tuple[Value, Value]:
-    """A factor near 1, and a power of 2."""
+def _exp_parts(x: Value) -> tuple[Value, Value, Value]:
+    """A factor near 1, and a power of 2 as an integer and as a float."""
     shifted = x * math.log2(math.e) + _ROUNDER
     n = shifted - _ROUNDER
     power = shifted.cast("bitcast", INDICES) - splat(_ROUNDER).cast("bitcast", INDICES)
-    return _polynomial(x - n * _LOG2_HIGH - n * (math.log(2) - _LOG2_HIGH), _EXP), power
+    return _polynomial(x - n * _LOG2_HIGH - n * (math.log(2) - _LOG2_HIGH), _EXP), power, n
+
+
+def _scalef(factor: Value, power: Value) -> Value:
+    """AVX-512 scales by a power of 2 in one instruction."""
+    every_lane, as_rounding_is_set = ir.LANE_BITS(-1), ir.INT32(4)
+    operands = factor.raw, power.raw, factor.raw, every_lane, as_rounding_is_set
+    return intrinsic("llvm.x86.avx512.mask.scalef.ps.512", VECTOR, *operands)
 
 
 def _two_to_the(power: Value) -> Value:
@@ -70,12 +77,17 @@ def _two_to_the(power: Value) -> Value:
 
 
 def exp(x: Value) -> Value:
-    return _scaled(*_exp_parts(min_(max_(x, -110.0), 100.0)))
+    return _bounded_exp(min_(max_(x, -110.0), 100.0))
+
+
+def _bounded_exp(x: Value) -> Value:
+    factor, power, n = _exp_parts(x)
+    return _scalef(factor, n) if TARGET.has("avx512f") else _scaled(factor, power)
 
 
 def normal_exp(x: Value) -> Value:
     """Quicker, for x up to 89. It is 0 below e**-87.7, and infinite above e**88.4."""
-    factor, power = _exp_parts(max_(x, -88.0))
+    factor, power, _ = _exp_parts(max_(x, -88.0))
     return factor * _two_to_the(power)
 
 
@@ -85,8 +97,8 @@ def _scaled(result: Value, power: Value) -> Value:
 
 
 def sigmoid(x: Value) -> Value:
-    x = min_(x, 80.0)  # it is 1 long before, and the exponential would soon be a slow denormal
-    return 1.0 / (1.0 + exp(-x))
+    # It is 1 long before 80, and the exponential would soon be a slow denormal.
+    return 1.0 / (1.0 + _bounded_exp(min_(max_(-x, -80.0), 100.0)))
 
 
 def _saturating(above: Sequence[float], below: Sequence[float], limit: float, x: Value) -> Value:

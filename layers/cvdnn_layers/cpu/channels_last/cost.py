@@ -9,6 +9,9 @@ from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
+from knob import K
+
+from cvdnn_layers.cpu.gemm.choice import WORTH_ROUNDING
 from cvdnn_layers.cpu.channels_last.multiply import tile_height
 from cvdnn_layers.cpu.channels_last.packing import Panels
 from cvdnn_layers.cpu.channels_last.winograd import Transforms
@@ -20,11 +23,12 @@ from cvdnn_layers.cpu.launch import ceil_div
 from cvdnn_layers.jit.target import LANES, TARGET
 
 COSTS = TARGET.costs
-MAX_BAND = 96  # rows, unless the weights are so many that they should be read less often
+MAX_BAND = K("MB", 96)  # rows, unless the weights are so many that they should be read less often
 BAND_BYTES = TARGET.l2_bytes * 3 // 4
 TILE_CYCLES = 14  # to start and end a tile, beside its sums
 STEP_CYCLES = 0.2  # for each word of a tile, beside its arithmetic
 AMX_SUM_CYCLES = 3  # to store a vector of sums, and to correct it
+WORTH_PAIRING = K('WP', 1.02)  # the speed-up that it must bring
 MIN_PAIRED_WORDS = 32
 PAIRED_SHARE = 0.76  # of a plain tile's time
 GATHER_CYCLES = 1.5  # a vector
@@ -66,7 +70,13 @@ def rows_of(transforms: Transforms, outs: Sequence[int]) -> int:
 @lru_cache(4096)
 def best_way(request: RowProduct, outs: tuple[int, ...]) -> RowWay:
     ways = [estimated(request, panels, rows_of(panels.transforms, outs)) for panels in candidates(request)]
-    return min(ways, key=lambda way: way.row_cycles * rows_of(way.panels.transforms, outs) + way.weight_cycles)
+
+    def cycles(way: RowWay) -> float:
+        coding = way.panels.coding
+        margin = (WORTH_ROUNDING if coding.format.is_rounded else 1) * (WORTH_PAIRING if isinstance(coding, Paired) else 1)
+        return margin * (way.row_cycles * rows_of(way.panels.transforms, outs) + way.weight_cycles)
+
+    return min(ways, key=cycles)
 
 
 @lru_cache(1024)

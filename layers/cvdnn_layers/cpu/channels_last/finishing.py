@@ -21,7 +21,7 @@ from cvdnn_layers.jit.ir import INDICES, Int, Pointer, Value, max_, min_
 from cvdnn_layers.jit.math import evaluate
 from cvdnn_layers.jit.records import Rows
 from cvdnn_layers.jit.storage import tensor
-from cvdnn_layers.jit.vectors import Mask, load, load_splat, store
+from cvdnn_layers.jit.vectors import Mask, load, load_splat, prefetch, store
 from cvdnn_layers.layout import to_first
 from cvdnn_layers.lowering import Declined
 
@@ -147,6 +147,10 @@ class MatrixFinisher:
             store(target + down * self._strides[0].down, value, mask)
 
         return finish
+
+    def prefetch(self, down: Int, left: Int) -> None:
+        """The line of the output that will be stored there."""
+        prefetch(self._starts[0] + (down * self._strides[0].down + left), write=True)
 
     def _reader(self, index: int, top: Int, left: Int, mask: Mask) -> Callable[[Int], Value]:
         operand = self._ending.operands[index]

@@ -6,12 +6,16 @@ Stores are whole vectors. What spills over the end of a tap or a row is overwrit
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from knob import K
+
 from cvdnn_layers.cpu.channels_last.task import Band, RowArgs, RowTensors
 from cvdnn_layers.jit.bytes import BYTES, joined, zero_point
 from cvdnn_layers.jit.ir import VECTOR, Int, Number, Pointer, Value, Variable, loop, min_, repeat, select, unravel
 from cvdnn_layers.jit.storage import tensor
 from cvdnn_layers.jit.target import LANES
 from cvdnn_layers.jit.vectors import LINE, interleave, lanes_within, load, prefetch, row_reader, store
+
+_VECTORS_AHEAD = K("VA", 4)
 
 
 class GatherVariant(NamedTuple):
@@ -88,7 +92,8 @@ def gather_planar(p: RowArgs, band: Band, tensors: RowTensors, variant: GatherVa
                 reader = row_reader(column, variant.stride or w.stride, width, padding)
                 for channel in loop(source.channels):
                     plane = start + channel * source.channel_stride
-                    prefetch(plane + (column + 2 * LINE * max(variant.stride, 1)))
+                    for i in range(0, LANES * max(variant.stride, 1), LINE):
+                        prefetch(plane + (column + (_VECTORS_AHEAD * LANES * variant.stride + i)))
                     store(terms + offset, reader(plane))
                     offset.set(offset + LANES)
         _transpose(terms, p.terms, Pointer(band.source) + first * band.source_pitch, band.source_pitch, variant)

@@ -7,10 +7,12 @@ multiplies the panel's vectors for that word.
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from knob import K
+
 from cvdnn_layers.cpu.channels_last.finishing import MatrixEnding, MatrixFinisher
 from cvdnn_layers.cpu.channels_last.task import Band, RowArgs, RowTensors, Strip
 from cvdnn_layers.cpu.formats.pairing import TRIPLE, Paired
-from cvdnn_layers.cpu.formats.rows import Row, RowCoding
+from cvdnn_layers.cpu.formats.rows import RowBlock, RowCoding
 from cvdnn_layers.cpu.launch import ceil_div
 from cvdnn_layers.cpu.tile import RegisterTile, Side
 from cvdnn_layers.jit import amx
@@ -59,10 +61,19 @@ class TileVariant(NamedTuple):
 
 def convert(p: RowArgs, band: Band, tensors: RowTensors, variant: RowCoding) -> None:
     for plane in loop(p.planes):
-        for row in loop(plane * p.scratch.plane_rows, plane * p.scratch.plane_rows + band.rows):
-            source = Pointer(band.source) + row * band.source_pitch
-            target = Pointer(band.words) + row * band.pitch
-            variant.convert(Row(source, target, p.terms, p.words, header=Pointer(band.weights)))
+        for top in loop(0, band.rows, LANES):
+            first = plane * p.scratch.plane_rows + top
+            block = RowBlock(
+                rows=min_(band.rows - top, LANES),
+                source=Pointer(band.source) + first * band.source_pitch,
+                source_pitch=band.source_pitch,
+                target=Pointer(band.words) + first * band.pitch,
+                target_pitch=band.pitch,
+                terms=p.terms,
+                words=p.words,
+                header=Pointer(band.weights),
+            )
+            variant.convert(block)
 
 
 class _Tile:
@@ -185,6 +196,10 @@ def multiply_and_finish(p: RowArgs, strip: Strip, tensors: RowTensors, variant: 
     for top in loop(0, strip.rows, height):
         rows = [top, *[min_(top + i, strip.rows - 1) for i in range(1, height)]]
         tile = _Tile(p, strip, tensors, variant, rows)
+        if K("PW", 1):
+            for i in range(height):
+                for j in range(variant.vectors if variant.ending.dtype.itemsize == 4 else 1):
+                    finisher.prefetch(first_pixel + top + (i + K("PW", 1) * height), strip.first_output + j * LANES)
         tile.add(top // height, 0, p.words)
         tile.close()
         for vector, column in enumerate(zip(*tile.registers.sums)):

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
+from knob import K
 
 from cvdnn_layers.base import FLOAT32, Layer
 from cvdnn_layers.cpu.channels_last import gather, multiply, winograd
@@ -31,7 +32,7 @@ from cvdnn_layers.layout import Layout, to_first
 from cvdnn_layers.lowering import Declined, Launch, Packer
 from cvdnn_layers.symbolic import opaque
 
-SHORT_SUM = 64  # words: up to here, it pays to apply a short epilogue on the tile's registers
+SHORT_SUM = K("SS", 64)  # words: up to here, it pays to apply a short epilogue on the tile's registers
 SHORT_EPILOGUE = 40  # terms
 _QUICK_PRIMITIVES = "input", "constant", "add", "sub", "mul", "truediv", "maximum", "minimum", "rint", "from_bits"
 MAX_TERMS = 1 << 20  # in a row: a band of them must fit in scratch
@@ -169,7 +170,11 @@ def _shared(way: RowWay, rows: int, matrices: int, panel_count: int, cycles: flo
     height = height if isinstance(panels.coding, Paired) else multiply.tile_height(panels.vectors, panels.coding)
     bands = ceil_div(rows, way.band)
     # Threads that share a band each read all of its rows. With a band each, they each read all the weights.
-    if threads > 1 and matrices == 1 and (rows > panels.outputs or panel_count < threads):
+    if (
+        threads > 1
+        and matrices == 1
+        and (rows > panels.outputs or rows >= threads * K("SPLIT", 48) or panel_count < threads)
+    ):
         wanted = threads * TASKS_EACH if panel_count < TASKS_EACH else threads
         bands = max(bands, min(wanted, int(2 * cycles // TASK_CYCLES)))
         bands = ceil_div(bands, threads) * threads if bands > 1 else 1

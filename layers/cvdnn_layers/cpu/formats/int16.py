@@ -18,14 +18,14 @@ import numpy as np
 from cvdnn_layers.base import Array
 from cvdnn_layers.cpu.formats.base import Format, WinogradSum
 from cvdnn_layers.cpu.formats.float32 import FLOATS
-from cvdnn_layers.cpu.formats.rows import CodedWeights, Row, RowCoding
+from cvdnn_layers.cpu.formats.rows import CodedWeights, Row, RowBlock, RowCoding, lanes_of
 from cvdnn_layers.cpu.launch import RowTasks, Scratch, Tensors, cut_rows, launch
 from cvdnn_layers.cpu.tensors import WORD, NamedStep, Tensor, step, temporary
-from cvdnn_layers.jit.dots import add_dots, paired
-from cvdnn_layers.jit.ir import INDICES, VECTOR, Int, Pointer, Value, Variable, dot, loop, max_, select, when
+from cvdnn_layers.jit.dots import add_dots, paired, shortened
+from cvdnn_layers.jit.ir import INDICES, VECTOR, Int, Number, Pointer, Value, Variable, dot, loop, max_, select, when
 from cvdnn_layers.jit.math import builtin
 from cvdnn_layers.jit.target import LANES, TARGET
-from cvdnn_layers.jit.vectors import Mask, across, deinterleave, first_lanes, lane, load, span, splat, store
+from cvdnn_layers.jit.vectors import Mask, across, first_lanes, lane, load, splat, store
 
 MAX_NORM = 46_000  # in steps, with room for rounding
 MAX_PEAK = 32_000
@@ -89,25 +89,25 @@ def _rounded(vectors: Array, peak: int) -> Array:
 class Magnitude:
     """In a kernel: the norm and the peak of the channels so far."""
 
-    def __init__(self) -> None:
-        self._squares = Variable(0.0)
-        self._peak = Variable(0.0)
+    def __init__(self, squares: Number = 0.0, peak: Number = 0.0) -> None:
+        self.squares = Variable(squares)
+        self.peak = Variable(peak)
 
     def add(self, *values: Value) -> None:
         """One channel, or two."""
-        self._squares.set(self._squares + dot(values, values))
-        self._peak.set(max_(self._peak, max_(*[builtin("fabs", x) for x in (values[0], values[-1])])))
+        self.squares.set(self.squares + dot(values, values))
+        self.peak.set(max_(self.peak, max_(*[builtin("fabs", x) for x in (values[0], values[-1])])))
 
     def merge_lanes(self) -> None:
-        self._squares.set(across(self._squares, Value.__add__))
-        self._peak.set(across(self._peak, max_))
+        self.squares.set(across(self.squares, Value.__add__))
+        self.peak.set(across(self.peak, max_))
 
     def step(self, channels: Int, peak: int = MAX_PEAK) -> Value:
         """Where the squares have left float32's range, the peak bounds the norm."""
-        squares = self._squares
-        bound = self._peak * (builtin("sqrt", splat(channels).cast("sitofp", VECTOR)) / MAX_NORM)
+        squares = self.squares
+        bound = self.peak * (builtin("sqrt", splat(channels).cast("sitofp", VECTOR)) / MAX_NORM)
         by_norm = select((squares < _MIN_SQUARES) | (squares == np.inf), bound, builtin("sqrt", squares) / MAX_NORM)
-        return max_(by_norm, max_(self._peak / peak, _MIN_STEP))  # a NaN must come first
+        return max_(by_norm, max_(self.peak / peak, _MIN_STEP))  # a NaN must come first
 
 
 def round_columns(column: Pointer, pitch: Int, channels: Int, pairs: Int) -> None:
@@ -133,13 +133,13 @@ class RoundingArgs(NamedTuple):
 
 
 def _in_twos(row: Pointer, channels: Int) -> Iterator[tuple[Int, list[Value], Mask]]:
-    """A vector of pairs at a time: where it starts, its even and odd channels, and which of its lanes exist."""
+    """A vector of pairs at a time: where it starts, its two vectors of channels, and which of its lanes exist."""
     whole = channels & -(2 * LANES)
     for start in loop(0, whole, 2 * LANES):
-        yield start // 2, deinterleave([load(row + (start + i)) for i in (0, LANES)], 2, 2), None
+        yield start // 2, [load(row + (start + i)) for i in (0, LANES)], None
     with when(whole < channels):
         parts = [load(row + (whole + i), first_lanes(channels - whole - i)) for i in (0, LANES)]
-        yield whole // 2, deinterleave(parts, 2, 2), first_lanes((channels - whole + 1) // 2)
+        yield whole // 2, parts, first_lanes((channels - whole + 1) // 2)
 
 
 def round_rows(p: RoundingArgs, tensors: Tensors, task: Value, scratch: Scratch, variant: None = None) -> None:
@@ -153,8 +153,8 @@ def round_rows(p: RoundingArgs, tensors: Tensors, task: Value, scratch: Scratch,
         magnitude.merge_lanes()
         steps = magnitude.step(p.channels)
         inverse = 1.0 / steps
-        for pair, (even, odd), mask in _in_twos(source, p.channels):
-            store(target + pair, paired(even * inverse, odd * inverse), mask)
+        for pair, values, mask in _in_twos(source, p.channels):
+            store(target + pair, shortened([value * inverse for value in values]), mask)
         target[words - 1] = lane(steps)
 
 
@@ -175,7 +175,7 @@ def rounded_rows(x: Tensor) -> tuple[NamedStep, Tensor]:
 class Int16Rows(RowCoding):
     """A row's extra is its step, and so is an output's lead."""
 
-    row_cycles = 25
+    row_cycles = 13
     vector_cycles = 2.5
     peak: ClassVar[int] = MAX_PEAK
 
@@ -194,16 +194,25 @@ class Int16Rows(RowCoding):
         words = _rounded(weights, self.peak)
         return CodedWeights(words[..., :-1], [words[..., -1]])
 
-    def convert(self, row: Row) -> None:
-        magnitude = Magnitude()
-        for i, mask in span(row.terms):
-            magnitude.add(load(row.source + i, mask))
-        magnitude.merge_lanes()
-        steps = magnitude.step(row.terms, self.peak)
-        inverse = 1.0 / steps
-        for pair, (even, odd), _ in _in_twos(row.source, row.terms):
-            store(row.target + pair, paired(even * inverse, odd * inverse))
-        row.target[row.words] = lane(steps)
+    def convert(self, block: RowBlock) -> None:
+        block.set_extras(self._round(block))
+
+    def _round(self, block: RowBlock) -> Value:
+        """Gives the rows' steps."""
+
+        def measure(row: Row) -> list[Value]:
+            magnitude = Magnitude()
+            for _, values, _ in _in_twos(row.source, block.terms):
+                magnitude.add(*values)
+            return [magnitude.squares.get(), magnitude.peak.get()]
+
+        steps = Magnitude(*block.folded(measure, Value.__add__, max_)).step(block.terms, self.peak)
+        inverses = lanes_of(1.0 / steps)
+        for row in block.each():
+            inverse = splat(inverses[row.lane])
+            for pair, values, _ in _in_twos(row.source, block.terms):
+                store(row.target + pair, shortened([value * inverse for value in values]))
+        return steps
 
     def closing(self, total: Value, extras: Pointer, leads: Sequence[Value]) -> Value:
         return total.cast("sitofp", VECTOR) * leads[0] * splat(extras[0])

@@ -20,7 +20,7 @@ import numpy as np
 
 from cvdnn_layers.base import Array
 from cvdnn_layers.cpu.formats.base import Format, OnAmx, WinogradSum
-from cvdnn_layers.cpu.formats.rows import CodedWeights, Row, RowCoding, in_words
+from cvdnn_layers.cpu.formats.rows import CodedWeights, Row, RowBlock, RowCoding, in_words
 from cvdnn_layers.cpu.launch import ceil_div
 from cvdnn_layers.cpu.tensors import WORD, Tensor
 from cvdnn_layers.jit import amx
@@ -29,7 +29,7 @@ from cvdnn_layers.jit.dots import FIRST_IS_SIGNED, INT16S, add_dots, add_quads
 from cvdnn_layers.jit.ir import INDICES, VECTOR, Address, Int, Pointer, Value, Variable, max_, select
 from cvdnn_layers.jit.storage import tensor
 from cvdnn_layers.jit.target import TARGET
-from cvdnn_layers.jit.vectors import across, lane, lanes, load, load_splat, span, splat, store
+from cvdnn_layers.jit.vectors import lanes, load, load_splat, span, splat, store
 from cvdnn_layers.ops.quantized import MAX_INT32_TERMS
 
 BLOCK = 128  # channels, whose sum fits an int16
@@ -246,11 +246,12 @@ class PairRows(ByteRows):
     def _widened(self, x: Value) -> Value:
         return x.cast("sext" if self.dtype == np.int8 else "zext", SHORTS)
 
-    def convert(self, row: Row) -> None:
-        source = tensor(row.source.address, "void8")
-        target = tensor(row.target.address, "void16")
-        for i, mask in span(row.terms):
-            store(target + i, self._widened(load(source + i, mask)))
+    def convert(self, block: RowBlock) -> None:
+        for row in block.each():
+            source = tensor(row.source.address, "void8")
+            target = tensor(row.target.address, "void16")
+            for i, mask in span(block.terms):
+                store(target + i, self._widened(load(source + i, mask)))
 
     def column(self, lines: Sequence[Value]) -> Value:
         return joined([self._widened(lines[0]), self._widened(lines[-1])])
@@ -294,17 +295,20 @@ class QuadRows(ByteRows):
         signed = coded.words.view(dtype)
         return signed if dtype == np.int8 else signed ^ 0x80
 
-    def convert(self, row: Row) -> None:
-        total = Variable(splat(0))
-        for i, mask in span((row.terms + 3) // 4):
-            quads = load(row.source + i, mask).cast("bitcast", INDICES) ^ self._top_bits
-            store(row.target + i, quads.cast("bitcast", VECTOR))
-            if not self.is_centred:
-                count = max_(splat(row.terms) - lanes(i) * 4, 0)
+    def convert(self, block: RowBlock) -> None:
+        def flipped_and_summed(row: Row) -> list[Value]:
+            total = Variable(splat(0))
+            for i, mask in span((block.terms + 3) // 4):
+                quads = load(row.source + i, mask).cast("bitcast", INDICES) ^ self._top_bits
+                store(row.target + i, quads.cast("bitcast", VECTOR))
+                count = max_(splat(block.terms) - lanes(i) * 4, 0)
                 kept = select(count < 4, (splat(1) << count * 8) - 1, -1)
                 total.set(add_quads(total, quads, kept & 0x01010101))
-        if not self.is_centred:
-            row.target[row.words] = lane(across(total, Value.__add__).cast("bitcast", VECTOR))
+            return [total.get()]
+
+        [sums] = block.folded(flipped_and_summed, Value.__add__)
+        if not self.is_centred:  # or else LLVM drops the sums
+            block.set_extras(sums)
 
     def opening(self, extras: Pointer, leads: Sequence[Value], zero: Value | None) -> Value:
         total = super().opening(extras, leads, zero)

@@ -12,28 +12,30 @@ sides have one size, and their terms are small. So:
     - each input channel is scaled by a power of two that evens out its weights, and the weights by its inverse;
     - each row, and each output's weights, are scaled by a power of two to a norm near 1;
     - the first word of every other triple changes its sign on both sides, or the terms would add up after a Relu;
-    - a row whose term is large all the same, or that holds a NaN or an infinity, has its tile summed plainly.
+    - a row whose term is large all the same, or that is nearly all zeros or not finite, has its tile summed plainly.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from cvdnn_layers.jit.vectors import lanes
 from cvdnn_layers.base import Array
 from cvdnn_layers.cpu.formats.int16 import Int16Rows
-from cvdnn_layers.cpu.formats.rows import CodedWeights, Coder, Row, RowCoding
+from cvdnn_layers.cpu.formats.rows import CodedWeights, Coder, Row, RowBlock, RowCoding, lanes_of
 from cvdnn_layers.jit.dots import INT16S, add_dots
 from cvdnn_layers.jit.ir import BOOL, INDICES, VECTOR, Int, Pointer, Value, Variable, loop, raw, select
 from cvdnn_layers.jit.target import LANES
-from cvdnn_layers.jit.vectors import Mask, across, first_lanes, lane, load, span, splat, store
+from cvdnn_layers.jit.vectors import Mask, first_lanes, lanes, load, span, splat, store
 
 TRIPLE = 3  # words
 # Of a side with the norm 1, the square of its term plus the squares of the term's products, times its length. Noise has
 # 0.7 on average. Two outliers that meet in a pair have hundreds.
 MAX_ROW_TERM = 9.0
 MAX_WEIGHTS_TERM = 3.0  # on average over the outputs
+# A plain sum adds zeros exactly, and a paired one does not. These are the shares of values that must not be zero.
+MIN_ROW_DENSITY = 0.1
+MIN_WEIGHTS_DENSITY = 0.6
 MAX_EVENING = 2.0**30
 _ORDINARY_SQUARES = 1e-15, 1e15  # beyond these, the squares of a row's products may have left float32's range
 _FAR_EXPONENT = 24  # such a row is scaled by this power of two instead
@@ -74,7 +76,7 @@ def _pairs(words: Array) -> tuple[Array, Array]:
 
 
 class PairedInt16(Paired, Int16Rows):
-    row_cycles = 32
+    row_cycles = 20
     vector_cycles = 2.7
     peak = 2**14 - 1
 
@@ -83,16 +85,20 @@ class PairedInt16(Paired, Int16Rows):
         first, second = (np.ascontiguousarray(side).view(np.int16) for side in _pairs(words))
         return CodedWeights(words, [*leads, -np.einsum("...i,...i", first, second, dtype=np.int32)])
 
-    def convert(self, row: Row) -> None:
-        super().convert(row)
-        term = Variable(splat(0))
-        whole = row.words // TRIPLE * TRIPLE
-        for start in loop(0, whole, TRIPLE * LANES):
-            for offset in range(0, TRIPLE * LANES, LANES):
-                is_first = (lanes(offset) % TRIPLE == 0) & first_lanes(whole - start - offset)
-                first, second = (load(row.target + (start + offset + i), is_first) for i in (0, 1))
-                term.set(add_dots(term, first, second))
-        row.target[row.words + 1] = lane(across(term, Value.__add__).cast("bitcast", VECTOR))
+    def convert(self, block: RowBlock) -> None:
+        whole = block.words // TRIPLE * TRIPLE
+
+        def measure(row: Row) -> list[Value]:
+            term = Variable(splat(0))
+            for start in loop(0, whole, TRIPLE * LANES):
+                for offset in range(0, TRIPLE * LANES, LANES):
+                    is_first = (lanes(offset) % TRIPLE == 0) & first_lanes(whole - start - offset)
+                    first, second = (load(row.target + (start + offset + i), is_first) for i in (0, 1))
+                    term.set(add_dots(term, first, second))
+            return [term.get()]
+
+        steps = self._round(block)
+        block.set_extras(steps, *block.folded(measure, Value.__add__))
 
     def plus(self, image: Value, weights: Value) -> Value:
         return image.cast("bitcast", INT16S) + weights.cast("bitcast", INT16S)
@@ -131,6 +137,7 @@ class _PairingCoder(Coder):
         self._factors = _nearest_power_of_two(sizes / np.median(sizes), 1 / MAX_EVENING, MAX_EVENING)
         self._factors[:: 2 * TRIPLE] *= -1
         self._excess = 0.0  # of the outputs' terms over their limit, each weighted by its squares
+        self._spare_density = 0.0  # weights that are not zero, beyond those needed
         self._is_lossless = True
 
     def pack(self, weights: Array, zeros: Array | None) -> CodedWeights:
@@ -143,6 +150,7 @@ class _PairingCoder(Coder):
         sums = products.sum(-1)
         term_sizes = (np.einsum("...i,...i", products, products) + sums * sums) * weights.shape[-1]
         self._excess += ((term_sizes - MAX_WEIGHTS_TERM) * squares).sum()
+        self._spare_density += np.count_nonzero(weights) - MIN_WEIGHTS_DENSITY * weights.size
         # Powers of two lose nothing, unless a weight becomes subnormal or infinite.
         restored = _unscaled(words, steps, self._factors)
         self._is_lossless &= np.array_equal(restored.view(np.int32), weights.view(np.int32))
@@ -154,7 +162,7 @@ class _PairingCoder(Coder):
         header[:terms] = self._factors
         _pairs(header[header.size // 2 :][:terms])[0][:] = _pairs(self._factors)[1]
         header[-2] = self._is_lossless
-        header[-1] = MAX_ROW_TERM / terms if self._excess < 0 else -1
+        header[-1] = MAX_ROW_TERM / terms if self._excess < 0 < self._spare_density else -1
         return header
 
 
@@ -164,8 +172,8 @@ class PairedFloat32(Paired):
     It ends with whether no bit was lost, and the limit for a row's term. An unsafe row's term is NaN.
     """
 
-    row_cycles = 45
-    vector_cycles = 2.2
+    row_cycles = 20
+    vector_cycles = 3.2
 
     def header_words(self, terms: int) -> int:
         return 2 * ((terms + 2 * LANES) & -LANES)
@@ -180,30 +188,40 @@ class PairedFloat32(Paired):
         words, steps, factors = (x.view(np.float32) for x in (coded.words, coded.leads[0], header))
         return _unscaled(words, steps, factors[: words.shape[-1]])
 
-    def convert(self, row: Row) -> None:
-        header_words = self.header_words(row.terms)  # type: ignore[arg-type]
-        squares, products, squared_products = (Variable(0.0) for _ in range(3))
+    def convert(self, block: RowBlock) -> None:
+        header = block.header
+        header_words = self.header_words(block.terms)  # type: ignore[arg-type]
+        last = (block.terms - 1) & -LANES
 
-        def add_vector(i: Int, mask: Mask = None, later_mask: Mask = None) -> None:
-            value = load(row.source + i, mask) * load(row.header + i)
-            product = value * (load(row.source + (i + 1), later_mask) * load(row.header + (header_words // 2 + i)))
-            squares.set(squares + value * value)
-            products.set(products + product)
-            squared_products.set(squared_products + product * product)
+        def measure(row: Row) -> list[Value]:
+            """The squares, the pairs' products, their squares, and the values that are not zero."""
+            totals = [Variable(0.0) for _ in range(4)]
 
-        last = (row.terms - 1) & -LANES
-        for i in loop(0, last, LANES):
-            add_vector(i)
-        add_vector(last, first_lanes(row.terms - last), first_lanes(row.terms - last - 1))
-        scale = _Scale.of(across(squares, Value.__add__))
-        for start, mask in span(row.terms):
-            store(row.target + start, load(row.source + start, mask) * scale.factor * load(row.header + start))
+            def add_vector(i: Int, mask: Mask = None, later_mask: Mask = None) -> None:
+                value = load(row.source + i, mask) * load(header + i)
+                product = value * (load(row.source + (i + 1), later_mask) * load(header + (header_words // 2 + i)))
+                for total, addend in zip(totals, (value * value, product, product * product)):
+                    total.set(total + addend)
+                totals[-1].set(select(value != 0, totals[-1] + 1, totals[-1]))
+
+            for i in loop(0, last, LANES):
+                add_vector(i)
+            add_vector(last, first_lanes(block.terms - last), first_lanes(block.terms - last - 1))
+            return [total.get() for total in totals]
+
+        squares, products, squared_products, count = block.folded(measure, *[Value.__add__] * 4)
+        scale = _Scale.of(squares)
+        factors = lanes_of(scale.factor)
+        for row in block.each():
+            factor = splat(factors[row.lane])
+            for start, mask in span(block.terms):
+                store(row.target + start, load(row.source + start, mask) * factor * load(header + start))
         twice = scale.factor * scale.factor
-        term = across(products, Value.__add__) * twice
-        size = across(squared_products, Value.__add__) * twice * twice + term * term
-        is_safe = scale.is_ordinary & (size < splat(row.header[header_words - 1]))
-        row.target[row.words] = lane(scale.step)
-        row.target[row.words + 1] = lane(select(is_safe, term, np.nan))
+        term = products * twice
+        size = squared_products * twice * twice + term * term
+        is_dense = count > splat(block.terms).cast("sitofp", VECTOR) * MIN_ROW_DENSITY
+        is_safe = scale.is_ordinary & is_dense & (size < splat(header[header_words - 1]))
+        block.set_extras(scale.step, select(is_safe, term, np.nan))
 
     def is_safe(self, extras: Pointer) -> Value:
         return extras[1] == extras[1]

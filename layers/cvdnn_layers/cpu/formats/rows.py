@@ -6,7 +6,7 @@ A sum *opens* with what those say it would otherwise lack, and *closes* by being
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -15,7 +15,11 @@ import numpy as np
 from cvdnn_layers.base import Array
 from cvdnn_layers.cpu.formats.base import Format
 from cvdnn_layers.cpu.tensors import WORD
-from cvdnn_layers.jit.ir import VECTOR, Address, Int, Pointer, Value, raw
+from cvdnn_layers.jit.ir import FLOAT, VECTOR, Address, Int, Pointer, Value, loop, min_, raw, stack
+from cvdnn_layers.jit.target import LANES
+from cvdnn_layers.jit.vectors import deinterleave, load, store
+
+Combine = Callable[[Value, Value], Value]
 
 
 class CodedWeights(NamedTuple):
@@ -42,11 +46,58 @@ class Coder:
 class Row(NamedTuple):
     """In a kernel. The target has room for a vector beyond its words."""
 
+    lane: Value
     source: Pointer
     target: Pointer
+
+
+class RowBlock(NamedTuple):
+    """In a kernel: at most a vector's lanes of rows, so that what is worked out for each row can lie in its lane."""
+
+    rows: Int
+    source: Pointer
+    source_pitch: Int
+    target: Pointer
+    target_pitch: Int
     terms: Int
     words: Int
     header: Pointer
+
+    def each(self) -> Iterator[Row]:
+        for i in loop(self.rows):
+            yield Row(i, self.source + i * self.source_pitch, self.target + i * self.target_pitch)
+
+    def folded(self, measure: Callable[[Row], Sequence[Value]], *combines: Combine) -> list[Value]:
+        """`measure` gives some vectors for a row. The lanes of each are combined into that row's lane of a result."""
+        squares = [stack(LANES * LANES, FLOAT) for _ in combines]
+        for row in self.each():
+            vectors = measure(row)
+            for square, vector in zip(squares, vectors):
+                store(square + row.lane * LANES, vector.cast("bitcast", VECTOR))
+        results = []
+        last = Value(raw(self.rows)) - 1
+        for square, combine, vector in zip(squares, combines, vectors):
+            parts = [
+                load(square + min_(i, last) * LANES).cast("bitcast", vector.kind)
+                for i in range(LANES)
+            ]
+            while len(parts) > 1:
+                parts = [combine(*deinterleave(parts[i : i + 2], 2, 2)) for i in range(0, len(parts), 2)]
+            results += parts
+        return results
+
+    def set_extras(self, *extras: Value) -> None:
+        by_lane = [lanes_of(extra) for extra in extras]
+        for row in self.each():
+            for i, values in enumerate(by_lane):
+                row.target[self.words + i] = values[row.lane]
+
+
+def lanes_of(vector: Value) -> Pointer:
+    """A copy from which a lane can be loaded."""
+    copy = stack(LANES, FLOAT)
+    store(copy, vector.cast("bitcast", VECTOR))
+    return copy
 
 
 @dataclass(frozen=True)
@@ -93,7 +144,7 @@ class RowCoding:
         """To (planes, outputs, terms), and any padding after the terms."""
         return coded.words.view(dtype)
 
-    def convert(self, row: Row) -> None:
+    def convert(self, block: RowBlock) -> None:
         raise NotImplementedError
 
     def zero(self, address: Address | None) -> Value | None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from cvdnn_layers.base import Array
 from cvdnn_layers.cpu.formats.base import OnAmx, WinogradSum
-from cvdnn_layers.cpu.formats.rows import CodedWeights, Row, RowCoding, in_words
+from cvdnn_layers.cpu.formats.rows import CodedWeights, RowBlock, RowCoding, in_words
 from cvdnn_layers.cpu.launch import ceil_div
 from cvdnn_layers.jit import amx
 from cvdnn_layers.jit.ir import INDICES, VECTOR, Value, loop
@@ -82,6 +82,7 @@ class SplitRows(RowCoding):
     def pack(self, weights: Array, zeros: Array | None) -> CodedWeights:
         return CodedWeights(in_words(self.format.pack_weights(weights), self.words(weights.shape[-1])))
 
-    def convert(self, row: Row) -> None:
-        for i in loop(0, row.words, LANES):
-            store(row.target + i, self.format.image_word(load(row.source + i, first_lanes(row.terms - i))))
+    def convert(self, block: RowBlock) -> None:
+        for row in block.each():
+            for i in loop(0, block.words, LANES):
+                store(row.target + i, self.format.image_word(load(row.source + i, first_lanes(block.terms - i))))
