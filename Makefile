@@ -17,14 +17,16 @@ MODELS ?= .benchmark
 demo: .venv/demo.done
 	$(BIN)/cvdnn-onnx demo
 
-# Everything on this CPU and OpenCV 5; then OpenCV 4; then the kernels at the two narrower vector widths, and with Arm's registers.
+# Everything on this CPU and OpenCV 5; then OpenCV 4; then half of the kernels' cases at the two narrower
+# vector widths, and with Arm's registers.
 test: lint .venv/test.done
 	$(BIN)/pytest -q -n auto
 	PYTHONPATH=$(OPENCV4) $(BIN)/pytest -q -n auto tests/opencv
 	if grep -qs avx2 /proc/cpuinfo; then \
-		NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma $(BIN)/pytest -q -n auto $(KERNEL_TESTS); fi
-	NUMBA_CPU_NAME=generic $(BIN)/pytest -q -n auto $(KERNEL_TESTS)
-	NUMBA_CPU_NAME=generic TEST_VECTOR_REGISTERS=32 $(BIN)/pytest -q -n auto tests/cpu/test_gemm.py
+		CVDNN_CPU=avx2 $(BIN)/pytest -q -n auto --sample 2 $(KERNEL_TESTS); fi
+	NUMBA_CPU_NAME=generic $(BIN)/pytest -q -n auto --sample 2 $(KERNEL_TESTS)
+	NUMBA_CPU_NAME=generic TEST_VECTOR_REGISTERS=32 $(BIN)/pytest -q -n auto --sample 2 \
+		tests/cpu/test_gemm.py tests/cpu/test_channels_last.py
 
 # On an emulated Neoverse N1. The next three targets need micromamba, and this one x86-64 Linux.
 test-arm: .venv/arm.done

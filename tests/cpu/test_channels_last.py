@@ -182,6 +182,15 @@ def test_an_epilogues_operand_may_vary_by_item_by_channel_or_by_pixel(layout, va
     assert_close(y, laid(truth_of(head, x, weights) + addend, layout.writes_last), 1e-5)
 
 
+@pytest.mark.parametrize("size", [1e-30, 1, 1e30])
+@pytest.mark.parametrize("terms", [2, 64, 4097])
+@pytest.mark.parametrize("coding", [Int16Rows(INT16), PairedInt16(INT16)], ids=["plain", "paired"])
+def test_no_sum_of_16_bits_overflows_when_rows_and_weights_are_parallel(coding, terms, size):
+    terms = max(terms, 48) if isinstance(coding, PairedInt16) else terms
+    x, weights = np.full((3, terms), size, np.float32), np.ones((terms, 5), np.float32)
+    np.testing.assert_allclose(matrix_product(coding, x, weights), size * terms, rtol=2e-3)
+
+
 def byte_coding(format, dtype, is_centred):
     if format is PAIRS:
         return PairRows(format, dtype)
@@ -296,7 +305,9 @@ class TestPairing:
     @settings(max_examples=80)
     @given(
         st.sampled_from([48, 100, 384, 1100]),
-        st.sets(st.sampled_from(["unequal", "outliers", "paired outliers", "relu", "offset", "sparse", "pruned", "alike"])),
+        st.sets(
+            st.sampled_from(["unequal", "outliers", "paired outliers", "relu", "offset", "sparse", "pruned", "alike"])
+        ),
         st.sampled_from(
             [(0, 0), (110, 0), (-105, 0), (0, 110), (0, -105), (100, -100), (-100, 100), (52, -110), (-55, -55)]
         ),
@@ -313,6 +324,7 @@ class TestPairing:
             x += 20
         if "outliers" in traits:
             x[:, rng.integers(0, terms, 4)] *= 100
+            x[:, -1] *= rng.choice([1, 30, 1000])  # a plain sum then rounds hardly anything that counts
         if "paired outliers" in traits:
             x[:, [3, 4]] *= 100
         if "pruned" in traits:

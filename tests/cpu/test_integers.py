@@ -28,6 +28,7 @@ PADDED = Case("Conv", (1, 33, 19, 21), (14, 33, 3, 3), {"pads": [1] * 4})
 def each_rounding(request, monkeypatch):
     """Pairs of int16, and of bfloat16 on a CPU with AMX, whatever they cost. Gives the largest error of a few terms."""
     monkeypatch.setattr(convolution, "roundings", lambda channels: [request.param] * (channels > 1))
+    monkeypatch.setattr("cvdnn_layers.cpu.products._cheapest", lambda offers: offers[0]())  # the planar GEMM
     return 2**-10 if request.param == SPLIT_BFLOAT16 else 2e-4
 
 

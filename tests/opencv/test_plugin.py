@@ -38,7 +38,9 @@ def test_every_geometry_at_two_sizes(name):
     assert type(net) is cv2.dnn.Net and LAYER_TYPE in net.getLayerTypes()
     assert_close(run(net, x), expected)
     other = randn(3, *x.shape[1:2], x.shape[2] + 2, *x.shape[3:])
-    assert_close(run(net, other), dnn.readNetFromONNX(path).forward(other))
+    model = onnx.load(path)
+    model.graph.input[0].type.tensor_type.ClearField("shape")  # or a stored output_shape would hold the declared size
+    assert_close(run(net, other), dnn.readNetFromONNX(model).forward(other))
 
 
 @pytest.mark.parametrize("name", REFUSED)

@@ -9,36 +9,34 @@ from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
-from knob import K
-
-from cvdnn_layers.cpu.gemm.choice import WORTH_ROUNDING
 from cvdnn_layers.cpu.channels_last.multiply import tile_height
 from cvdnn_layers.cpu.channels_last.packing import Panels
 from cvdnn_layers.cpu.channels_last.winograd import Transforms
 from cvdnn_layers.cpu.formats.base import WinogradSum
 from cvdnn_layers.cpu.formats.pairing import TRIPLE, Paired
 from cvdnn_layers.cpu.formats.rows import RowCoding
+from cvdnn_layers.cpu.gemm.choice import WORTH_ROUNDING
 from cvdnn_layers.cpu.gemm.winograd import Transform, noise_gain
 from cvdnn_layers.cpu.launch import ceil_div
 from cvdnn_layers.jit.target import LANES, TARGET
 
 COSTS = TARGET.costs
-MAX_BAND = K("MB", 96)  # rows, unless the weights are so many that they should be read less often
+MAX_BAND = 96  # rows, unless the weights are so many that they should be read less often
 BAND_BYTES = TARGET.l2_bytes * 3 // 4
 TILE_CYCLES = 14  # to start and end a tile, beside its sums
 STEP_CYCLES = 0.2  # for each word of a tile, beside its arithmetic
 AMX_SUM_CYCLES = 3  # to store a vector of sums, and to correct it
-WORTH_PAIRING = K('WP', 1.02)  # the speed-up that it must bring
-MIN_PAIRED_WORDS = 32
-PAIRED_SHARE = 0.76  # of a plain tile's time
+WORTH_PAIRING = 1.02  # the speed-up that it must bring
+MIN_PAIRED_WORDS = 48
+PAIRED_SHARE = 0.8  # of a plain tile's time
 GATHER_CYCLES = 1.5  # a vector
 RUN_CYCLES = 3  # to start copying a run of taps
 TRANSPOSE_CYCLES = 5  # a vector, to or from a planar tensor
 FINISH_CYCLES = 2.0  # a vector
-TRANSFORM_CYCLES = 3.2  # a vector of one of Winograd's planes, on the way in or out
+TRANSFORM_CYCLES = 3.8  # a vector of one of Winograd's planes, on the way in or out
 WEIGHT_BYTES_PER_CYCLE = 8  # the first time that a pass reads them
 REREAD_BYTES_PER_CYCLE = 60  # for each further band, if they do not stay in the L2 cache
-MAX_WINOGRAD_BYTES = 10 << 20  # of one layer's packed weights
+MAX_WINOGRAD_BYTES = 5 << 20  # of one layer's packed weights
 
 
 class RowProduct(NamedTuple):
@@ -73,7 +71,9 @@ def best_way(request: RowProduct, outs: tuple[int, ...]) -> RowWay:
 
     def cycles(way: RowWay) -> float:
         coding = way.panels.coding
-        margin = (WORTH_ROUNDING if coding.format.is_rounded else 1) * (WORTH_PAIRING if isinstance(coding, Paired) else 1)
+        margin = (WORTH_ROUNDING if coding.format.is_rounded else 1) * (
+            WORTH_PAIRING if isinstance(coding, Paired) else 1
+        )
         return margin * (way.row_cycles * rows_of(way.panels.transforms, outs) + way.weight_cycles)
 
     return min(ways, key=cycles)

@@ -6,8 +6,6 @@ Stores are whole vectors. What spills over the end of a tap or a row is overwrit
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from knob import K
-
 from cvdnn_layers.cpu.channels_last.task import Band, RowArgs, RowTensors
 from cvdnn_layers.jit.bytes import BYTES, joined, zero_point
 from cvdnn_layers.jit.ir import VECTOR, Int, Number, Pointer, Value, Variable, loop, min_, repeat, select, unravel
@@ -15,7 +13,7 @@ from cvdnn_layers.jit.storage import tensor
 from cvdnn_layers.jit.target import LANES
 from cvdnn_layers.jit.vectors import LINE, interleave, lanes_within, load, prefetch, row_reader, store
 
-_VECTORS_AHEAD = K("VA", 4)
+_VECTORS_AHEAD = 4
 
 
 class GatherVariant(NamedTuple):

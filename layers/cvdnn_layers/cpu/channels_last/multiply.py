@@ -7,8 +7,6 @@ multiplies the panel's vectors for that word.
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from knob import K
-
 from cvdnn_layers.cpu.channels_last.finishing import MatrixEnding, MatrixFinisher
 from cvdnn_layers.cpu.channels_last.task import Band, RowArgs, RowTensors, Strip
 from cvdnn_layers.cpu.formats.pairing import TRIPLE, Paired
@@ -196,10 +194,9 @@ def multiply_and_finish(p: RowArgs, strip: Strip, tensors: RowTensors, variant: 
     for top in loop(0, strip.rows, height):
         rows = [top, *[min_(top + i, strip.rows - 1) for i in range(1, height)]]
         tile = _Tile(p, strip, tensors, variant, rows)
-        if K("PW", 1):
-            for i in range(height):
-                for j in range(variant.vectors if variant.ending.dtype.itemsize == 4 else 1):
-                    finisher.prefetch(first_pixel + top + (i + K("PW", 1) * height), strip.first_output + j * LANES)
+        for row in range(height, 2 * height):  # the next tile's
+            for left in range(0, variant.vectors * LANES, LINE * 4 // variant.ending.dtype.itemsize):
+                finisher.prefetch(first_pixel + top + row, strip.first_output + left)
         tile.add(top // height, 0, p.words)
         tile.close()
         for vector, column in enumerate(zip(*tile.registers.sums)):

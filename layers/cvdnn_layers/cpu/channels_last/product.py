@@ -6,7 +6,6 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from knob import K
 
 from cvdnn_layers.base import FLOAT32, Layer
 from cvdnn_layers.cpu.channels_last import gather, multiply, winograd
@@ -32,11 +31,13 @@ from cvdnn_layers.layout import Layout, to_first
 from cvdnn_layers.lowering import Declined, Launch, Packer
 from cvdnn_layers.symbolic import opaque
 
-SHORT_SUM = K("SS", 64)  # words: up to here, it pays to apply a short epilogue on the tile's registers
+SHORT_SUM = 64  # words: up to here, it pays to apply a short epilogue on the tile's registers
 SHORT_EPILOGUE = 40  # terms
 _QUICK_PRIMITIVES = "input", "constant", "add", "sub", "mul", "truediv", "maximum", "minimum", "rint", "from_bits"
 MAX_TERMS = 1 << 20  # in a row: a band of them must fit in scratch
 TASKS_EACH = 4  # for each thread, where the work allows
+MAX_TASKS_EACH = 16  # up to here, a band's panels are shared out too
+MIN_SHARED_ROWS = 48  # for each thread: multiplying so many hides the fetching of the weights
 
 
 class _Shape(NamedTuple):
@@ -166,21 +167,18 @@ def _launch(shape: _Shape, threads: int) -> tuple[str, Launch, Packer]:
 def _shared(way: RowWay, rows: int, matrices: int, panel_count: int, cycles: float, threads: int) -> tuple[int, int]:
     """The rows and the panels of a task. Bands are whole tiles, so no result depends on this."""
     panels = way.panels
-    height = math.lcm(*{multiply.tile_height(v, panels.coding) for v in _widths(panels)})
-    height = height if isinstance(panels.coding, Paired) else multiply.tile_height(panels.vectors, panels.coding)
+    heights = [multiply.tile_height(vectors, panels.coding) for vectors in _widths(panels)]
+    unit = math.lcm(*heights) if isinstance(panels.coding, Paired) else heights[0]
     bands = ceil_div(rows, way.band)
-    # Threads that share a band each read all of its rows. With a band each, they each read all the weights.
-    if (
-        threads > 1
-        and matrices == 1
-        and (rows > panels.outputs or rows >= threads * K("SPLIT", 48) or panel_count < threads)
-    ):
+    # Threads that share a band each prepare all of its rows. With a band each, they each read all the weights.
+    has_rows_to_share = rows >= min(panels.outputs, threads * MIN_SHARED_ROWS) or panel_count < threads
+    if threads > 1 and matrices == 1 and has_rows_to_share:
         wanted = threads * TASKS_EACH if panel_count < TASKS_EACH else threads
         bands = max(bands, min(wanted, int(2 * cycles // TASK_CYCLES)))
         bands = ceil_div(bands, threads) * threads if bands > 1 else 1
-    band = ceil_div(rows, bands * height) * height
+    band = ceil_div(rows, bands * unit) * unit
     tasks = matrices * ceil_div(rows, band)
-    blocks = min(ceil_div(threads * TASKS_EACH * 4, tasks), int(cycles // (tasks * TASK_CYCLES // 2)), panel_count)
+    blocks = min(ceil_div(threads * MAX_TASKS_EACH, tasks), int(2 * cycles // (tasks * TASK_CYCLES)), panel_count)
     return band, ceil_div(panel_count, max(blocks, 1))
 
 

@@ -9,8 +9,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from knob import K
-
 from cvdnn_layers.cpu.channels_last.finishing import Matrices, MatrixEnding, MatrixFinisher, MatrixStrides
 from cvdnn_layers.cpu.channels_last.task import RowTensors
 from cvdnn_layers.cpu.launch import TASK_CYCLES, ceil_div
@@ -25,7 +23,7 @@ from cvdnn_layers.symbolic import opaque
 STRIP = 8 if TARGET.registers > 16 else 6  # outputs
 MAX_TAPS = TARGET.registers - STRIP - 7  # along W, whose weights stay in registers together
 MAX_BLOCK = 256  # channels: three lines of a strip's inputs then stay in the L1 cache for the next line
-SMALL_MAP = K("SM", 64)  # pixels. Threads share its channels, as they did in the product that made it.
+SMALL_MAP = 64  # pixels. Threads share its channels, as they did in the product that made it.
 
 
 class SlidingArgs(NamedTuple):

@@ -12,7 +12,7 @@ sides have one size, and their terms are small. So:
     - each input channel is scaled by a power of two that evens out its weights, and the weights by its inverse;
     - each row, and each output's weights, are scaled by a power of two to a norm near 1;
     - the first word of every other triple changes its sign on both sides, or the terms would add up after a Relu;
-    - a row whose term is large all the same, or that is nearly all zeros or not finite, has its tile summed plainly.
+    - a row whose term is large all the same, or that is a few values or not finite, has its tile summed plainly.
 """
 
 from collections.abc import Iterable, Sequence
@@ -25,17 +25,20 @@ from cvdnn_layers.cpu.formats.int16 import Int16Rows
 from cvdnn_layers.cpu.formats.rows import CodedWeights, Coder, Row, RowBlock, RowCoding, lanes_of
 from cvdnn_layers.jit.dots import INT16S, add_dots
 from cvdnn_layers.jit.ir import BOOL, INDICES, VECTOR, Int, Pointer, Value, Variable, loop, raw, select
+from cvdnn_layers.jit.math import builtin
 from cvdnn_layers.jit.target import LANES
 from cvdnn_layers.jit.vectors import Mask, first_lanes, lanes, load, span, splat, store
 
 TRIPLE = 3  # words
 # Of a side with the norm 1, the square of its term plus the squares of the term's products, times its length. Noise has
 # 0.7 on average. Two outliers that meet in a pair have hundreds.
-MAX_ROW_TERM = 9.0
+MAX_ROW_TERM = 3.5
 MAX_WEIGHTS_TERM = 3.0  # on average over the outputs
-# A plain sum adds zeros exactly, and a paired one does not. These are the shares of values that must not be zero.
-MIN_ROW_DENSITY = 0.1
-MIN_WEIGHTS_DENSITY = 0.6
+# A plain sum adds zeros exactly, and small values nearly so, but a paired one does not. A row's bulk is
+# sum(|x|)**2 / sum(x**2): 0.64 of its length for noise, 0.32 after a Relu, and 1 if one value outweighs all others.
+MIN_BULK_SHARE = 0.06
+MIN_BULK = 5.0  # beyond that share
+MIN_WEIGHTS_DENSITY = 0.6  # the share of them that are not zero
 MAX_EVENING = 2.0**30
 _ORDINARY_SQUARES = 1e-15, 1e15  # beyond these, the squares of a row's products may have left float32's range
 _FAR_EXPONENT = 24  # such a row is scaled by this power of two instead
@@ -173,7 +176,7 @@ class PairedFloat32(Paired):
     """
 
     row_cycles = 20
-    vector_cycles = 3.2
+    vector_cycles = 5.5
 
     def header_words(self, terms: int) -> int:
         return 2 * ((terms + 2 * LANES) & -LANES)
@@ -194,33 +197,33 @@ class PairedFloat32(Paired):
         last = (block.terms - 1) & -LANES
 
         def measure(row: Row) -> list[Value]:
-            """The squares, the pairs' products, their squares, and the values that are not zero."""
+            """The squares, the pairs' products, their squares, and the magnitudes."""
             totals = [Variable(0.0) for _ in range(4)]
 
             def add_vector(i: Int, mask: Mask = None, later_mask: Mask = None) -> None:
                 value = load(row.source + i, mask) * load(header + i)
                 product = value * (load(row.source + (i + 1), later_mask) * load(header + (header_words // 2 + i)))
-                for total, addend in zip(totals, (value * value, product, product * product)):
+                addends = value * value, product, product * product, builtin("fabs", value)
+                for total, addend in zip(totals, addends):
                     total.set(total + addend)
-                totals[-1].set(select(value != 0, totals[-1] + 1, totals[-1]))
 
             for i in loop(0, last, LANES):
                 add_vector(i)
             add_vector(last, first_lanes(block.terms - last), first_lanes(block.terms - last - 1))
             return [total.get() for total in totals]
 
-        squares, products, squared_products, count = block.folded(measure, *[Value.__add__] * 4)
+        squares, products, squared_products, magnitudes = block.folded(measure, *[Value.__add__] * 4)
         scale = _Scale.of(squares)
         factors = lanes_of(scale.factor)
         for row in block.each():
             factor = splat(factors[row.lane])
             for start, mask in span(block.terms):
                 store(row.target + start, load(row.source + start, mask) * factor * load(header + start))
-        twice = scale.factor * scale.factor
-        term = products * twice
-        size = squared_products * twice * twice + term * term
-        is_dense = count > splat(block.terms).cast("sitofp", VECTOR) * MIN_ROW_DENSITY
-        is_safe = scale.is_ordinary & is_dense & (size < splat(header[header_words - 1]))
+        term = products * (scale.factor * scale.factor)
+        is_small = squared_products + products * products < splat(header[header_words - 1]) * squares * squares
+        min_bulk = splat(block.terms).cast("sitofp", VECTOR) * MIN_BULK_SHARE + MIN_BULK
+        has_bulk = magnitudes * magnitudes > squares * min_bulk
+        is_safe = scale.is_ordinary & has_bulk & is_small
         block.set_extras(scale.step, select(is_safe, term, np.nan))
 
     def is_safe(self, extras: Pointer) -> Value:

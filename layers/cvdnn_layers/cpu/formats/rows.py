@@ -77,10 +77,7 @@ class RowBlock(NamedTuple):
         results = []
         last = Value(raw(self.rows)) - 1
         for square, combine, vector in zip(squares, combines, vectors):
-            parts = [
-                load(square + min_(i, last) * LANES).cast("bitcast", vector.kind)
-                for i in range(LANES)
-            ]
+            parts = [load(square + min_(i, last) * LANES).cast("bitcast", vector.kind) for i in range(LANES)]
             while len(parts) > 1:
                 parts = [combine(*deinterleave(parts[i : i + 2], 2, 2)) for i in range(0, len(parts), 2)]
             results += parts
