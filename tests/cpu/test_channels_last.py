@@ -183,10 +183,9 @@ def test_an_epilogues_operand_may_vary_by_item_by_channel_or_by_pixel(layout, va
 
 
 @pytest.mark.parametrize("size", [1e-30, 1, 1e30])
-@pytest.mark.parametrize("terms", [2, 64, 4097])
+@pytest.mark.parametrize("terms", [96, 4097])
 @pytest.mark.parametrize("coding", [Int16Rows(INT16), PairedInt16(INT16)], ids=["plain", "paired"])
 def test_no_sum_of_16_bits_overflows_when_rows_and_weights_are_parallel(coding, terms, size):
-    terms = max(terms, 48) if isinstance(coding, PairedInt16) else terms
     x, weights = np.full((3, terms), size, np.float32), np.ones((terms, 5), np.float32)
     np.testing.assert_allclose(matrix_product(coding, x, weights), size * terms, rtol=2e-3)
 

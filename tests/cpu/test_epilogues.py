@@ -35,9 +35,10 @@ HEADS = [
     ("gemm", create("MatMul", {}), randn(2, 3, 5, 7), randn(7, 19)),
     ("gemm", create("MatMul", {}), randn(2, 1, 1, 7), randn(3, 7, 19)),
     ("gemm", create("Gemm", {"transB": 1, "alpha": 0.5}), randn(11, 7), randn(19, 7), randn(19)),
-    ("normalize rows", create("InstanceNormalization", {}), randn(2, 3, 5, 19), randn(3), randn(3, seed=1)),
+    # A norm takes one step or two, by how the operand varies.
+    ("", create("InstanceNormalization", {}), randn(2, 3, 5, 19), randn(3), randn(3, seed=1)),
     ("moments", create("GroupNormalization", {"num_groups": 2}), randn(2, 6, 19), randn(6), randn(6, seed=1)),
-    ("normalize rows", create("LayerNormalization", {}), randn(2, 3, 19), randn(19), randn(19, seed=1)),
+    ("", create("LayerNormalization", {}), randn(2, 3, 19), randn(19), randn(19, seed=1)),
     ("sliding", create("MaxPool", {"kernel_size": 3, "stride": 2}), randn(2, 3, 11, 39)),
     ("sliding", create("AveragePool", {"kernel_size": 3, "pad": 1}), randn(2, 3, 5, 19)),
     ("resample", create("Resize", {"mode": "linear"}), randn(2, 3, 4, 9), None, np.float32([1, 1, 2, 2])),

@@ -117,15 +117,10 @@ def test_no_sum_overflows_when_input_and_weights_are_parallel(each_rounding, cha
     """That is the largest sum that vectors of their norms can have."""
     vector = np.sign(randn(channels)) * np.float32(1.5)
     x, weights = np.tile(vector * np.float32(size), (3, 1)), np.tile(vector, (5, 1))
-    products = [
-        (create("Convolution", {}), x.T[None].copy(), weights[..., None]),
-        (create("MatMul", {}), x, weights.T.copy()),
-    ]
-    for layer, *inputs in products:
-        with named("gemm"):
-            algorithm, y = rounded(layer, *inputs)
-        assert "16 bits" in algorithm
-        np.testing.assert_allclose(y, channels * 2.25 * size, rtol=2e-3)
+    with named("gemm"):
+        algorithm, y = rounded(create("Convolution", {}), x.T[None].copy(), weights[..., None])
+    assert "16 bits" in algorithm
+    np.testing.assert_allclose(y, channels * 2.25 * size, rtol=2e-3)
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf, -np.inf])

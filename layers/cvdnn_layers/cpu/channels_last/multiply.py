@@ -194,9 +194,9 @@ def multiply_and_finish(p: RowArgs, strip: Strip, tensors: RowTensors, variant: 
     for top in loop(0, strip.rows, height):
         rows = [top, *[min_(top + i, strip.rows - 1) for i in range(1, height)]]
         tile = _Tile(p, strip, tensors, variant, rows)
-        for row in range(height, 2 * height):  # the next tile's
+        for later in range(height, 2 * height):  # the next tile's
             for left in range(0, variant.vectors * LANES, LINE * 4 // variant.ending.dtype.itemsize):
-                finisher.prefetch(first_pixel + top + row, strip.first_output + left)
+                finisher.prefetch(first_pixel + top + later, strip.first_output + left)
         tile.add(top // height, 0, p.words)
         tile.close()
         for vector, column in enumerate(zip(*tile.registers.sums)):

@@ -41,7 +41,7 @@ def _on_bytes(work: Work[Layer]) -> Way:
 
 @lowers(MeanOfBytes, dtypes=(np.dtype(np.uint8), np.dtype(np.int8)))
 def mean_of_bytes(work: Work[MeanOfBytes]) -> Way:
-    return _on_bytes(work._replace(layer=work.layer.inner))
+    return _on_bytes(Work(work.layer.inner, work.inputs, work.outputs, work.epilogue, work.options))
 
 
 @lowers(Relaid, dtypes=None)
