@@ -55,6 +55,14 @@ def test_casts(source, to):
     assert_exact("Cast", (randn(50) * 40).astype(source) if source == "float64" else integers(source)[0], to=to)
 
 
+@pytest.mark.parametrize("op", ["Exp", "Sigmoid", "Tanh"])
+def test_exponentials_of_doubles_are_right_to_the_last_places(op):
+    sizes = np.concatenate([np.geomspace(1e-300, 1, 300), RNG.uniform(0, 25, 2000), np.linspace(25, 800, 500)])
+    x = np.concatenate([sizes, -sizes, [0, np.inf, -np.inf, np.nan]])
+    layer = create(op, {})
+    np.testing.assert_allclose(run_guarded(layer, x)[1][0], layer.evaluate(x)[0], rtol=1e-15, atol=1e-308)
+
+
 def test_a_chain_mixes_types_and_rounds_each_double():
     x, limit = RNG.integers(-(2**60), 2**60, (3, 40)), ints([0], [5], [2**59])
     members = [("Less", {}, (0, 1)), ("Where", {}, (2, 0, 1)), ("Cast", {"to": "float64"}, (3,))]

@@ -12,6 +12,7 @@ from cvdnn_layers.jit.typed import FLOAT_OPERATIONS, INTEGERS, KINDS, OPERATIONS
 from cvdnn_layers.jit.vectors import Mask
 
 _DIVIDING = "Div", "modulo", "remainder"
+_SLOW = *_DIVIDING, "Exp", "Sigmoid", "Tanh"
 
 
 class Operation(NamedTuple):
@@ -26,7 +27,7 @@ class ExactFormula(NamedTuple):
     @property
     def cycles(self) -> int:
         """For a vector, which is two registers if its elements have 64 bits."""
-        return sum([24 if operation.name in _DIVIDING else 2 for operation in self.operations])
+        return sum([24 if operation.name in _SLOW else 2 for operation in self.operations])
 
 
 def _checked_divisor(divisor: Typed, mask: Mask, scratch: Scratch) -> Typed:

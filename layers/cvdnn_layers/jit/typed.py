@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from llvmlite import ir as llvm
 
-from cvdnn_layers.jit import ir
+from cvdnn_layers.jit import doubles, ir
 from cvdnn_layers.jit.ir import DOUBLES, MASK, VECTOR, Value, Variable, either, emit, raw, select
 from cvdnn_layers.jit.math import builtin, maximum, minimum
 from cvdnn_layers.jit.target import LANES
@@ -97,12 +97,12 @@ def _quotient(a: Typed, b: Typed) -> Value:
     """Towards zero. No CPU divides vectors of integers, but below 2**53 the quotient of doubles is as good."""
     if a.is_float:
         return a.value / b.value
-    doubles = [converted(x, np.dtype(np.float64)) for x in (a, b)]
-    rough = (doubles[0] / doubles[1]).cast("fptosi", INTEGERS[64]).cast("trunc", a.value.kind)
+    wide = [converted(x, np.dtype(np.float64)) for x in (a, b)]
+    rough = (wide[0] / wide[1]).cast("fptosi", INTEGERS[64]).cast("trunc", a.value.kind)
     if a.bits < 64:
         return rough
     quotient = Variable(a.value)
-    for is_large in either(any_lane(builtin("fabs", doubles[0]) >= 2.0**53), likely=False):
+    for is_large in either(any_lane(builtin("fabs", wide[0]) >= 2.0**53), likely=False):
         if not is_large:
             quotient.set(rough)
         elif a.is_signed:  # the lowest integer over -1 would trap
@@ -175,11 +175,20 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "LEFT": _shifted_left,
     "RIGHT": _shifted_right,
 }
+
+
+def _in_float64(function: Callable[[Value], Value]) -> Callable[[Typed], Value]:
+    return lambda x: function(converted(x, np.dtype(np.float64))).cast("fptrunc", x.value.kind)
+
+
 FLOAT_OPERATIONS: dict[str, Callable[..., Value]] = {
     "Ceil": lambda x: builtin("ceil", x.value),
+    "Exp": _in_float64(doubles.exp),
     "Floor": lambda x: builtin("floor", x.value),
     "IsNaN": lambda x: x.value != x.value,
     "Reciprocal": lambda x: 1 / x.value,
     "Round": lambda x: builtin("rint", x.value),
+    "Sigmoid": _in_float64(doubles.sigmoid),
     "Sqrt": lambda x: builtin("sqrt", x.value),
+    "Tanh": _in_float64(doubles.tanh),
 }
