@@ -34,6 +34,14 @@ def test_each_lane_takes_a_short_row(length):
     assert_exact("ArgMax", x.round(), axis=1, select_last_index=length % 2)
 
 
+@pytest.mark.parametrize(("op", "last"), [("ArgMax", 0), ("ArgMin", 1)])
+def test_extremes_of_wide_columns_with_ties_and_nans(op, last):
+    x = randn(2, 7, 1101).round()
+    x[RNG.random(x.shape) < 0.1] = np.nan
+    x[0, :, 5] = -np.inf
+    assert_exact(op, x, axis=1, select_last_index=last)
+
+
 @pytest.mark.parametrize(("op", "dtype"), [("ReduceMean", "int64"), ("ReduceMax", "bool"), ("ArgMin", "int32")])
 def test_integers_are_reduced_exactly(op, dtype):
     x = (RNG.integers(-9, 9, (3, 5, 150)) * (2**57 + 3)).astype(dtype)

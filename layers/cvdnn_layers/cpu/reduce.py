@@ -17,11 +17,11 @@ from cvdnn_layers.cpu.reduce_integers import reducing_integers
 from cvdnn_layers.cpu.registry import Work, lowers
 from cvdnn_layers.cpu.tensors import NamedStep, Tensor, Way, step, temporary
 from cvdnn_layers.cpu.views import View
-from cvdnn_layers.jit.ir import VECTOR, Pointer, Value, Variable, either, loop, max_, min_, select
+from cvdnn_layers.jit.ir import FLOAT, VECTOR, Pointer, Value, Variable, either, loop, max_, min_, select, stack
 from cvdnn_layers.jit.math import builtin, exp, log, maximum, minimum
 from cvdnn_layers.jit.storage import tensor
 from cvdnn_layers.jit.target import LANES
-from cvdnn_layers.jit.vectors import first_lanes, load, splat, store
+from cvdnn_layers.jit.vectors import first_lanes, load, prefetch, span, splat, store
 from cvdnn_layers.lowering import Declined
 from cvdnn_layers.ops.reduction import ArgExtreme, Reduce
 from cvdnn_layers.symbolic import min_of
@@ -29,6 +29,7 @@ from cvdnn_layers.symbolic import min_of
 _ABREAST = 4  # vectors that go down their columns together
 _ROW_PART = 1 << 15  # elements
 _WIDE = 1024  # rows of so many floats lie in pages of their own
+_STRIP = 512  # columns whose extremes so far stay in the L1 cache
 _WIDE_PART = 32  # rows: prefetchers follow no more pages at once
 
 
@@ -152,6 +153,41 @@ def reduce_twice(p: FoldArgs, tensors: Tensors, task: Value, _: Scratch, variant
             store(tensor(tensors.y, "int64") + offset, _position_of(fold, extreme, variant.last), mask)
 
 
+def _replaces(x: Value, best: Value, variant: TwiceVariant) -> Value:
+    """A NaN is the extreme in either direction."""
+    high, low = (x, best) if variant.name == "ArgMax" else (best, x)
+    if variant.last:
+        return (high >= low) | (x != x)
+    return (high > low) | (x != x) & (best == best)
+
+
+def locate_in_strips(p: FoldArgs, tensors: Tensors, task: Value, _: Scratch, variant: TwiceVariant) -> None:
+    """ArgMax or ArgMin down wide columns. Each row is read once, and in runs that a prefetcher can follow."""
+    inner = p.tasks.width
+    extremes = stack(_STRIP, FLOAT)
+    positions = stack(_STRIP, FLOAT)
+    first, stop, left, width = p.tasks.bounds(task)
+    for outer in loop(first, stop):
+        for column in loop(left, left + width, _STRIP):
+            count = min_(left + width - column, _STRIP)
+            top = Pointer(tensors.x) + (outer * p.length * inner + column)
+            for at, mask in span(count):
+                store(extremes + at, load(top + at, mask))
+                store(positions + at, splat(0.0))
+            for row in loop(1, p.length):
+                position = splat(row).cast("sitofp", VECTOR)
+                ahead = top + min_(row + 2, p.length - 1) * inner
+                for at, mask in span(count):
+                    prefetch(ahead + at)
+                    x = load(top + (row * inner + at), mask)
+                    best = load(extremes + at)
+                    replaces = _replaces(x, best, variant)
+                    store(extremes + at, select(replaces, x, best))
+                    store(positions + at, select(replaces, position, load(positions + at)))
+            for at, mask in span(count):
+                store(tensor(tensors.y, "int64") + (outer * inner + column + at), load(positions + at), mask)
+
+
 def _in_the_middle(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, list[NamedStep]]:
     """The input as (outer, length, inner). Axes that are not neighbours take a copy, which brings them together."""
     stop = axes[-1] + 1 if axes else x.rank
@@ -186,6 +222,11 @@ def reducing(work: Work[Layer]) -> Way:
         raise Declined("its kernel counts in float32")
     else:
         p, walk = over_axes(x.shape, 1, 2, 12 if name == "ReduceLogSumExp" else 4)
-        kernel = launch(reduce_twice, TwiceVariant(name, walk, last), p, p.tasks.total, p.tasks.cycles)
+        function = reduce_twice
+        if isinstance(layer, ArgExtreme) and x.shape[2] >= _ABREAST * LANES:
+            function = locate_in_strips
+            strip_cycles = 3 * length * min_of(x.shape[2], _STRIP) / LANES
+            p = p._replace(tasks=cut_rows(x.shape[0], x.shape[2], strip_cycles, _STRIP))
+        kernel = launch(function, TwiceVariant(name, walk, last), p, p.tasks.total, p.tasks.cycles)
         steps.append(step(kernel, Tensors(x, work.output)))
     return Way("reduction", steps)
