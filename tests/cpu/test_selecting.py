@@ -25,7 +25,7 @@ def indices_into(size, *shape):
     return RNG.integers(-size, size, shape)
 
 
-@pytest.mark.parametrize("k", [1, 5, 16, 17, 100, 700])
+@pytest.mark.parametrize("k", [1, 5, 16, 17, 100, 600, 700])
 def test_top_k_takes_the_earlier_of_equals_and_a_nan_last(k):
     x = randn(6, 700)
     x[1] = x[1].round()
@@ -81,6 +81,16 @@ def test_suppression_stays_within_its_arrays():
 @pytest.mark.parametrize(("shape", "axis", "backwards"), [((3, 5000), 1, 1), ((2, 200, 3), 1, 1), ((200, 300), 0, 0)])
 def test_a_running_sum_is_rounded_once(shape, axis, backwards):
     assert_exact("CumSum", randn(*shape), np.array(axis), reverse=backwards, exclusive=backwards)
+
+
+@pytest.mark.parametrize("backwards", [0, 1])
+def test_many_rows_are_summed_side_by_side_in_order_and_in_float64(backwards):
+    x = randn(37, 75)
+    x[3, 20:22] = 1e30, -1e30
+    x[4, 40] = np.inf
+    layer = create("CumSum", {"reverse": backwards, "exclusive": backwards})
+    [expected] = layer.evaluate(x.astype(np.float64), np.array(1))
+    np.testing.assert_array_equal(run_guarded(layer, x, np.array(1))[1][0], expected.astype(np.float32), strict=True)
 
 
 def test_a_running_product_of_integers_wraps():

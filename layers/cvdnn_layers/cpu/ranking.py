@@ -1,7 +1,7 @@
-"""TopK, in one pass over each row.
+"""TopK. Every element becomes an int64 key, and the lowest keys win.
 
-Every element becomes an int64 key, and the lowest keys win. Once k candidates are known, the worst of them is a bar,
-and vectors reject whole blocks that have nothing below it. For the best 300 of 24,000, about 2,000 ever pass the bar.
+A bar that k keys are known to reach lets vectors reject most of the others. For a small k it is the worst candidate so
+far. For a large one it comes from a first pass, which finds the best key in each of many groups.
 """
 
 import math
@@ -18,10 +18,11 @@ from cvdnn_layers.cpu.tensors import TensorField, Way, step, temporary
 from cvdnn_layers.jit.scalar import scalar, view
 from cvdnn_layers.lowering import Declined
 from cvdnn_layers.ops.reduction import TopK
-from cvdnn_layers.symbolic import min_of
+from cvdnn_layers.symbolic import min_of, opaque
 
 BLOCK = 64  # elements that are rejected together
 MAX_INSERTED = 16  # up to this k, the candidates are kept in order all along
+MAX_COUNTED = 512  # up to this k, counting the better keys is quicker than merging
 _WORST = 2**63 - 1
 _BEST = -(2**63)
 
@@ -77,10 +78,10 @@ def _count_up_to(keys: Array, bar: int) -> int:
 
 
 @scalar
-def _keep_best(keys: Array, places: Array, k: int) -> int:
-    """Move the best k to the front, in the order that they have. Returns a bar that any better key is below.
+def _bar_for(keys: Array, k: int) -> tuple[int, int]:
+    """A bar that the best k keys reach, and others only by a tie; and how many keys are below it.
 
-    Bisection finds the bar. Unlike a quickselect it runs on vectors, and has no bad case.
+    Bisection finds it. Unlike a quickselect that runs on vectors, and has no bad case.
     """
     low, high = _WORST, _BEST
     for i in range(len(keys)):
@@ -98,16 +99,37 @@ def _keep_best(keys: Array, places: Array, k: int) -> int:
         if count == k:
             below = _count_up_to(keys, middle - 1) if middle > low else below
             break
+    return high, below
+
+
+@scalar
+def _keep_best(keys: Array, places: Array, k: int) -> int:
+    """Move the best k to the front, in the order that they have. Returns their bar."""
+    bar, below = _bar_for(keys, k)
     ties = k - below
     kept = 0
     for i in range(len(keys)):
         key = keys[i]
         keys[kept] = key
         places[kept] = places[i]
-        is_tie = (key == high) & (ties > 0)
+        is_tie = (key == bar) & (ties > 0)
         ties -= is_tie
-        kept += (key < high) | is_tie
-    return high
+        kept += (key < bar) | is_tie
+    return bar
+
+
+@scalar
+def _counted_places(keys: Array, places: Array, ties: Array, in_order: Array) -> Array:
+    """Each goes behind the better keys, and behind the equal ones that came before it."""
+    ties[: len(keys)] = 0
+    for i in range(len(keys)):
+        key = keys[i]
+        better = 0
+        for j in range(len(keys)):
+            better += 1 if keys[j] < key else 0
+        in_order[better + ties[better]] = places[i]
+        ties[better] += 1
+    return in_order
 
 
 @scalar
@@ -133,28 +155,48 @@ def _sorted_places(keys: Array, places: Array, spare_keys: Array, spare_places: 
 
 
 @scalar
-def _best_of_many(row: Array, k: int, lists: Array, order: Order) -> Array:
-    """Candidates pile up, and are cut down to k whenever their list is full."""
+def _find_group_bests(row: Array, bests: Array, order: Order) -> None:
+    """Element i belongs to group i % len(bests)."""
+    bests[:] = _WORST
+    for start in range(0, len(row), len(bests)):
+        part = row[start : start + len(bests)]
+        for i in range(len(part)):
+            bests[i] = min(bests[i], key_of(part[i], order))
+
+
+@scalar
+def _best_of_many(row: Array, k: int, groups: int, lists: Array, order: Order) -> Array:
+    """Only the best k groups are read again: for 300 of 24,000, that is 300 of 2,683 groups, with 9 elements each.
+
+    Candidates pile up, and are cut down to k whenever their list is full.
+    """
     keys = lists[0]
     places = lists[1]
-    block_keys = lists[2]
+    bests = lists[2][:groups]
+    chosen = lists[3]
+    _find_group_bests(row, bests, order)
+    bar, _ = _bar_for(bests, k)
+    chosen_count = 0
+    for group in range(groups):
+        chosen[chosen_count] = group
+        chosen_count += bests[group] <= bar
     count = 0
-    bar = _WORST
-    has_bar = False
-    for start in range(0, len(row), BLOCK):
-        block = row[start : start + BLOCK]
-        if _write_keys(block, block_keys, order) >= bar and has_bar:
-            continue
-        for i in range(len(block)):
-            keys[count] = block_keys[i]
-            places[count] = start + i
-            count += (block_keys[i] < bar) | (not has_bar)
+    for start in range(0, len(row), groups):
+        for i in range(chosen_count):
+            place = start + chosen[i]
+            if place >= len(row):
+                break
+            key = key_of(row[place], order)
+            keys[count] = key
+            places[count] = place
+            count += key <= bar
         if count > 2 * k:
             bar = _keep_best(keys[:count], places, k)
-            has_bar = True
             count = k
     if count > k:
         _keep_best(keys[:count], places, k)
+    if k <= MAX_COUNTED:
+        return _counted_places(keys[:k], places, lists[2], lists[3])
     return _sorted_places(keys, places, lists[2], lists[3], k)
 
 
@@ -190,6 +232,7 @@ class TopKArgs(NamedTuple):
     tasks: RowTasks  # of whole rows
     length: int
     k: int
+    groups: int
     capacity: int  # of each of four lists in scratch
 
 
@@ -215,10 +258,16 @@ def top_k(p: TopKArgs, tensors: TopKTensors, task: int, scratch: int, variant: T
         if variant.few:
             places = _best_of_few(x[row], p.k, lists, variant.order)
         else:
-            places = _best_of_many(x[row], p.k, lists, variant.order)
+            places = _best_of_many(x[row], p.k, p.groups, lists, variant.order)
         for i in range(p.k):
             indices[row, i] = places[i]
             values[row, i] = x[row, places[i]]
+
+
+@opaque
+def _groups_for(length: int, k: int) -> int:
+    """There are then as many groups as elements that are read again."""
+    return math.isqrt(length * k)
 
 
 @lowers(TopK, dtypes=None)
@@ -229,10 +278,12 @@ def lower_top_k(work: Work[TopK]) -> Way:
     inner = math.prod(x.shape[axis + 1 :])
     length = x.shape[axis]
     k = work.output.shape[axis]
-    capacity = min_of(2 * k, length) + BLOCK
+    groups = _groups_for(length, k)
+    capacity = min_of(2 * k + groups, length) + BLOCK
     tasks = cut_rows(outer * inner, 1, length // 2 + 100 * k)
     variant = TopKVariant(Order.of(x.dtype, bool(work.layer.largest)), few=bool(k <= MAX_INSERTED))
-    kernel = launch(top_k, variant, TopKArgs(tasks, length, k, capacity), tasks.total, tasks.cycles, 8 * capacity)
+    arguments = TopKArgs(tasks, length, k, groups, capacity)
+    kernel = launch(top_k, variant, arguments, tasks.total, tasks.cycles, 8 * capacity)
     values = work.output
     indices = work.optional_output(1) or temporary(values.shape, np.dtype(np.int64))
     if inner == 1:

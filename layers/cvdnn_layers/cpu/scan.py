@@ -5,11 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cvdnn_layers.cpu.launch import RowTasks, Tensors, cut_rows, launch
+from cvdnn_layers.base import FLOAT32
+from cvdnn_layers.cpu.launch import RowTasks, Scratch, Tensors, cut_rows, launch
 from cvdnn_layers.cpu.registry import Work, lowers
 from cvdnn_layers.cpu.scalar_tasks import NUMBERS, bounds
 from cvdnn_layers.cpu.tensors import Way, step
+from cvdnn_layers.jit.ir import DOUBLES, VECTOR, Pointer, Value, Variable, either, loop, min_, raw
 from cvdnn_layers.jit.scalar import scalar, view
+from cvdnn_layers.jit.target import LANES
+from cvdnn_layers.jit.vectors import interleave, load_columns, store_rows
 from cvdnn_layers.ops.cumulative import CumProd, CumSum
 
 COLUMNS = 128  # that a task carries at the least, so that it reads whole cache lines
@@ -17,7 +21,7 @@ MIN_ABREAST = 8  # fewer columns are taken one by one
 
 
 class ScanArgs(NamedTuple):
-    tasks: RowTasks  # over (outer, inner)
+    tasks: RowTasks  # over (outer, inner), or for turned squares over (1, outer)
     length: int
 
 
@@ -75,6 +79,26 @@ def scan_abreast(p: ScanArgs, tensors: Tensors, task: int, scratch: int, variant
                 carried[i] = after
 
 
+def sum_turned(p: ScanArgs, tensors: Tensors, task: Value, _: Scratch, variant: ScanVariant) -> None:
+    """Along rows of float32. Squares are turned, so that each lane adds up one row, in the order of `scan_singly`."""
+    _first, _stop, top, height = p.tasks.bounds(task)
+    last_square = (p.length - 1) & -LANES
+    for row in loop(top, top + height, LANES):
+        rows = min_(top + height - row, LANES)
+        carried = Variable(Value(raw(0, DOUBLES)))
+        for done in loop(0, p.length, LANES):
+            left = last_square - done if variant.reverse else done
+            corner = row * p.length + left
+            for is_whole in either((rows == LANES) & (left + LANES <= p.length), likely=True):
+                extent = (LANES, LANES) if is_whole else (rows, p.length - left)
+                columns = load_columns(Pointer(tensors.x) + corner, p.length, *extent)  # zeros beyond the rows' ends
+                for i in reversed(range(LANES)) if variant.reverse else range(LANES):
+                    before = carried.get()
+                    carried.set(before + columns[i].cast("fpext", DOUBLES))
+                    columns[i] = (before if variant.exclusive else carried).cast("fptrunc", VECTOR)
+                store_rows(Pointer(tensors.y) + corner, p.length, interleave(columns), *extent)
+
+
 @lowers(CumSum, CumProd, dtypes=NUMBERS)
 def lower_scan(work: Work[CumSum]) -> Way:
     layer = work.layer
@@ -85,6 +109,10 @@ def lower_scan(work: Work[CumSum]) -> Way:
     length = x.shape[axis]
     carried = np.dtype(f"{x.dtype.kind}8")
     variant = ScanVariant(x.dtype, carried, type(layer) is CumProd, bool(layer.exclusive), bool(layer.reverse))
+    if x.dtype == FLOAT32 and not variant.multiplies and inner == 1 and outer >= LANES and length >= LANES:
+        tasks = cut_rows(1, outer, 10 * length)
+        kernel = launch(sum_turned, variant, ScanArgs(tasks, length), tasks.total, tasks.cycles)
+        return Way("scan", [step(kernel, Tensors(x, work.output))])
     if inner < MIN_ABREAST:
         function = scan_singly
         tasks = cut_rows(outer, inner, 3 * length * inner, MIN_ABREAST)
