@@ -130,3 +130,19 @@ def test_affine_grids(sizes, align_corners):
 
 def test_many_small_matrices():
     assert check(create("MatMul", {}), randn(2, 40, 5, 4), randn(2, 40, 4, 3, seed=1)) == "small matrices"
+
+
+@pytest.mark.parametrize("op", ["Softmax", "LogSoftmax"])
+@pytest.mark.parametrize("length", [7, 150])
+def test_a_nan_spoils_its_own_row_of_a_softmax(op, length):
+    x = randn(67, length)
+    x[1, 0] = x[2, -1] = x[3] = np.nan
+    [y] = run_guarded(create(op, {}), x)[1]
+    assert (np.isnan(y) == np.isnan(x).any(1, keepdims=True)).all()
+
+
+def test_a_nan_spoils_a_dynamic_scale():
+    x = randn(100)
+    x[3] = np.nan
+    _, scale, _ = run_guarded(create("DynamicQuantizeLinear", {}), x)[1]
+    assert np.isnan(scale)

@@ -1,5 +1,6 @@
 """The normalizations: row by row, or with one pass for the moments and one for the formula; and Softmax."""
 
+import math
 import operator
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,17 +8,17 @@ from typing import NamedTuple
 from cvdnn_layers.base import FLOAT32, Layer, Shape
 from cvdnn_layers.cpu.elementwise import apply_epilogue, runs_of_rows
 from cvdnn_layers.cpu.epilogue import Access, Ending, Finisher, Operand
-from cvdnn_layers.cpu.folds import Direction, Fold, FoldArgs, Loaded, Walk, along_row, folds, largest, over_axes, total
+from cvdnn_layers.cpu.folds import Direction, Fold, FoldArgs, Loaded, Walk, along_row, folds, over_axes, total
 from cvdnn_layers.cpu.launch import Scratch, Tensors, cut_rows, launch
 from cvdnn_layers.cpu.registry import Work, lowers
 from cvdnn_layers.cpu.tensors import Tensor, TensorField, Way, step, temporary
 from cvdnn_layers.cpu.views import RANK, Dims, merge_axes, padded, strides_of
 from cvdnn_layers.expression import Term
-from cvdnn_layers.jit.ir import FLOAT, Pointer, Value, Variable, loop, select, stack
+from cvdnn_layers.jit.ir import FLOAT, Pointer, Value, Variable, loop, max_, select, stack
 from cvdnn_layers.jit.math import builtin, flushing_denormals, log, normal_exp
 from cvdnn_layers.jit.records import Rows
 from cvdnn_layers.jit.target import LANES
-from cvdnn_layers.jit.vectors import lane, load, span, splat, store
+from cvdnn_layers.jit.vectors import lane, load, prefetch, span, splat, store
 from cvdnn_layers.lowering import Declined
 from cvdnn_layers.ops import normalization as norms
 from cvdnn_layers.substitutes import Standardize
@@ -160,7 +161,13 @@ class SoftmaxVariant(NamedTuple):
     logarithm: bool
 
 
-def _softmax_along(fold: Fold, y: Pointer, logarithm: bool) -> None:
+def _softmax_along(fold: Fold, y: Pointer, logarithm: bool, next_row: Pointer | None) -> None:
+    def exponential(x: Loaded) -> Value:
+        if next_row:  # only this pass has work to hide the wait for memory behind
+            prefetch(next_row + x.offset, level=2)
+            prefetch(y + x.offset, write=True)
+        return normal_exp(x.value - peak)
+
     def written(x: Loaded, value: Value) -> Value:
         store(y + x.offset, value, x.mask)
         return value
@@ -168,21 +175,22 @@ def _softmax_along(fold: Fold, y: Pointer, logarithm: bool) -> None:
     def write(result: Callable[[Loaded], Value]) -> None:
         fold(lambda nothing, _: nothing, 0.0, lambda x: written(x, result(x)))
 
-    peak = largest(fold)
+    peak = fold(max_, -math.inf, lambda x: x.value)  # it passes over a NaN, which spoils the sum anyway
     if logarithm:  # the largest terms are 1, and stay out of the sum, where they would round small ones away
-        smaller = total(fold, lambda x: select(x == peak, 0, normal_exp(x - peak)))
+        smaller = fold(operator.add, 0.0, lambda x: select(x.value == peak, 0, exponential(x)))
         rest = smaller + (total(fold, lambda x: select(x == peak, 1.0, 0)) - 1)
         shift = select(rest + 1 == 1, rest, log(rest + 1) * rest / (rest + 1 - 1))
         write(lambda x: x.value - peak - shift)
     else:  # the exponentials wait in the output for their sum, so each is computed once
-        inverse = 1.0 / fold(operator.add, 0.0, lambda x: written(x, normal_exp(x.value - peak)))
+        inverse = 1.0 / fold(operator.add, 0.0, lambda x: written(x, exponential(x)))
         write(lambda x: load(y + x.offset, x.mask) * inverse)
 
 
 @flushing_denormals()
 def softmax(p: FoldArgs, tensors: Tensors, task: Value, _: Scratch, variant: SoftmaxVariant) -> None:
+    next_row = Pointer(tensors.x) + p.length if variant.walk.direction == Direction.ALONG_ROWS else None
     for results in folds(p, Pointer(tensors.x), task, variant.walk, Pointer(tensors.y)):
-        _softmax_along(results.fold, results.y, variant.logarithm)
+        _softmax_along(results.fold, results.y, variant.logarithm, next_row)
 
 
 @lowers(norms.Softmax, norms.LogSoftmax)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from cvdnn_layers.cpu.launch import TASK_CYCLES, Scratch, ceil_div, launch
 from cvdnn_layers.cpu.registry import Work, lowers
 from cvdnn_layers.cpu.tensors import TensorField, Way, step, temporary
-from cvdnn_layers.jit.ir import Pointer, Value, Variable, loop, min_, select, when
+from cvdnn_layers.jit.ir import Pointer, Value, Variable, loop, max_, min_, select, when
 from cvdnn_layers.jit.math import builtin, maximum
 from cvdnn_layers.jit.storage import tensor
 from cvdnn_layers.jit.target import LANES
@@ -32,12 +32,15 @@ class QuantizeTensors(NamedTuple):
 
 
 def find_range(p: QuantizeArgs, tensors: QuantizeTensors, task: Value, scratch: Scratch, variant: None = None) -> None:
-    low, high = Variable(0.0), Variable(0.0)
+    low = Variable(0.0)
+    high = Variable(0.0)
+    nans = Variable(0.0)  # kept apart, so that the next vector waits for one instruction only
     for i, mask in span(min_(p.piece, p.size - task * p.piece)):
         x = load(Pointer(tensors.x) + (task * p.piece + i), mask)
         low.set(min_(low, x))
-        high.set(maximum(high, x))  # this one keeps a NaN
-    for i, bound in enumerate((low, high)):
+        high.set(max_(high, x))
+        nans.set(select(x != x, x, nans))
+    for i, bound in enumerate((low, maximum(high, nans))):
         store(Pointer(tensors.ranges) + (2 * task + i) * LANES, bound)
 
 
