@@ -50,11 +50,17 @@ def _list_candidates(scores: Array, bar: float, takes_all: bool, heap: Array, or
     count = 0
     for start in range(0, len(scores), BLOCK):
         block = scores[start : start + BLOCK]
-        passes = takes_all
+        passing = np.int32(0)
+        last = np.int32(0)
         for i in range(len(block)):
-            passes |= block[i] > bar
-        if passes:
-            for i in range(len(block)):
+            passes = (block[i] > bar) | takes_all & (block[i] == bar)
+            passing = np.int32(passing + passes)
+            last = max(last, np.int32(i if passes else 0))
+        if passing == 1:  # the usual case among few candidates, in which vectors have found it already
+            heap[count] = start + last
+            count += 1
+        elif passing:
+            for i in range(last + 1):
                 heap[count] = start + i
                 count += (block[i] > bar) | takes_all & (block[i] == bar)
     for i in range(count):

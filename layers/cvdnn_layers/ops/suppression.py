@@ -32,13 +32,14 @@ class KeptBoxes(Layer):
         counts = np.zeros(scores.shape[:2], INT64)
         np.add.at(counts, (batches, classes), 1)
         kept = np.zeros(scores.shape, np.int32)
-        kept[_places(counts)] = chosen
+        is_kept = _is_kept(counts)
+        kept[..., : is_kept.shape[2]][is_kept] = chosen
         return kept, counts
 
 
-def _places(counts: Array) -> tuple[Array, ...]:
-    """The batch, the class and the rank of each kept box."""
-    return (np.arange(counts.max(initial=0)) < counts[..., None]).nonzero()
+def _is_kept(counts: Array) -> Array:
+    """By batch, class and rank, as far as the longest list goes."""
+    return np.arange(counts.max(initial=0)) < counts[..., None]
 
 
 class KeptRows(Layer):
@@ -51,5 +52,11 @@ class KeptRows(Layer):
         return [TensorSpec((int(inputs[1].sum()), 3), INT64)]
 
     def reference(self, kept: Array, counts: Array) -> Array:
-        batches, classes, _ = places = _places(counts)
-        return np.array([batches, classes, kept[places]], INT64).T
+        batches, classes = counts.shape
+        heads = np.empty((batches, classes, 3), INT64)
+        heads[..., 0] = np.arange(batches)[:, None]
+        heads[..., 1] = np.arange(classes)
+        rows = heads.reshape(-1, 3).repeat(counts.ravel(), 0)
+        is_kept = _is_kept(counts)
+        rows[:, 2] = kept[..., : is_kept.shape[2]][is_kept]
+        return rows
