@@ -12,8 +12,9 @@ import numpy as np
 
 from cvdnn_layers.base import FLOAT32, Array, TensorSpec, blaming, error
 from cvdnn_layers.lowering import PlanOptions, Schedule
-from cvdnn_layers.ops.control import Loop, Scan
+from cvdnn_layers.ops.control import Control, Loop, Scan
 from cvdnn_layers.ops.operands import axis_index, scalar
+from cvdnn_layers.ops.sequences import ContainerLayer
 from cvdnn_onnx.graph import Graph, Node, check_size
 from cvdnn_onnx.limits import LIMITS, beyond_plan_limit
 from cvdnn_onnx.optimize.fold import source_of
@@ -48,6 +49,18 @@ class Branch:
         computed = self._compute(dict(zip(self.graph.inputs, inputs)), options, trace)
         tensors = [*inputs, *computed, *self._stored]
         return [tensors[place] for place in self._places]
+
+
+def may_hand_on(node: Node) -> bool:
+    """Whether a result may be a tensor that something else holds too. An If that computes each of its own does not."""
+    if isinstance(node.layer, Loop | Scan | ContainerLayer):
+        return True
+    return isinstance(node.layer, Control) and not all(map(_computes_each_output, node.branches))
+
+
+def _computes_each_output(graph: Graph) -> bool:
+    computed = {source_of(name, graph) for name in graph.outputs}.intersection(graph.makers)
+    return len(computed) == len(graph.outputs) and not any(map(may_hand_on, graph.nodes))
 
 
 def run_control(

@@ -12,14 +12,13 @@ import numpy as np
 from cvdnn_layers.base import Array, TensorSpec
 from cvdnn_layers.constant import Constant
 from cvdnn_layers.lowering import NumpyStep, PlanOptions
-from cvdnn_layers.ops.control import Control
 from cvdnn_layers.ops.sequences import ContainerLayer
 from cvdnn_onnx.graph import Graph, Node
 from cvdnn_onnx.optimize import optimize
 from cvdnn_onnx.optimize.layout import Estimate
 from cvdnn_onnx.planner.actions import Decider
 from cvdnn_onnx.planner.segments import cut
-from cvdnn_onnx.runtime.control import Branch, Compute, run_control
+from cvdnn_onnx.runtime.control import Branch, Compute, may_hand_on, run_control
 from cvdnn_onnx.runtime.plans import PLANNING, Plans
 from cvdnn_onnx.runtime.traces import Trace, lone_schedule
 
@@ -54,7 +53,7 @@ class Program:
         self._estimate = estimate
         self._decider = decider
         self._branches: dict[Graph, Branch] = {}
-        handed_on = [name for name, node in graph.makers.items() if isinstance(node.layer, Control | ContainerLayer)]
+        handed_on = [name for name, node in graph.makers.items() if may_hand_on(node)]
         self._copied = set(graph.outputs).intersection(handed_on) if fresh else set()
         stages = cut(graph)
         self._stages = [

@@ -3,6 +3,7 @@
 import pickle
 import signal
 import threading
+from itertools import combinations
 
 import numpy as np
 import pytest
@@ -263,3 +264,24 @@ def test_a_list_that_a_loop_appends_to():
     y, z, full = run(model)
     assert (y == X * X).all() and (z == X[-1:]).all()
     assert [row.shape for row in full] == [(1, 3)] * 4
+
+
+@pytest.mark.parametrize(
+    "then",
+    [
+        "p = Neg(x) q = Abs(x)",
+        "p = Neg(x) q = Identity(p)",
+        "p = Neg(x) q = Identity(x)",
+        "p = Neg(x) q = Reshape(p, sizes)",
+        "p = Neg(x) q = Mul(x, unit)",
+        "p = Neg(x) q = Add(unit, unit)",
+        "p = Neg(x) s = SequenceConstruct(x) q = SequenceAt(s, zero)",
+    ],
+)
+def test_the_results_of_an_if_are_the_callers_to_change(then):
+    stored = "sizes = Shape(x) unit = Constant <value_float = 1.0> ()"
+    otherwise = "else_branch = e () => (u, v) { u = Abs(x) v = Neg(x) }"
+    branches = f"then_branch = t () => (p, q) {{ {stored} {then} }}, {otherwise}"
+    net = dnn.readNetFromONNX(parse(f"go = Greater(n, zero) y, z = If(go) <{branches}>", "y, z"))
+    first, second = (net.forward({"x": X, "n": 1}, []) for _ in range(2))
+    assert not any(np.shares_memory(a, b) for a, b in combinations([X, *first, *second], 2))
