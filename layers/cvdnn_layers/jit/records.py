@@ -15,9 +15,9 @@ is a Value that holds 7.
 
 from __future__ import annotations
 
+import ctypes
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from ctypes import c_int64
 from functools import cache
 from itertools import chain
 from typing import Annotated, Any, NewType, Protocol, TypeVar, get_args, get_origin, get_type_hints
@@ -39,14 +39,14 @@ class Rows(Protocol[Item]):
     def __getitem__(self, index: Any, /) -> Item: ...
 
 
-_word_at = c_int64.from_address
-_DATA = object.__basicsize__  # NumPy's C interface has an array's address right after the object's header
+# NumPy's C interface has an array's address right after the object's header. Item i is that word of an object at 8i.
+_DATA_WORDS = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_int64))
 
 
 def address(array: np.ndarray) -> int:
     """As PyArray_DATA reads it. That is many times as fast as `array.ctypes`, which a tiny layer would feel."""
     assert isinstance(array, np.ndarray)
-    return _word_at(id(array) + _DATA).value
+    return _DATA_WORDS[id(array) >> 3]
 
 
 @opaque
