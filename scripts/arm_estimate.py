@@ -28,10 +28,9 @@ def inner_loop(tile: microkernel.MicroKernel) -> str:
 
 if __name__ == "__main__":
     command = ["llvm-mca", "-mtriple=aarch64-unknown-linux-gnu", f"-mcpu={TARGET.model}", f"-iterations={ITERATIONS}"]
-    for axis in microkernel.VectorAxis:
-        for tile in microkernel.microkernels(axis, FLOATS):
-            code = inner_loop(tile)
-            report = subprocess.check_output(command, input=code, text=True)
-            cycles = int(re.findall(r"Total Cycles: +(\d+)", report)[0]) / ITERATIONS
-            share = code.count("fmla") / FLOATS.rate / cycles
-            print(f"{tile.rows} x {tile.pixels}, along {axis.name.lower()}: {cycles:.1f} cycles, {share:.0%} of peak")
+    for tile in microkernel.microkernels(FLOATS):
+        code = inner_loop(tile)
+        report = subprocess.check_output(command, input=code, text=True)
+        cycles = int(re.findall(r"Total Cycles: +(\d+)", report)[0]) / ITERATIONS
+        share = code.count("fmla") / FLOATS.rate / cycles
+        print(f"{tile.rows} x {tile.pixels}: {cycles:.1f} cycles, {share:.0%} of peak")

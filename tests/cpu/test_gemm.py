@@ -32,7 +32,7 @@ def forcing(data):
 
     def choose(request, sizes):
         prepacked = request.packable and data.draw(st.booleans(), label="prepacked")
-        found = choice.algorithms(request._replace(winograd=True), request.packable, prepacked)
+        found = choice.algorithms(request._replace(winograd=True), prepacked)
         box = tuple(data.draw(st.integers(1, size), label="box") for size in sizes)
         return data.draw(st.sampled_from(found[::-1]), label="algorithm"), box, 1e-9
 

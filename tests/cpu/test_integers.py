@@ -41,7 +41,7 @@ def forced(pick, box=lambda size: size):
             prepacked = [False]
         else:
             prepacked = [True, False] if request.format.packs_in_a_task else [True]
-        offered = [a for each in prepacked for a in choice.algorithms(request, request.packable, each)]
+        offered = [a for each in prepacked for a in choice.algorithms(request, each)]
         return pick(offered), tuple(map(box, sizes)), 1e-9
 
     with mock.patch.object(arguments, "choose", choose):

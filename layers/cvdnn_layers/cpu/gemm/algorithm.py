@@ -19,7 +19,7 @@ import numpy as np
 from cvdnn_layers.base import Array
 from cvdnn_layers.cpu.formats.base import Format
 from cvdnn_layers.cpu.gemm.axis import AxisAlgorithm, Read
-from cvdnn_layers.cpu.gemm.microkernel import MicroKernel, VectorAxis, microkernels
+from cvdnn_layers.cpu.gemm.microkernel import MicroKernel, microkernels
 from cvdnn_layers.cpu.gemm.task import GemmTables, PlaneOffset, RowGroup, Tap
 from cvdnn_layers.cpu.launch import ceil_div, odd_lines
 from cvdnn_layers.jit.target import LANES, TARGET
@@ -56,9 +56,7 @@ class Algorithm:
     An input that arrives in words counts those as its channels. Only prepacked weights meet one that a task `rounds`.
     """
 
-    def __init__(
-        self, axes: Axes, channels: int, outputs: int, vector_axis: VectorAxis, prepacked: bool, format: Format
-    ) -> None:
+    def __init__(self, axes: Axes, channels: int, outputs: int, prepacked: bool, format: Format) -> None:
         self.axes = axes
         self.channels = channels
         self.outputs = outputs
@@ -69,18 +67,18 @@ class Algorithm:
         self.products = math.prod(len(axis.products) for axis in axes)
         self.winograd = any(axis.transform.points > 1 for axis in axes)
         self.combined = self.winograd or axes[-1].phases > 1
-        self.key = *[(axis.key, axis.kernel) for axis in axes], channels, outputs, vector_axis, self.transposed, format
+        self.key = *[(axis.key, axis.kernel) for axis in axes], channels, outputs, self.transposed, format
 
         self.rounds = prepacked and format.step_words > 0
         words = format.words(channels) if self.rounds else channels
         self.words = ceil_div(words, format.abreast) * format.abreast  # of one tap, among the packed weights
-        is_plain = self.taps == 1 and not self.transposed and vector_axis is VectorAxis.PIXELS and format.abreast == 1
+        is_plain = self.taps == 1 and not self.transposed and format.abreast == 1
         self.packing = Packing.PREPACKED if prepacked else Packing.AS_STORED if is_plain else Packing.PER_TASK
         per_task = self.packing is Packing.PER_TASK
 
         groups = _row_groups(axes)
         self.terms = channels * max(kind.taps for kind, _ in groups)  # of the longest sum
-        self.tile, self.block = _blocking(groups, self.words, outputs, self.planes, vector_axis, format, per_task)
+        self.tile, self.block = _blocking(groups, self.words, outputs, self.planes, format, per_task)
         self.rows = self.tile.rows
         self.blocks = ceil_div(outputs, self.block)
         tiles = {kind: ceil_div(kind.products * self.block, self.rows) * count for kind, count in groups}
@@ -191,7 +189,7 @@ def _row_groups(axes: Axes) -> Groups:
 
 @lru_cache(1024)
 def _blocking(
-    groups: Groups, words: int, outputs: int, planes: int, vector_axis: VectorAxis, format: Format, one_tile: bool
+    groups: Groups, words: int, outputs: int, planes: int, format: Format, one_tile: bool
 ) -> tuple[MicroKernel, int]:
     """The tile and the outputs per block that waste the least. With few outputs, phases fill the rows."""
 
@@ -205,7 +203,7 @@ def _blocking(
         rows = sum(count for count, _ in tiles) * tile.rows
         return ceil_div(outputs, block) * (work + reread + rows * rows / CROWDING_ROWS**2)
 
-    tiles = microkernels(vector_axis, format)
+    tiles = microkernels(format)
     if one_tile:  # a task packs vectors of the outputs of one product
         blocks = [(tile, tile.rows) for tile in tiles if tile.rows >= 4 and tile.rows.bit_count() == 1]
     else:

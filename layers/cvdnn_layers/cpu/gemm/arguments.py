@@ -115,8 +115,6 @@ def _scratch(a: Algorithm, channels: int, axes: Sequence[GridAxis]) -> tuple[tas
     overshoot = 0  # sums that are written or read beyond the last pixel
     if a.axes[-1].transform.dilation > 1:
         overshoot = LANES
-    elif a.tile.along_channels:
-        overshoot = 2
     sums_pitch = odd_lines(sum([(axis.box - 1) * axis.pitch for axis in axes]) + 1 + overshoot)
     sums_at = a.planes * plane_pitch
     combined_at = sums_at + (a.tiles * a.rows + 1) * sums_pitch
@@ -131,7 +129,7 @@ def _needs_no_staging(a: Algorithm, axes: Sequence[GridAxis]) -> bool:
     contiguous = n.box == 1 and (d.box == 1 or h.boxes == 1) and (d.box == h.box == 1 or w.boxes == 1)
     aligned = all([axis.step == 1 and axis.halo == axis.origin == 0 and axis.grid == axis.size for axis in axes])
     converts = a.rounds or a.format.converts_words
-    return contiguous and aligned and a.planes == 1 and not converts and not a.tile.along_channels
+    return contiguous and aligned and a.planes == 1 and not converts
 
 
 def _launch(p: GemmShape, threads: int, a: Algorithm, best_box: Sequence[int], pixel_cycles: float) -> Launch:

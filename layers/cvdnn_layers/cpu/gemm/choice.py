@@ -12,13 +12,11 @@ from cvdnn_layers.cpu.formats.float32 import FLOATS
 from cvdnn_layers.cpu.gemm.algorithm import Algorithm, Packing, algorithm_for
 from cvdnn_layers.cpu.gemm.axis import AxisAlgorithm
 from cvdnn_layers.cpu.gemm.cost import best_box, grid_of, least_cycles
-from cvdnn_layers.cpu.gemm.microkernel import VectorAxis, microkernels
 from cvdnn_layers.cpu.gemm.winograd import noise_gain
 from cvdnn_layers.cpu.launch import ceil_div
 
 MAX_COMBINED = 110  # vectors that the output transform may hold
 EXACT_SIZE = 32  # up to this, a pixel more or less changes how well tiles and vectors fit
-FEW_OUTPUTS = 2048  # pixels; above this, vectors of channels are not worth a thought
 FEW_WEIGHTS = 1 << 16  # so few are always kept packed
 MAX_UNPACKED_TAPS = 64  # and so is a larger kernel
 # The speed-ups for which packed weights may outweigh a layer's input and output. Winograd's are several copies.
@@ -66,10 +64,9 @@ def rounded(sizes: Shape, bits: int) -> Shape:
 
 @lru_cache(4096)
 def _best_algorithm(request: Request, sizes: Shape) -> Algorithm:
-    small = request.packable and math.prod(sizes) <= FEW_OUTPUTS
 
     def cheapest(prepacked: bool) -> Algorithm:
-        best, *others = sorted(algorithms(request, small, prepacked), key=lambda a: least_cycles(a, sizes))
+        best, *others = sorted(algorithms(request, prepacked), key=lambda a: least_cycles(a, sizes))
         for other in others:
             cycles = best_box(best, sizes).cycles
             if least_cycles(other, sizes) < cycles and best_box(other, sizes).cycles < cycles:
@@ -128,13 +125,9 @@ def _is_allowed(request: Request, d: AxisAlgorithm, h: AxisAlgorithm, w: AxisAlg
 
 
 @lru_cache(512)
-def algorithms(request: Request, small: bool, prepacked: bool) -> list[Algorithm]:
-    """Only a `small` map is offered vectors of channels."""
-    vector_axes = list(VectorAxis) if small else [VectorAxis.PIXELS]
+def algorithms(request: Request, prepacked: bool) -> list[Algorithm]:
     return [
-        algorithm_for(axes, request.channels, request.outputs, vector_axis, prepacked, request.format)
+        algorithm_for(axes, request.channels, request.outputs, prepacked, request.format)
         for axes in product(*request.candidates)
         if _is_allowed(request, *axes)
-        for vector_axis in vector_axes
-        if microkernels(vector_axis, request.format)
     ]

@@ -151,7 +151,7 @@ def _amx_cycles(a: Algorithm, load: BoxLoad, boxes: int) -> float:
 
 
 def _multiplying_cycles(a: Algorithm, load: BoxLoad) -> float:
-    stores = a.rows * (load.pixels if a.tile.along_channels else load.vectors)
+    stores = a.rows * load.vectors
     each_tile = stores + TILE_START * ceil_div(load.pixels, a.tile.pixels)
     each_block = a.steps * a.tile.cycles(load.pixels) + a.tiles * each_tile + TASK_START
     streamed = load.weight_bytes if load.nbytes > MULTIPLY_ROOM else 0

@@ -4,7 +4,6 @@ sums[row, pixel] = the sum over taps and channels of weight[row, tap, channel] *
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from enum import Enum, auto
 from itertools import product
 from typing import NamedTuple
 
@@ -12,9 +11,9 @@ from cvdnn_layers.cpu.formats.base import Format
 from cvdnn_layers.cpu.formats.float32 import FLOATS
 from cvdnn_layers.cpu.gemm.task import Box, GemmArgs, RowGroup, Tap
 from cvdnn_layers.cpu.launch import ceil_div
-from cvdnn_layers.cpu.tile import RegisterTile, Side, most_vectors, step_cycles, tile_widths
+from cvdnn_layers.cpu.tile import RegisterTile, most_vectors, step_cycles, tile_widths
 from cvdnn_layers.jit import amx, ir
-from cvdnn_layers.jit.ir import Int, Pointer, Value, Variable, dot, either, loop, max_, min_, select, stack, when
+from cvdnn_layers.jit.ir import Int, Pointer, Value, Variable, dot, either, loop, max_, min_, select, when
 from cvdnn_layers.jit.records import read
 from cvdnn_layers.jit.target import LANES, TARGET
 from cvdnn_layers.jit.vectors import LINE, load, prefetch, scalars_at, splat, store
@@ -23,20 +22,10 @@ _WEIGHTS_AHEAD = 512  # floats
 AMX_LOAD = 0.9  # of a register, as a share of a product's cycles
 
 
-class VectorAxis(Enum):
-    PIXELS = auto()
-    CHANNELS = auto()  # the outputs', for a map that has too few pixels to fill the vectors
-
-
 class MicroKernel(NamedTuple):
     rows: int
     pixels: int
-    vector_axis: VectorAxis = VectorAxis.PIXELS
     format: Format = FLOATS
-
-    @property
-    def along_channels(self) -> bool:
-        return self.vector_axis is VectorAxis.CHANNELS
 
     def cycles(self, pixels: int) -> float:
         """For one tap of one word, over this many pixels."""
@@ -49,18 +38,14 @@ class MicroKernel(NamedTuple):
         return whole * self._step_cycles(self.pixels) + (self._step_cycles(rest) if rest else 0)
 
     def _step_cycles(self, width: int) -> float:
-        if self.along_channels:
-            return step_cycles(self.format, width, ceil_div(self.rows, LANES))
         return step_cycles(self.format, self.rows, ceil_div(width, LANES))
 
 
-def microkernels(vector_axis: VectorAxis, format: Format) -> list[MicroKernel]:
-    if vector_axis is VectorAxis.CHANNELS:
-        return [] if format.on_amx else [MicroKernel(2 * LANES, TARGET.registers * 3 // 8, vector_axis, format)]
+def microkernels(format: Format) -> list[MicroKernel]:
     if format.on_amx:  # four registers of sums: two by two, or in a row
-        return [MicroKernel(down * amx.SIDE, 4 // down * amx.SIDE, vector_axis, format) for down in (2, 1)]
+        return [MicroKernel(down * amx.SIDE, 4 // down * amx.SIDE, format) for down in (2, 1)]
     return [
-        MicroKernel(rows, min(most_vectors(format, rows), 4 if rows > 2 else 6) * LANES, vector_axis, format)
+        MicroKernel(rows, min(most_vectors(format, rows), 4 if rows > 2 else 6) * LANES, format)
         for rows in (8, 6, 4, 9, 3, 2, 1)
         if most_vectors(format, rows) > 1
     ]
@@ -133,7 +118,7 @@ def _sum_up(walk: Walk, operands: Operands, across: int, down: int, target: Plac
 
     def summed(tap: Value | None = None) -> RegisterTile:
         """Over one of the group's taps, or all."""
-        tile = RegisterTile(format, down, across, Side.IMAGE if variant.tile.along_channels else Side.WEIGHTS)
+        tile = RegisterTile(format, down, across)
         for part, part_format in walk.parts(format):
             steps = part.steps(loop(walk.group.tap_count) if tap is None else [tap])
             for step in tile.in_runs(steps) if variant.long else steps:
@@ -166,7 +151,7 @@ def multiply(p: GemmArgs, box: Box, weights: Pointer, variant: MultiplyVariant) 
         _on_amx(p, box, weights, variant)
         return
     for group, first in _row_groups(p, weights):
-        (_along_channels if variant.tile.along_channels else _along_pixels)(p, box, group, first, variant)
+        _on_vectors(p, box, group, first, variant)
 
 
 def _on_amx(p: GemmArgs, box: Box, weights: Pointer, variant: MultiplyVariant) -> None:
@@ -209,7 +194,7 @@ def _correct(walk: Walk, format: Format, width: int, target: Pointer) -> None:
             store(places[r][v], total.cast("bitcast", ir.VECTOR))
 
 
-def _along_pixels(p: GemmArgs, box: Box, group: RowGroup, first: Pointer, variant: MultiplyVariant) -> None:
+def _on_vectors(p: GemmArgs, box: Box, group: RowGroup, first: Pointer, variant: MultiplyVariant) -> None:
     rows = variant.tile.rows
     vectors = variant.tile.pixels // LANES
     # In place, the next tile is what is far away. Staged, it is only the next few channels.
@@ -240,25 +225,3 @@ def _along_pixels(p: GemmArgs, box: Box, group: RowGroup, first: Pointer, varian
         for word in loop(0, p.depth, p.slab):
             for row in loop(0, group.rows if variant.packed else box.outputs, rows):
                 tile(start, width, row, (word, min_(word + p.slab, p.depth)))
-
-
-def _along_channels(p: GemmArgs, box: Box, group: RowGroup, first: Pointer, variant: MultiplyVariant) -> None:
-    rows, pixels = variant.tile[:2]
-
-    def tile(start: Value, width: int, row: Value) -> None:
-        def operands(source: Pointer, factors: Pointer) -> tuple[Iterable[Value], Sequence[Value]]:
-            for r in range(0, rows, LINE):
-                prefetch(factors + (2 * _WEIGHTS_AHEAD + r))
-            return scalars_at(source, range(width)), [load(factors + r) for r in range(0, rows, LANES)]
-
-        walk = Walk(p, box, group, start, first + row * group.tap_count * p.run, rows, (0, p.depth))
-        transposed = stack(width * rows, ir.FLOAT)
-        _sum_up(walk, operands, rows // LANES, width, lambda i, v: transposed + (i * rows + v * LANES), variant)
-        for output in loop(rows):
-            target = Pointer(box.sums) + ((group.first_row + row + output) * p.scratch.sums_pitch + start)
-            for i in range(width):
-                target[i] = transposed[i * rows + output]
-
-    for row in loop(0, group.rows, rows):
-        for start, width in tile_widths(box.pixels, pixels, [w for w in (1, 2, 4, 6, 9) if w < pixels]):
-            tile(start, width, row)
