@@ -61,7 +61,7 @@ def _cheapest(offers: Iterable[Callable[[], Way]]) -> Way:
         except Declined as declined:
             reasons.append(str(declined))
     if not ways:
-        raise Declined(reasons[0])
+        raise Declined(reasons[0] if reasons else "nothing is on offer")
     return min(ways, key=cycles_of)
 
 
@@ -93,11 +93,12 @@ def _overlap_add(work: Work[Convolution], factors: Factors) -> Way:
     batch, outputs = work.output.shape[:2]
     taps = math.prod([axis.kernel for axis in axes])
     products = temporary((batch, outputs * taps, *[axis.size for axis in axes]))
-    if products.size > MAX_PRODUCTS or not any([axis.kernel > axis.stride for axis in axes]):
-        raise Declined("its products are too many, or do not overlap")
+    if products.size > MAX_PRODUCTS:
+        raise Declined("its products are too many")
     pixels = [Axis(axis.size, axis.size, 1, 1, 1, 0, 0) for axis in axes]
     pointwise = work._replace(outputs=[products], epilogue=NO_EPILOGUE)
-    offers = [partial(planar.on_the_grid, pointwise, pixels)]
+    overlaps = any([axis.kernel > axis.stride for axis in axes])  # or else the planar GEMM needs no second step
+    offers = [partial(planar.on_the_grid, pointwise, pixels)] if overlaps else []
     if factors.are_stored:
         on_rows = partial(
             product.convolution, pointwise, factors, pixels, work.layer.group, Layout(), Order.OUTPUTS_LAST
