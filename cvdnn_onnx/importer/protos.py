@@ -5,7 +5,6 @@ So the importer names the package only inside functions, for rare types and for 
 
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import lru_cache
 from importlib import import_module
 from importlib.util import find_spec, module_from_spec, source_hash
@@ -50,13 +49,15 @@ else:
 
 @lru_cache
 def _release() -> str:
-    """The installed onnx's version, or "" where an application was bundled without its packages' metadata."""
-    from importlib import metadata
+    """The names of the metadata folders beside onnx, which hold its version. "" in a bundle that has none.
 
-    for name in "onnx", "onnx-weekly":
-        with suppress(metadata.PackageNotFoundError):
-            return metadata.version(name)
-    return ""
+    importlib.metadata would take a twentieth of a start.
+    """
+    package = find_spec("onnx")
+    if not package or not package.origin:
+        return ""
+    site = Path(package.origin).parents[1]
+    return " ".join(sorted(folder.name for folder in site.glob("onnx*-info")))
 
 
 @lru_cache

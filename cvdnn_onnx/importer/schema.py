@@ -11,6 +11,7 @@ import numpy as np
 
 from cvdnn_layers.base import error
 from cvdnn_layers.ops.sequences import ValueType
+from cvdnn_onnx.importer import catalogue
 from cvdnn_onnx.importer.protos import numpy_type, pb, remembered
 
 # 6 is as good as 6.0.
@@ -18,13 +19,16 @@ _WHOLE: dict[int, int] = {
     pb.AttributeProto.FLOAT: pb.AttributeProto.INT,
     pb.AttributeProto.FLOATS: pb.AttributeProto.INTS,
 }
+_SEQUENCE = -1  # beside the codes of tensors
+_OPTIONAL = -2
+_CONTAINERS = {_SEQUENCE: "sequence", _OPTIONAL: "optional"}
 
 
 class Formal(NamedTuple):
     name: str
     optional: bool
     variable: str  # operands with the same one share a type; empty if it binds nothing
-    types: list[str]  # by NumPy's names, since some of the types themselves are slow to import
+    types: list[int]  # by ONNX's codes, since some of the types themselves are slow to import
 
 
 @dataclass(eq=False)
@@ -83,13 +87,14 @@ class Schema:
             operand = _at(self.inputs, index)
             if dtype is None:
                 continue
-            if dtype.name not in operand.types:
-                allowed = ", ".join(operand.types)
+            if not _is_among(dtype.name, operand.types):
+                allowed = ", ".join(map(_type_name, operand.types))
                 raise error(f"its input {index} ({operand.name}) is {dtype}, but {self.op} takes {allowed}")
             if operand.variable and (first := bound.setdefault(operand.variable, dtype)) != dtype:
                 raise error(f"its input {index} ({operand.name}) is {dtype}, but must be {first} like an earlier one")
         outputs = [_at(self.outputs, index) for index in range(count)]
-        sole = [np.dtype(y.types[0]) if len(y.types) == 1 and y.types[0] in np.sctypeDict else None for y in outputs]
+        names = [_type_name(y.types[0]) if len(y.types) == 1 else "" for y in outputs]
+        sole = [np.dtype(name) if name in np.sctypeDict else None for name in names]
         return tuple([bound.get(y.variable, dtype) for y, dtype in zip(outputs, sole)])
 
 
@@ -103,47 +108,43 @@ def _at(operands: Sequence[Formal], index: int) -> Formal:
     return operands[min(index, len(operands) - 1)]  # the last may be variadic
 
 
+def _type_name(code: int) -> str:
+    return _CONTAINERS.get(code) or numpy_type(code).name
+
+
+def _is_among(name: str, codes: Sequence[int]) -> bool:
+    """The types that are slow to import have the highest codes, and are named only if no other one fits."""
+    return name in map(_type_name, sorted(codes))
+
+
 def _describe(op: str) -> list[tuple[object, ...]]:
     """The fields of a Schema for each version of the op, as plain values."""
-    from onnx import defs, helper
+    codes = {f"tensor({name.lower()})": code for name, code in pb.TensorProto.DataType.items()}
+    codes |= {"seq": _SEQUENCE, "optional": _OPTIONAL}
 
-    codes = sorted(helper.get_all_tensor_dtypes())
-    names = {f"tensor({pb.TensorProto.DataType.Name(code).lower()})": numpy_type(code).name for code in codes}
-    names |= {"seq": "sequence", "optional": "optional"}
+    def types(formal: catalogue.Fields) -> set[str]:
+        return {kind if kind in codes else kind.split("(")[0] for kind in formal["types"]}
 
-    def types(schema: defs.OpSchema, formal: defs.OpSchema.FormalParameter) -> set[str]:
-        # Not `formal.types`, which raises in onnx 1.20.
-        allowed = {rule.type_param_str: rule.allowed_type_strs for rule in schema.type_constraints}
-        kinds = allowed.get(formal.type_str, [formal.type_str])
-        return {kind if kind in names else kind.split("(")[0] for kind in kinds}
-
-    def operand(formal: defs.OpSchema.FormalParameter, allowed: set[str], later: set[str]) -> tuple[object, ...]:
+    def operand(formal: catalogue.Fields, later: set[str]) -> tuple[object, ...]:
         # Exporters use types before an op's version allows them, and int32 for sizes. The layers take both.
-        sizes = {"tensor(int32)"} if later and allowed == {"tensor(int64)"} else set()
-        return (
-            formal.name,
-            formal.option == defs.OpSchema.FormalParameterOption.Optional,
-            formal.type_str if formal.is_homogeneous and not sizes else "",
-            [name for spelling, name in names.items() if spelling in allowed | later | sizes],
-        )
+        sizes = {"tensor(int32)"} if later and types(formal) == {"tensor(int64)"} else set()
+        allowed = types(formal) | later | sizes
+        variable = "" if sizes else formal["variable"]
+        return formal["name"], formal["optional"], variable, [code for kind, code in codes.items() if kind in allowed]
 
-    if not defs.has(op):
-        return []
-    newest = defs.get_schema(op)
-    later = {formal.name: types(newest, formal) for formal in newest.inputs}
-    # Its type stubs are incomplete.
-    versions: list[Any] = [defs.get_schema(op, v) for v in range(1, newest.since_version + 1) if defs.has(op, v)]
+    versions = catalogue.versions(op)
+    later = {formal["name"]: types(formal) for formal in versions[-1]["inputs"]} if versions else {}
     return [
         (
-            since,
-            {name: int(formal.type) for name, formal in schema.attributes.items()},
-            [name for name, attribute in schema.attributes.items() if attribute.required],
-            ((0 if op == "Loop" else schema.min_input, schema.max_input), (1, schema.max_output)),
-            schema.has_function or schema.has_context_dependent_function,
-            [operand(formal, types(schema, formal), later.get(formal.name, set())) for formal in schema.inputs],
-            [operand(formal, types(schema, formal), set()) for formal in schema.outputs],
+            fields["since"],
+            fields["kinds"],
+            fields["required"],
+            ((0 if op == "Loop" else fields["min_inputs"], fields["max_inputs"]), (1, fields["max_outputs"])),
+            fields["expands"],
+            [operand(formal, later.get(formal["name"], set())) for formal in fields["inputs"]],
+            [operand(formal, set()) for formal in fields["outputs"]],
         )
-        for since, schema in {schema.since_version: schema for schema in versions}.items()
+        for fields in versions
     ]
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from cvdnn_layers import threads
 from cvdnn_layers.base import Array, Shape, TensorSpec, error
 from cvdnn_layers.constant import Constant
+from cvdnn_layers.garbage import uncollected
 from cvdnn_layers.jit.background import Background
 from cvdnn_layers.lowering import Backend, PlanOptions
 from cvdnn_layers.recent import Recent
@@ -169,6 +170,7 @@ class Session:
                 self._requests.trim()
         return request
 
+    @uncollected()
     def _prepare(self, outputs: tuple[str, ...]) -> _Request:
         _check_known(self.graph, outputs)
         decider = Decider(self._backend, self._packed)

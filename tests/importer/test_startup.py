@@ -40,7 +40,7 @@ def warm(tmp_path_factory):
 
 
 def test_a_warm_start_imports_nothing_heavy(warm):
-    heavy = {"onnx", "ml_dtypes", "cv2", "rich", "typer", "numpy.testing"}
+    heavy = {"onnx", "ml_dtypes", "cv2", "rich", "typer", "numpy.testing", "importlib.metadata"}
     heavy |= {"numba", "numpy.random"} if sys.platform == "linux" else set()  # elsewhere Numba loads the kernels
     assert not heavy.intersection(run(warm, RUN).split())
 
@@ -53,6 +53,18 @@ assert type(model) is onnx.ModelProto and onnx.shape_inference.infer_shapes(mode
 assert dnn.readNetFromONNX(model).getLayerNames()
 """
     run(warm, RUN + script)
+
+
+def test_a_child_process_describes_each_op_as_the_package_does(tmp_path):
+    script = """
+import sys
+from cvdnn_onnx.importer import catalogue
+described = {op: catalogue.versions(op) for op in ("Conv", "Loop", "Upsample", "Cast", "NoSuchOp")}
+assert "onnx" not in sys.modules and described["Conv"]
+import onnx
+assert described == {op: catalogue.versions(op) for op in described}
+"""
+    run(tmp_path, script)
 
 
 @needs_links

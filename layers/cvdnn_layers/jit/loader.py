@@ -14,6 +14,7 @@ from llvmlite.ir import Module
 from cvdnn_layers import cache as disk
 from cvdnn_layers import compiling, threads
 from cvdnn_layers.base import error
+from cvdnn_layers.garbage import uncollected
 from cvdnn_layers.jit import elf, ir, machine_code, records, scalar
 from cvdnn_layers.jit.background import Background
 from cvdnn_layers.jit.machine_code import SOURCES
@@ -94,6 +95,7 @@ def _refuse_to_run(*_: object) -> None:
     raise error(f"the environment asks for kernels for {TARGET.name}, but this CPU cannot run those")
 
 
+@uncollected()
 def llvm_ir(function: Function, variant: Hashable, name: str) -> str:
     if function in scalar.FUNCTIONS:
         return Background(partial(_scalar_ir, function, variant, name)).result()

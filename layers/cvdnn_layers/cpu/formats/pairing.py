@@ -133,11 +133,17 @@ def _unscaled(words: Array, steps: Array, factors: Array) -> Array:
     return weights
 
 
+def _median(values: Array) -> float:
+    """NumPy's own imports its masked arrays, which slows every start."""
+    ordered = np.sort(values)
+    return (ordered[(len(ordered) - 1) // 2] + ordered[len(ordered) // 2]) / 2
+
+
 class _PairingCoder(Coder):
     def __init__(self, coding: RowCoding, pieces: Iterable[Array]) -> None:
         super().__init__(coding)
         sizes = np.sqrt(sum(np.einsum("poi,poi->i", piece, piece, dtype=np.float64) for piece in pieces))
-        self._factors = _nearest_power_of_two(sizes / np.median(sizes), 1 / MAX_EVENING, MAX_EVENING)
+        self._factors = _nearest_power_of_two(sizes / _median(sizes), 1 / MAX_EVENING, MAX_EVENING)
         self._factors[:: 2 * TRIPLE] *= -1
         self._excess = 0.0  # of the outputs' terms over their limit, each weighted by its squares
         self._spare_density = 0.0  # weights that are not zero, beyond those needed
