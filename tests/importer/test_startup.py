@@ -41,7 +41,9 @@ def warm(tmp_path_factory):
 
 def test_a_warm_start_imports_nothing_heavy(warm):
     heavy = {"onnx", "ml_dtypes", "cv2", "rich", "typer", "numpy.testing", "importlib.metadata"}
-    heavy |= {"numba", "numpy.random"} if sys.platform == "linux" else set()  # elsewhere Numba loads the kernels
+    heavy |= (
+        {"numba", "numpy.random", "subprocess"} if sys.platform == "linux" else set()
+    )  # elsewhere Numba loads the kernels
     assert not heavy.intersection(run(warm, RUN).split())
 
 
@@ -72,7 +74,9 @@ def test_another_release_of_onnx_is_asked_anew(warm, tmp_path):
     (tmp_path / "onnx").symlink_to(Path(onnx.__file__).parent)
     (tmp_path / "onnx-99.0.dist-info").mkdir()
     (tmp_path / "onnx-99.0.dist-info/METADATA").write_text("Name: onnx\nVersion: 99.0\n")
-    assert "onnx" in run(warm, f"import sys; sys.path.insert(0, {str(tmp_path)!r})" + RUN).split()
+    known = set(warm.glob("cache/*/op_*"))
+    run(warm, f"import sys; sys.path.insert(0, {str(tmp_path)!r})" + RUN)
+    assert len(set(warm.glob("cache/*/op_*"))) == 2 * len(known) > 0
 
 
 def test_a_pickle_that_names_bfloat16_opens_in_a_new_process(warm):
