@@ -156,7 +156,7 @@ def multiply(p: GemmArgs, box: Box, weights: Pointer, variant: MultiplyVariant) 
 
 def _on_amx(p: GemmArgs, box: Box, weights: Pointer, variant: MultiplyVariant) -> None:
     """The weights of a tap lie as (16 words, row, word among those)."""
-    rows, pixels, _, format = variant.tile
+    rows, pixels, format = variant.tile
     vectors = pixels // LANES
     depth = p.depth - p.corrections
     pitch = p.scratch.sums_pitch
