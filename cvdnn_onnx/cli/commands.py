@@ -273,7 +273,7 @@ def run(
     inspected.require_runnable(at_these_shapes=False)
     tell("warning", *inspected.warnings)
     preprocessing = Preprocessing.parse(scale, mean, size, swap_rb)
-    asked = running.RunOptions(output, suffix, preprocessing, tile, overlap, top, labels and labels.expanduser())
+    asked = running.RunChoices(output, suffix, preprocessing, tile, overlap, top, labels and labels.expanduser())
     records = running.run_files(inspected, inputs, asked)
     lines = [line for record in records if "error" not in record for line in reports.run(record)]
     _report(as_json, {"results": records}, lines)

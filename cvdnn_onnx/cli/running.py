@@ -20,7 +20,7 @@ Passes = list[list[InputFile]]  # the files of each forward pass
 
 
 @dataclass(frozen=True)
-class RunOptions:
+class RunChoices:
     output: str | None
     format: str | None
     preprocessing: Preprocessing
@@ -34,7 +34,7 @@ class RunOptions:
         return self.tile is not None or self.overlap is not None
 
 
-def run_files(inspected: InspectedModel, texts: Sequence[str], asked: RunOptions) -> list[Params]:
+def run_files(inspected: InspectedModel, texts: Sequence[str], asked: RunChoices) -> list[Params]:
     """One record per forward pass. A pass that fails has an "error", and the others still run."""
     files = [InputFile.parse(text, inspected) for text in texts]
     passes = _passes(files, len(inspected.graph.inputs))
@@ -62,7 +62,7 @@ def run_files(inspected: InspectedModel, texts: Sequence[str], asked: RunOptions
 class _Runner:
     """What the passes share. `suffix` is the results' format, if they are written."""
 
-    def __init__(self, inspected: InspectedModel, asked: RunOptions, suffix: str | None) -> None:
+    def __init__(self, inspected: InspectedModel, asked: RunChoices, suffix: str | None) -> None:
         graph = inspected.graph
         self.inspected = inspected
         self.asked = asked
@@ -131,7 +131,7 @@ def _written_outputs(outputs: Sequence[str], suffix: str | None) -> Sequence[str
 
 
 def _targets(
-    inspected: InspectedModel, asked: RunOptions, place: str, passes: Passes, many: bool
+    inspected: InspectedModel, asked: RunChoices, place: str, passes: Passes, many: bool
 ) -> tuple[str, list[Path]]:
     """The results' format, and each pass's file. `place` is a folder if it must be, which is then made."""
     output = Path(place).expanduser()

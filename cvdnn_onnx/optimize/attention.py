@@ -12,30 +12,30 @@ from cvdnn_layers.ops.movement import Transpose
 from cvdnn_layers.ops.normalization import Softmax
 from cvdnn_layers.substitutes import Attention, AttentionForm, Member
 from cvdnn_onnx.graph import Graph, Node
-from cvdnn_onnx.optimize.patterns import Match, Miss, Number, Operand, Rule, matches, op
+from cvdnn_onnx.optimize.patterns import Match, Miss, Number, RewriteRule, Wildcard, matches, op
 from cvdnn_onnx.optimize.rewrite import reduced_axes
 
 MAX_CHAIN = 8  # layers between Q @ K and the softmax
 
-_SCORES = Operand()
+_SCORES = Wildcard()
 _SHARES = op.Softmax(_SCORES)
-_VALUES = Operand()
+_VALUES = Wildcard()
 _NAN_TO_ZERO = op.Where(op.IsNaN(_SHARES), 0, _SHARES)  # as PyTorch's exporter writes it
 _ATTENTION = op.MatMul(_SHARES | _NAN_TO_ZERO, _VALUES)
 
-_UNSCALED, _FACTOR = Operand(), Operand()
+_UNSCALED, _FACTOR = Wildcard(), Wildcard()
 _SCALED = _UNSCALED * _FACTOR | _UNSCALED / _FACTOR
 
 # ONNX's Attention op gives zeros for a query whose bias hides every key. V is a stack of matrices there.
-_BIAS = Operand()
+_BIAS = Wildcard()
 _PEAKS = op.ReduceMax(_BIAS, ...)
 _GUARDED_SHARES = op.Where(op.Equal(_PEAKS, Number(-np.inf, rank=1)), Number(0, rank=1), _SHARES)
-_GUARDED = op.MatMul(_GUARDED_SHARES, op.Reshape(_VALUES, op.Concat(Operand(), Operand(), Operand(), Operand())))
+_GUARDED = op.MatMul(_GUARDED_SHARES, op.Reshape(_VALUES, op.Concat(Wildcard(), Wildcard(), Wildcard(), Wildcard())))
 
 
 def find_attention(graph: Graph) -> Graph:
     """Only the last MatMul is replaced. The nodes before it are left for `prune`."""
-    rule = Rule("attention", _ATTENTION, _attention)
+    rule = RewriteRule("attention", _ATTENTION, _attention)
     return replace(graph, nodes=tuple(rule.apply(node, graph) or node for node in graph.nodes))
 
 
@@ -57,7 +57,7 @@ def guard_after_product(graph: Graph) -> Graph:
             replace(guard, inputs=(*guard.inputs[:2], rows), outputs=product.outputs),
         ]
 
-    rule = Rule("guarded product", _GUARDED, moved)
+    rule = RewriteRule("guarded product", _GUARDED, moved)
     return replace(graph, nodes=tuple(new for node in graph.nodes for new in rule.apply(node, graph) or [node]))
 
 
@@ -160,14 +160,14 @@ def _may_be_one_number(tensor: str, graph: Graph) -> bool:
 
 def _added_zeros(node: Node, operands: Sequence[str | None], graph: Graph) -> Node | None:
     """The ConstantOfShape, if the node only adds its zeros to the scores."""
-    if not any(matches(Operand() + Operand(), node.outputs[0], graph)):
+    if not any(matches(Wildcard() + Wildcard(), node.outputs[0], graph)):
         return None
     [addend] = filter(None, operands)
     return _zeros_maker(addend, graph)
 
 
 def _zeros_maker(tensor: str, graph: Graph) -> Node | None:
-    for match in matches(op.ConstantOfShape(Operand()), tensor, graph):
+    for match in matches(op.ConstantOfShape(Wildcard()), tensor, graph):
         [node] = match.nodes
         if not np.any(node.params.get("value", 0)):
             return node

@@ -1,6 +1,6 @@
 """Formulas to look for in a graph, written as they read.
 
-    x, epsilon = Operand(), Number()
+    x, epsilon = Wildcard(), Number()
     root = op.Sqrt(x * x + epsilon)
 
 This finds a Sqrt of `x * x + 1e-5` or of `1e-5 + x * x`, and `match.tensor(x)` is its name. A pattern that is used
@@ -96,7 +96,7 @@ class Pattern:
         raise NotImplementedError
 
 
-class Operand(Pattern):
+class Wildcard(Pattern):
     """Any tensor."""
 
     def extend(self, tensor: str, match: Match) -> Iterator[Match]:
@@ -200,7 +200,7 @@ def _last_types(formula: Pattern) -> set[str]:
     return {formula.kind, _SWAPPED.get(formula.kind, formula.kind)}
 
 
-class Rule(Generic[Result]):
+class RewriteRule(Generic[Result]):
     """A formula, and what to make of a match. `build` raises Miss if a further condition fails."""
 
     def __init__(self, name: str, formula: Pattern, build: Callable[[Match], Result]) -> None:

@@ -22,7 +22,7 @@ _TO_PLANAR = Relaid(Identity({}), Layout(reads_last=True))
 
 def relaid(graph: Graph, specs: Specs, maps_read: Mapping[Node, Sequence[int]], last: Collection[Hashable]) -> Graph:
     """`last` has the nodes that read their maps channels last, and the tensors that are made so."""
-    writer = _Writer(graph, specs)
+    writer = _Relayer(graph, specs)
     for node in graph.nodes:
         layout = Layout(reads_last=node in last, writes_last=node.outputs[0] in last)
         if any(layout):
@@ -38,7 +38,7 @@ def _transposition(layer: Relaid, source: str, target: str) -> Node:
     return Node(f"{name} to {direction}", "Transpose", {}, (source,), (target,), layer, is_inserted=True)
 
 
-class _Writer:
+class _Relayer:
     def __init__(self, graph: Graph, specs: Specs) -> None:
         self.nodes: list[Node] = []
         self.constants = dict(graph.constants)

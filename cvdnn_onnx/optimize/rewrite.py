@@ -22,7 +22,7 @@ from cvdnn_layers.ops.quantized import IntegerProduct
 from cvdnn_layers.ops.reduction import Reduce
 from cvdnn_layers.substitutes import Atan2, BiasedProduct, SmallComparison, SmallPower, Standardize
 from cvdnn_onnx.graph import Graph, Node
-from cvdnn_onnx.optimize.patterns import Either, Made, Match, Miss, Number, Operand, Pattern, Rule, matches, op
+from cvdnn_onnx.optimize.patterns import Either, Made, Match, Miss, Number, Pattern, RewriteRule, Wildcard, matches, op
 
 
 class Offer(NamedTuple):
@@ -54,8 +54,8 @@ def _stored(match: Match, tensor: str) -> Array:
     return match.graph.constants[tensor]
 
 
-def _standardization() -> Rule[Offer]:
-    x = Operand()
+def _standardization() -> RewriteRule[Offer]:
+    x = Wildcard()
     epsilon = Number(rank=1)
     mean = op.ReduceMean(x, ...)
     centred = x - mean
@@ -67,11 +67,11 @@ def _standardization() -> Rule[Offer]:
         layer = Standardize({"axes": _common_axes(match, mean, variance), "epsilon": match.number(epsilon)})
         return Offer(layer, [match.tensor(x)], match.nodes)
 
-    return Rule("standardization", formula, build)
+    return RewriteRule("standardization", formula, build)
 
 
-def _softmax() -> Rule[Offer]:
-    x = Operand()
+def _softmax() -> RewriteRule[Offer]:
+    x = Wildcard()
     peak = op.ReduceMax(x, ...)
     shifted = x - peak
     powers = op.Exp(shifted)
@@ -85,12 +85,12 @@ def _softmax() -> Rule[Offer]:
         layer = create("LogSoftmax" if logarithm in match.tensors else "Softmax", {"axis": axis})
         return Offer(layer, [match.tensor(x)], parts=())  # they would round small log-probabilities to zero
 
-    return Rule("softmax", powers / total | logarithm, build)
+    return RewriteRule("softmax", powers / total | logarithm, build)
 
 
-def _atan2() -> Rule[Offer]:
+def _atan2() -> RewriteRule[Offer]:
     """As PyTorch's exporters write it."""
-    y, x = Operand(), Operand()
+    y, x = Wildcard(), Wildcard()
     angle = op.Atan(y / x)
     turned = op.Where(y > 0, angle + Number(np.pi, 3e-3), angle - Number(np.pi, 3e-3))
 
@@ -98,11 +98,11 @@ def _atan2() -> Rule[Offer]:
         # No parts: where y is 0 they give -pi or NaN, and PyTorch gives pi or 0.
         return Offer(Atan2({}), [match.tensor(y), match.tensor(x)], parts=())
 
-    return Rule("atan2", op.Where(x < 0, turned, angle), build)
+    return RewriteRule("atan2", op.Where(x < 0, turned, angle), build)
 
 
-def _scale() -> Rule[Offer]:
-    x = Operand()
+def _scale() -> RewriteRule[Offer]:
+    x = Wildcard()
     norm = op.BatchNormalization(x, ...)
 
     def build(match: Match) -> Offer:
@@ -120,11 +120,11 @@ def _scale() -> Rule[Offer]:
             raise Miss("its scale or shift would not be finite")
         return Offer(create("Scale", {}), [match.tensor(x), *folded], match.nodes)
 
-    return Rule("scale and shift", norm, build)
+    return RewriteRule("scale and shift", norm, build)
 
 
-def _small_power() -> Rule[Offer]:
-    x = Operand()
+def _small_power() -> RewriteRule[Offer]:
+    x = Wildcard()
     exponent = Number()
 
     def build(match: Match) -> Offer:
@@ -132,11 +132,11 @@ def _small_power() -> Rule[Offer]:
             raise Miss(f"its exponent is none of {SmallPower.EXPONENTS}")
         return Offer(SmallPower({"exponent": match.number(exponent)}), [match.tensor(x)], match.nodes)
 
-    return Rule("small power", x**exponent, build)
+    return RewriteRule("small power", x**exponent, build)
 
 
-def _small_comparison() -> Rule[Offer]:
-    x = Operand()
+def _small_comparison() -> RewriteRule[Offer]:
+    x = Wildcard()
     bound = Number()
     types = "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"
     comparison = Either(*[Made(name, x, bound) | Made(name, bound, x) for name in types])
@@ -148,22 +148,22 @@ def _small_comparison() -> Rule[Offer]:
             raise Miss("its bound is no whole number below 2**24")
         return Offer(SmallComparison({"op": node.type}), node.inputs, match.nodes)
 
-    return Rule("small comparison", comparison, build)
+    return RewriteRule("small comparison", comparison, build)
 
 
-def _cast_like() -> Rule[Offer]:
-    x, like = Operand(), Operand()
+def _cast_like() -> RewriteRule[Offer]:
+    x, like = Wildcard(), Wildcard()
 
     def build(match: Match) -> Offer:
         dtype = _stored(match, match.tensor(like)).dtype
         return Offer(create("Cast", {"to": dtype.name}), [match.tensor(x)], match.nodes)
 
-    return Rule("plain cast", op.CastLike(x, like), build)
+    return RewriteRule("plain cast", op.CastLike(x, like), build)
 
 
-def _biased_product() -> Rule[Offer]:
+def _biased_product() -> RewriteRule[Offer]:
     """Dynamic quantization adds the bias in int32, before the cast."""
-    bias = Operand()
+    bias = Wildcard()
     product = op.ConvInteger(...) | op.MatMulInteger(...)
     cast = op.Cast(product + bias)
 
@@ -173,11 +173,11 @@ def _biased_product() -> Rule[Offer]:
         layer = BiasedProduct(match.layer(product, IntegerProduct))
         return Offer(layer, [match.tensor(bias), *match.node(product).inputs], match.nodes)
 
-    return Rule("biased product", cast, build)
+    return RewriteRule("biased product", cast, build)
 
 
-def _padded_convolution() -> Rule[Offer]:
-    x, pads = Operand(), Operand()
+def _padded_convolution() -> RewriteRule[Offer]:
+    x, pads = Wildcard(), Wildcard()
     padded = op.Pad(x, pads, ...)
     convolution = op.Convolution(padded, ...)
 
@@ -198,12 +198,12 @@ def _padded_convolution() -> Rule[Offer]:
         operands = [match.tensor(x), *match.node(convolution).inputs[1:]]
         return Offer(create("Convolution", params), operands, match.nodes)
 
-    return Rule("padded convolution", convolution, build)
+    return RewriteRule("padded convolution", convolution, build)
 
 
-def _there_and_back() -> Rule[Offer]:
+def _there_and_back() -> RewriteRule[Offer]:
     """Exporters of channels-last models put a Transpose on both sides of every convolution."""
-    x = Operand()
+    x = Wildcard()
     there = op.Transpose(x)
     activation = Made(Elementwise, there, ...)
     back = op.Transpose(there | activation)
@@ -224,7 +224,7 @@ def _there_and_back() -> Rule[Offer]:
             raise Miss(f"{node.label} reads more than single numbers")
         return Offer(node.layer, [match.tensor(x), *node.inputs[1:]], match.nodes)
 
-    return Rule("pair of transposes", back, build)
+    return RewriteRule("pair of transposes", back, build)
 
 
 RULES = (

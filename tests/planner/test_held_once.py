@@ -12,7 +12,7 @@ from onnx import helper
 import cvdnn_onnx as dnn
 from cvdnn_layers.constant import Constant
 from cvdnn_layers.cpu.channels_last import packing
-from cvdnn_layers.cpu.channels_last.packing import Order, Panels, packer_for
+from cvdnn_layers.cpu.channels_last.packing import Panels, WeightOrder, packer_for
 from cvdnn_layers.cpu.channels_last.winograd import Transforms
 from cvdnn_layers.cpu.formats.float32 import FLOATS
 from cvdnn_layers.cpu.formats.int8 import PAIRS, QUADS, PairRows, QuadRows
@@ -37,7 +37,7 @@ def packed_and_read_back(panels, order, weights, zeros=None):
     return original() is None, constant.array().tobytes()
 
 
-@pytest.mark.parametrize(("order", "taps"), [(Order.OUTPUTS_FIRST, 3), (Order.OUTPUTS_LAST, 1)])
+@pytest.mark.parametrize(("order", "taps"), [(WeightOrder.OUTPUTS_FIRST, 3), (WeightOrder.OUTPUTS_LAST, 1)])
 @pytest.mark.parametrize(
     ("coding", "dtype"),
     [(RowCoding(FLOATS), np.float32), (PairedFloat32(FLOATS), np.float32)]
@@ -67,7 +67,7 @@ def test_a_lossy_packing_leaves_the_weights(coding, transforms, first_weight):
     panels = Panels(coding, transforms, vectors=3, groups=1, outputs=20, channels=50, taps=9)
     weights = randn(20, 50, 9)
     weights[0, 0, 0] = first_weight
-    assert packed_and_read_back(panels, Order.OUTPUTS_FIRST, weights) == (False, weights.tobytes())
+    assert packed_and_read_back(panels, WeightOrder.OUTPUTS_FIRST, weights) == (False, weights.tobytes())
 
 
 def net_that_has_run():

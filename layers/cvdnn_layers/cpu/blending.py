@@ -78,7 +78,7 @@ class Blends:
             vectors.store_rows(target + channel * pitch, pitch, square, self._channels - channel, points)
 
 
-class Image:
+class SampledImage:
     """One image in a kernel, in planes or with its channels last."""
 
     def __init__(self, start: Pointer, channels: int, plane: int, is_turned: bool) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Annotated, NamedTuple
 
 from cvdnn_layers.cpu import blending
-from cvdnn_layers.cpu.blending import Blends, Image, Taps
+from cvdnn_layers.cpu.blending import Blends, SampledImage, Taps
 from cvdnn_layers.cpu.gemm.matmul import of_floats
 from cvdnn_layers.cpu.launch import MAX_AXIS, RowTasks, Scratch, cut_rows, launch
 from cvdnn_layers.cpu.registry import NO_EPILOGUE, Work, lowers
@@ -73,7 +73,7 @@ def sample_taps(p: DeformArgs, tensors: DeformTensors, task: Value, scratch: Scr
     for row in loop(first, stop):
         n, tap = unravel(row, [p.taps])
         taps = unravel(tap, [axis.kernel for axis in axes[1:]])
-        image = Image(Pointer(tensors.x) + n * p.channels * p.plane, p.channels, p.plane, variant.is_turned)
+        image = SampledImage(Pointer(tensors.x) + n * p.channels * p.plane, p.channels, p.plane, variant.is_turned)
         samples = Pointer(tensors.samples) + (n * p.channels * p.taps + tap) * points
         for point in loop(left, left + width, LANES):
             count = left + width - point

@@ -14,7 +14,7 @@ import numpy as np
 
 from cvdnn_layers.base import FLOAT32, Layer
 from cvdnn_layers.cpu.channels_last import depthwise, product
-from cvdnn_layers.cpu.channels_last.packing import Order
+from cvdnn_layers.cpu.channels_last.packing import WeightOrder
 from cvdnn_layers.cpu.factors import Factors
 from cvdnn_layers.cpu.gemm import convolution as planar
 from cvdnn_layers.cpu.gemm import matmul as planar_matmul
@@ -101,7 +101,7 @@ def _overlap_add(work: Work[Convolution], factors: Factors) -> Way:
     offers = [partial(planar.on_the_grid, pointwise, pixels)] if overlaps else []
     if factors.are_stored:
         on_rows = partial(
-            product.convolution, pointwise, factors, pixels, work.layer.group, Layout(), Order.OUTPUTS_LAST
+            product.convolution, pointwise, factors, pixels, work.layer.group, Layout(), WeightOrder.OUTPUTS_LAST
         )
         offers.append(on_rows)
     multiply = _cheapest(offers)
@@ -114,7 +114,9 @@ def _matrices(work: Work[Layer], factors: Factors, is_transposed: bool, with_any
         raise Declined("it reads no maps")
     if factors.are_stored and factors.weights.rank == 2:
         with suppress(Declined):
-            return product.matrix_product(work, factors, Order.OUTPUTS_FIRST if is_transposed else Order.OUTPUTS_LAST)
+            return product.matrix_product(
+                work, factors, WeightOrder.OUTPUTS_FIRST if is_transposed else WeightOrder.OUTPUTS_LAST
+            )
     return with_any_matrices()
 
 

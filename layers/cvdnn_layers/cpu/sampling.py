@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from cvdnn_layers.cpu import blending
-from cvdnn_layers.cpu.blending import Blends, Image, Taps
+from cvdnn_layers.cpu.blending import Blends, SampledImage, Taps
 from cvdnn_layers.cpu.interpolation import Filter, tap_weight
 from cvdnn_layers.cpu.launch import MAX_AXIS, RowTasks, Scratch, cut_rows, launch
 from cvdnn_layers.cpu.registry import Work, lowers
@@ -73,7 +73,7 @@ def sample(p: GridArgs, tensors: GridTensors, task: Value, scratch: Scratch, var
     sizes = p.sizes[-rank:]
     first, stop, left, width = p.tasks.bounds(task)
     for n in loop(first, stop):
-        image = Image(Pointer(tensors.x) + n * p.channels * p.plane, p.channels, p.plane, variant.is_turned)
+        image = SampledImage(Pointer(tensors.x) + n * p.channels * p.plane, p.channels, p.plane, variant.is_turned)
         y = Pointer(tensors.y) + n * p.channels * points
         for point in loop(left, left + width, LANES):
             count = left + width - point

@@ -15,7 +15,7 @@ import numpy as np
 
 from cvdnn_layers.base import FLOAT32, Array, Layer, TensorSpec
 from cvdnn_layers.cpu.channels_last import window
-from cvdnn_layers.cpu.channels_last.finishing import Matrices, MatrixEnding
+from cvdnn_layers.cpu.channels_last.finishing import MatrixEnding, OutputMatrices
 from cvdnn_layers.cpu.channels_last.task import RowTensors
 from cvdnn_layers.cpu.channels_last.window import STRIP, Reach, SlidingArgs, StripPlace
 from cvdnn_layers.cpu.factors import Factors
@@ -161,7 +161,7 @@ def depthwise(work: Work[Layer], factors: Factors, axes: Sequence[Axis]) -> Way:
     strip_cycles = (
         max(STRIP * vectors / coding.format.rate, loads) + STRIP * (2 + h.stride * w.stride * x.dtype.itemsize / 4) + 10
     )
-    matrices = Matrices.of(work.output, work.epilogue, channels_last=True)
+    matrices = OutputMatrices.of(work.output, work.epilogue, channels_last=True)
     arguments, tasks, cycles = window.cut(x.shape[0], h, w, channels, matrices, strip_cycles, vectors)
     variant = DepthwiseVariant(coding, lines, width, factors.x_zero is not None, reach, matrices.ending)
     weights = factors.packed(_packer(coding, lines, (h.kernel, w.kernel), channels, vectors))

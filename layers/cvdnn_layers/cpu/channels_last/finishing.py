@@ -50,7 +50,7 @@ class MatrixEnding(NamedTuple):
     is_planar: bool  # its vectors hold pixels
 
 
-class Matrices(NamedTuple):
+class OutputMatrices(NamedTuple):
     """An output as so many `images` of pixels by channels. A batch is one image, if every operand allows it."""
 
     images: int
@@ -59,7 +59,7 @@ class Matrices(NamedTuple):
     strides: Sequence[MatrixStrides]  # the output's, and then each operand's
 
     @classmethod
-    def of(cls, output: Tensor, epilogue: BoundEpilogue, channels_last: bool) -> Matrices:
+    def of(cls, output: Tensor, epilogue: BoundEpilogue, channels_last: bool) -> OutputMatrices:
         """The shapes are as the tensors lie. Those of a matrix product count as channels last."""
         order = to_first(range(output.rank)) if channels_last else range(output.rank)
         channel_axis = order[1]

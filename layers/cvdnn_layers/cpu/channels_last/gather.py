@@ -16,7 +16,7 @@ from cvdnn_layers.jit.vectors import LINE, interleave, lanes_within, load, prefe
 _VECTORS_AHEAD = 4
 
 
-class GatherVariant(NamedTuple):
+class RowGathering(NamedTuple):
     has_zero: bool
     in_words: bool  # it moves floats, or bytes four at a time
     stride: int = 0  # along W in a planar input; 0 if it is too long to shuffle
@@ -53,7 +53,7 @@ def _runs(p: RowArgs, band: Band, longest: Int) -> Iterator[tuple[Value, list[Va
         done.set(done + count)
 
 
-def gather_last(p: RowArgs, band: Band, tensors: RowTensors, variant: GatherVariant) -> None:
+def gather_last(p: RowArgs, band: Band, tensors: RowTensors, variant: RowGathering) -> None:
     source, w = p.source, p.source.w
     padding = variant.padding(tensors)
     # The taps of one line mostly lie end to end.
@@ -74,7 +74,7 @@ def gather_last(p: RowArgs, band: Band, tensors: RowTensors, variant: GatherVari
                 offset.set(offset + length)
 
 
-def gather_planar(p: RowArgs, band: Band, tensors: RowTensors, variant: GatherVariant) -> None:
+def gather_planar(p: RowArgs, band: Band, tensors: RowTensors, variant: RowGathering) -> None:
     """A vector of pixels for each term, and then those are transposed."""
     source, w = p.source, p.source.w
     padding = variant.padding(tensors)
@@ -97,7 +97,7 @@ def gather_planar(p: RowArgs, band: Band, tensors: RowTensors, variant: GatherVa
         _transpose(terms, p.terms, Pointer(band.source) + first * band.source_pitch, band.source_pitch, variant)
 
 
-def _transpose(terms: Pointer, count: Int, rows: Pointer, pitch: Value, variant: GatherVariant) -> None:
+def _transpose(terms: Pointer, count: Int, rows: Pointer, pitch: Value, variant: RowGathering) -> None:
     in_a_word = 1 if variant.in_words else 4
 
     def word(first: Value) -> Value:

@@ -25,7 +25,7 @@ from cvdnn_layers.lowering import Packer
 _CODED_AT_ONCE = 1 << 17  # weights
 
 
-class Order(Enum):
+class WeightOrder(Enum):
     """How a layer stores its weights."""
 
     OUTPUTS_FIRST = auto()  # (outputs, channels, *taps): a Convolution, or a Gemm with transB
@@ -61,12 +61,12 @@ class Panels(NamedTuple):
 
 
 @lru_cache(2048)
-def packer_for(panels: Panels, order: Order) -> Packer:
+def packer_for(panels: Panels, order: WeightOrder) -> Packer:
     spec = TensorSpec((panels.groups, panels.group_words), WORD)
     return Packer((panels, order), partial(_pack, panels, order), spec, partial(_inverse, panels, order))
 
 
-def _pack(panels: Panels, order: Order, weights: Array, zeros: Array | None = None) -> Array:
+def _pack(panels: Panels, order: WeightOrder, weights: Array, zeros: Array | None = None) -> Array:
     packed = aligned(4 * panels.groups * panels.group_words).view(WORD).reshape(panels.groups, -1)
     with np.errstate(all="ignore"):
         for group, group_weights in enumerate(_grouped(panels, order, weights)):
@@ -88,14 +88,16 @@ def _pack_group(panels: Panels, weights: Array, zeros: Array | None, target: Arr
     target[: panels.header_words] = coder.header().view(WORD)
 
 
-def _inverse(panels: Panels, order: Order, packed: Array, weights: Array, zeros: Array | None = None) -> Rebuild | None:
+def _inverse(
+    panels: Panels, order: WeightOrder, packed: Array, weights: Array, zeros: Array | None = None
+) -> Rebuild | None:
     is_lossless = all(panels.coding.is_lossless(group[: panels.header_words]) for group in packed)
     if panels.transforms.planes > 1 or not is_lossless:
         return None
     return partial(_unpack, panels, order, packed, TensorSpec(weights.shape, weights.dtype), zeros)
 
 
-def _unpack(panels: Panels, order: Order, packed: Array, spec: TensorSpec, zeros: Array | None) -> Array:
+def _unpack(panels: Panels, order: WeightOrder, packed: Array, spec: TensorSpec, zeros: Array | None) -> Array:
     weights = np.empty(spec.shape, spec.dtype)
     width = panels.vectors * LANES
     leads = panels.coding.leads
@@ -112,9 +114,9 @@ def _unpack(panels: Panels, order: Order, packed: Array, spec: TensorSpec, zeros
     return weights
 
 
-def _grouped(panels: Panels, order: Order, weights: Array) -> Array:
+def _grouped(panels: Panels, order: WeightOrder, weights: Array) -> Array:
     """A view as (groups, outputs, channels, taps)."""
-    if order is Order.OUTPUTS_LAST:
+    if order is WeightOrder.OUTPUTS_LAST:
         return weights.reshape(panels.groups, panels.channels, panels.outputs).mT[..., None]
     return weights.reshape(panels.groups, panels.outputs, panels.channels, panels.taps)
 

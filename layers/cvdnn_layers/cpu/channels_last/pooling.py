@@ -8,7 +8,7 @@ import numpy as np
 
 from cvdnn_layers.base import FLOAT32
 from cvdnn_layers.cpu.channels_last import window
-from cvdnn_layers.cpu.channels_last.finishing import Matrices, MatrixEnding
+from cvdnn_layers.cpu.channels_last.finishing import MatrixEnding, OutputMatrices
 from cvdnn_layers.cpu.channels_last.task import RowTensors
 from cvdnn_layers.cpu.channels_last.window import STRIP, Reach, SlidingArgs, StripPlace
 from cvdnn_layers.cpu.launch import Scratch, launch
@@ -77,7 +77,7 @@ def pooling(work: Work[Pooling]) -> Way:
     if max(h.kernel, w.kernel) > 4 * max_of(h.size, w.size):
         raise Declined("its window is mostly padding")
     averages = isinstance(layer, AveragePool)
-    matrices = Matrices.of(work.output, work.epilogue, channels_last=True)
+    matrices = OutputMatrices.of(work.output, work.epilogue, channels_last=True)
     strip_cycles = STRIP * (h.kernel * w.kernel * 0.7 + h.stride * w.stride + 4 * averages) + 20
     pads_count = layer.count_include_pad if isinstance(layer, AveragePool) else 0
     arguments, tasks, cycles = window.cut(x.shape[0], h, w, x.shape[-1], matrices, strip_cycles, pads_count)

@@ -10,8 +10,8 @@ import numpy as np
 from cvdnn_layers.base import FLOAT32, Layer
 from cvdnn_layers.cpu.channels_last import gather, multiply, winograd
 from cvdnn_layers.cpu.channels_last.cost import RowProduct, RowWay, best_way, rows_of
-from cvdnn_layers.cpu.channels_last.finishing import Matrices, MatrixEnding
-from cvdnn_layers.cpu.channels_last.packing import Order, Panels, packer_for
+from cvdnn_layers.cpu.channels_last.finishing import MatrixEnding, OutputMatrices
+from cvdnn_layers.cpu.channels_last.packing import Panels, WeightOrder, packer_for
 from cvdnn_layers.cpu.channels_last.task import RowArgs, RowKernels, RowScratch, RowSource, RowTensors, multiply_rows
 from cvdnn_layers.cpu.factors import Factors
 from cvdnn_layers.cpu.formats import byte_codings, float_codings
@@ -42,12 +42,12 @@ MIN_SHARED_ROWS = 48  # for each thread: multiplying so many hides the fetching 
 
 class _Shape(NamedTuple):
     request: RowProduct
-    order: Order
+    order: WeightOrder
     batch: int
     axes: tuple[Axis, ...]  # d, h, w
     dtype: np.dtype
     has_zero: bool
-    matrices: Matrices
+    matrices: OutputMatrices
 
 
 def _codings(work: Work[Layer], dtype: np.dtype) -> tuple[RowCoding, ...]:
@@ -58,7 +58,7 @@ def _codings(work: Work[Layer], dtype: np.dtype) -> tuple[RowCoding, ...]:
     return float_codings(rounds=facts.trained_weights and work.options.rounding, pairs=facts.trained_weights and pairs)
 
 
-def matrix_product(work: Work[Layer], factors: Factors, order: Order) -> Way:
+def matrix_product(work: Work[Layer], factors: Factors, order: WeightOrder) -> Way:
     """The input's last axis meets a stored matrix."""
     channels = factors.x.shape[-1]
     rows = factors.x.size // channels
@@ -75,7 +75,7 @@ def convolution(
     axes: Sequence[Axis],
     groups: int,
     layout: Layout,
-    order: Order = Order.OUTPUTS_FIRST,
+    order: WeightOrder = WeightOrder.OUTPUTS_FIRST,
 ) -> Way:
     """The maps' shapes are as they lie."""
     batch, channels, *_ = to_first(factors.x.shape) if layout.reads_last else factors.x.shape
@@ -85,7 +85,7 @@ def convolution(
 def _product(
     work: Work[Layer],
     factors: Factors,
-    order: Order,
+    order: WeightOrder,
     batch: int,
     channels: int,
     axes: Sequence[Axis],
@@ -100,7 +100,7 @@ def _product(
     axes = tuple(padded(axes, 3, UNIT_AXIS))
     if channels // groups * math.prod([axis.kernel for axis in axes]) > MAX_TERMS:
         raise Declined(f"its sums have more than {MAX_TERMS:,} terms")
-    matrices = Matrices.of(work.output, work.epilogue, layout.writes_last)
+    matrices = OutputMatrices.of(work.output, work.epilogue, layout.writes_last)
     reads_planar = not layout.reads_last and bool(pixels > 1)
     is_dense = all([axis.stride == axis.dilation == 1 for axis in axes]) and x.dtype == FLOAT32
     is_trained = work.options.winograd and not work.layer.facts.designed_weights
@@ -220,7 +220,7 @@ def _kernels(
 ) -> RowKernels:
     coding = panels.coding
     has_planes = panels.transforms.planes > 1
-    gathering = gather.GatherVariant(has_zero, _moves_words(request, dtype), stride)
+    gathering = gather.RowGathering(has_zero, _moves_words(request, dtype), stride)
     if has_planes:
         gatherer = kernel_for(winograd.gather_tiles, panels.transforms)
     elif request.reads_planar:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from cvdnn_layers.cpu.channels_last.finishing import Matrices, MatrixEnding, MatrixFinisher, MatrixStrides
+from cvdnn_layers.cpu.channels_last.finishing import MatrixEnding, MatrixFinisher, MatrixStrides, OutputMatrices
 from cvdnn_layers.cpu.channels_last.task import RowTensors
 from cvdnn_layers.cpu.launch import TASK_CYCLES, ceil_div
 from cvdnn_layers.cpu.views import padded
@@ -108,7 +108,7 @@ def lines_and_columns(axes: Sequence[Axis], channels: int) -> tuple[Axis, Axis]:
 
 @opaque
 def cut(
-    batch: int, h: Axis, w: Axis, channels: int, matrices: Matrices, strip_cycles: float, setting: int = 0
+    batch: int, h: Axis, w: Axis, channels: int, matrices: OutputMatrices, strip_cycles: float, setting: int = 0
 ) -> tuple[SlidingArgs, int, float]:
     """The arguments, the number of tasks and their cycles."""
     if matrices.pixels % (h.out * w.out):

@@ -73,7 +73,7 @@ def _row_groups(p: GemmArgs, weights: Pointer) -> Iterator[tuple[RowGroup, Point
         yield group, first
 
 
-class Walk(NamedTuple):
+class TileWalk(NamedTuple):
     """The way of one tile through the staged input and the weights."""
 
     p: GemmArgs
@@ -100,7 +100,7 @@ class Walk(NamedTuple):
                 yield source + index * self.box.channel_pitch, Pointer(weights)
                 weights.set(weights + 4 * words * self.stride)
 
-    def parts(self, format: Format) -> list[tuple["Walk", Format]]:
+    def parts(self, format: Format) -> list[tuple["TileWalk", Format]]:
         """The words in the format itself, and then any corrections."""
         if not format.corrections:
             return [(self, format)]
@@ -112,7 +112,9 @@ class Walk(NamedTuple):
         ]
 
 
-def _sum_up(walk: Walk, operands: Operands, across: int, down: int, target: Places, variant: MultiplyVariant) -> None:
+def _sum_up(
+    walk: TileWalk, operands: Operands, across: int, down: int, target: Places, variant: MultiplyVariant
+) -> None:
     """A tile of `down` words by `across` vectors."""
     format = variant.tile.format
 
@@ -164,7 +166,9 @@ def _on_amx(p: GemmArgs, box: Box, weights: Pointer, variant: MultiplyVariant) -
         for group, first in _row_groups(p, weights):
             for start, width in tile_widths((box.pixels + LANES - 1) // LANES, vectors, range(1, vectors)):
                 for row in loop(0, group.rows, rows):
-                    walk = Walk(p, box, group, start * LANES, first + row * group.tap_count * p.run, rows, (0, depth))
+                    walk = TileWalk(
+                        p, box, group, start * LANES, first + row * group.tap_count * p.run, rows, (0, depth)
+                    )
                     sums = Pointer(box.sums) + ((group.first_row + row) * pitch + start * LANES)
                     steps = walk.steps(loop(group.tap_count), amx.SIDE)
                     down = rows // amx.SIDE
@@ -174,7 +178,7 @@ def _on_amx(p: GemmArgs, box: Box, weights: Pointer, variant: MultiplyVariant) -
                             _correct(walk._replace(words=(depth, p.depth)), format.corrections, width, sums)
 
 
-def _correct(walk: Walk, format: Format, width: int, target: Pointer) -> None:
+def _correct(walk: TileWalk, format: Format, width: int, target: Pointer) -> None:
     """Add what AMX's quads leave for the zero points."""
     rows = 8 if width <= 2 else 4
     pitch = walk.p.scratch.sums_pitch
@@ -219,7 +223,7 @@ def _on_vectors(p: GemmArgs, box: Box, group: RowGroup, first: Pointer, variant:
         def target(r: int, v: int) -> Pointer:
             return Pointer(box.sums) + (group.first_row + row + r) * p.scratch.sums_pitch + (start + v) * LANES
 
-        _sum_up(Walk(p, box, group, start * LANES, weights, stride, words), operands, width, rows, target, variant)
+        _sum_up(TileWalk(p, box, group, start * LANES, weights, stride, words), operands, width, rows, target, variant)
 
     for start, width in tile_widths((box.pixels + LANES - 1) // LANES, vectors, range(1, vectors)):
         for word in loop(0, p.depth, p.slab):
