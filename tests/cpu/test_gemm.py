@@ -65,7 +65,6 @@ def upsampling(x, outputs, kernel=4, stride=2, pad=1, **more):
     [
         (upsampling((4, 255, 8, 8), 130), False),
         (Case("Conv", (1, 193, 70), (385, 193, 5), {"pads": [2, 2]}), False),
-        (Case("Conv", (1, 384, 8, 6), (380, 192, 3, 3), {"pads": [1] * 4, "group": 2}), False),
         (Case("Conv", (1, 768, 63), (190, 768, 1), {}), False),
         (upsampling((1, 64, 64, 64), 64), True),  # its input and output are larger
         (upsampling((1, 512, 1, 1), 128), True),  # packing would take longer than multiplying

@@ -12,11 +12,13 @@ from hypothesis import strategies as st
 import cvdnn_layers.ops  # noqa: F401
 from cvdnn_layers.base import OperandFacts, create
 from cvdnn_layers.cpu.formats import INT16, SPLIT_BFLOAT16, byte_formats
+from cvdnn_layers.cpu.formats.int8 import AMX_QUADS
 from cvdnn_layers.cpu.gemm import arguments, choice, convolution, quantized
 from cvdnn_layers.jit import amx
 from cvdnn_layers.jit.target import LANES
 from cvdnn_layers.ops.quantized import MAX_INTEGER_TAPS
 from cvdnn_layers.substitutes import Dequantized
+from emulated_amx import some_amx
 from geometries import Case, cases
 from guarded import run_guarded
 from models import assert_close, randn
@@ -278,3 +280,20 @@ def test_every_algorithm_and_box_is_exact_on_bytes(each_word, stored):
     assert len(results) >= 4 * 9
     for _, (y,) in results:
         np.testing.assert_array_equal(y, expected, strict=True)
+
+
+@pytest.mark.skipif(LANES != 16, reason="AMX comes with AVX-512")
+def test_the_planar_gemm_on_amx_or_its_emulation(monkeypatch):
+    monkeypatch.setattr(convolution, "roundings", lambda channels: [SPLIT_BFLOAT16])
+    monkeypatch.setattr(quantized, "byte_formats", lambda: [AMX_QUADS])
+    monkeypatch.setattr("cvdnn_layers.cpu.products._cheapest", lambda offers: offers[0]())
+    rng = np.random.default_rng(0)
+    shapes = PADDED.x, PADDED.weights, (), ()
+    integers = create("ConvInteger", {"pad": 1}), *[rng.integers(0, 256, shape, np.uint8) for shape in shapes]
+    with some_amx(), named("direct"):
+        algorithm, y = rounded(PADDED.layer(), *PADDED.arrays())
+        assert algorithm.endswith("16 bits on AMX")
+        assert_close(y, in_doubles(PADDED.layer(), *PADDED.arrays()), 2**-10)
+        algorithm, [sums] = run_guarded(*integers)
+        assert algorithm.endswith("8 bits on AMX")
+        np.testing.assert_array_equal(sums, integers[0].evaluate(*integers[1:])[0])

@@ -233,7 +233,7 @@ def test_one_recording_serves_every_algorithm_of_a_convolution(monkeypatch):
     monkeypatch.setattr("cvdnn_layers.cpu.products._cheapest", lambda offers: offers[0]())  # each GEMM has its own
     model = sizeless([("Conv", "x w", "y", {"pads": [1] * 4})], {"w": randn(64, 64, 3, 3) / 24})
     net, algorithms = dnn.readNetFromONNX(model), set()
-    for size in (5, 6), (7, 9):
+    for size in (25, 26), (27, 29):
         net.forward(randn(1, 64, *size))
     monkeypatch.setattr(Decider, "_work_out", lambda _, planned, *rest: pytest.fail(planned.node.label))
     for size in (4, 3), (12, 17), (90, 130), (4, 200), (4, 5):

@@ -1,4 +1,4 @@
-"""The GEMM that Convolution, Deconvolution and MatMul come down to. Its numbers are in one of ../formats.
+"""The GEMM with pixels along its vectors, for planar maps and fed matrices. Its numbers are in one of ../formats.
 
 convolution, matmul, overlap_add      the lowerings; quantized has those for 8 bits
 axis, algorithm, cost, choice         which algorithm, and which box
