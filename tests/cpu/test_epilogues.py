@@ -39,8 +39,8 @@ HEADS = [
     ("", create("InstanceNormalization", {}), randn(2, 3, 5, 19), randn(3), randn(3, seed=1)),
     ("moments", create("GroupNormalization", {"num_groups": 2}), randn(2, 6, 19), randn(6), randn(6, seed=1)),
     ("", create("LayerNormalization", {}), randn(2, 3, 19), randn(19), randn(19, seed=1)),
-    ("sliding", create("MaxPool", {"kernel_size": 3, "stride": 2}), randn(2, 3, 11, 39)),
-    ("sliding", create("AveragePool", {"kernel_size": 3, "pad": 1}), randn(2, 3, 5, 19)),
+    ("sliding", create("MaxPool", {"kernel_size": 3, "stride": 2}), randn(2, 2, 11, 39)),
+    ("sliding", create("AveragePool", {"kernel_size": 3, "pad": 1}), randn(2, 2, 5, 19)),
     ("resample", create("Resize", {"mode": "linear"}), randn(2, 3, 4, 9), None, np.float32([1, 1, 2, 2])),
 ]
 

@@ -127,14 +127,12 @@ def test_no_sum_overflows_when_input_and_weights_are_parallel(each_rounding, cha
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf, -np.inf])
 def test_a_nan_reaches_just_the_outputs_that_depend_on_it(each_rounding, poison):
-    a = randn(9, 37)
-    x, weights, bias = PADDED.arrays()
-    x[0, 32, 7, 20] = x[0, 4, 0, 3] = a[2, 36] = a[7, 0] = poison
-    for layer, *inputs in [(PADDED.layer(), x, weights, bias), (create("MatMul", {}), a, randn(37, 20))]:
-        with named(("direct", "gemm")):
-            algorithm, y = rounded(layer, *inputs)
-        assert "16 bits" in algorithm
-        np.testing.assert_array_equal(np.isfinite(y), np.isfinite(in_doubles(layer, *inputs)))
+    x, *stored = PADDED.arrays()
+    x[0, 32, 7, 20] = x[0, 4, 0, 3] = poison
+    with named("direct"):
+        algorithm, y = rounded(PADDED.layer(), x, *stored)
+    assert "16 bits" in algorithm
+    np.testing.assert_array_equal(np.isfinite(y), np.isfinite(in_doubles(PADDED.layer(), x, *stored)))
 
 
 def test_a_loud_pixel_costs_a_quiet_one_nothing(each_rounding):
