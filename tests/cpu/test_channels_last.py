@@ -182,6 +182,15 @@ def test_an_epilogues_operand_may_vary_by_item_by_channel_or_by_pixel(layout, va
     assert_close(y, laid(truth_of(head, x, weights) + addend, layout.writes_last), 1e-5)
 
 
+@pytest.mark.parametrize("poison", [np.nan, np.inf, -np.inf])
+def test_in_16_bits_a_nan_reaches_just_its_own_row(poison):
+    rng = np.random.default_rng(0)
+    x, weights = normal(rng, 9, 37), normal(rng, 37, 20)
+    x[2, 36] = x[7, 0] = poison
+    y = matrix_product(Int16Rows(INT16), x, weights)
+    np.testing.assert_array_equal(np.isfinite(y), np.isfinite(x @ weights))
+
+
 @pytest.mark.parametrize("size", [1e-30, 1, 1e30])
 @pytest.mark.parametrize("terms", [96, 4097])
 @pytest.mark.parametrize("coding", [Int16Rows(INT16), PairedInt16(INT16)], ids=["plain", "paired"])
